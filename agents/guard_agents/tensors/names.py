@@ -1,0 +1,53 @@
+"""Names modules and tensors as the unwrapped model would, whatever wraps it."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+# Matched by class name, since importing these classes would cost every user seconds.
+_WRAPPED_CHILD = {
+    "DataParallel": "module",
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+}
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The attribute that holds the real module, if this one only wraps it."""
+    for kind in type(module).__mro__:
+        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith("torch."):
+            return _WRAPPED_CHILD[kind.__name__]
+    return None
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    while (child := wrapped_child(module)) is not None:
+        module = getattr(module, child)
+    return module
+
+
+def plain_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules(remove_duplicate=False)`, with wrappers at any depth left out."""
+    module = unwrap(module)
+    yield name, module
+    for child_name, child in module._modules.items():
+        if child is not None:
+            yield from plain_modules(child, join(name, child_name))
+
+
+def plain_key(module: nn.Module, key: str) -> str:
+    """A key of `module.state_dict()` without its wrappers' parts. Real names that look like them stay."""
+    kept = []
+    current: nn.Module | None = module
+    for part in key.split("."):
+        if current is None or part != wrapped_child(current):
+            kept.append(part)
+            current = None if current is None else unwrap(current)
+        current = None if current is None else current._modules.get(part)
+    return ".".join(kept)
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name

@@ -1,0 +1,58 @@
+"""Catches a PyTorch job that goes NaN or diverges, finds the cause and applies the smallest remedy."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from guard.errors import CheckpointError, ConfigError, GuardError, Halted, UsageError
+
+if TYPE_CHECKING:
+    from guard.config import GuardConfig
+    from guard.launch.trainer import GuardedTrainer
+    from guard.records import Incident, Step
+    from guard_agents.loading.export import export
+    from guard_agents.loading.load import load
+    from guard_agents.prepare import prepare
+    from guard_agents.run import Run, watch
+    from guard_agents.trainers.attach import attach
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "GuardConfig",
+    "GuardError",
+    "GuardedTrainer",
+    "Halted",
+    "Incident",
+    "Run",
+    "Step",
+    "UsageError",
+    "attach",
+    "export",
+    "load",
+    "prepare",
+    "watch",
+]
+
+# Resolved on first use, so that the coordinator and the CLI run without torch and Ray.
+_HOMES = {
+    "GuardConfig": "guard.config",
+    "GuardedTrainer": "guard.launch.trainer",
+    "Incident": "guard.records",
+    "Run": "guard_agents.run",
+    "Step": "guard.records",
+    "attach": "guard_agents.trainers.attach",
+    "export": "guard_agents.loading.export",
+    "load": "guard_agents.loading.load",
+    "prepare": "guard_agents.prepare",
+    "watch": "guard_agents.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'guard' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from guard.cli.app import main
+
+main()

@@ -1,0 +1,27 @@
+"""What the launcher tells its workers, through their environment."""
+
+import os
+from typing import Any, Self
+
+from guard.records import Record
+
+ADDRESS_VARIABLE = "GUARD_ADDRESS"
+ASSIGNMENT_VARIABLE = "GUARD_ASSIGNMENT"
+
+
+class Assignment(Record):
+    name: str | None = None
+    """Wins over the script's name."""
+    default_name: str
+    """For a script that names no run, so that restarted workers find the same one."""
+    dir: str | None = None
+    """Wins over the script's folder."""
+    config: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """Merged over the script's keys."""
+    job: str
+    attempt: int = 0
+
+    @classmethod
+    def from_environment(cls) -> Self | None:
+        text = os.environ.get(ASSIGNMENT_VARIABLE)
+        return cls.model_validate_json(text) if text else None

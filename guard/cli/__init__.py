@@ -1,0 +1,1 @@
+"""The `guard` command. Importing it loads neither torch nor Ray."""

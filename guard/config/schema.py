@@ -1,0 +1,138 @@
+"""Every config key, with its default and its limits."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `yes` and `off` as booleans, which would pass for 1 and 0
+        raise ValueError("should be a number")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, str) and "e" in value.lower():  # YAML leaves 1e3 a string
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return _not_boolean(value)
+
+
+Precision = Literal["fp16", "bf16", "fp32"]
+_AnyCase = BeforeValidator(_lower)
+_Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_Count = Annotated[int, BeforeValidator(_whole)]
+_Number = Annotated[float, BeforeValidator(_not_boolean)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class CheckpointConfig(Section):
+    every: _Count | None = Field(None, ge=1)
+    """Steps between durable checkpoints. Unset, `minutes` decides."""
+    minutes: _Number = Field(10.0, gt=0)
+    """Time between durable checkpoints when `every` is unset."""
+    keep: _Count = Field(3, ge=1)
+    """Healthy checkpoints to keep. Newer ones that are still on probation come on top."""
+
+
+class SnapshotConfig(Section):
+    memory: ByteSize = ByteSize(8 * 2**30)
+    """Host memory for snapshots, per rank, such as `8GiB`. With 0 only durable checkpoints are used."""
+    time_share: _Number = Field(0.002, gt=0, le=1)
+    """The share of training time that snapshots may take."""
+
+
+class ReproConfig(Section):
+    max_size: ByteSize = ByteSize(256 * 2**20)
+    """The most that a run's saved reproductions may take together. With 0 none is saved."""
+    include_data: bool = True
+    """Whether a reproduction holds the failing batch. Turn it off to keep your data out of the run folder."""
+
+
+class PruningConfig(Section):
+    initial_sparsity: _Number = Field(0.0, ge=0, lt=1)
+    """The share of weights removed at `begin_step`."""
+    final_sparsity: _Number = Field(0.5, ge=0, lt=1)
+    """The share of weights removed from `end_step` on."""
+    begin_step: _Count = Field(0, ge=0)
+    """The first step that is pruned."""
+    end_step: _Count = Field(1000, ge=0)
+    """The step that reaches `final_sparsity`."""
+    frequency: _Count = Field(100, ge=1)
+    """Steps between mask updates."""
+    power: _Number = Field(3.0, gt=0)
+    """The exponent of the polynomial schedule; 1 is linear."""
+    scope: Annotated[Literal["layer", "global"], _AnyCase] = "layer"
+    """Whether magnitudes are ranked within each layer or across all of them."""
+    structure: Annotated[Literal["unstructured", "2:4", "channel"], _AnyCase] = "unstructured"
+    """What is removed: single weights, at most two of every four, or whole output channels."""
+    include: _Patterns = ()
+    """Glob patterns of modules or parameters to prune. Unset: all but biases and norm weights."""
+    exclude: _Patterns = ()
+    """Glob patterns of modules or parameters to leave dense."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _undo_sexagesimal(cls, keys: Any) -> Any:
+        if isinstance(keys, dict) and keys.get("structure") == 124:  # YAML reads 2:4 in base 60
+            return {**keys, "structure": "2:4"}
+        return keys
+
+    @model_validator(mode="after")
+    def _is_a_ramp(self) -> Self:
+        if self.initial_sparsity > self.final_sparsity:
+            raise ValueError("initial_sparsity is above final_sparsity")
+        if self.end_step < self.begin_step:
+            raise ValueError("end_step is before begin_step")
+        if self.structure == "2:4" and self.final_sparsity > 0.5:
+            raise ValueError("final_sparsity cannot be above 0.5 with the 2:4 structure")
+        return self
+
+
+class GuardConfig(Section):
+    mode: Annotated[Literal["repair", "halt", "observe"], _AnyCase] = "repair"
+    """What a fault leads to: a remedy, a halt, or only a report."""
+    on_loss_rise: Annotated[Literal["repair", "warn"] | None, _AnyCase] = None
+    """What a loss that stays up leads to. Unset: `warn` with several optimizers, else `repair`."""
+    precision: Annotated[Precision | None, _AnyCase] = None
+    """The precision that the step starts in. Unset, your own code decides."""
+    lr_factor: _Number = Field(0.5, gt=0, lt=1)
+    """What the learning rate is multiplied by each time it is lowered."""
+    min_lr_factor: _Number = Field(1 / 64, gt=0, le=1)
+    """The lowest share of your learning rate that the guard will train with."""
+    lr_recovery_steps: _Count | None = Field(None, ge=1)
+    """Quiet steps after which a lowered rate is raised by one notch. Unset, it stays lowered."""
+    max_skip_share: _Number = Field(0.1, ge=0, le=0.5)
+    """The largest share of recent batches that may be skipped."""
+    max_remedies: _Count = Field(8, ge=0)
+    """Remedies that may follow one another before the run has made progress."""
+    max_restarts: _Count = Field(3, ge=0)
+    """Restarts of dead or hung workers that may follow one another before the run has made progress."""
+    restart_for: Annotated[tuple[Literal["precision", "pruning"], ...], BeforeValidator(_listed)] = ()
+    """Remedies that always restart the workers under `guard run`, for code that cannot take them live."""
+    hang_timeout: _Number = Field(300.0, gt=0)
+    """Seconds without progress after which a rank is hung."""
+    decision_timeout: _Number = Field(60.0, gt=0)
+    """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
+    audit_every: _Count = Field(500, ge=1)
+    """Steps between audits for silent faults."""
+    metrics: str | None = None
+    """HOST:PORT on which an embedded coordinator serves Prometheus metrics."""
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    snapshot: SnapshotConfig = SnapshotConfig()
+    repro: ReproConfig = ReproConfig()
+    pruning: PruningConfig | None = None
+    """Gradual magnitude pruning, run by the guard."""

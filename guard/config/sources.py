@@ -1,0 +1,149 @@
+"""Reads config from a mapping or a YAML, JSON or TOML file, and explains what is wrong with it."""
+
+import codecs
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from guard.config.schema import GuardConfig, Section
+from guard.errors import ConfigError
+
+ConfigSource = GuardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
+
+MAX_FILE_BYTES = 2**20
+_MAX_DEPTH = 2
+
+
+def load_config(*sources: ConfigSource) -> GuardConfig:
+    """Validate the sources' keys, merged so that a later source wins."""
+    keys = merge_keys(*map(read_keys, sources))
+    try:
+        return GuardConfig.model_validate(keys)
+    except ValidationError as error:
+        files = "".join(f" in {source}" for source in sources if isinstance(source, str | os.PathLike))
+        raise ConfigError(f"bad config{files}: " + "; ".join(map(_explain, error.errors()))) from None
+
+
+def read_keys(source: ConfigSource) -> dict[str, Any]:
+    """The keys that a source sets, nested and in lower case. Their values are not yet validated."""
+    if source is None:
+        return {}
+    if isinstance(source, GuardConfig):
+        return source.model_dump(mode="json", exclude_unset=True)
+    if isinstance(source, Mapping):
+        return _nested(source)
+    if isinstance(source, str | os.PathLike):
+        return _nested(_read_file(Path(source).expanduser()))
+    raise ConfigError(f"config should be a GuardConfig, a mapping or a path, not {type(source).__name__}")
+
+
+def merge_keys(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_sections = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge_keys(merged[key], value) if both_sections else value
+    return merged
+
+
+def _nested(keys: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
+    layers = []
+    for key, value in keys.items():
+        first, _, rest = str(key).strip().lower().replace("-", "_").partition(".")
+        if rest:
+            value = {rest: value}
+        elif isinstance(value, Section):
+            value = value.model_dump(mode="json", exclude_unset=True)
+        elif value is None and first in ("checkpoint", "snapshot", "repro"):  # a heading with no keys
+            value = {}
+        is_section = isinstance(value, Mapping) and depth < _MAX_DEPTH
+        layers.append({first: _nested(value, depth + 1) if is_section else value})
+    return merge_keys(*layers)
+
+
+def _read_file(path: Path) -> Mapping[Any, Any]:
+    parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json, ".toml": tomllib.loads}
+    if path.suffix.lower() not in parsers:
+        raise ConfigError(f"{path}: a config file ends in .yaml, .yml, .json or .toml")
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read config {path}: {error.strerror}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config file")
+    try:
+        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+        keys = parsers[path.suffix.lower()](text) if text.strip() else None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot parse config {path}: {error}") from None
+    if not isinstance(keys, Mapping | None):
+        raise ConfigError(f"{path} should hold keys and values, not a {type(keys).__name__}")
+    return keys or {}
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252")
+
+
+def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    keys: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in keys:
+            raise ValueError(f"the key {key!r} is set twice")
+        keys[key] = value
+    return keys
+
+
+def _parse_json(text: str) -> Any:
+    return json.loads(text, object_pairs_hook=_once_each)
+
+
+class _StrictYaml(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        _once_each((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str) -> Any:
+    return yaml.load(text, _StrictYaml)
+
+
+def _known_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _known_keys(kind, f"{prefix}{name}.")
+
+
+def _suggestion(word: str, choices: Iterable[str]) -> str:
+    choices = list(choices)
+    misplaced = [choice for choice in choices if choice.rpartition(".")[2] == word.rpartition(".")[2]]
+    nearest = misplaced or difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f" (did you mean {nearest[0]!r}?)" if nearest else ""
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(part for part in error["loc"] if isinstance(part, str))
+    if error["type"] == "extra_forbidden":
+        return f"unknown key {key!r}{_suggestion(key, _known_keys(GuardConfig))}"
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    value = error["input"]
+    if not isinstance(value, str | int | float | None):
+        return f"{key}: {problem}"
+    choices = problem.split("'")[1::2] if error["type"] == "literal_error" else []
+    return f"{key}: {problem}, not {value!r:.60}{_suggestion(str(value), choices)}"

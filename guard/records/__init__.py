@@ -1,0 +1,41 @@
+"""The values that agents, the coordinator and the policy exchange. All are immutable and torch-free."""
+
+from guard.records.base import Record
+from guard.records.directives import Command, Directive, Overrides, Remedy, Settings
+from guard.records.faults import Evidence, Experiment, Fault, Trial
+from guard.records.incidents import Action, Incident, Kind, Phase
+from guard.records.progress import (
+    Activity,
+    CheckpointReport,
+    CheckpointState,
+    Outcome,
+    Pulse,
+    Step,
+    StepReport,
+    Worker,
+)
+
+__all__ = [
+    "Action",
+    "Activity",
+    "CheckpointReport",
+    "CheckpointState",
+    "Command",
+    "Directive",
+    "Evidence",
+    "Experiment",
+    "Fault",
+    "Incident",
+    "Kind",
+    "Outcome",
+    "Overrides",
+    "Phase",
+    "Pulse",
+    "Record",
+    "Remedy",
+    "Settings",
+    "Step",
+    "StepReport",
+    "Trial",
+    "Worker",
+]

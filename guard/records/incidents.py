@@ -1,0 +1,93 @@
+"""What went wrong, where, and what was done about it."""
+
+from enum import StrEnum
+from time import time as now
+
+from pydantic import Field
+
+from guard.records.base import Record, new_id
+
+
+class Phase(StrEnum):
+    STATE = "state"
+    INPUT = "input"
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    BUFFER = "buffer"
+
+
+class Action(StrEnum):
+    RETRY = "retry"
+    SKIP = "skip"
+    ROLLBACK = "rollback"
+    LOWER_LR = "lower_lr"
+    CHANGE_PRECISION = "change_precision"
+    ADJUST_PRUNING = "adjust_pruning"
+    RESET_OPTIMIZER = "reset_optimizer"
+    RESTART = "restart"
+    HALT = "halt"
+
+
+class Kind(StrEnum):
+    # One step failed.
+    NON_FINITE = "non_finite"
+    STEP_ERROR = "step_error"
+    GRADIENT_SPIKE = "gradient_spike"
+    # The series of steps went wrong.
+    LOSS_SPIKE = "loss_spike"
+    DIVERGENCE = "divergence"
+    DEAD_RUN = "dead_run"
+    SCALE_COLLAPSE = "scale_collapse"
+    BAD_METRIC = "bad_metric"
+    # An audit found a silent fault.
+    NOT_OPTIMIZED = "not_optimized"
+    STALE_OPTIMIZER = "stale_optimizer"
+    NO_GRADIENT = "no_gradient"
+    ZERO_GRADIENT = "zero_gradient"
+    LOST_UPDATES = "lost_updates"
+    LEARNING_RATE = "learning_rate"
+    MOMENT_OVERFLOW = "moment_overflow"
+    EMPTY_LAYER = "empty_layer"
+    STALE_MASK = "stale_mask"
+    REGROWN_WEIGHTS = "regrown_weights"
+    REPLICA_MISMATCH = "replica_mismatch"
+    # Storage.
+    CHECKPOINT_DAMAGED = "checkpoint_damaged"
+    CHECKPOINT_FAILED = "checkpoint_failed"
+    # The cluster.
+    WORKER_LOST = "worker_lost"
+    HANG = "hang"
+    STRAGGLER = "straggler"
+    FAULTY_HOST = "faulty_host"
+    PREEMPTED = "preempted"
+    RESIZED = "resized"
+    # A change that no fault caused.
+    COMMAND = "command"
+    QUIET_STRETCH = "quiet_stretch"
+
+
+class Incident(Record):
+    step: int
+    kind: Kind
+    message: str
+    rank: int | None = None
+    """Where the fault arose; None when it belongs to no one rank."""
+    phase: Phase | None = None
+    where: str | None = None
+    """The module or tensor, as the unwrapped model names it."""
+    actions: tuple[Action, ...] = ()
+    """What was done. Empty for a warning."""
+    operation: str | None = None
+    source: str | None = None
+    """The user's `file:line`."""
+    host: str | None = None
+    count: int = 1
+    """How often a warning was seen. A repeat keeps the first one's id."""
+    id: str = Field(default_factory=new_id)
+    time: float = Field(default_factory=now)
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return f"step {self.step}{rank}: {self.message}"
