@@ -1,0 +1,97 @@
+"""The known causes of a failed step, and what to do about each."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cause:
+    advice: str
+    needs_code_change: bool = False
+    """A lower learning rate would at best put the fault off."""
+    operations: frozenset[str] = frozenset()
+    """The operations whose bad output points to this cause."""
+    in_backward: bool = False
+    error: str | None = None
+    """A pattern for the exception that this cause raises."""
+
+
+def _of(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+CAUSES = {
+    "bad_input": Cause("find what writes these values in the dataset or its preprocessing", True),
+    "uninitialised": Cause(
+        "initialise it, also after `to_empty()`, or load it from a sound checkpoint", True
+    ),
+    "corrupted_state": Cause("look for code outside the step that writes to it, or for failing memory"),
+    "transient": Cause("if this host shows more such faults, suspect its hardware"),
+    "root_at_zero": Cause(
+        "a root has no derivative at 0: move the epsilon inside the root, or clamp its argument",
+        True,
+        _of("sqrt rsqrt pow std std_mean norm linalg_vector_norm hypot cdist dist"),
+        in_backward=True,
+    ),
+    "arc_at_edge": Cause(
+        "the derivative is infinite at the edge of the domain: clamp the argument just inside it",
+        True,
+        _of("acos asin atanh acosh atan2 erfinv logit"),
+        in_backward=True,
+    ),
+    "masked_branch": Cause(
+        "a masked-out value still sends 0 * inf backwards: make the argument safe before `where`, not after",
+        True,
+        _of("log log2 log10 log1p xlogy exp div reciprocal mul"),
+        in_backward=True,
+    ),
+    "outside_domain": Cause(
+        "clamp the argument into the function's domain",
+        True,
+        _of("sqrt rsqrt acos asin atanh acosh erfinv logit"),
+    ),
+    "log_of_zero": Cause(
+        "work on logits (`log_softmax`, `logsigmoid`), or clamp the argument above 0",
+        True,
+        _of("log log2 log10 log1p xlogy"),
+    ),
+    "division_by_zero": Cause("add an epsilon to the divisor, or clamp it", True, _of("div reciprocal")),
+    "exp_overflow": Cause(
+        "use a stable form (`softplus`, `logsumexp`, `sigmoid`), or clamp the exponent",
+        False,
+        _of("exp exp2 expm1 sinh cosh"),
+    ),
+    "fully_masked_row": Cause(
+        "a row is masked in full: drop empty sequences, or leave one position unmasked",
+        True,
+        _of("softmax log_softmax scaled_dot_product_flash_attention_for_cpu"),
+    ),
+    "no_labels": Cause(
+        "every label is ignored, so the mean is 0/0: drop such samples, or sum and divide by a clamped count",
+        True,
+        _of("nll_loss nll_loss2d"),
+    ),
+    "too_few_samples": Cause(
+        "the statistic has too few elements: use `drop_last=True`, or guard against an empty selection",
+        True,
+        _of("mean var std var_mean std_mean"),
+        error=r"Expected more than 1 (value per channel|spatial element)",
+    ),
+    "rejected_value": Cause(
+        "a function refused a bad value that was made earlier",
+        error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values|std >= 0",
+    ),
+    "stale_mask": Cause(
+        "its parent reads the weight without calling it, so the pruning hook never rebuilds the masked weight: "
+        "prune it through the guard's `pruning` config, or with `torch.nn.utils.parametrize`",
+        True,
+        error=r"backward through the graph a second time",
+    ),
+    "half_overflow": Cause("the values do not fit in fp16: use bf16, or keep this part in fp32"),
+    "overflow": Cause("the values have outgrown their type, which usually follows too high a learning rate"),
+    "half_optimizer": Cause(
+        "epsilon and small moments round to 0 in half precision: keep the weights in fp32"
+    ),
+    "empty_channel": Cause("pruning emptied a channel: keep one weight in each, or give the norm an epsilon"),
+    "negative_lr": Cause("the learning rate is negative: size the schedule for the whole run", True),
+    "lr_jump": Cause("the schedule raised the learning rate just before"),
+}

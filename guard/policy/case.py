@@ -1,0 +1,110 @@
+"""A fault seen against what was already tried, and the plan that a rule makes for it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from guard.causes import CAUSES, Cause
+from guard.config import GuardConfig, PruningConfig
+from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides, Remedy, Settings
+
+PROGRESS_STEPS = 100
+"""Training this far past every earlier fault refills the budget of remedies."""
+RECENT_STEPS = 200
+"""The window over which skips and retries are counted."""
+_SAME_PLACE_STEPS = 10
+_LEAST_SKIP_ALLOWANCE = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With no actions and no changes, a plan is a warning."""
+
+    reason: str = ""
+    actions: tuple[Action, ...] = ()
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """To the fields of `Settings`."""
+    undo: tuple[Remedy, ...] = ()
+    rollback_to: int | None = None
+    keeps_skips: bool = False
+    reset: tuple[str, ...] = ()
+    tolerates: bool = False
+
+
+@dataclass(frozen=True)
+class Case:
+    fault: Fault
+    overrides: Overrides
+    config: GuardConfig
+
+    @property
+    def incident(self) -> Incident:
+        return self.fault.incident
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.fault.evidence
+
+    @property
+    def step(self) -> int:
+        return self.incident.step
+
+    @property
+    def settings(self) -> Settings:
+        return self.overrides.latest
+
+    @property
+    def pruning(self) -> PruningConfig | None:
+        return self.settings.pruning or self.config.pruning
+
+    @property
+    def cause(self) -> Cause | None:
+        return CAUSES.get(self.evidence.cause or "")
+
+    @cached_property
+    def episode(self) -> tuple[Remedy, ...]:
+        """The remedies since the run last made progress, or a person stepped in."""
+        episode: list[Remedy] = []
+        furthest = -1
+        for remedy in self.overrides.remedies:
+            if remedy.seen_at > furthest + PROGRESS_STEPS:
+                episode = []
+            if remedy.kind is Kind.COMMAND or Action.HALT in remedy.actions:
+                episode, furthest = [], -1
+            elif remedy.kind is not Kind.QUIET_STRETCH:
+                episode.append(remedy)
+                furthest = max(furthest, remedy.seen_at)
+        return () if self.step > furthest + PROGRESS_STEPS else tuple(episode)
+
+    @cached_property
+    def unhelpful(self) -> tuple[Remedy, ...]:
+        """The remedies after which the run got no further than before."""
+        return tuple(
+            remedy
+            for remedy in self.episode
+            if not remedy.tolerates
+            and (self.step <= remedy.seen_at + _SAME_PLACE_STEPS or self.began_like(remedy))
+        )
+
+    def began_like(self, remedy: Remedy) -> bool:
+        return (
+            remedy.kind is self.incident.kind and abs(remedy.onset - self.evidence.onset) <= _SAME_PLACE_STEPS
+        )
+
+    def tried(self, action: Action) -> tuple[Remedy, ...]:
+        return tuple(remedy for remedy in self.episode if action in remedy.actions)
+
+    def recent(self, steps: tuple[int, ...]) -> list[int]:
+        return [step for step in steps if self.step - RECENT_STEPS < step <= self.step]
+
+    @property
+    def may_skip(self) -> bool:
+        share = self.config.max_skip_share
+        allowance = max(_LEAST_SKIP_ALLOWANCE, share * min(self.step + 1, RECENT_STEPS))
+        return share > 0 and len(self.recent(self.overrides.skipped)) < allowance
+
+    def reachable(self, step: int, margin: int = 0) -> int | None:
+        """`margin` steps before `step`, or as near to that as can be restored. None if `step` cannot be."""
+        earliest = self.evidence.earliest_restore
+        return None if earliest is None or earliest > step else max(earliest, step - margin)

@@ -1,0 +1,138 @@
+"""Picks the rule for a fault, holds it to the mode and the budget, and writes its plan as a directive."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from guard.config import GuardConfig
+from guard.policy import command_rules, remedies, series_rules, step_rules
+from guard.policy.case import RECENT_STEPS, Case, Plan
+from guard.records import (
+    Action,
+    Directive,
+    Evidence,
+    Fault,
+    Incident,
+    Kind,
+    Overrides,
+    Phase,
+    Remedy,
+    Settings,
+)
+
+if TYPE_CHECKING:
+    from guard.detectors import Alarm
+
+_RULES = {
+    Kind.NON_FINITE: step_rules.for_failed_step,
+    Kind.STEP_ERROR: step_rules.for_failed_step,
+    Kind.SCALE_COLLAPSE: step_rules.for_failed_step,
+    Kind.GRADIENT_SPIKE: step_rules.for_gradient_spike,
+    Kind.REPLICA_MISMATCH: step_rules.for_bad_state,
+    Kind.DIVERGENCE: series_rules.for_divergence,
+    Kind.DEAD_RUN: series_rules.for_dead_run,
+    Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,
+}
+_LOCAL_ACTIONS = {Action.SKIP, Action.RETRY}
+
+
+def decide(fault: Fault, overrides: Overrides, config: GuardConfig) -> Directive:
+    case = Case(fault, overrides, config)
+    return _directive(case, _with_restart(case, _plan(case)))
+
+
+def decide_locally(fault: Fault, overrides: Overrides, config: GuardConfig) -> Directive | None:
+    """The directive, if it is one that agents may apply without asking: a warning, a retry or a skip."""
+    directive = decide(fault, overrides, config)
+    is_small = _LOCAL_ACTIONS.issuperset(directive.incident.actions)
+    unchanged = directive.overrides.revision == overrides.revision
+    return directive if is_small and unchanged and fault.command is None else None
+
+
+def halt_without_coordinator(fault: Fault, overrides: Overrides, config: GuardConfig) -> Directive:
+    case = Case(fault, overrides, config)
+    reason = f"the coordinator did not answer within {config.decision_timeout:g} s"
+    return _directive(case, remedies.halt(case, reason))
+
+
+def fault_from_alarm(alarm: "Alarm", **evidence: Any) -> Fault:
+    incident = Incident(step=alarm.step, kind=alarm.kind, message=alarm.message)
+    return Fault(incident=incident, evidence=Evidence(onset=alarm.onset, level=alarm.level, **evidence))
+
+
+def _plan(case: Case) -> Plan:
+    if case.fault.command is not None:
+        return command_rules.for_command(case, case.fault.command)
+    rule = _RULES.get(case.incident.kind)
+    if rule is None or case.config.mode == "observe":
+        return Plan()
+    if case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
+        rule = step_rules.for_bad_state
+    plan = rule(case)
+    if not plan.actions or Action.HALT in plan.actions:
+        return plan
+    if case.config.mode == "halt":
+        return remedies.halt(case, "the mode is `halt`")
+    is_budgeted = not (_LOCAL_ACTIONS.issuperset(plan.actions) or plan.tolerates)
+    if is_budgeted and len(case.episode) >= case.config.max_remedies:
+        return remedies.halt(case, f"the budget of {case.config.max_remedies} remedies is spent")
+    return plan
+
+
+def _with_restart(case: Case, plan: Plan) -> Plan:
+    asked = case.config.restart_for
+    needs_restart = (
+        ("precision" in plan.changes and case.evidence.wrapped_half_weights)
+        or (Action.CHANGE_PRECISION in plan.actions and "precision" in asked)
+        or (Action.ADJUST_PRUNING in plan.actions and "pruning" in asked)
+    )
+    if not (needs_restart and case.evidence.supervised):
+        return plan
+    return replace(
+        plan, reason=f"{plan.reason}, restarting the workers", actions=(*plan.actions, Action.RESTART)
+    )
+
+
+def _directive(case: Case, plan: Plan) -> Directive:
+    advice = case.cause.advice if case.cause else ""
+    sentences = [text[0].upper() + text[1:] for text in (plan.reason, advice) if text]
+    message = ". ".join([case.incident.message, *sentences]) + "."
+    incident = case.incident.replace(message=message, actions=plan.actions)
+    return Directive(incident=incident, overrides=_overrides(case, plan), rollback_to=plan.rollback_to)
+
+
+def _overrides(case: Case, plan: Plan) -> Overrides:
+    overrides, step = case.overrides, case.step
+    if plan.actions == (Action.SKIP,):
+        return overrides.replace(skipped=tuple(sorted({*overrides.skipped, step})))
+    if plan.actions == (Action.RETRY,):
+        kept = (retry for retry in overrides.retried if retry > step - RECENT_STEPS)
+        return overrides.replace(retried=(*kept, step))
+    if not (plan.actions or plan.changes or plan.tolerates):
+        return overrides
+    from_step = step if plan.rollback_to is None else plan.rollback_to
+    remedy = Remedy(
+        kind=case.incident.kind,
+        actions=plan.actions,
+        seen_at=step,
+        onset=case.evidence.onset,
+        from_step=from_step,
+        settings=_undone(case, plan.undo).replace(**plan.changes),
+        level=case.evidence.level,
+        rolled_back=plan.rollback_to is not None,
+        reset=plan.reset,
+        tolerates=plan.tolerates,
+    )
+    skipped = tuple(skip for skip in overrides.skipped if plan.keeps_skips or skip < from_step)
+    return overrides.replace(remedies=(*overrides.remedies, remedy), skipped=skipped)
+
+
+def _undone(case: Case, undo: tuple[Remedy, ...]) -> Settings:
+    """The settings in force, less what these remedies changed."""
+    settings = case.settings
+    history = case.overrides.remedies
+    before = [Settings(), *(remedy.settings for remedy in history)]
+    for remedy, previous in reversed(list(zip(history, before, strict=False))):
+        if any(remedy is unwanted for unwanted in undo):
+            changed = {name: old for name, old in previous if old != getattr(remedy.settings, name)}
+            settings = settings.replace(**changed)
+    return settings

@@ -1,0 +1,84 @@
+"""Rules for a run whose steps all pass, but whose loss has gone wrong."""
+
+from dataclasses import replace
+
+from guard.policy import remedies
+from guard.policy.case import Case, Plan
+from guard.records import Remedy
+
+_TRIES_BEFORE_BLAMING_DATA = 2
+_SAME_LEVEL_RATIO = 2.0
+_START_STEPS = 10
+_PRUNING_LAG_STEPS = 20
+
+
+def for_divergence(case: Case) -> Plan:
+    if (case.config.on_loss_rise or ("warn" if case.evidence.adversarial else "repair")) == "warn":
+        return Plan()
+    if case.evidence.cause == "negative_lr":
+        return remedies.halt(case, "no remedy changes the sign of the learning rate")
+    failed = _same_rise_before(case)
+    remedy = remedies.ease_pruning(case) if _follows_pruning(case) else _calm_the_optimizer(case)
+    enough_tries = len(failed) >= _TRIES_BEFORE_BLAMING_DATA or len(case.episode) >= case.config.max_remedies
+    if failed and (enough_tries or remedy is None):
+        return _blame_the_data(case)
+    if case.reachable(case.evidence.onset) is None:
+        return remedies.halt(case, "no restore point is older than the rise")
+    return remedy or remedies.halt(case, "the learning rate is at its floor")
+
+
+def for_dead_run(case: Case) -> Plan:
+    plan = remedies.lower_lr(case) if case.evidence.onset > 0 and len(case.unhelpful) < 2 else None
+    return plan or remedies.halt(case, "nothing is being learnt")
+
+
+def for_quiet_stretch(case: Case) -> Plan:
+    factor = min(1.0, case.settings.lr_factor / case.config.lr_factor)
+    return Plan(f"raised the learning rate to {factor:.3g} of yours", changes={"lr_factor": factor})
+
+
+def _follows_pruning(case: Case) -> bool:
+    pruned_at = case.evidence.pruned_at
+    return pruned_at is not None and pruned_at >= case.evidence.onset - _PRUNING_LAG_STEPS
+
+
+def _calm_the_optimizer(case: Case) -> Plan | None:
+    """Lower the rate. Add clipping if that alone changed nothing, and at the floor try fresh moments."""
+    lower = remedies.lower_lr(case)
+    clip = remedies.clip_gradients(case) if case.unhelpful or lower is None else None
+    if lower and clip:
+        return replace(
+            lower,
+            reason=f"{lower.reason}, and {clip.reason}",
+            actions=(*lower.actions, *clip.actions),
+            changes={**lower.changes, **clip.changes},
+        )
+    if lower is None and not any(remedy.reset for remedy in case.episode):
+        return remedies.roll_back(case, clip or remedies.reset_optimizer(case))
+    return lower
+
+
+def _same_rise_before(case: Case) -> list[Remedy]:
+    """The remedies that neither moved this rise nor changed its height."""
+    level = case.evidence.level
+    if not level or case.evidence.onset < _START_STEPS or case.evidence.cause == "lr_jump":
+        return []
+    if _follows_pruning(case):
+        return []
+    return [
+        remedy
+        for remedy in case.episode
+        if case.began_like(remedy)
+        and not remedy.tolerates
+        and remedy.level
+        and 1 / _SAME_LEVEL_RATIO <= remedy.level / level <= _SAME_LEVEL_RATIO
+    ]
+
+
+def _blame_the_data(case: Case) -> Plan:
+    undo = tuple(remedy for remedy in case.episode if case.began_like(remedy))
+    reason = "undid the remedies, since the same rise came back at the same place: it belongs to the data"
+    plan = Plan(reason, undo=undo, tolerates=True)
+    start = max(min(remedy.from_step for remedy in undo), case.evidence.earliest_restore or 0)
+    rolled = remedies.roll_back(case, plan, start) if start <= case.evidence.onset else None
+    return rolled or plan

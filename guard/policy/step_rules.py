@@ -1,0 +1,102 @@
+"""Rules for a single step that failed, and for state that went bad."""
+
+from dataclasses import replace
+
+from guard.policy import remedies
+from guard.policy.case import Case, Plan
+from guard.records import Action, Experiment, Kind, Phase
+
+SKIPS_BEFORE_A_CURE = 2
+"""After this many recent skips, a setting that cures the fault beats skipping again."""
+_EARLY_STEPS = 20
+_MOST_RETRIES_OF_A_STEP = 3
+_MOST_RECENT_RETRIES = 20
+_SKIP = Plan("skipped the batch", (Action.SKIP,))
+
+
+def for_failed_step(case: Case) -> Plan:
+    evidence = case.evidence
+    if evidence.passed(Experiment.SAME_BATCH):
+        return _retry(case)
+    cure = _cure(case)
+    bad_data = case.incident.phase is Phase.INPUT and evidence.passed(Experiment.EARLIER_BATCH) is not False
+    never_worked = evidence.passed(Experiment.NEXT_BATCH) is False and case.step == 0
+    belongs_to_batch = _is_isolated(case) or (bad_data and not never_worked)
+    recurring = len(case.recent(case.overrides.skipped)) >= SKIPS_BEFORE_A_CURE
+    has_better_remedy = recurring and (cure is not None or (evidence.unstable and not bad_data))
+    may_skip = case.may_skip and case.incident.kind is not Kind.SCALE_COLLAPSE
+    if belongs_to_batch and may_skip and not has_better_remedy:
+        return _SKIP
+    if bad_data:
+        return remedies.halt(case, "too many batches are bad to skip them")
+    cures_pruning = cure is not None and Action.ADJUST_PRUNING in cure.actions
+    if evidence.unstable and not cures_pruning and (plan := remedies.lower_lr(case)):
+        return plan
+    if cure is not None:
+        return replace(cure, undo=tuple(r for r in case.unhelpful if Action.LOWER_LR in r.actions))
+    if _may_be_the_rate(case) and (plan := remedies.lower_lr(case)):
+        return plan
+    if case.tried(Action.LOWER_LR):
+        return remedies.halt(case, "a lower learning rate did not cure it")
+    return remedies.halt(case, "no setting will cure it")
+
+
+def for_gradient_spike(case: Case) -> Plan:
+    """A finite gradient never halts a run: if it is no lone outlier, the loss will tell."""
+    if case.evidence.passed(Experiment.SAME_BATCH):
+        return _retry(case)
+    if not _is_isolated(case):
+        return Plan("applied the update, since it is no lone outlier")
+    if case.may_skip:
+        return _SKIP
+    if clip := remedies.clip_gradients(case):
+        return remedies.give_back_skips(case, clip)
+    return Plan("applied the update, since such batches are too many to skip")
+
+
+def for_bad_state(case: Case) -> Plan:
+    if case.step == 0:
+        return remedies.halt(case, "there is no earlier state to go back to")
+    if any(
+        remedy.kind is case.incident.kind and remedy.actions == (Action.ROLLBACK,) for remedy in case.episode
+    ):
+        return remedies.halt(case, "it came back after a rollback")
+    plan = remedies.roll_back(case, Plan(keeps_skips=True))
+    return plan or remedies.halt(case, "no restore point is older than the fault")
+
+
+def _is_isolated(case: Case) -> bool:
+    next_passes = case.evidence.passed(Experiment.NEXT_BATCH)
+    return bool(case.evidence.passed(Experiment.EARLIER_BATCH) if next_passes is None else next_passes)
+
+
+def _retry(case: Case) -> Plan:
+    retried = case.recent(case.overrides.retried)
+    if retried.count(case.step) >= _MOST_RETRIES_OF_A_STEP or len(retried) >= _MOST_RECENT_RETRIES:
+        return remedies.halt(case, "faults that do not repeat on replay keep coming")
+    return Plan("ran the step again", (Action.RETRY,))
+
+
+def _may_be_the_rate(case: Case) -> bool:
+    """Before any update the rate has had no effect, and in the first steps no trend can show that it has."""
+    if case.step == 0 or case.evidence.cause in ("stale_mask", "negative_lr"):
+        return False
+    return case.step < _EARLY_STEPS or case.cause is None or not case.cause.needs_code_change
+
+
+def _cure(case: Case) -> Plan | None:
+    """The smallest change of settings under which the failed step passed."""
+    cures = {
+        Experiment.LIVE_CHANNELS: remedies.keep_channels_alive(),
+        Experiment.DENSE_LAYERS: remedies.exempt_layers(case),
+        Experiment.FRESH_OPTIMIZER: remedies.reset_optimizer(case),
+        Experiment.MASTER_WEIGHTS: remedies.change_precision(
+            "gave the optimizer fp32 master weights", master_weights=True
+        ),
+        Experiment.BF16: remedies.change_precision("changed the precision to bf16", precision="bf16"),
+        Experiment.FP32: remedies.change_precision("changed the precision to fp32", precision="fp32"),
+    }
+    for experiment, plan in cures.items():
+        if case.evidence.passed(experiment):
+            return remedies.give_back_skips(case, plan)
+    return remedies.ease_pruning(case) if case.evidence.passed(Experiment.PREVIOUS_MASKS) else None
