@@ -1,0 +1,103 @@
+"""Finds losses that leave the run's range altogether, even before there is a baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from guard.detectors.history import BLOCK, History
+from guard.detectors.robust import median, noise
+from guard.detectors.signals import Alarm
+from guard.detectors.state import Stateful
+from guard.records import Kind
+
+EXPLOSION = 100.0
+EXPLOSION_POINTS = 3
+EARLY_RISE = 10.0
+EARLY_POINTS = (25, 40, 60)
+"""When the start of a run is reviewed."""
+_WINDOW = 20
+_LONGEST_CLIMB = 60
+
+
+@dataclass
+class Explosion(Stateful):
+    """A few losses in a row that are orders of magnitude above the first one."""
+
+    _streak: int = 0
+
+    def observe(self, history: History) -> Alarm | None:
+        loss = history.losses[-1]
+        if loss <= EXPLOSION * history.first_size:
+            self._streak = 0
+            return None
+        self._streak += 1
+        if self._streak < EXPLOSION_POINTS:
+            return None
+        usual = median(history.losses[: -self._streak] or [history.first])
+        if loss <= EXPLOSION * max(abs(usual), history.surrogate):
+            return None
+        since = climbing_since(history)
+        onset = history.step_ago(self._streak + 1) if since is None else since
+        before = history.first if history.baseline is None else history.baseline
+        message = f"the loss exploded from {before:.3g} to {loss:.3g} after step {onset}"
+        return Alarm(Kind.DIVERGENCE, history.steps[-1], onset, loss - before, message)
+
+
+def review_start(history: History) -> Alarm | None:
+    """Catch a run that blew up at once, so that all its baseline ever saw was the wreck."""
+    if history.count not in EARLY_POINTS or history.surrogate:
+        return None
+    recent, size = history.losses[-_WINDOW:], history.first_size
+    level = median(recent)
+    if level > EARLY_RISE * size and min(recent) > 2 * size:
+        message = (
+            f"the loss rose from {history.first:.3g} to {level:.3g} in the first steps and has stayed up"
+        )
+    elif _is_stunned(history, level):
+        message = (
+            f"the loss blew up from {history.first:.3g} to {max(history.losses):.3g} in the first steps, "
+            f"and has been flat at {level:.3g} with small gradients since"
+        )
+    else:
+        return None
+    return Alarm(Kind.DIVERGENCE, history.steps[-1], history.steps[0], level - history.first, message)
+
+
+def _is_stunned(history: History, level: float) -> bool:
+    """After a blow-up that kills its units, a model predicts a constant: flat loss, little gradient."""
+    if history.count < 2 * _WINDOW or level < history.first - 0.1 * abs(history.first):
+        return False
+    sigma = noise(history.losses[-_WINDOW:])
+    wild = level + max(2 * history.first_size, 10 * sigma)
+    if sum(loss > wild for loss in history.losses[:-_WINDOW]) < 2:
+        return False
+    is_flat = median(history.losses[-_WINDOW : -2 * BLOCK]) - history.level(2 * BLOCK) < sigma
+    return is_flat and median(history.norms[-_WINDOW:]) < history.norms[0] / 2
+
+
+def climbing_since(history: History) -> int | None:
+    """The last sound step before the loss or the gradient norm left its range, if either just has."""
+    with_norms = [(step, norm) for step, norm in zip(history.steps, history.norms, strict=True) if norm]
+    onsets = []
+    if (start := _climb_start(history.losses, history.opening / 10)) is not None:
+        onsets.append(history.steps[start])
+    # Gradients alone prove little while the loss is near zero, where any hard batch multiplies them.
+    norms = [norm for _, norm in with_norms]
+    if norms and (start := _climb_start(norms, max(norms[0], 1.0))) is not None:
+        onsets.append(with_norms[start][0])
+    return min(onsets, default=None)
+
+
+def _climb_start(values: Sequence[float], least_size: float) -> int | None:
+    """The index before the climb that the values end in: they stand far above all that came before it."""
+    for split in range(max(len(values) - _LONGEST_CLIMB, 1), len(values)):
+        before, after = values[max(split - _WINDOW, 0) : split], values[split:]
+        top = max(before)
+        size = max(abs(top), top - min(before), least_size)
+        proof = (3 if len(before) >= _WINDOW else 10) * (1 if len(after) > 1 else 10)
+        if min(after[-2:]) > top + proof * size or (len(after) > 1 and after[-1] > top + 30 * proof * size):
+            start = next(index for index in range(split, len(values)) if values[index] > top + size)
+            usual = median(before)
+            while start > max(split - _WINDOW, 0) and values[start] > usual:
+                start -= 1
+            return max(start - 1, 0)
+    return None

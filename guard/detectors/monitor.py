@@ -1,0 +1,114 @@
+"""Runs every series detector over a run's steps."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from guard.detectors.blowup import Explosion, climbing_since, review_start
+from guard.detectors.history import BLOCK, History
+from guard.detectors.rise import Rise
+from guard.detectors.schedule import Schedule
+from guard.detectors.signals import Alarm, Sample
+from guard.detectors.stalls import DeadRun, NonFiniteLoss, ScaleCollapse
+from guard.detectors.state import Stateful
+from guard.errors import GuardError
+from guard.records import Kind
+
+STATE_VERSION = 1
+PROBATION = 100
+"""Points after which a step is settled, unless an episode is open."""
+_LARGEST = 1e300  # keeps sums of losses finite
+
+
+class SeriesMonitor:
+    """Gives at most one alarm per episode, in constant memory."""
+
+    def __init__(self) -> None:
+        self._history, self._rise, self._explosion = History(), Rise(), Explosion()
+        self._schedule, self._dead = Schedule(), DeadRun()
+        self._non_finite, self._scale = NonFiniteLoss(), ScaleCollapse()
+        self._settled = 0
+        self._last_report: int | None = None
+
+    def observe(self, sample: Sample) -> Alarm | None:
+        finite = math.isfinite(sample.loss)
+        alarm = self._non_finite.observe(sample, finite)
+        if not finite:
+            return alarm and self._backdated(alarm)
+        collapse, death = self._scale.observe(sample), self._dead.observe(sample, self._history)
+        rise = self._follow_loss(sample)
+        return collapse or death or rise
+
+    @property
+    def rising_since(self) -> int | None:
+        """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
+        onsets = (climbing_since(self._history), self._rise.unplanned_onset(self._history))
+        return min((onset for onset in onsets if onset is not None), default=None)
+
+    @property
+    def settled_before(self) -> int:
+        """No later alarm is expected to put its onset before this step."""
+        return self._settled
+
+    def expect_change(self) -> None:
+        """Start the baselines again, for an intended shift."""
+        self._history, self._rise, self._explosion = History(), Rise(), Explosion()
+        self._dead = DeadRun()
+        self._last_report = None
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name[1:]: p.state_dict() if isinstance(p, Stateful) else p for name, p in vars(self).items()}
+        return {"version": STATE_VERSION, **state}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise GuardError(f"detector state of version {state.get('version')} is not supported")
+        for name, part in vars(self).items():
+            if isinstance(part, Stateful):
+                part.load_state_dict(state[name[1:]])
+            else:
+                setattr(self, name, state[name[1:]])
+
+    def _follow_loss(self, sample: Sample) -> Alarm | None:
+        history, norm = self._history, sample.grad_norm or 0.0
+        loss = sample.loss if abs(sample.loss) < _LARGEST else math.copysign(_LARGEST, sample.loss)
+        history.add(sample.step, loss, norm if norm < _LARGEST else 0.0)
+        if self._schedule.observe(sample) and self._rise.onset is None:
+            self._restart_baseline()
+        alarm = self._explosion.observe(history)
+        if history.count % BLOCK == 0:
+            history.close_block()
+            alarm = alarm or self._rise.judge(history, self._schedule.grace > 0) or review_start(history)
+            self._settle(alarm)
+        return alarm and self._once(alarm)
+
+    def _once(self, alarm: Alarm) -> Alarm | None:
+        """A loss that goes on climbing after its alarm is the same episode."""
+        history = self._history
+        is_repeat = self._last_report is not None and history.count - self._last_report <= PROBATION
+        if alarm.kind is Kind.LOSS_SPIKE:
+            return None if is_repeat else alarm
+        self._last_report = history.count
+        self._restart_baseline()
+        if is_repeat:
+            return None
+        if (self._schedule.lr or 0) < 0:
+            return dataclasses.replace(alarm, message=f"{alarm.message}, and the learning rate is negative")
+        return alarm
+
+    def _restart_baseline(self) -> None:
+        self._history.restart_baseline()
+        self._rise = Rise()
+
+    def _backdated(self, alarm: Alarm) -> Alarm:
+        since = self.rising_since
+        return alarm if since is None else dataclasses.replace(alarm, onset=min(since, alarm.onset))
+
+    def _settle(self, alarm: Alarm | None) -> None:
+        if self._history.count < PROBATION:
+            return
+        dying = self._dead.since if self._dead.is_imminent else None
+        doubts = (self._rise.onset, dying, alarm and alarm.onset)
+        bounds = [self._history.step_ago(PROBATION), *(step for step in doubts if step is not None)]
+        self._settled = max(self._settled, min(bounds))

@@ -1,0 +1,114 @@
+"""Tells a loss that stays up from a spike that recovers."""
+
+from dataclasses import dataclass
+
+from guard.detectors.history import BLOCK, History
+from guard.detectors.robust import median, noise
+from guard.detectors.signals import Alarm
+from guard.detectors.state import Stateful
+from guard.records import Kind
+
+SIGMAS = 4.0
+SHARE_OF_BASELINE = 0.2
+SHARE_OF_OPENING = 0.02
+SURROGATE_MARGIN = 0.5
+WINDOW = 20
+"""Points for which the loss must stay up."""
+PATIENCE = 60
+"""The same for a loss that is on its way back, or that follows a planned change."""
+_NOISE_POINTS = 100
+
+
+@dataclass
+class Rise(Stateful):
+    """An episode opens when a block's median passes the baseline by the margin."""
+
+    onset: int | None = None
+    """Of the open episode."""
+    _age: int = 0
+    _baseline: float = 0.0
+    _margin: float = 0.0
+    _peak: float = 0.0
+    _earlier_peak: float = 0.0
+    _planned: bool = False
+    _calm_at: int | None = None
+
+    def judge(self, history: History, planned: bool) -> Alarm | None:
+        """Called after each block. `planned` says that a warm restart or a pruning stage is recent."""
+        if self.onset is None:
+            self._watch(history, planned)
+            return None
+        self._age += BLOCK
+        self._peak = max(self._peak, history.blocks[-1])
+        threshold = self._baseline + self._margin
+        is_up, has_been_up = history.blocks[-1] > threshold, history.level(WINDOW) > threshold
+        if not is_up and not has_been_up and self._age >= WINDOW:
+            return self._close(history, self.onset)
+        if is_up and has_been_up and self._age >= self._wait(history):
+            level = history.level(WINDOW)
+            message = (
+                f"the loss rose from {self._baseline:.3g} to {level:.3g} "
+                f"and has stayed up since step {self.onset}"
+            )
+            return Alarm(Kind.DIVERGENCE, history.steps[-1], self.onset, level - self._baseline, message)
+        return None
+
+    def unplanned_onset(self, history: History) -> int | None:
+        """The onset of an episode that is more than one bad block, and that no planned change explains."""
+        if self.onset is None or self._planned:
+            return None
+        return self.onset if history.level(2 * BLOCK) > self._baseline + self._margin else None
+
+    def _watch(self, history: History, planned: bool) -> None:
+        if history.baseline is None:
+            return
+        baseline, latest = history.baseline, history.blocks[-1]
+        margin = least_margin(history, baseline)
+        if latest <= baseline + margin / 4 or self._calm_at is None:
+            self._calm_at = history.step_ago(2 * BLOCK)
+        if planned:  # such a change may cost up to half of what the run has gained
+            margin = max(margin, (history.first - baseline) / 2, abs(baseline) / 2)
+        if latest <= baseline + margin:
+            return
+        before = history.losses[-_NOISE_POINTS : max(len(history.losses) - 2 * BLOCK, WINDOW)]
+        margin = max(margin, SIGMAS * noise(before))
+        if latest > baseline + margin:
+            self._age, self._baseline, self._margin, self._planned = BLOCK, baseline, margin, planned
+            self._peak, self._earlier_peak = latest, max(before)
+            self.onset = self._find_onset(history)
+
+    def _find_onset(self, history: History) -> int:
+        # A run may have drifted up long ago and done well since; then only the new rise counts.
+        lately = median(history.losses[: _NOISE_POINTS // 2])
+        is_new = history.blocks[-1] - lately > self._margin
+        calm = (max(lately, self._baseline) if is_new else self._baseline) + self._margin / 4
+        for end in range(len(history.losses) - BLOCK, BLOCK - 1, -1):
+            if median(history.losses[max(end - 2 * BLOCK, 0) : end]) <= calm:
+                return history.steps[max(end - 2 * BLOCK, 0)]
+        return history.steps[0] if self._calm_at is None else min(self._calm_at, history.steps[0])
+
+    def _wait(self, history: History) -> int:
+        regained = (self._peak - history.level(2 * BLOCK)) / (self._peak - self._baseline)
+        if self._planned:
+            return 3 * PATIENCE if regained > 1 / 4 else PATIENCE
+        return PATIENCE if regained > 1 / 3 else WINDOW + BLOCK
+
+    def _close(self, history: History, onset: int) -> Alarm | None:
+        self.onset = None
+        height = self._peak - self._baseline
+        ordinary = max(self._margin, 2 * (self._earlier_peak - self._baseline), history.opening / 20)
+        if self._planned or height <= ordinary:
+            return None
+        message = (
+            f"the loss spiked from {self._baseline:.3g} to {self._peak:.3g} after step {onset} and recovered"
+        )
+        return Alarm(Kind.LOSS_SPIKE, history.steps[-1], onset, height, message)
+
+
+def least_margin(history: History, baseline: float) -> float:
+    """The smallest rise that matters, however smooth the curve is."""
+    if history.surrogate:
+        return max(SHARE_OF_BASELINE * abs(baseline), SURROGATE_MARGIN, history.opening)
+    # A badly scaled start, such as 1,000 for a loss that settles at 1, must not hide every later rise.
+    opening = min(history.opening, max(10.0, 50 * abs(baseline)))
+    return max(SHARE_OF_BASELINE * abs(baseline), SHARE_OF_OPENING * opening)

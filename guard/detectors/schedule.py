@@ -1,0 +1,48 @@
+"""Notices the planned changes that are known to raise the loss: warm restarts and pruning stages."""
+
+from dataclasses import dataclass
+
+from guard.detectors.signals import Sample
+from guard.detectors.state import Stateful
+
+GRACE = 60
+"""Points for which the loss may answer a planned change."""
+_SPARSITY_STEP = 1e-3
+
+
+@dataclass
+class Schedule(Stateful):
+    grace: int = 0
+    lr: float | None = None
+    _peak_lr: float = 0.0
+    _annealed: bool = False
+    _sparsity: float | None = None
+
+    def observe(self, sample: Sample) -> bool:
+        """Whether the grace after a planned change has just run out."""
+        reheated = sample.lr is not None and self._reheats(sample.lr)
+        pruned = sample.sparsity is not None and self._prunes(sample.sparsity)
+        if reheated or pruned:
+            self.grace = GRACE
+        elif self.grace:
+            self.grace -= 1
+            return not self.grace
+        return False
+
+    def _reheats(self, lr: float) -> bool:
+        """A rate that climbs back to where it has been is a cycle. One that climbs past it is a risk."""
+        previous, self.lr = self.lr, lr
+        if lr > 1.1 * self._peak_lr:
+            self._annealed = False
+        if not self._annealed:
+            self._peak_lr = max(self._peak_lr, lr)
+            self._annealed = lr < self._peak_lr / 2
+            return False
+        return previous is not None and lr > max(previous, 0)
+
+    def _prunes(self, sparsity: float) -> bool:
+        previous = self._sparsity
+        if previous is None or abs(sparsity - previous) >= _SPARSITY_STEP:
+            self._sparsity = sparsity
+        # Masks often do not exist before the first stage, so the first report is a stage too.
+        return sparsity - (previous or 0.0) >= _SPARSITY_STEP
