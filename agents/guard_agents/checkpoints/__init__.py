@@ -1,0 +1,1 @@
+"""Durable checkpoints: their format, and the store that writes, proves and retires them."""
