@@ -1,0 +1,131 @@
+"""Writes files through torch.distributed.checkpoint's storage writer, and checksums them on the way.
+
+The writer is driven directly because `dcp.save` exchanges pickles between ranks, and warns in a lone process.
+"""
+
+import contextlib
+import hashlib
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
+
+from guard_agents.checkpoints.atoms import torch_constant
+from guard_agents.checkpoints.manifest import Extent, Region, StoredTensor
+from guard_agents.checkpoints.storage import Folder
+
+DCP_METADATA = ".metadata"
+_WRITE_AT_ONCE = 16 << 20
+
+
+def write_tensors(folder: Folder, rank: int, tensors: Iterable[torch.Tensor]) -> list[Extent]:
+    name, extents = f"__{rank}_0.distcp", []
+    with folder.create(name) as file:
+        for tensor in tensors:
+            stream = _ChecksummedStream(file, name)
+            writer = _writer_into(stream)
+            properties = TensorProperties(dtype=tensor.dtype)
+            data = TensorWriteData(_chunk(Region.whole(tuple(tensor.shape))), properties, tensor.shape)
+            item = dcp.WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
+            (plan,) = writer.prepare_global_plan([dcp.SavePlan([item])])
+            writer.write_data(plan, _OneTensor(tensor)).wait()
+            extents.append(stream.extent())
+    return extents
+
+
+def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Extent:
+    """Write the index with which torch alone can read the tensors."""
+    described: dict[str, Any] = {}
+    results = []
+    for key, tensor in tensors.items():
+        properties = TensorProperties(dtype=torch_constant(tensor.dtype, torch.dtype))
+        chunks = [_chunk(chunk.region) for chunk in tensor.chunks]
+        described[key] = dcp.TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
+        for chunk in tensor.chunks:
+            place = _StorageInfo(chunk.extent.file, chunk.extent.start, chunk.extent.length)
+            results.append(WriteResult(MetadataIndex(key, chunk.region.offset), chunk.extent.length, place))
+    metadata = dcp.Metadata(described, planner_data={key: (key,) for key in described})
+    with folder.create(DCP_METADATA) as file:
+        stream = _ChecksummedStream(file, DCP_METADATA)
+        _writer_into(stream).finish(metadata, [results])
+        return stream.extent()
+
+
+def write_bytes(folder: Folder, name: str, content: bytes) -> Extent:
+    with folder.create(name) as file:
+        stream = _ChecksummedStream(file, name)
+        stream.write(content)
+        return stream.extent()
+
+
+def _chunk(region: Region) -> dcp.ChunkStorageMetadata:
+    return dcp.ChunkStorageMetadata(torch.Size(region.offset), torch.Size(region.shape))
+
+
+def _writer_into(stream: io.IOBase) -> dcp.FileSystemWriter:
+    # Copying ahead would open a CUDA context on device 0; the folder does the syncing.
+    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+    writer.fs = _OneStream(stream)
+    return writer
+
+
+class _ChecksummedStream(io.RawIOBase):
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name, self._start = file, name, file.tell()
+        self._length = 0
+        self._digest = hashlib.sha256()
+        self._error: Exception | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._start + self._length
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content).cast("B")
+        self._length += len(view)
+        if self._error is None:
+            try:
+                for start in range(0, len(view), _WRITE_AT_ONCE):
+                    self._digest.update(view[start : start + _WRITE_AT_ONCE])
+                    self._file.write(view[start : start + _WRITE_AT_ONCE])
+            except Exception as error:  # torch's zip writer would replace it with "unexpected pos"
+                self._error = error
+        return len(view)
+
+    def extent(self) -> Extent:
+        if self._error is not None:
+            raise self._error
+        return Extent(
+            file=self._name, start=self._start, length=self._length, sha256=self._digest.hexdigest()
+        )
+
+
+class _OneStream(FileSystem):
+    def __init__(self, stream: io.IOBase) -> None:
+        self._stream = stream
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[io.IOBase]:
+        yield self._stream
+
+    def exists(self, path: Any) -> bool:
+        return False
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        """The stream has its final name already: it is the manifest that commits a checkpoint."""
+
+
+class _OneTensor(dcp.DefaultSavePlanner):
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+        return self._tensor

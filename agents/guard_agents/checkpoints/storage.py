@@ -1,0 +1,175 @@
+"""A folder on a file system or at an fsspec URL, whose errors tell damage from an outage."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from guard.errors import CheckpointError, UsageError
+from guard_agents.checkpoints.exchange import CheckpointUnreachable
+
+
+class MissingFile(CheckpointError):
+    """The storage answered, and the file is not there."""
+
+
+class Folder:
+    def __init__(self, fs: Any, path: str) -> None:
+        self.fs = fs
+        self.path = path.rstrip("/") or "/"
+        self.is_local = isinstance(fs, LocalFileSystem)
+
+    @classmethod
+    def at(cls, url: str | os.PathLike[str]) -> "Folder":
+        url = os.fspath(url).removeprefix("file://")
+        if "://" not in url:
+            return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
+        try:
+            return cls(*fsspec.url_to_fs(url, use_listings_cache=False))
+        except (ImportError, ValueError) as error:
+            raise UsageError(f"cannot open {url}: {error}") from None
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.fs, self._path_of(name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(self.fs, self.path.rpartition("/")[0])
+
+    def names(self) -> list[str]:
+        """What the folder holds; nothing if it is not there."""
+        try:
+            with self._reaching(""):
+                paths = self.fs.ls(self.path, detail=False)
+        except MissingFile:
+            return []
+        inside = (path.rstrip("/") for path in paths)
+        return sorted(path.rpartition("/")[2] for path in inside if path != self.path)
+
+    def kind(self) -> str | None:
+        """Either "file" or "directory"; None when nothing is at this path."""
+        try:
+            return str(self._info("")["type"])
+        except MissingFile:
+            return None
+
+    def size(self, name: str) -> int:
+        return int(self._info(name)["size"])
+
+    def read(self, name: str) -> bytes:
+        with self._reaching(name):
+            return bytes(self.fs.cat_file(self._path_of(name)))
+
+    def read_range(self, name: str, offset: int, length: int) -> bytes:
+        """Fewer bytes than asked for come back if the file ends early."""
+        with self._reaching(name):
+            return bytes(self.fs.cat_file(self._path_of(name), start=offset, end=offset + length))
+
+    def open(self, name: str) -> IO[bytes]:
+        with self._reaching(name):
+            file: IO[bytes] = self.fs.open(self._path_of(name), "rb")
+            return file
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        """A new file, which is on the disk or in the object store once the block has ended."""
+        create = self._create_local if self.is_local else self._create_remote
+        with self._reaching(name, writing=True), create(self._path_of(name)) as file:
+            yield file
+
+    def replace(self, name: str, content: bytes) -> None:
+        """Write a file that readers see whole or not at all."""
+        with self._reaching(name, writing=True):
+            if not self.is_local:  # an object store shows an upload only when it is complete
+                self.fs.pipe_file(self._path_of(name), content)
+                return
+            draft = self._path_of(f".{name}.draft")
+            with self._create_local(draft) as file:
+                file.write(content)
+            Path(draft).replace(self._path_of(name))
+            _sync_directory(self.path)
+
+    def remove(self, name: str) -> None:
+        """Remove a file, or a folder with all in it, if it is there."""
+        with contextlib.suppress(MissingFile), self._reaching(name):
+            if self.is_local:
+                _remove_local(self._path_of(name))
+            else:
+                self.fs.rm(self._path_of(name), recursive=True)
+
+    def _info(self, name: str) -> dict[str, Any]:
+        path = self._path_of(name)
+        with self._reaching(name):
+            return dict(self.fs.info(os.path.realpath(path) if self.is_local else path))
+
+    def _path_of(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}" if name else self.path
+
+    @contextlib.contextmanager
+    def _create_local(self, path: str) -> Iterator[IO[bytes]]:
+        if not Path(self.path).is_dir():
+            Path(self.path).mkdir(parents=True, exist_ok=True)
+            _sync_directory(self.parent.path)
+        with Path(path).open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # so that reading back reads the disk, not the page cache
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    @contextlib.contextmanager
+    def _create_remote(self, path: str) -> Iterator[IO[bytes]]:
+        self.fs.makedirs(self.path, exist_ok=True)
+        file = self.fs.open(path, "wb")
+        try:
+            yield file
+            file.close()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                file.discard()
+            with contextlib.suppress(AttributeError):
+                file.closed = True  # or its finalizer would try the upload again
+            raise
+
+    @contextlib.contextmanager
+    def _reaching(self, name: str, *, writing: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:  # each fsspec backend has exceptions of its own
+            if not writing and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
+                raise MissingFile(f"{name or self} is missing") from None
+            verb = "write" if writing else "reach"
+            raise CheckpointUnreachable(
+                f"cannot {verb} {self / name}: {error or type(error).__name__}"
+            ) from error
+
+
+def _remove_local(path: str) -> None:
+    # fsspec's own `rm` would read the brackets of a folder such as "sweep[3]" as a pattern.
+    if Path(path).is_dir() and not Path(path).is_symlink():
+        shutil.rmtree(path)
+    else:
+        Path(path).unlink()
+
+
+def _sync_directory(path: str) -> None:
+    with contextlib.suppress(OSError):  # some network file systems cannot, and need not
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,104 @@
+"""Writes one checkpoint on all ranks, commits it, and reads it back."""
+
+import json
+import time
+from collections.abc import Collection
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from guard.errors import CheckpointError
+from guard_agents.checkpoints import dcp_files
+from guard_agents.checkpoints.exchange import CheckpointUnreachable, together
+from guard_agents.checkpoints.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    Chunk,
+    Extent,
+    Manifest,
+    StoredTensor,
+    write_sealed,
+)
+from guard_agents.checkpoints.placement import Inventory, Offer, Placement
+from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.storage import Folder
+
+
+class CheckpointWriter:
+    """Each method is a collective, and raises on every rank if it fails on one."""
+
+    def __init__(self, folder: Folder, group: ProcessGroup | None) -> None:
+        self._folder, self._group = folder, group
+        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+        self._inventory: Inventory
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        return self._inventory.left_out
+
+    def write(self, tree: Any, step: int, revision: int, may_be_non_finite: Collection[str]) -> None:
+        offers = together(lambda: self._take_inventory(tree, may_be_non_finite), self._group)
+        placement = Placement([[Offer.model_validate(offer) for offer in held] for held in offers])
+        written = together(lambda: self._write_share(placement), self._group)
+        together(lambda: self._rank or self._commit(placement, written, step, revision), self._group)
+
+    def verify(self) -> str:
+        """Why the checkpoint is unfit; empty when it is sound."""
+        return next(filter(None, together(self._verify_share, self._group)), "")
+
+    def _take_inventory(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
+        self._inventory = Inventory(tree, may_be_non_finite, compared=self._world_size > 1)
+        return [offer.model_dump() for offer in self._inventory.offers]
+
+    def _write_share(self, placement: Placement) -> list[Any]:
+        """Returns the extent of this rank's tree, then those of the pieces that it wrote."""
+        rank, inventory = self._rank, self._inventory
+        references = [
+            {"key": key, "region": offer.region.model_dump() if offer.sharded else None}
+            for key, offer in zip(placement.stored_keys[rank], inventory.offers, strict=True)
+        ]
+        document = {"version": FORMAT_VERSION, "tensors": references, "tree": inventory.structure}
+        content = json.dumps(document, separators=(",", ":")).encode()
+        extents = [dcp_files.write_bytes(self._folder, f"rank-{rank}.json", content)]
+        if mine := [inventory.tensors[p.holders[rank]] for _, p in placement.pieces() if p.writer == rank]:
+            extents += dcp_files.write_tensors(self._folder, rank, mine)
+        return [extent.model_dump() for extent in extents]
+
+    def _commit(self, placement: Placement, written: list[Any], step: int, revision: int) -> None:
+        extents = [map(Extent.model_validate, share) for share in written]
+        trees = tuple(next(share) for share in extents)
+        tensors = {
+            key: StoredTensor(
+                dtype=variant.first.dtype,
+                shape=variant.first.shape,
+                must_be_finite=variant.first.must_be_finite,
+                chunks=tuple(
+                    Chunk(
+                        region=region, extent=next(extents[piece.writer]), fingerprint=piece.offer.fingerprint
+                    )
+                    for region, piece in variant.pieces.items()
+                ),
+            )
+            for key, variant in placement.variants.items()
+        }
+        metadata = dcp_files.write_metadata(self._folder, tensors)
+        size = metadata.length + sum(extent["length"] for share in written for extent in share)
+        manifest = Manifest(
+            step=step,
+            revision=revision,
+            time=time.time(),
+            size=size,
+            tensors=tensors,
+            trees=trees,
+            dcp_metadata=metadata,
+        )
+        write_sealed(self._folder, MANIFEST, manifest)
+
+    def _verify_share(self) -> str:
+        try:
+            CheckpointReader(self._folder).verify(self._rank, self._world_size)
+        except CheckpointUnreachable:
+            raise
+        except CheckpointError as error:
+            return str(error)
+        return ""
