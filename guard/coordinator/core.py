@@ -1,0 +1,253 @@
+"""What the coordinator does with each request. No network, no threads and no waiting: see service.py.
+
+A reply may be sent only once the journal has committed what the request changed.
+"""
+
+import time
+from collections.abc import Callable
+
+from guard import policy
+from guard.coordinator import admission
+from guard.coordinator.hosts import Hosts
+from guard.coordinator.journal import Journal
+from guard.coordinator.liveness import Liveness, WakingClock
+from guard.coordinator.run import Listener, Run
+from guard.coordinator.stored import RunHeader
+from guard.policy.restarts import RestartBudget
+from guard.records import Directive, Incident, Outcome, Worker
+from guard.run_folder import RunRecord
+from guard.wire import limits
+from guard.wire.messages import (
+    DecideRequest,
+    Loss,
+    Order,
+    OrderRequest,
+    RegisterReply,
+    RegisterRequest,
+    SuperviseReply,
+    SuperviseRequest,
+    SyncReply,
+    SyncRequest,
+)
+from guard.wire.methods import Fenced, Malformed, OverLimit, Refused, UnknownRun
+
+EXPIRY_SECONDS = 3600.0
+"""How long a run that has ended or fallen silent stays in memory, in `guard status` and in the metrics."""
+HEARTBEATS_PER_SECOND = 500
+"""Beyond this rate, ranks other than 0 are asked to slow down."""
+
+
+class Coordinator:
+    def __init__(
+        self,
+        journal: Journal,
+        listener: Listener | None = None,
+        monotonic: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.journal = journal
+        self.clock = WakingClock(monotonic)
+        self.runs: dict[str, Run] = {}
+        self._listener = listener
+        self._hosts = Hosts()
+        self._agents = 0
+        self.load_recent_runs()
+
+    def load_recent_runs(self) -> None:
+        for name in self.journal.reader.names(since=time.time() - EXPIRY_SECONDS):
+            if found := self.journal.reader.find(name):
+                self._open(*found)
+
+    def register(self, request: RegisterRequest) -> RegisterReply:
+        worker, now = request.worker, self.clock.now()
+        config = admission.check_registration(request)
+        holder = self.runs.get(worker.run)
+        if holder and admission.must_wait(holder, request, now):
+            return RegisterReply(holder=holder.header.leader)
+        if (
+            holder is None
+            and sum(self.state(run) == "running" for run in self.runs.values()) >= limits.LIVE_RUNS
+        ):
+            raise OverLimit(
+                f"this coordinator already serves {limits.LIVE_RUNS} live runs, which is its limit"
+            )
+        fresh = RunHeader(leader=worker, config=config, budget=RestartBudget(limit=0), updated=0.0)
+        if holder and holder.header.leader.run_id == worker.run_id:
+            run = holder
+        else:
+            found = self.journal.reader.find(worker.run, worker.run_id)
+            if found:
+                admission.check_current(found[1], worker)
+            run = self._open(*found or (self.journal.new_key(), fresh))
+        self._hand_over(run, fresh, holder, training=request.training)
+        run.folder, mirror = request.folder, request.record
+        if request.training or mirror.overrides.revision >= run.overrides.revision:
+            run.set_overrides(mirror.overrides)
+        for incident in mirror.incidents:
+            run.record(incident, news=False)
+        record = RunRecord(
+            run_id=worker.run_id, overrides=run.overrides, incidents=tuple(run.incidents.values())
+        )
+        return RegisterReply(record=record)
+
+    def _hand_over(self, run: Run, fresh: RunHeader, holder: Run | None, *, training: bool) -> None:
+        """Make the registering attempt the one that speaks for the run."""
+        before, worker, now = run.header, fresh.leader, self.clock.now()
+        budget = before.budget.replace(limit=fresh.config.max_restarts)
+        if holder and holder.header.leader.job != worker.job:
+            run.update(former_jobs=(*holder.header.former_jobs[-15:], holder.header.leader.job))
+        if before.leader.job != worker.job:
+            budget = budget.replace(used=0)
+            run.update(last_loss=None)
+        if not (training and before.leader == worker):
+            run.orders.expire("the run was started again before its next step")
+            run.liveness = Liveness(worker.world_size, fresh.config.hang_timeout, now)
+        run.update(leader=worker, config=fresh.config, budget=budget, outcome=None)
+        run.leader_heard = now
+
+    def sync(self, request: SyncRequest) -> SyncReply:
+        worker, now = request.worker, self.clock.now()
+        run = self._run_of(worker)
+        if run is None:
+            return SyncReply(registered=False)
+        admission.check_reports(request)
+        if request.pulse:
+            run.liveness.hear(worker, request.pulse, now)
+        for incident in request.incidents:
+            run.record(incident)
+        for checkpoint in request.checkpoints:
+            run.note_checkpoint(checkpoint)
+        for confirmation in request.confirmations:
+            run.orders.confirm(worker.rank, confirmation)
+        if request.outcome:
+            run.liveness.close(worker.rank)
+        if worker.rank != 0:
+            return SyncReply(
+                pause=min(self._agents / HEARTBEATS_PER_SECOND, run.header.config.hang_timeout / 8, 20)
+            )
+        run.leader_heard = now
+        if request.steps:
+            run.note_steps(request.steps)
+        if request.outcome and not run.verdict(worker.attempt):
+            run.end(request.outcome)
+        return SyncReply(commands=run.orders.waiting())
+
+    def decide(self, request: DecideRequest) -> Directive:
+        worker, fault = request.worker, request.fault
+        run = self._run_of(worker)
+        if run is None:
+            raise UnknownRun(f"the run {worker.run!r} is not registered")
+        if worker.rank != 0:
+            raise Malformed("only rank 0 asks for decisions")
+        admission.check_incident(fault.incident)
+        if directive := self.journal.get(run.key, Directive, fault.incident.id):
+            return directive
+        if run.verdict(worker.attempt):
+            raise Fenced(f"attempt {worker.attempt} of {run.name!r} was declared lost")
+        directive = policy.decide(fault, request.overrides, run.header.config)
+        self.journal.put(run.key, directive.id, fault)
+        self.journal.put(run.key, directive.id, directive)
+        run.set_overrides(directive.overrides)
+        run.orders.decided(directive, request.overrides)
+        run.record(directive.incident)
+        return directive
+
+    def supervise(self, request: SuperviseRequest) -> SuperviseReply:
+        runs = [run for run in self.runs.values() if run.header.leader.job == request.job]
+        if not runs:
+            return SuperviseReply(registered=False)
+        run = max(runs, key=lambda run: run.leader_heard)  # a script may train several runs in turn
+        run.supervisor_heard = self.clock.now()
+        for loss in request.losses:
+            admission.check_incident(loss.incident)
+            run.lose(loss)
+        for incident in request.incidents:
+            admission.check_incident(incident)
+            run.record(incident)
+        explained = run.header.outcome in (Outcome.HALTED, Outcome.STOPPED, Outcome.PREEMPTED)
+        if request.outcome and not explained:
+            run.end(request.outcome)
+        return SuperviseReply(
+            verdict=run.verdict(request.attempt),
+            name=run.name,
+            folder=run.folder,
+            step=run.step,
+            budget=run.header.budget,
+            faulty_hosts=self._hosts.faulty(time.time()),
+        )
+
+    def order(self, request: OrderRequest) -> Order:
+        run = self.named(request.name)
+        if order := run.orders.get(request.command.id):
+            return order
+        admission.check_command(request.command)
+        if (state := self.state(run)) != "running":
+            raise Refused(f"the run {run.name!r} is not live: its state is {state}")
+        return run.orders.place(request.command, run.header.leader.world_size)
+
+    def tick(self) -> None:
+        """Look for hangs and stragglers, and let old runs go. Call it several times a second."""
+        now = self.clock.now()
+        self._agents = sum(
+            len(run.liveness.ranks) for run in self.runs.values() if run.header.outcome is None
+        )
+        for run in list(self.runs.values()):
+            if run.header.outcome is None:
+                self._inspect(run, now)
+            patience = EXPIRY_SECONDS + (0 if run.header.outcome else run.header.config.hang_timeout)
+            if now - run.heard > patience and not self.journal.dirty:
+                del self.runs[run.name]
+
+    def _inspect(self, run: Run, now: float) -> None:
+        leader = run.header.leader
+        hang = run.liveness.find_hang(now)
+        if hang and leader.supervised:
+            run.lose(Loss(attempt=leader.attempt, incident=hang))
+        elif hang and run.hang_reported <= run.liveness.stepped:
+            run.hang_reported = now
+            run.record(hang)
+        for straggler in run.liveness.find_stragglers(now):
+            self._warn_once(run, straggler)
+
+    def named(self, name: str) -> Run:
+        if name not in self.runs:
+            known = ", ".join(sorted(self.runs)[:10]) or "none"
+            raise UnknownRun(f"the coordinator has no current run named {name!r:.120} (it has: {known})")
+        return self.runs[name]
+
+    def state(self, run: Run) -> str:
+        silent = self.clock.now() - run.heard > admission.LOST_SECONDS
+        if run.header.outcome in (None, Outcome.RESTARTING) and silent:
+            return "lost"
+        return str(run.header.outcome or "running")
+
+    def _run_of(self, worker: Worker) -> Run | None:
+        """The run that the worker's attempt speaks for; None until its rank 0 has registered."""
+        run = self.runs.get(worker.run)
+        if run is None:
+            return None
+        admission.check_current(run.header, worker)
+        leader = run.header.leader
+        if (leader.run_id, leader.job, leader.attempt) != (worker.run_id, worker.job, worker.attempt):
+            return None
+        if not 0 <= worker.rank < leader.world_size:
+            raise Malformed(f"there is no rank {worker.rank} among {leader.world_size}")
+        return run
+
+    def _open(self, key: int, header: RunHeader) -> Run:
+        run = self.runs[header.leader.run] = Run(
+            self.journal, key, header, self.clock.now(), self._on_incident
+        )
+        for incident in run.incidents.values():
+            self._hosts.note(incident)
+        return run
+
+    def _on_incident(self, run: Run, incident: Incident) -> None:
+        if self._listener:
+            self._listener(run, incident)
+        if warning := self._hosts.note(incident):
+            self._warn_once(run, warning)
+
+    def _warn_once(self, run: Run, warning: Incident) -> None:
+        id = f"{warning.kind}:{warning.rank}:{warning.host}"[: limits.LABEL_CHARS]
+        if id not in run.incidents:
+            run.record(warning.replace(id=id))

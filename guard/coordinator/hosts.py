@@ -1,0 +1,40 @@
+"""Names the hosts that keep producing faults."""
+
+from collections import defaultdict
+
+from guard.records import Action, Incident, Kind
+
+STRIKES = 3
+MEMORY_SECONDS = 24 * 3600.0
+
+
+class Hosts:
+    """A strike is a fault that points at the machine: a step that passed when retried, a loss or a hang."""
+
+    def __init__(self) -> None:
+        self._strikes: defaultdict[str, dict[str, float]] = defaultdict(dict)
+
+    def note(self, incident: Incident) -> Incident | None:
+        """A warning, if this incident makes its host a faulty one."""
+        is_strike = incident.kind in (Kind.WORKER_LOST, Kind.HANG) or Action.RETRY in incident.actions
+        if not (is_strike and incident.host):
+            return None
+        strikes = self._strikes[incident.host]
+        strikes[incident.id] = incident.time
+        if len(strikes) > STRIKES:
+            del strikes[min(strikes, key=strikes.__getitem__)]
+        if not self._is_faulty(incident.host, incident.time):
+            return None
+        return Incident(
+            step=incident.step,
+            kind=Kind.FAULTY_HOST,
+            host=incident.host,
+            message=f"Host {incident.host} has had {STRIKES} retried steps, lost workers or hangs "
+            "within a day. Check its hardware.",
+        )
+
+    def faulty(self, now: float) -> tuple[str, ...]:
+        return tuple(sorted(host for host in self._strikes if self._is_faulty(host, now)))
+
+    def _is_faulty(self, host: str, now: float) -> bool:
+        return sum(now - time <= MEMORY_SECONDS for time in self._strikes[host].values()) >= STRIKES

@@ -1,0 +1,157 @@
+"""Reads the ranks' heartbeats: who is hung, who merely waits, and who is slow."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from guard.records import Activity, Incident, Kind, Pulse, Worker
+from guard.wire.codec import clip
+
+_ORDER_IN_A_STEP = {Activity.FETCHING: 0, Activity.STEPPING: 1, Activity.AGREEING: 2}
+_STUCK_IN = {Activity.FETCHING: "its data loader", Activity.STEPPING: "the step"}
+
+_STRAGGLER_RATIO = 1.5
+_STRAGGLER_MARGIN = 0.02  # seconds per step; smaller gaps are the scheduler's noise
+_STRAGGLER_STEPS = 20
+_STRAGGLER_SECONDS = 5.0
+
+
+class WakingClock:
+    """Counts only the time in which the coordinator could have heard a heartbeat."""
+
+    LONGEST_TICK = 1.0
+
+    def __init__(self, monotonic: Callable[[], float]) -> None:
+        self._monotonic = monotonic
+        self._last = monotonic()
+        self._awake = 0.0
+
+    def now(self) -> float:
+        previous, self._last = self._last, self._monotonic()
+        self._awake += min(self._last - previous, self.LONGEST_TICK)
+        return self._awake
+
+
+@dataclass(slots=True)
+class Rank:
+    worker: Worker
+    pulse: Pulse
+    heard: float
+    since: float
+    """When it reached the place where it is."""
+    closed: bool = False
+
+
+class Liveness:
+    """The ranks of one attempt. All times are on the `WakingClock`."""
+
+    def __init__(self, world_size: int, hang_timeout: float, now: float) -> None:
+        self.ranks: dict[int, Rank] = {}
+        self._world_size = world_size
+        self._timeout = hang_timeout
+        self._began = now
+        self._excused = now
+        self.stepped = -math.inf
+        """When a rank was last seen to have finished a step."""
+        self._slow: dict[int, tuple[float, int]] = {}
+
+    def hear(self, worker: Worker, pulse: Pulse, now: float) -> None:
+        before = self.ranks.get(worker.rank)
+        if before and _place(before.pulse) == _place(pulse):
+            since = before.since
+        else:
+            since = max(now - pulse.seconds, before.heard if before else self._began)
+        if before and pulse.steps_done != before.pulse.steps_done:
+            self.stepped = now
+        self.ranks[worker.rank] = Rank(worker, pulse, now, since)
+
+    def close(self, rank: int) -> None:
+        if rank in self.ranks:
+            self.ranks[rank].closed = True
+
+    def live(self, now: float) -> list[Rank]:
+        patience = min(self._timeout, 60.0)
+        return [rank for rank in self.ranks.values() if not rank.closed and now - rank.heard <= patience]
+
+    def find_hang(self, now: float) -> Incident | None:
+        ranks = list(self.ranks.values())
+        if any(rank.closed for rank in ranks):  # the job is ending, and the others may wait for that rank
+            return None
+        # Half the timeout is several heartbeats: a rank that froze at an excusable task soon excuses nobody.
+        beating = [rank for rank in ranks if now - rank.heard <= self._timeout / 2]
+        if any(rank.pulse.compiling or rank.pulse.activity is Activity.USER_CODE for rank in beating):
+            self._excused = now
+            return None
+        if now - self.stepped <= self._timeout / 2:  # a silent rank that keeps up is only cut off from us
+            return None
+        if len(beating) < self._world_size:
+            return self._find_silent(now)
+        return self._find_stuck(ranks)
+
+    def _find_silent(self, now: float) -> Incident | None:
+        heard = {number: rank.heard for number, rank in self.ranks.items()}
+        number = min(range(self._world_size), key=lambda number: heard.get(number, self._began))
+        silence = now - heard.get(number, self._began)
+        if silence <= self._timeout:
+            return None
+        problem = f"has sent no heartbeat for {silence:.0f} s: it is frozen, cut off or gone"
+        if number in self.ranks:
+            return _blame(self.ranks[number], Kind.HANG, problem)
+        step = max((rank.pulse.step for rank in self.ranks.values()), default=0)
+        return Incident(step=step, kind=Kind.HANG, rank=number, message=f"Rank {number} {problem}.")
+
+    def _find_stuck(self, ranks: list[Rank]) -> Incident | None:
+        in_step = sorted((rank for rank in ranks if rank.pulse.activity in _ORDER_IN_A_STEP), key=_progress)
+        last = [rank for rank in in_step if _progress(rank) == _progress(in_step[0])]
+        if not last or not all(self._is_stuck(rank) for rank in last):
+            return None
+        culprit = min(last, key=lambda rank: rank.worker.rank)
+        others = (rank for rank in ranks if rank.pulse.activity not in _ORDER_IN_A_STEP)
+        if any(rank.pulse.collectives <= culprit.pulse.collectives for rank in others):
+            return None  # it may be waiting for a rank that is starting, saving or recovering
+        problem = f"has been stuck in {_STUCK_IN[culprit.pulse.activity]} for {culprit.pulse.seconds:.0f} s"
+        if len(last) == 1:
+            return _blame(culprit, Kind.HANG, problem)
+        incident = _blame(culprit, Kind.HANG, f"{problem}, as one of {len(last)} ranks at the same place")
+        return incident.replace(rank=None, host=None) if len(last) == self._world_size else incident
+
+    def _is_stuck(self, rank: Rank) -> bool:
+        seconds = min(rank.pulse.seconds, rank.heard - max(rank.since, self._excused))
+        return rank.pulse.activity in _STUCK_IN and seconds > self._timeout
+
+    def find_stragglers(self, now: float) -> list[Incident]:
+        """The ranks that have been slower than the typical one at every look, for a good while."""
+        timed = [rank for rank in self.live(now) if 0 < rank.pulse.own_seconds < math.inf]
+        if len(timed) < 2:
+            return []
+        typical = statistics.median_low(rank.pulse.own_seconds for rank in timed)
+        bar = max(typical * _STRAGGLER_RATIO, typical + _STRAGGLER_MARGIN)
+        self._slow = {
+            rank.worker.rank: self._slow.get(rank.worker.rank, (now, rank.pulse.steps_done))
+            for rank in timed
+            if rank.pulse.own_seconds > bar
+        }
+        found = []
+        for number, (since, steps_then) in self._slow.items():
+            rank = self.ranks[number]
+            if now - since >= _STRAGGLER_SECONDS and rank.pulse.steps_done - steps_then >= _STRAGGLER_STEPS:
+                own = rank.pulse.own_seconds
+                problem = f"holds the others up: it takes {own:.3g} s a step, and they take {typical:.3g} s"
+                found.append(_blame(rank, Kind.STRAGGLER, problem))
+        return found
+
+
+def _place(pulse: Pulse) -> tuple[object, ...]:
+    return pulse.steps_done, pulse.step, pulse.activity, pulse.collectives
+
+
+def _progress(rank: Rank) -> tuple[int, int, int]:
+    return rank.pulse.step, _ORDER_IN_A_STEP[rank.pulse.activity], rank.pulse.collectives
+
+
+def _blame(rank: Rank, kind: Kind, problem: str) -> Incident:
+    worker, pulse = rank.worker, rank.pulse
+    stack = f"\nIts stack:\n{clip(pulse.stack, 6000)}" if pulse.stack and kind is Kind.HANG else ""
+    message = f"Rank {worker.rank} on {worker.host} {problem}.{stack}"
+    return Incident(step=pulse.step, kind=kind, message=message, rank=worker.rank, host=worker.host)

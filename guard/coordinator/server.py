@@ -1,0 +1,105 @@
+"""Assembles a running coordinator: journal, gRPC, health, metrics, webhook and the liveness timer."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from guard.coordinator.access import Access
+from guard.coordinator.committer import Committer
+from guard.coordinator.core import Coordinator
+from guard.coordinator.journal import Journal, JournalError
+from guard.coordinator.service import Service
+from guard.errors import GuardError
+from guard.wire import limits, methods
+from guard.wire.endpoint import join_address, split_address
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
+    ("grpc.so_reuseport", 0),  # or a second server on the port would silently take half of the calls
+    ("grpc.server.max_pending_requests", limits.RANKS),
+    ("grpc.server.max_pending_requests_hard_limit", limits.RANKS),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    dir: Path
+    listen: str = "127.0.0.1:0"
+    metrics: str | None = None
+    access: Access = field(default_factory=Access)
+    webhook: str | None = field(default=None, repr=False)
+
+
+class Server:
+    """An asynchronous context manager."""
+
+    address: str
+    coordinator: Coordinator
+    service: Service
+
+    def __init__(self, options: ServerOptions) -> None:
+        self._options = options
+
+    async def __aenter__(self) -> "Server":
+        async with contextlib.AsyncExitStack() as stack:
+            journal = Journal(self._options.dir)
+            stack.callback(journal.close)
+            committer = Committer(journal)
+            stack.callback(committer.close)
+            stack.push_async_callback(_try_commit, committer)
+            self.coordinator = coordinator = Coordinator(journal)
+            self.service = service = Service(coordinator, committer, self._options.access, lambda *_: None)
+            await self._listen(service, stack)
+            stack.callback(asyncio.create_task(_tick(coordinator, committer)).cancel)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def _listen(self, service: Service, stack: contextlib.AsyncExitStack) -> None:
+        host, port = split_address(self._options.listen)
+        server = grpc.aio.server(handlers=[service.handler()], options=_GRPC_OPTIONS)
+        checks = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        await checks.set(methods.SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        try:
+            if certificate := self._options.access.certificate:
+                credentials = grpc.ssl_server_credentials(
+                    [(certificate.key.encode(), certificate.chain.encode())]
+                )
+                port = server.add_secure_port(join_address(host, port), credentials)
+            else:
+                port = server.add_insecure_port(join_address(host, port))
+        except RuntimeError:
+            raise GuardError(
+                f"cannot listen on {self._options.listen}: the port is taken, or the host is not this machine"
+            ) from None
+        self.address = join_address(host, port)
+        await server.start()
+        stack.push_async_callback(server.stop, 0.5)
+        stack.callback(setattr, service, "closing", True)
+
+
+async def _tick(coordinator: Coordinator, committer: Committer) -> None:
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        try:
+            coordinator.tick()
+        except Exception:
+            log.exception("the look at the runs' liveness failed")
+        await _try_commit(committer)
+
+
+async def _try_commit(committer: Committer) -> None:
+    with contextlib.suppress(JournalError):  # the committer has logged it
+        await committer.commit()

@@ -1,0 +1,129 @@
+"""Puts the coordinator behind gRPC: checks the caller, decodes, and answers once the journal is safe."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from guard.coordinator import stored
+from guard.coordinator.access import Access
+from guard.coordinator.committer import Committer
+from guard.coordinator.core import Coordinator
+from guard.coordinator.journal import JournalError
+from guard.coordinator.status import status
+from guard.errors import UsageError
+from guard.wire import codec, methods
+from guard.wire.messages import (
+    History,
+    Order,
+    OrderRequest,
+    RegisterReply,
+    RegisterRequest,
+    RunQuery,
+    StatusReply,
+    SyncReply,
+    SyncRequest,
+)
+from guard.wire.methods import Method, Refused, Reply, Request, UnknownRun
+
+log = logging.getLogger(__name__)
+
+Observer = Callable[[str, grpc.StatusCode, float], None]
+
+
+class Service:
+    def __init__(
+        self, coordinator: Coordinator, committer: Committer, access: Access, observe: Observer
+    ) -> None:
+        self._coordinator = coordinator
+        self._committer = committer
+        self._access = access
+        self._observe = observe
+        self.closing = False
+        self.before_register: Callable[[RegisterRequest], None] | None = None
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        core = self._coordinator
+        routes = [
+            self._route(methods.REGISTER, self._durably(self._register)),
+            self._route(methods.SYNC, self._sync),
+            self._route(methods.DECIDE, self._durably(core.decide)),
+            self._route(methods.SUPERVISE, self._durably(core.supervise)),
+            self._route(methods.STATUS, self._status),
+            self._route(methods.PLACE_ORDER, self._order),
+            self._route(methods.READ_HISTORY, self._history),
+        ]
+        return grpc.method_handlers_generic_handler(methods.SERVICE, dict(routes))
+
+    def _route(
+        self, method: Method[Request, Reply], answer: Callable[[Request], Awaitable[Reply]]
+    ) -> "tuple[str, grpc.RpcMethodHandler[Any, Any]]":
+        async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
+            began, code = time.perf_counter(), grpc.StatusCode.OK
+            try:
+                self._access.check(
+                    method.role, dict(context.invocation_metadata() or ()).get("authorization")
+                )
+                return codec.encode(await answer(codec.decode(method.request, data)))
+            except Exception as error:
+                code, details = _status_of(error, method.name)
+            finally:
+                self._observe(method.name, code, time.perf_counter() - began)
+            return await context.abort(code, details)
+
+        return method.name, grpc.unary_unary_rpc_method_handler(handle)
+
+    def _durably(self, answer: Callable[[Request], Reply]) -> Callable[[Request], Awaitable[Reply]]:
+        async def answer_durably(request: Request) -> Reply:
+            reply = answer(request)
+            await self._committer.commit()
+            return reply
+
+        return answer_durably
+
+    def _register(self, request: RegisterRequest) -> RegisterReply:
+        if self.before_register:
+            self.before_register(request)
+        return self._coordinator.register(request)
+
+    async def _sync(self, request: SyncRequest) -> SyncReply:
+        reply = self._coordinator.sync(request)
+        reports = request.steps or request.incidents or request.checkpoints or request.confirmations
+        if reports or request.outcome or reply.commands:  # a bare heartbeat need not wait for the disk
+            await self._committer.commit()
+        return reply
+
+    async def _status(self, query: RunQuery) -> StatusReply:
+        return status(self._coordinator, query)
+
+    async def _order(self, request: OrderRequest) -> Order:
+        deadline = time.monotonic() + request.wait
+        while True:
+            order = self._coordinator.order(request)
+            await self._committer.commit()
+            if order.settled or self.closing or time.monotonic() >= deadline:
+                return order
+            await asyncio.sleep(0.02)
+
+    async def _history(self, query: RunQuery) -> History:
+        def read() -> History | None:
+            with stored.reading(self._coordinator.journal.path) as reader:
+                return reader and reader.history(query.name or "", incidents_only=query.incidents_only)
+
+        if history := await asyncio.to_thread(read):
+            return history
+        raise UnknownRun(f"the coordinator's journal has no run named {query.name!r:.120}")
+
+
+def _status_of(error: Exception, method: str) -> tuple[grpc.StatusCode, str]:
+    if isinstance(error, Refused):
+        return error.code, str(error)
+    if isinstance(error, UsageError):
+        return grpc.StatusCode.INVALID_ARGUMENT, str(error)
+    if isinstance(error, JournalError):
+        return grpc.StatusCode.UNAVAILABLE, str(error)
+    log.error("%s failed", method, exc_info=error)
+    return grpc.StatusCode.INTERNAL, f"{method} failed with {type(error).__name__}: see the coordinator's log"

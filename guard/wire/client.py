@@ -1,0 +1,78 @@
+"""Blocking calls to a coordinator, in records and the guard's own errors."""
+
+import random
+import time
+from typing import Self
+
+import grpc
+
+from guard.errors import CoordinatorUnavailable
+from guard.wire import codec, limits
+from guard.wire.endpoint import Endpoint
+from guard.wire.methods import REFUSALS, Method, Reply, Request
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.REPLY_BYTES),
+    # gRPC adds jitter to these. Its own ceiling, two minutes, would outlast a decision's timeout.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    # Pings during a call find a connection whose other end vanished with its host.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.dns_min_time_between_resolutions_ms", 2000),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+]
+_ENTROPY = random.SystemRandom()  # the global generator belongs to the training job
+
+
+def jittered(seconds: float) -> float:
+    return seconds * _ENTROPY.uniform(0.75, 1.0)
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.address = endpoint.address
+        self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
+        if endpoint.ca:
+            credentials = grpc.ssl_channel_credentials(endpoint.ca.encode())
+            self._channel = grpc.secure_channel(self.address, credentials, _OPTIONS)
+        else:
+            self._channel = grpc.insecure_channel(self.address, _OPTIONS)
+
+    def call(self, method: Method[Request, Reply], request: Request, timeout: float) -> Reply:
+        """One try. Raises a `Refused` or `CoordinatorUnavailable`."""
+        data = codec.encode(request)
+        try:
+            reply: bytes = self._channel.unary_unary(method.path)(data, timeout, self._metadata)
+        except grpc.RpcError as error:
+            if refusal := REFUSALS.get(error.code()):
+                raise refusal(error.details()) from None
+            raise CoordinatorUnavailable(
+                f"no answer from the coordinator at {self.address}: {error.details()}"
+            ) from None
+        except ValueError:
+            raise CoordinatorUnavailable(f"the connection to {self.address} is closed") from None
+        return codec.decode(method.reply, reply)
+
+    def insist(self, method: Method[Request, Reply], request: Request, deadline: float) -> Reply:
+        """Try until the deadline, on the monotonic clock."""
+        pause = 0.02
+        while True:
+            try:
+                return self.call(method, request, max(deadline - time.monotonic(), 0.05))
+            except CoordinatorUnavailable:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(max(0.0, min(jittered(pause), deadline - time.monotonic())))
+            pause = min(2 * pause, 0.5)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

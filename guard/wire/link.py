@@ -1,0 +1,187 @@
+"""An agent's connection to the coordinator. One background thread keeps gRPC off the step path."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from guard.config import GuardConfig
+from guard.errors import CoordinatorUnavailable, GuardError
+from guard.records import (
+    CheckpointReport,
+    Command,
+    Directive,
+    Fault,
+    Incident,
+    Outcome,
+    Overrides,
+    Pulse,
+    StepReport,
+    Worker,
+)
+from guard.run_folder import RunFolder, RunRecord
+from guard.wire import discovery
+from guard.wire.client import Client, jittered
+from guard.wire.endpoint import Endpoint
+from guard.wire.messages import Confirmation, DecideRequest, SyncReply, SyncRequest
+from guard.wire.methods import DECIDE, SYNC, Fenced, Malformed, OverLimit, UnknownRun
+from guard.wire.outbox import Outbox
+from guard.wire.registration import Registration
+
+log = logging.getLogger(__name__)
+
+_LEADER_HEARTBEAT = 1.0  # at most: rank 0's heartbeats fetch commands and hold the run's name
+_CALL_SECONDS = 10.0
+_FLUSH_SECONDS = 3.0
+_FLUSH_SECONDS_WHEN_DOWN = 0.3
+
+
+class Link:
+    def __init__(self, address: str, worker: Worker, pulse: Callable[[], Pulse], *, heartbeat: float) -> None:
+        self._client = Client(Endpoint.from_environment(address))
+        self._worker = worker
+        self._pulse = pulse
+        self._heartbeat = min(heartbeat, _LEADER_HEARTBEAT) if worker.rank == 0 else heartbeat
+        self._outbox = Outbox()
+        self._registration: Registration | None = None
+        self._commands: deque[Command] = deque()
+        self._commands_seen: set[str] = set()
+        self._outcome: Outcome | None = None
+        self._down = False
+        self._pid = os.getpid()
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
+        self._thread.start()
+
+    def register(
+        self, config: GuardConfig, record: RunRecord, timeout: float, folder: RunFolder | None = None
+    ) -> RunRecord:
+        """Claim the run, on rank 0, and return the record merged with the journal's.
+
+        After `CoordinatorUnavailable` the job may train on: the link registers once it can.
+        The `folder` gets a file with the address, and a launcher learns where the run is.
+        """
+        registration = Registration(
+            self._client, self._worker, config, record, folder.url if folder else None
+        )
+        try:
+            merged = registration.claim(time.monotonic() + timeout, training=False)
+        except CoordinatorUnavailable:
+            self._registration, self._down = registration, True
+            raise
+        self._registration = registration
+        self._wake.set()
+        if folder:
+            discovery.publish(folder, self._client.address)
+        return merged
+
+    def report(self, item: StepReport | Incident | CheckpointReport) -> None:
+        if isinstance(item, StepReport):
+            self._outbox.steps.append(item)
+        else:
+            self._outbox.add(item)
+            self._wake.set()
+
+    def decide(self, fault: Fault, overrides: Overrides, timeout: float) -> Directive:
+        """Ask, on rank 0, what a fault leads to. The same incident always gets the same answer."""
+        registration, deadline = self._registration, time.monotonic() + timeout
+        if registration is None:
+            raise GuardError("only a registered rank 0 can ask for a decision")
+        registration.follow(overrides)
+        request = DecideRequest(worker=self._worker, fault=fault, overrides=overrides)
+        while True:
+            try:
+                directive = self._client.insist(DECIDE, request, deadline)
+                break
+            except UnknownRun as error:
+                if time.monotonic() >= deadline:
+                    raise CoordinatorUnavailable(str(error)) from None
+                self._register_again(registration, deadline)
+        registration.follow(directive.overrides)
+        return directive
+
+    def confirm(self, directive_id: str, step: int) -> None:
+        self._outbox.add(Confirmation(directive_id=directive_id, step=step))
+        self._wake.set()
+
+    @property
+    def command_waiting(self) -> bool:
+        return bool(self._commands)
+
+    def take_command(self) -> Command | None:
+        return self._commands.popleft() if self._commands else None
+
+    def close(self, outcome: Outcome) -> None:
+        """Send what is left, within a few seconds at most."""
+        if self._outcome is not None or os.getpid() != self._pid:
+            return
+        self._outcome = outcome
+        self._wake.set()
+        self._thread.join(_FLUSH_SECONDS_WHEN_DOWN if self._down else _FLUSH_SECONDS)
+        self._client.close()  # which cancels a call that still waits
+        self._thread.join(1.0)
+
+    def _run(self) -> None:
+        try:
+            while self._outcome is None:
+                self._wake.clear()
+                pause = self._beat()
+                if self._outcome is None:
+                    self._wake.wait(jittered(pause))
+            self._flush()
+        except Fenced as error:
+            log.warning("rank %d no longer reports to the coordinator: %s", self._worker.rank, error)
+
+    def _beat(self) -> float:
+        """Send one heartbeat, and return the seconds until the next."""
+        try:
+            reply = self._send(self._outbox.batch(self._worker).replace(pulse=self._pulse()))
+        except Fenced:
+            raise
+        except Exception as error:  # whatever it is, the job trains on and the heartbeats resume
+            if not self._down and self._outcome is None:
+                level = logging.WARNING if self._worker.rank == 0 else logging.DEBUG
+                log.log(level, "training goes on without the coordinator: %s", error)
+            self._down = True
+            return min(self._heartbeat, _LEADER_HEARTBEAT)
+        if self._down and reply.registered:
+            log.info("the coordinator at %s answers again", self._client.address)
+            self._down = False
+        return 0.0 if reply.registered and self._outbox.backlog else max(self._heartbeat, reply.pause)
+
+    def _flush(self) -> None:
+        try:
+            while not self._outbox.empty:
+                if not self._send(self._outbox.batch(self._worker)).registered:
+                    return
+            self._send(SyncRequest(worker=self._worker, outcome=self._outcome))
+        except GuardError as error:
+            log.debug("the last reports did not reach the coordinator: %s", error)
+
+    def _send(self, batch: SyncRequest) -> SyncReply:
+        registration = self._registration
+        if registration is None and self._worker.rank == 0:
+            return SyncReply(registered=False)
+        if registration and not registration.accepted:
+            registration.claim(time.monotonic() + _CALL_SECONDS, training=True)
+        try:
+            reply = self._client.call(SYNC, batch, _CALL_SECONDS)
+            if registration and not reply.registered:
+                self._register_again(registration, time.monotonic() + _CALL_SECONDS)
+                reply = self._client.call(SYNC, batch, _CALL_SECONDS)
+        except (Malformed, OverLimit, TypeError, ValueError):
+            self._outbox.delivered(batch)  # it can never be taken, and would block all behind it
+            raise
+        if reply.registered:
+            self._outbox.delivered(batch)
+        for command in reply.commands:
+            if command.id not in self._commands_seen:
+                self._commands_seen.add(command.id)
+                self._commands.append(command)
+        return reply
+
+    def _register_again(self, registration: Registration, deadline: float) -> None:
+        self._outbox.send_again()
+        registration.claim(deadline, training=True)

@@ -1,0 +1,231 @@
+"""The requests and replies of the coordinator's service. Each has a twin in protos/."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from pydantic import Field
+
+from guard.config import PruningConfig
+from guard.policy.restarts import RestartBudget
+from guard.records import (
+    Activity,
+    CheckpointReport,
+    Command,
+    Directive,
+    Fault,
+    Incident,
+    Outcome,
+    Overrides,
+    Pulse,
+    Record,
+    Settings,
+    StepReport,
+    Worker,
+)
+from guard.run_folder import RunRecord
+
+
+class RegisterRequest(Record):
+    worker: Worker
+    config_json: str
+    """The keys that differ from their defaults."""
+    record: RunRecord
+    training: bool = False
+    """The job is already under way with the record's overrides, so no others can replace them."""
+    waited: float = 0.0
+    """Seconds since the coordinator first answered with a `holder`."""
+    dead_job: str | None = None
+    """The holder's job, when the caller has seen that its process is gone."""
+    folder: str | None = None
+    """The run folder's path or URL."""
+
+
+class RegisterReply(Record):
+    record: RunRecord | None = None
+    holder: Worker | None = None
+    """In place of a record: another job has the name and may be alive. Ask again shortly."""
+
+
+class Confirmation(Record):
+    directive_id: str
+    step: int
+
+
+class SyncRequest(Record):
+    """A heartbeat, with whatever waits to be reported. It is safe to deliver twice."""
+
+    worker: Worker
+    pulse: Pulse | None = None
+    steps: tuple[StepReport, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    checkpoints: tuple[CheckpointReport, ...] = ()
+    confirmations: tuple[Confirmation, ...] = ()
+    outcome: Outcome | None = None
+    """Set in the rank's last message."""
+
+
+class SyncReply(Record):
+    registered: bool = True
+    """If not, nothing was taken, and rank 0 has to register first."""
+    commands: tuple[Command, ...] = ()
+    pause: float = 0.0
+    """A busy coordinator asks for at least this many seconds between heartbeats."""
+
+
+class DecideRequest(Record):
+    worker: Worker
+    fault: Fault
+    overrides: Overrides
+
+
+class Loss(Record):
+    """The end of an attempt. The incident has actions only if the launcher had to decide alone."""
+
+    attempt: int
+    incident: Incident
+
+
+class SuperviseRequest(Record):
+    job: str
+    attempt: int
+    losses: tuple[Loss, ...] = ()
+    incidents: tuple[Incident, ...] = ()
+    outcome: Outcome | None = None
+
+
+class SuperviseReply(Record):
+    registered: bool = True
+    verdict: Incident | None = None
+    """Why the attempt is over, and what follows."""
+    step: int = 0
+    budget: RestartBudget | None = None
+    faulty_hosts: tuple[str, ...] = ()
+    name: str = ""
+    folder: str | None = None
+
+
+class RunQuery(Record):
+    name: str | None = None
+    incidents_only: bool = False
+
+
+class RankStatus(Record):
+    rank: int
+    host: str
+    pid: int
+    step: int
+    activity: Activity
+    seconds: float
+    """At this activity."""
+    silence: float
+    """Seconds since its last heartbeat."""
+
+
+class RunStatus(Record):
+    name: str
+    run_id: str
+    state: str
+    """`running`, `lost` (silent, with no outcome) or an `Outcome`."""
+    attempt: int
+    world_size: int
+    live_ranks: int
+    last_step: StepReport | None
+    settings: Settings
+    pruning: PruningConfig | None
+    """The schedule in force, whether configured or overridden."""
+    incidents: int
+    last_incident: Incident | None
+    healthy_checkpoint: CheckpointReport | None
+    ranks: tuple[RankStatus, ...] = ()
+    """Given when one run is asked for."""
+
+
+class StatusReply(Record):
+    runs: tuple[RunStatus, ...]
+
+
+class OrderRequest(Record):
+    """Sent again with the same command, it only asks what became of it."""
+
+    name: str
+    command: Command
+    wait: float = Field(0.0, ge=0, le=60)
+    """Seconds to hold the answer back while the order is still open."""
+
+
+class OrderState(StrEnum):
+    WAITING = "waiting"
+    DECIDED = "decided"
+    APPLIED = "applied"
+    REFUSED = "refused"
+    EXPIRED = "expired"
+
+
+class Order(Record):
+    """An operator's command, and what became of it."""
+
+    command: Command
+    state: OrderState = OrderState.WAITING
+    message: str = ""
+    step: int | None = None
+    """At which it took effect."""
+    confirmed: int = 0
+    """Ranks that have applied it."""
+    world_size: int = 1
+
+    @property
+    def settled(self) -> bool:
+        if self.state is OrderState.APPLIED:
+            return self.confirmed >= self.world_size
+        return self.state in (OrderState.REFUSED, OrderState.EXPIRED)
+
+
+class Totals(Record):
+    """Where a run's time went. Unlike the series, these sums are never thinned."""
+
+    steps: int = 0
+    step_seconds: float = 0.0
+    guard_seconds: float = 0.0
+    repeated_seconds: float = 0.0
+    """The part of `step_seconds` spent on ground that a rollback or a restart had lost."""
+    recoveries: int = 0
+    recovery_seconds: float = 0.0
+    """From the last step before each rollback, restart or other remedy to the first step after it."""
+
+    @property
+    def useful_share(self) -> float | None:
+        total = self.step_seconds + self.recovery_seconds
+        return max(0.0, self.step_seconds - self.repeated_seconds) / total if total > 0 else None
+
+
+class History(Record):
+    """All that the journal holds of a run, oldest first."""
+
+    name: str
+    run_id: str
+    outcome: Outcome | None = None
+    overrides: Overrides = Overrides()
+    incidents: tuple[Incident, ...] = ()
+    steps: tuple[StepReport, ...] = ()
+    """By revision, then step. Abandoned branches are included."""
+    faults: tuple[Fault, ...] = ()
+    directives: tuple[Directive, ...] = ()
+    checkpoints: tuple[CheckpointReport, ...] = ()
+    """The latest report of each."""
+    orders: tuple[Order, ...] = ()
+    totals: Totals = Totals()
+
+
+def unite(*sources: Iterable[Incident]) -> tuple[Incident, ...]:
+    """Each incident once, oldest first. Of two versions the fuller wins, else the later source's."""
+    united: dict[str, Incident] = {}
+    for source in sources:
+        for incident in source:
+            known = united.get(incident.id)
+            if known is None or _fullness(incident) >= _fullness(known):
+                united[incident.id] = incident
+    return tuple(sorted(united.values(), key=lambda incident: incident.time))
+
+
+def _fullness(incident: Incident) -> tuple[int, bool]:
+    return incident.count, bool(incident.actions)

@@ -1,0 +1,76 @@
+"""The service's methods, who may call each, and how a refusal travels."""
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from grpc import StatusCode
+
+from guard.errors import GuardError, UsageError
+from guard.records import Directive, Record
+from guard.wire import messages
+
+SERVICE = "guard.v1.Coordinator"
+
+Role = Literal["agent", "operator"]
+Request = TypeVar("Request", bound=Record)
+Reply = TypeVar("Reply", bound=Record)
+
+
+@dataclass(frozen=True)
+class Method(Generic[Request, Reply]):
+    name: str
+    request: type[Request]
+    reply: type[Reply]
+    role: Role
+
+    @property
+    def path(self) -> str:
+        return f"/{SERVICE}/{self.name}"
+
+
+REGISTER = Method("Register", messages.RegisterRequest, messages.RegisterReply, "agent")
+SYNC = Method("Sync", messages.SyncRequest, messages.SyncReply, "agent")
+DECIDE = Method("Decide", messages.DecideRequest, Directive, "agent")
+SUPERVISE = Method("Supervise", messages.SuperviseRequest, messages.SuperviseReply, "agent")
+STATUS = Method("Status", messages.RunQuery, messages.StatusReply, "operator")
+PLACE_ORDER = Method("PlaceOrder", messages.OrderRequest, messages.Order, "operator")
+READ_HISTORY = Method("ReadHistory", messages.RunQuery, messages.History, "operator")
+
+
+class Refused(GuardError):
+    """The coordinator said no, and asking again will not change that."""
+
+    code = StatusCode.FAILED_PRECONDITION
+
+
+class NameTaken(Refused):
+    code = StatusCode.ALREADY_EXISTS
+
+
+class Fenced(Refused):
+    """The caller belongs to an attempt or a job that has been replaced."""
+
+    code = StatusCode.ABORTED
+
+
+class OverLimit(Refused):
+    code = StatusCode.RESOURCE_EXHAUSTED
+
+
+class BadToken(Refused):
+    code = StatusCode.UNAUTHENTICATED
+
+
+class WrongRole(Refused):
+    code = StatusCode.PERMISSION_DENIED
+
+
+class Malformed(Refused, UsageError):
+    code = StatusCode.INVALID_ARGUMENT
+
+
+class UnknownRun(Refused, UsageError):
+    code = StatusCode.NOT_FOUND
+
+
+REFUSALS = {refusal.code: refusal for refusal in (Refused, *Refused.__subclasses__())}

@@ -1,0 +1,100 @@
+"""What an agent has yet to tell the coordinator."""
+
+import threading
+from collections import deque
+from itertools import islice
+from typing import Generic, TypeVar
+
+from guard.records import CheckpointReport, Incident, StepReport, Worker
+from guard.wire import limits
+from guard.wire.messages import Confirmation, SyncRequest
+
+T = TypeVar("T")
+
+QUEUED_STEPS = 20_000
+_STEPS_PER_BATCH = 500
+_RECORDS_PER_BATCH = 25  # so that a batch of the longest texts stays under the size of a request
+
+
+class _Latest(Generic[T]):
+    """The latest version of each record, and which of them the coordinator lacks."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[str, T] = {}
+        self.unsent: dict[str, T] = {}
+
+    def put(self, key: str, record: T) -> None:
+        with self._lock:
+            self._known[key] = self.unsent[key] = record
+            if len(self._known) > limits.KEPT_ENTRIES:
+                del self._known[next(iter(self._known))]
+
+    def peek(self) -> tuple[T, ...]:
+        with self._lock:
+            return tuple(islice(self.unsent.values(), _RECORDS_PER_BATCH))
+
+    def sent(self, key: str, record: T) -> None:
+        with self._lock:
+            if self.unsent.get(key) is record:
+                del self.unsent[key]
+
+    def send_again(self) -> None:
+        with self._lock:
+            self.unsent = self._known | self.unsent
+
+
+class Outbox:
+    """Any thread may add; one thread takes. Only steps are ever dropped, the oldest first."""
+
+    def __init__(self) -> None:
+        self.steps: deque[StepReport] = deque(maxlen=QUEUED_STEPS)
+        self._steps_in_flight: tuple[StepReport, ...] = ()
+        self._incidents = _Latest[Incident]()
+        self._checkpoints = _Latest[CheckpointReport]()
+        self._confirmations = _Latest[Confirmation]()
+
+    def add(self, record: Incident | CheckpointReport | Confirmation) -> None:
+        if isinstance(record, Incident):
+            self._incidents.put(record.id, record)
+        elif isinstance(record, CheckpointReport):
+            self._checkpoints.put(record.name, record)
+        else:
+            self._confirmations.put(record.directive_id, record)
+
+    @property
+    def backlog(self) -> bool:
+        """Whether something should not wait for the next heartbeat."""
+        records = self._incidents.unsent or self._checkpoints.unsent or self._confirmations.unsent
+        return bool(records) or len(self.steps) >= _STEPS_PER_BATCH
+
+    @property
+    def empty(self) -> bool:
+        return not (self.backlog or self.steps or self._steps_in_flight)
+
+    def batch(self, worker: Worker) -> SyncRequest:
+        """The next things to send. They stay here until `delivered`."""
+        if not self._steps_in_flight:
+            count = min(len(self.steps), _STEPS_PER_BATCH)
+            self._steps_in_flight = tuple(self.steps.popleft() for _ in range(count))
+        return SyncRequest.model_construct(
+            worker=worker,
+            steps=self._steps_in_flight,
+            incidents=self._incidents.peek(),
+            checkpoints=self._checkpoints.peek(),
+            confirmations=self._confirmations.peek(),
+        )
+
+    def delivered(self, batch: SyncRequest) -> None:
+        self._steps_in_flight = ()
+        for incident in batch.incidents:
+            self._incidents.sent(incident.id, incident)
+        for checkpoint in batch.checkpoints:
+            self._checkpoints.sent(checkpoint.name, checkpoint)
+        for confirmation in batch.confirmations:
+            self._confirmations.sent(confirmation.directive_id, confirmation)
+
+    def send_again(self) -> None:
+        """For a coordinator that has lost its journal."""
+        self._incidents.send_again()
+        self._checkpoints.send_again()
