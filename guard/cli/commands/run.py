@@ -1,0 +1,66 @@
+"""`guard run`: launches a training script."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    # Whatever follows the script is the script's, even --help or --name.
+    app.command(context_settings={"allow_interspersed_args": False})(run)
+
+
+def run(
+    script: Annotated[str, typer.Argument(help="A Python script, as you would give it to torchrun.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARG]...", help="Passed to the script.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Ranks to start.")] = 1,
+    gpus_per_worker: Annotated[
+        int | None, typer.Option(min=0, help="GPUs for each rank.", show_default="1 if there are GPUs")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(
+            help="A Ray cluster's HOST:PORT, or auto.", show_default="RAY_ADDRESS, else this machine"
+        ),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The run's name. The same name resumes a run.")] = None,
+    dir: Annotated[str | None, typer.Option(help="The folder or URL that holds runs.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A YAML, JSON or TOML file, merged over the script's.")
+    ] = None,
+) -> None:
+    """Run a training script on Ray workers, and restart them when one dies or hangs."""
+    from guard.errors import GuardError, Halted, Preempted
+    from guard.launch.script import launch_script
+
+    logger = _log_to_stderr()
+    try:
+        launch_script(
+            script,
+            arguments or (),
+            workers=workers,
+            gpus_per_worker=gpus_per_worker,
+            ray_address=ray_address,
+            name=name,
+            dir=dir,
+            config=config,
+        )
+    except Halted as halt:
+        raise GuardError(f"the run halted at {halt.incident}") from None
+    except Preempted as preemption:
+        logger.warning(preemption.reason)
+        raise
+    except KeyboardInterrupt:
+        logger.warning("interrupted")
+        raise typer.Exit(130) from None
+
+
+def _log_to_stderr() -> logging.Logger:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("guard: %(message)s"))
+    logger = logging.getLogger("guard")
+    logger.addHandler(handler)
+    return logger

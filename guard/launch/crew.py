@@ -1,0 +1,196 @@
+"""One group of Ray Train workers, from `fit()` until it ends."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray._private.worker import get_dashboard_url
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.result import Result
+
+from guard.assignment import Assignment
+from guard.errors import GuardError
+from guard.launch.backend import GuardBackendConfig
+from guard.launch.endings import Ending, How
+from guard.launch.mailbox import Mailbox
+from guard.launch.messages import Clear, ControllerUp, Ended, Leave, Output, Ready, Signal, Start
+from guard.launch.placement import Node, usable_nodes
+
+_ABORT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the workers are to do."""
+
+    work: Callable[[Mailbox], Any]
+    scaling: ScalingConfig
+    run_config: RunConfig
+    is_private: bool
+    """The Ray is the launcher's own."""
+    reusable: bool = False
+    """A worker can make another attempt."""
+    on_output: Callable[[Output], None] = lambda _: None
+    trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Crew:
+    def __init__(self, plan: Plan, scaling: ScalingConfig) -> None:
+        self.size: int = scaling.max_workers
+        self.endings: dict[int, Ending] = {}
+        self.nodes: dict[int, Node] = {}
+        self._plan = plan
+        self._ready: dict[int, Ready] = {}
+        self._actors: dict[int, Any] = {}
+        self._lost: set[int] = set()
+        self._controller: Any = None
+        self._mailbox = Mailbox(self.size)
+        self._fit: Future[Result] = Future()
+        # On a thread, because `fit` blocks, and on the main one it would turn Ctrl-C into exit code 0.
+        trainer = _Trainer(plan, scaling, self._mailbox)
+        threading.Thread(target=self._run, args=(trainer,), daemon=True).start()
+
+    @property
+    def is_ready(self) -> bool:
+        return len(self._ready) == self.size
+
+    @property
+    def is_broken(self) -> bool:
+        """A Ray worker itself is gone, so the group can make no further attempt."""
+        return bool(self._lost)
+
+    @property
+    def lost_hosts(self) -> set[str]:
+        return {node.host for rank, node in self.nodes.items() if rank in self._lost}
+
+    @property
+    def unready_hosts(self) -> set[str]:
+        return {node.host for rank, node in self.nodes.items() if rank not in self._ready}
+
+    def listen(self) -> None:
+        """Take in what has happened, waiting a moment if nothing has."""
+        self._collect()
+        if self._fit.done() and (failure := self._fit.exception()):
+            self._note_failure(failure)
+
+    def note_lost(self, rank: int, reason: str) -> None:
+        self._lost.add(rank)
+        self.endings.setdefault(rank, Ending(rank=rank, how=How.LOST, reason=reason))
+
+    def start(self, assignment: Assignment, variables: Mapping[str, str]) -> None:
+        known = {node.id: node for node in usable_nodes()}
+        self.nodes = {
+            rank: known.get(ready.node_id) or Node(ready.node_id, ready.node_id[:6], {})
+            for rank, ready in self._ready.items()
+        }
+        hosts = {ready.node_rank: self.nodes[rank].host for rank, ready in self._ready.items()}
+        store = self._ready[0].store
+        assert store is not None
+        self.endings, self._ready = {}, {}
+        self._mailbox.order(Start(assignment, dict(variables), store, tuple(hosts[i] for i in sorted(hosts))))
+
+    def signal(self, number: int) -> None:
+        self._mailbox.order(Signal(number))
+
+    def clear(self) -> None:
+        """Kill the attempt's processes. The workers become ready again."""
+        self._mailbox.order(Clear())
+
+    def silent_ranks(self, timeout: float) -> Collection[int]:
+        """The ranks whose Ray worker is dead, frozen or cut off."""
+        pings = {actor.__ray_ready__.remote(): rank for rank, actor in self._actors.items()}
+        answers, _ = ray.wait(list(pings), num_returns=len(pings), timeout=timeout)
+        for answer in answers:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(answer)
+                del pings[answer]
+        return sorted(pings.values())
+
+    def finish(self) -> Result:
+        self._mailbox.order(Leave())
+        return self._fit.result()
+
+    def disband(self) -> None:
+        """End the group, whatever state it is in, and free its resources."""
+        while not self._fit.done() and self._controller is None:
+            self._collect()
+        if not self._fit.done():
+            self._controller.abort.remote()
+            for actor in self._actors.values():
+                ray.kill(actor)  # or Ray Train waits for a frozen one
+            # A controller that still waits for its workers cannot answer.
+            if wait([self._fit], timeout=_ABORT_SECONDS if self._actors else 1).not_done:
+                ray.kill(self._controller)
+                wait([self._fit], timeout=_ABORT_SECONDS)
+        self._mailbox.close()
+
+    def _collect(self) -> None:
+        for event in self._mailbox.collect(timeout=0.1):
+            match event:
+                case Output():
+                    self._plan.on_output(event)
+                case Ended():
+                    self.endings.setdefault(event.ending.rank, event.ending)
+                case Ready():
+                    self._ready[event.rank] = event
+                    self._actors[event.rank] = event.actor
+                case ControllerUp():
+                    self._controller = event.actor
+
+    def _run(self, trainer: Any) -> None:
+        try:
+            self._fit.set_result(trainer.fit())
+        except BaseException as error:
+            self._fit.set_exception(error)
+
+    def _note_failure(self, failure: BaseException) -> None:
+        """Workers catch the user's errors, so Ray Train gives a group up only for its own reasons."""
+        errors = getattr(failure, "worker_failures", {})
+        dead = [rank for rank, error in errors.items() if hasattr(error, "health_check_failure")]
+        if not dead:
+            raise GuardError(f"Ray Train failed: {failure}") from failure
+        for rank in dead:
+            self.note_lost(rank, "its Ray worker or its node died")
+
+
+class _AnnounceController(ControllerCallback):
+    """Ray Train has no other way to hand out the means of aborting a run."""
+
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._mailbox.post(ControllerUp(ray.get_runtime_context().current_actor))
+
+
+class _Trainer(DataParallelTrainer):
+    def __init__(self, plan: Plan, scaling: ScalingConfig, mailbox: Mailbox) -> None:
+        announcer: Any = _AnnounceController(mailbox)
+        run_config: Any = dataclasses.replace(
+            plan.run_config,
+            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # restarts are ours
+            callbacks=[*(plan.run_config.callbacks or ()), announcer],
+        )
+        super().__init__(
+            functools.partial(plan.work, mailbox),
+            backend_config=GuardBackendConfig(),
+            scaling_config=scaling,
+            run_config=run_config,
+            **plan.trainer_arguments,
+        )
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # Each starts a process. The cleaner asks the dashboard, and without one only delays the end.
+        unused = {
+            "PlacementGroupCleanerCallback": not get_dashboard_url(),
+            "DatasetsCallback": not self.datasets,
+        }
+        return [each for each in super()._create_default_callbacks() if not unused.get(type(each).__name__)]

@@ -1,0 +1,50 @@
+"""What a Ray Train worker does under `GuardedTrainer`: it calls the user's function, once."""
+
+import datetime
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ray.train.torch
+import torch.distributed as dist
+
+from guard.assignment import SIGTERM_SEEN
+from guard.launch.backend import on_sigterm
+from guard.launch.endings import Ending, How, ending_of_exception
+from guard.launch.mailbox import Mailbox
+from guard.launch.messages import Ended, Order, Signal, Start
+from guard.launch.rendezvous import Rendezvous
+
+
+def call_function(function: Callable[[], Any], backend: str, timeout: float, mailbox: Mailbox) -> Any:
+    on_sigterm(SIGTERM_SEEN.set)
+    rendezvous = Rendezvous()
+    mailbox.post(rendezvous.ready())
+    orders = mailbox.orders()
+    start = next(order for order in orders if isinstance(order, Start))
+    listener = threading.Thread(target=_pass_on_signals, args=(orders,), daemon=True)
+    listener.start()
+    result = None
+    try:
+        _join_process_group(rendezvous, start, backend, timeout)
+        result = function()
+        ending = Ending(rank=rendezvous.rank, how=How.FINISHED)
+    except BaseException as error:
+        ending = ending_of_exception(rendezvous.rank, error)
+    mailbox.post(Ended(ending))
+    listener.join()  # the store and the connections stay up until the launcher has heard from every rank
+    return result
+
+
+def _join_process_group(rendezvous: Rendezvous, start: Start, backend: str, timeout: float) -> None:
+    os.environ.update(rendezvous.defaults() | dict(os.environ) | rendezvous.variables(start))
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(ray.train.torch.get_device())
+    rendezvous.serve()
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+
+
+def _pass_on_signals(orders: Iterator[Order]) -> None:
+    for order in orders:
+        if isinstance(order, Signal):
+            SIGTERM_SEEN.set()

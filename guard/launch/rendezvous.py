@@ -1,0 +1,81 @@
+"""Does for a Ray Train worker what torchrun's agent does: hosts the store and sets the variables."""
+
+import ipaddress
+import socket
+import sys
+
+import ray
+import ray.train
+
+from guard.assignment import ASSIGNMENT_VARIABLE
+from guard.launch.messages import Ready, Start
+
+
+class Rendezvous:
+    """One attempt's meeting point, as one worker sees it."""
+
+    def __init__(self) -> None:
+        self._context = ray.train.get_context()
+        self._ip: str = ray.util.get_node_ip_address()
+        self.rank: int = self._context.get_world_rank()
+        # Left to itself torch's store listens on every interface, so it is handed a bound socket.
+        family = socket.AF_INET6 if ":" in self._ip else socket.AF_INET
+        self._listener = (
+            socket.create_server((self._ip, 0), family=family, backlog=4096) if self.rank == 0 else None
+        )
+        self._store: object = None
+
+    def ready(self) -> Ready:
+        runtime = ray.get_runtime_context()
+        return Ready(
+            rank=self.rank,
+            node_id=runtime.get_node_id(),
+            node_rank=self._context.get_node_rank(),
+            actor=runtime.current_actor,
+            store=(self._ip, self._listener.getsockname()[1]) if self._listener else None,
+        )
+
+    def serve(self) -> None:
+        """On rank 0, start the store. Ranks that come earlier wait in the socket's backlog."""
+        if self._listener is None:
+            return
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        port = self._listener.getsockname()[1]
+        descriptor = self._listener.detach()
+        self._store = TCPStore(
+            self._ip, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+        )
+
+    def variables(self, start: Start) -> dict[str, str]:
+        context = self._context
+        assignment = start.assignment.replace(host=start.hosts[context.get_node_rank()])
+        variables = {
+            "RANK": self.rank,
+            "WORLD_SIZE": context.get_world_size(),
+            "LOCAL_RANK": context.get_local_rank(),
+            "LOCAL_WORLD_SIZE": context.get_local_world_size(),
+            "GROUP_RANK": context.get_node_rank(),
+            "NODE_RANK": context.get_node_rank(),
+            "GROUP_WORLD_SIZE": len(start.hosts),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": self.rank,
+            "ROLE_WORLD_SIZE": context.get_world_size(),
+            "MASTER_ADDR": start.store[0],
+            "MASTER_PORT": start.store[1],
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCHELASTIC_RUN_ID": assignment.job,
+            "TORCHELASTIC_RESTART_COUNT": assignment.attempt,
+            ASSIGNMENT_VARIABLE: assignment.model_dump_json(),
+        }
+        return start.variables | {name: str(value) for name, value in variables.items()}
+
+    def defaults(self) -> dict[str, str]:
+        """Variables that the user's own values win over."""
+        defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+        if self._context.get_local_world_size() > 1:
+            defaults["OMP_NUM_THREADS"] = "1"
+        if ipaddress.ip_address(self._ip).is_loopback:
+            interface = "lo0" if sys.platform == "darwin" else "lo"
+            defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        return defaults

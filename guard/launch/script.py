@@ -1,0 +1,79 @@
+"""Launches a training script on Ray workers."""
+
+import functools
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from guard.config import ConfigSource
+from guard.errors import UsageError
+from guard.launch.assign import new_assignment
+from guard.launch.connection import connect_to_ray
+from guard.launch.messages import Output
+
+
+def launch_script(
+    script: str | os.PathLike[str],
+    arguments: Sequence[str] = (),
+    *,
+    workers: int = 1,
+    gpus_per_worker: int | None = None,
+    ray_address: str | None = None,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    config: ConfigSource = None,
+    on_line: Callable[[int, str], None] | None = None,
+) -> None:
+    """Run a script to its end, as `guard run` does.
+
+    `on_line(rank, line)` takes the workers' output, which otherwise goes to this process's stdout and stderr.
+    Raises `Halted`, `WorkerFailed` for an error in the script, `UsageError`, and `Preempted` after SIGTERM.
+    """
+    if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
+        raise UsageError(f"there is no script {script}")
+    if workers < 1 or (gpus_per_worker or 0) < 0:
+        raise UsageError("a job needs at least one worker, and no worker can have fewer than 0 GPUs")
+    assignment = new_assignment(name, dir, config)
+    environment = dict(os.environ)
+    with connect_to_ray(ray_address, quiet=True) as is_private, tempfile.TemporaryDirectory() as scratch:
+        # Imported late, so that wrong input is refused at once and Ray starts meanwhile.
+        import ray
+        from ray.train.v2.api.config import RunConfig, ScalingConfig
+
+        from guard.launch.crew import Plan
+        from guard.launch.script_worker import Script, keep_script
+        from guard.launch.supervision import supervise
+
+        gpus = int("GPU" in ray.cluster_resources()) if gpus_per_worker is None else gpus_per_worker
+        command = (os.fspath(script), *arguments)
+        work = Script(command, str(Path.cwd()), environment if is_private else None, uses_gpus=gpus > 0)
+        plan = Plan(
+            work=functools.partial(keep_script, work),
+            scaling=ScalingConfig(
+                num_workers=workers,
+                use_gpu=gpus > 0,
+                resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
+            ),
+            run_config=RunConfig(name=assignment.job, storage_path=scratch),
+            is_private=is_private,
+            reusable=True,
+            on_output=functools.partial(_pass_lines, on_line) if on_line else _echo,
+        )
+        supervise(plan, assignment)
+
+
+def _pass_lines(on_line: Callable[[int, str], None], output: Output) -> None:
+    for line in output.lines.splitlines():
+        on_line(output.rank, line.decode(errors="replace"))
+
+
+def _echo(output: Output) -> None:
+    stream = sys.stderr if output.is_stderr else sys.stdout
+    try:
+        stream.flush()
+        stream.buffer.write(output.lines)
+        stream.flush()
+    except BrokenPipeError:  # `guard run ... | head` is no reason to end a job
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

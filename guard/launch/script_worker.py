@@ -1,0 +1,65 @@
+"""What a Ray Train worker does under `guard run`: it keeps the user's script in a child process.
+
+There the script has the main thread, its signals, its exit code and its working directory, as under torchrun.
+A restart also replaces only the child, which saves Ray's own start-up.
+"""
+
+import os
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from guard.launch.backend import on_sigterm
+from guard.launch.endings import Ending, How
+from guard.launch.mailbox import Mailbox
+from guard.launch.messages import Clear, Ended, Signal, Start
+from guard.launch.rendezvous import Rendezvous
+from guard.launch.script_process import ScriptProcess
+
+
+@dataclass(frozen=True, repr=False)
+class Script:
+    command: tuple[str, ...]
+    cwd: str
+    environment: dict[str, str] | None
+    """The launcher's, when the workers are on its machine. On a cluster each node's own is used."""
+    uses_gpus: bool
+
+
+def keep_script(script: Script, mailbox: Mailbox) -> None:
+    process: ScriptProcess | None = None
+    on_sigterm(lambda: process.signal(signal.SIGTERM) if process else None)
+    rendezvous = Rendezvous()
+    mailbox.post(rendezvous.ready())
+    for order in mailbox.orders():
+        match order:
+            case Start():
+                process = _start(script, order, rendezvous, mailbox)
+                rendezvous.serve()
+            case Signal() if process:
+                process.signal(order.number)
+            case Clear():
+                if process:
+                    process.kill()
+                rendezvous = Rendezvous()
+                mailbox.post(rendezvous.ready())
+
+
+def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbox) -> ScriptProcess | None:
+    # A Ray job's working_dir is unpacked on each node, and Ray starts the worker in it.
+    cwd = script.cwd if Path(script.cwd).is_dir() else str(Path.cwd())
+    if not Path(cwd, script.command[0]).exists():
+        reason = (
+            f"{script.command[0]} is not on {socket.gethostname()}: put it on a folder that all nodes share, "
+            "or ship it with `ray job submit --working-dir`"
+        )
+        mailbox.post(Ended(Ending(rank=rendezvous.rank, how=How.MISUSED, reason=reason)))
+        return None
+    environment = (
+        rendezvous.defaults() | (script.environment or dict(os.environ)) | rendezvous.variables(start)
+    )
+    environment["CUDA_VISIBLE_DEVICES"] = (
+        os.environ.get("CUDA_VISIBLE_DEVICES", "") if script.uses_gpus else ""
+    )
+    return ScriptProcess(rendezvous.rank, script.command, cwd, environment, mailbox.post)

@@ -1,0 +1,112 @@
+"""`guard run` on its private Ray, with scripts that know nothing of the guard."""
+
+import os
+import signal
+import socket
+import textwrap
+
+import pytest
+from typer.testing import CliRunner
+
+from guard.cli.app import build_app
+from guard.errors import UsageError
+from guard.launch.script import launch_script
+from tests.support.launching import assert_all_end, guard_run
+
+TORCHRUN_SCRIPT = """
+    import argparse, os, signal, sys
+    import torch
+    import torch.distributed as dist
+    from sibling import GREETING
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--name")
+    signal.signal(signal.SIGUSR1, print)
+    dist.init_process_group("gloo")
+    total = torch.tensor(int(os.environ["LOCAL_RANK"]) + 1)
+    dist.all_reduce(total)
+    name, data = parser.parse_args().name, open("data.txt").read()
+    print(dist.get_rank(), int(total), GREETING, name, data, os.environ["HOME"])
+    dist.destroy_process_group()
+    sys.exit(0)
+"""
+
+SLEEPER = """
+    import subprocess, time
+    subprocess.Popen(["sleep", "500"], start_new_session=True)
+    print("training")
+    time.sleep(500)
+"""
+
+
+def write(path, source):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def test_a_torchrun_script_runs_unchanged_and_only_its_own_output_is_shown(tmp_path):
+    write(tmp_path / "code/train.py", TORCHRUN_SCRIPT)
+    write(tmp_path / "code/sibling.py", "GREETING = '[bold]hello'")
+    write(tmp_path / "data.txt", "rows")
+    with guard_run("--workers", 2, "code/train.py", "--name", "its own", cwd=tmp_path) as launch:
+        assert launch.finish() == 0
+    home = os.environ["HOME"]
+    assert sorted(launch.output.splitlines()) == [
+        f"{rank} 3 [bold]hello its own rows {home}" for rank in (0, 1)
+    ]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["code", "data.txt"]
+
+
+def test_ctrl_c_leaves_no_process(tmp_path):
+    with guard_run(write(tmp_path / "train.py", SLEEPER), cwd=tmp_path) as launch:
+        launch.await_line("training")
+        processes = launch.descendants()
+        os.killpg(launch.process.pid, signal.SIGINT)
+        assert launch.finish() == 130
+    assert launch.output == "training\nguard: interrupted\n"
+    assert_all_end(processes)
+
+
+@pytest.mark.slow
+def test_killing_the_launcher_leaves_no_process(tmp_path):
+    with guard_run(write(tmp_path / "train.py", SLEEPER), cwd=tmp_path) as launch:
+        launch.await_line("training")
+        processes = launch.descendants()
+        launch.process.kill()
+    assert_all_end(processes)
+
+
+def test_more_workers_than_the_machine_can_hold_are_refused(tmp_path):
+    with guard_run("--workers", 5000, write(tmp_path / "train.py", ""), cwd=tmp_path) as launch:
+        assert launch.finish() == 2
+    assert launch.output.startswith("error: cannot start 5000 workers")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"script": "missing.py"}, "no script missing.py"),
+        ({"name": "../elsewhere"}, "bad run name"),
+        ({"dir": "train.py/runs"}, "is a file"),
+        ({"config": {"hang_timout": 5}}, "did you mean 'hang_timeout'"),
+        ({"ray_address": "ray://127.0.0.1:10001"}, "bad Ray address"),
+        ({"ray_address": "127.0.0.1"}, "bad Ray address"),
+    ],
+)
+def test_wrong_input_is_refused_before_anything_starts(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "train.py", "")
+    with pytest.raises(UsageError, match=message):
+        launch_script(**{"script": "train.py"} | options)
+
+
+def test_an_address_where_no_ray_listens_is_refused(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        result = CliRunner().invoke(
+            build_app(), ["run", "--ray-address", address, str(write(tmp_path / "t.py", ""))]
+        )
+    assert isinstance(result.exception, UsageError)
+    assert address in str(result.exception)

@@ -1,0 +1,107 @@
+import os
+import queue
+import signal
+import textwrap
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard.launch import script_process
+from guard.launch.endings import How
+from guard.launch.messages import Ended
+from guard.launch.script_process import ScriptProcess, whole_lines
+from tests.support.launching import assert_all_end
+
+
+class Child:
+    def __init__(self, folder, source, *arguments):
+        (folder / "code").mkdir(exist_ok=True)
+        (folder / "code" / "train.py").write_text(textwrap.dedent(source))
+        self.events = queue.Queue()
+        environment = dict(os.environ, RANK="3")
+        self.process = ScriptProcess(
+            3, ["code/train.py", *arguments], str(folder), environment, self.events.put
+        )
+
+    def next_output(self):
+        return self.events.get(timeout=60).lines.decode()
+
+    def finish(self):
+        output = ""
+        while not isinstance(event := self.events.get(timeout=60), Ended):
+            output += event.lines.decode()
+        return event.ending, output
+
+
+def test_a_script_sees_what_it_would_under_python(tmp_path):
+    source = """
+        import atexit, multiprocessing, pickle, sys
+        import sibling
+
+        class Config: ...
+
+        def double(x):
+            return 2 * x
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(sys.argv, sibling.VALUE, open("data.txt").read(), pool.map(double, [2]))
+            atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Config()))).__name__))
+            sys.exit(0)
+    """
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "sibling.py").write_text("VALUE = 7")
+    (tmp_path / "data.txt").write_text("rows")
+    (tmp_path / "pkgutil.py").write_text("raise ImportError('the working directory is not on the path')")
+    ending, output = Child(tmp_path, source, "--name", "a b").finish()
+    assert ending.how is How.FINISHED
+    assert output == "['code/train.py', '--name', 'a b'] 7 rows [4]\nConfig\n"
+
+
+@pytest.mark.parametrize("source", ["def f():\n    1 / 0\nf()", "def f(:"])
+def test_a_traceback_holds_only_the_users_frames_and_is_not_printed(tmp_path, source):
+    ending, output = Child(tmp_path, source).finish()
+    assert (ending.rank, ending.how, output) == (3, How.FAILED, "")
+    assert "train.py" in ending.traceback
+    assert "script_main" not in ending.traceback
+
+
+def test_a_script_that_cannot_exit_after_its_error_is_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(script_process, "EXIT_SECONDS", 0.1)
+    source = "import threading\nthreading.Thread(target=threading.Event().wait).start()\nraise KeyError('k')"
+    ending, _ = Child(tmp_path, source).finish()
+    assert ending.how is How.FAILED
+    assert "KeyError" in ending.traceback
+
+
+def test_signals_reach_the_script_although_its_parent_blocks_them(tmp_path):
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        child = Child(tmp_path, "import time\nprint('up')\ntime.sleep(100)")
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    child.next_output()
+    child.process.signal(signal.SIGTERM)
+    ending, _ = child.finish()
+    assert (ending.how, ending.reason) == (How.LOST, "it was killed by SIGTERM")
+
+
+def test_a_frozen_script_is_killed_with_what_it_started(tmp_path):
+    source = """
+        import os, signal, subprocess
+        print(f"{os.getpid()} {subprocess.Popen(['sleep', '100']).pid}")
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    child = Child(tmp_path, source)
+    processes = [psutil.Process(int(pid)) for pid in child.next_output().split()]
+    child.process.kill()
+    assert_all_end(processes)
+
+
+@given(st.lists(st.text("ab\r\n", min_size=1).map(str.encode)))
+def test_output_is_cut_only_at_line_ends_and_nothing_is_lost(chunks):
+    pieces = list(whole_lines(iter(chunks)))
+    assert all(piece.endswith((b"\n", b"\r")) for piece in pieces)
+    assert b"".join(pieces) in (b"".join(chunks), b"".join(chunks) + b"\n")
