@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from guard.detectors.history import BLOCK, History
+from guard.detectors.history import BLOCK, SMALL_LOSS, History
 from guard.detectors.robust import median, noise
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
@@ -12,10 +12,11 @@ from guard.records import Kind
 EXPLOSION = 100.0
 EXPLOSION_POINTS = 3
 EARLY_RISE = 10.0
-EARLY_POINTS = (25, 40, 60)
+EARLY_POINTS = (25, 40, 55, 100)
 """When the start of a run is reviewed."""
 _WINDOW = 20
 _LONGEST_CLIMB = 60
+_EPISODE_GAP = 100
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Explosion(Stateful):
     """A few losses in a row that are orders of magnitude above the first one."""
 
     _streak: int = 0
+    _quiet_from: int = 0
 
     def observe(self, history: History) -> Alarm | None:
         loss = history.losses[-1]
@@ -30,15 +32,19 @@ class Explosion(Stateful):
             self._streak = 0
             return None
         self._streak += 1
-        if self._streak < EXPLOSION_POINTS:
+        if history.count < self._quiet_from:
+            self._quiet_from = history.count + _EPISODE_GAP
+            return None
+        if not EXPLOSION_POINTS <= self._streak <= _WINDOW:
             return None
         usual = median(history.losses[: -self._streak] or [history.first])
         if loss <= EXPLOSION * max(abs(usual), history.surrogate):
             return None
+        self._quiet_from = history.count + _EPISODE_GAP
         since = climbing_since(history)
         onset = history.step_ago(self._streak + 1) if since is None else since
         before = history.first if history.baseline is None else history.baseline
-        message = f"the loss exploded from {before:.3g} to {loss:.3g} after step {onset}"
+        message = f"the loss exploded from {before:.3g} to {loss:.3g}"
         return Alarm(Kind.DIVERGENCE, history.steps[-1], onset, loss - before, message)
 
 
@@ -55,7 +61,7 @@ def review_start(history: History) -> Alarm | None:
     elif _is_stunned(history, level):
         message = (
             f"the loss blew up from {history.first:.3g} to {max(history.losses):.3g} in the first steps, "
-            f"and has been flat at {level:.3g} with small gradients since"
+            f"and has been flat at {level:.3g} since"
         )
     else:
         return None
@@ -63,15 +69,18 @@ def review_start(history: History) -> Alarm | None:
 
 
 def _is_stunned(history: History, level: float) -> bool:
-    """After a blow-up that kills its units, a model predicts a constant: flat loss, little gradient."""
-    if history.count < 2 * _WINDOW or level < history.first - 0.1 * abs(history.first):
+    """After a blow-up that kills its units, a model is no better than untrained, and gets no gradient."""
+    losses = history.losses
+    if history.count < 2 * _WINDOW + BLOCK or level < 0.9 * history.first or history.first < SMALL_LOSS:
         return False
-    sigma = noise(history.losses[-_WINDOW:])
-    wild = level + max(2 * history.first_size, 10 * sigma)
-    if sum(loss > wild for loss in history.losses[:-_WINDOW]) < 2:
+    sigma = noise(losses[-_WINDOW:])
+    peak = max(range(len(losses) - _WINDOW), key=losses.__getitem__)
+    if losses[peak] < max(EARLY_RISE * history.first, level + 20 * sigma):
         return False
-    is_flat = median(history.losses[-_WINDOW : -2 * BLOCK]) - history.level(2 * BLOCK) < sigma
-    return is_flat and median(history.norms[-_WINDOW:]) < history.norms[0] / 2
+    is_lone_batch = max(losses[peak - 1], losses[peak + 1]) < level + 4 * sigma
+    is_falling = median(losses[-2 * _WINDOW : -_WINDOW]) - level > max(sigma, 0.02 * level)
+    has_gradient = not median(history.norms[-_WINDOW:]) < 2 * history.norms[0]
+    return not (is_lone_batch or is_falling or has_gradient)
 
 
 def climbing_since(history: History) -> int | None:
@@ -93,7 +102,9 @@ def _climb_start(values: Sequence[float], least_size: float) -> int | None:
         before, after = values[max(split - _WINDOW, 0) : split], values[split:]
         top = max(before)
         size = max(abs(top), top - min(before), least_size)
-        proof = (3 if len(before) >= _WINDOW else 10) * (1 if len(after) > 1 else 10)
+        proof = 3 if len(before) >= _WINDOW else 10
+        if len(after) == 1 or len(after) > len(before) + BLOCK:  # one bad batch, or the ordinary growth
+            proof *= 10
         if min(after[-2:]) > top + proof * size or (len(after) > 1 and after[-1] > top + 30 * proof * size):
             start = next(index for index in range(split, len(values)) if values[index] > top + size)
             usual = median(before)

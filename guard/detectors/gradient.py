@@ -38,8 +38,10 @@ class GradientBaseline(Stateful):
         # Near zero loss a hard batch has a gradient like those of early training, whatever is typical now.
         fitted = self._typical < FITTED * self._highest_typical
         usual = self._highest_typical if fitted else self._typical
-        doubt = WINDOW / len(self._norms)
-        return doubt * max(OVER_TYPICAL * usual, OVER_PEAK * self._peak, HARMLESS_NORM)
+        is_erratic = max(self._norms) * FITTED > self._typical
+        over_peak = OVER_PEAK**2 if is_erratic else OVER_PEAK
+        doubt = math.sqrt(WINDOW / len(self._norms))
+        return doubt * max(OVER_TYPICAL * usual, over_peak * self._peak, HARMLESS_NORM)
 
     def observe(self, norm: float) -> None:
         if not 0 < norm < math.inf:  # a batch with nothing to learn says nothing about scale

@@ -1,6 +1,7 @@
 """The recent finite losses of a run, and the levels that new ones are measured against."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from guard.detectors.robust import median
 from guard.detectors.state import Stateful
@@ -11,6 +12,7 @@ KEPT = 200
 OPENING = 10
 SMALL_LOSS = 0.1
 """A first loss below this may be one easy batch, and says little about the loss's scale."""
+TINY_LOSS = 0.01
 _SHORTEST_BASELINE, _LONGEST_BASELINE = 2, 20  # blocks
 
 
@@ -26,8 +28,7 @@ class History(Stateful):
     first: float = 0.0
     opening: float = 0.0
     """The size of the first losses, which is the only hint of what "near zero" means for this run."""
-    surrogate: bool = False
-    """The loss began at zero, as a policy gradient's does, so it does not measure progress."""
+    straddles_zero: bool = False
     baseline: float | None = None
     """The lowest level that the loss has held."""
     _blocks_seen: int = 0
@@ -66,9 +67,19 @@ class History(Stateful):
     def first_size(self) -> float:
         return max(abs(self.first), SMALL_LOSS)
 
+    @property
+    def surrogate(self) -> bool:
+        """The loss began around zero, as a policy gradient's does, so it does not measure progress."""
+        if self.straddles_zero:
+            return True
+        has_fallen = self.baseline is not None and 0 < self.baseline < self.first / 4
+        return self.opening < TINY_LOSS and not has_fallen
+
     def _size_up(self) -> None:
-        self.first = self.losses[0]
+        self.first = next((loss for loss in self.losses if loss), 0.0)
+        signs = [loss > 0 for loss in self.losses if loss]
+        crossings = sum(a != b for a, b in pairwise(signs))
+        self.straddles_zero = crossings > 1 or (not self.losses[0] and len(signs) <= len(self.losses) / 2)
         largest = max(map(abs, self.losses))
-        self.surrogate = min(self.losses) <= 0 <= max(self.losses) or abs(self.first) < 1e-6
         # The cap keeps a blow-up in the very first steps from passing for the run's scale.
-        self.opening = largest if self.surrogate else min(largest, 3 * self.first_size)
+        self.opening = largest if self.straddles_zero else min(largest, 3 * self.first_size)

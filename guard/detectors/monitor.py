@@ -43,8 +43,10 @@ class SeriesMonitor:
     @property
     def rising_since(self) -> int | None:
         """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
-        onsets = (climbing_since(self._history), self._rise.unplanned_onset(self._history))
-        return min((onset for onset in onsets if onset is not None), default=None)
+        since = climbing_since(self._history)
+        if since is None:
+            return self._rise.unplanned_onset(self._history)
+        return self._rise.backdate(since, self._history)
 
     @property
     def settled_before(self) -> int:
@@ -71,15 +73,18 @@ class SeriesMonitor:
                 setattr(self, name, state[name[1:]])
 
     def _follow_loss(self, sample: Sample) -> Alarm | None:
-        history, norm = self._history, sample.grad_norm or 0.0
+        history, schedule, norm = self._history, self._schedule, sample.grad_norm or 0.0
         loss = sample.loss if abs(sample.loss) < _LARGEST else math.copysign(_LARGEST, sample.loss)
         history.add(sample.step, loss, norm if norm < _LARGEST else 0.0)
-        if self._schedule.observe(sample) and self._rise.onset is None:
+        schedule.observe(sample)
+        if schedule.changed and not schedule.grace and self._rise.onset is None:
+            schedule.changed = False
             self._restart_baseline()
-        alarm = self._explosion.observe(history)
+        if alarm := self._explosion.observe(history):
+            alarm = dataclasses.replace(alarm, onset=self._rise.backdate(alarm.onset, history))
         if history.count % BLOCK == 0:
             history.close_block()
-            alarm = alarm or self._rise.judge(history, self._schedule.grace > 0) or review_start(history)
+            alarm = alarm or self._rise.judge(history, schedule.changed) or review_start(history)
             self._settle(alarm)
         return alarm and self._once(alarm)
 
@@ -109,6 +114,6 @@ class SeriesMonitor:
         if self._history.count < PROBATION:
             return
         dying = self._dead.since if self._dead.is_imminent else None
-        doubts = (self._rise.onset, dying, alarm and alarm.onset)
+        doubts = (self._rise.onset, dying, alarm.onset if alarm else None)
         bounds = [self._history.step_ago(PROBATION), *(step for step in doubts if step is not None)]
         self._settled = max(self._settled, min(bounds))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from guard.detectors.history import BLOCK, History
-from guard.detectors.robust import median, noise
+from guard.detectors.robust import median, swing
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
 from guard.records import Kind
@@ -32,6 +32,10 @@ class Rise(Stateful):
     _earlier_peak: float = 0.0
     _planned: bool = False
     _calm_at: int | None = None
+    _spike_onset: int = 0
+    _spike_counts_until: int = 0
+    _sigma: float = 0.0
+    _sigma_expires: int = 0
 
     def judge(self, history: History, planned: bool) -> Alarm | None:
         """Called after each block. `planned` says that a warm restart or a pruning stage is recent."""
@@ -57,7 +61,13 @@ class Rise(Stateful):
         """The onset of an episode that is more than one bad block, and that no planned change explains."""
         if self.onset is None or self._planned:
             return None
-        return self.onset if history.level(2 * BLOCK) > self._baseline + self._margin else None
+        return self.onset if history.level(2 * BLOCK) > self._baseline + 2 * self._margin else None
+
+    def backdate(self, onset: int, history: History) -> int:
+        """Trouble that comes during an episode, or soon after a spike, began with that."""
+        if history.count < self._spike_counts_until:
+            onset = min(onset, self._spike_onset)
+        return onset if self.onset is None else min(onset, self.onset)
 
     def _watch(self, history: History, planned: bool) -> None:
         if history.baseline is None:
@@ -71,32 +81,43 @@ class Rise(Stateful):
         if latest <= baseline + margin:
             return
         before = history.losses[-_NOISE_POINTS : max(len(history.losses) - 2 * BLOCK, WINDOW)]
-        margin = max(margin, SIGMAS * noise(before))
+        if history.count >= self._sigma_expires:
+            self._sigma, self._sigma_expires = swing(before), history.count + WINDOW
+        margin = max(margin, SIGMAS * self._sigma)
         if latest > baseline + margin:
             self._age, self._baseline, self._margin, self._planned = BLOCK, baseline, margin, planned
             self._peak, self._earlier_peak = latest, max(before)
-            self.onset = self._find_onset(history)
+            self.onset = self.backdate(self._find_onset(history), history)
 
     def _find_onset(self, history: History) -> int:
         # A run may have drifted up long ago and done well since; then only the new rise counts.
         lately = median(history.losses[: _NOISE_POINTS // 2])
         is_new = history.blocks[-1] - lately > self._margin
         calm = (max(lately, self._baseline) if is_new else self._baseline) + self._margin / 4
-        for end in range(len(history.losses) - BLOCK, BLOCK - 1, -1):
+        for end in range(len(history.losses) - BLOCK, BLOCK - 1, -BLOCK):
             if median(history.losses[max(end - 2 * BLOCK, 0) : end]) <= calm:
                 return history.steps[max(end - 2 * BLOCK, 0)]
         return history.steps[0] if self._calm_at is None else min(self._calm_at, history.steps[0])
 
     def _wait(self, history: History) -> int:
-        regained = (self._peak - history.level(2 * BLOCK)) / (self._peak - self._baseline)
+        height = history.level(2 * BLOCK) - self._baseline
+        earlier_height = median(history.losses[-WINDOW : -2 * BLOCK]) - self._baseline
+        is_modest = height < 3 * self._margin
+        regained = 1 - height / (self._peak - self._baseline)
+        is_recovering = regained > 1 / 3 and (is_modest or height < 0.9 * earlier_height)
         if self._planned:
-            return 3 * PATIENCE if regained > 1 / 4 else PATIENCE
-        return PATIENCE if regained > 1 / 3 else WINDOW + BLOCK
+            return 3 * PATIENCE if is_recovering else PATIENCE
+        # Contrastive and adversarial losses often begin by rising a little.
+        is_settling = is_modest and history.count <= 2 * PATIENCE and self._baseline > 0.8 * history.first
+        is_slight = height < history.opening / 20
+        return PATIENCE if is_recovering or is_settling or (is_modest and is_slight) else WINDOW + BLOCK
 
     def _close(self, history: History, onset: int) -> Alarm | None:
         self.onset = None
         height = self._peak - self._baseline
-        ordinary = max(self._margin, 2 * (self._earlier_peak - self._baseline), history.opening / 20)
+        ordinary = max(self._margin, 2 * (self._earlier_peak - self._baseline), history.opening / 10)
+        if not self._planned and height > 2 * self._margin and history.count >= self._spike_counts_until:
+            self._spike_onset, self._spike_counts_until = onset, history.count + PATIENCE
         if self._planned or height <= ordinary:
             return None
         message = (

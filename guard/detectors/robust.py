@@ -15,11 +15,18 @@ def quantile(values: Sequence[float], share: float) -> float:
     return sorted(values)[int(share * len(values))]
 
 
-def noise(values: Sequence[float]) -> float:
-    """The standard deviation from one point to the next.
+def noise(values: Sequence[float], lag: int = 1) -> float:
+    """The standard deviation between points that are `lag` apart.
 
     Second differences ignore a trend. Their 80th percentile, unlike their median, counts hard batches as
     noise once they are frequent enough to carry a window's median.
     """
-    bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[1:], values[2:], strict=False)]
+    bends = [abs(a - 2 * b + c) for a, b, c in zip(values, values[lag:], values[2 * lag :], strict=False)]
     return quantile(bends, 0.8) / _CURVATURE_PER_SIGMA if bends else 0.0
+
+
+def swing(values: Sequence[float]) -> float:
+    """The noise, up to doubled where the loss moves in waves, as it does on unshuffled data."""
+    jitter = noise(values)
+    waves = [noise(values, lag) for lag in (5, 10) if len(values) >= 6 * lag]
+    return min(max([jitter, *waves]), 2 * jitter)

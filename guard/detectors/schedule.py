@@ -13,21 +13,20 @@ _SPARSITY_STEP = 1e-3
 @dataclass
 class Schedule(Stateful):
     grace: int = 0
+    changed: bool = False
+    """The baseline dates from before a planned change."""
     lr: float | None = None
     _peak_lr: float = 0.0
     _annealed: bool = False
     _sparsity: float | None = None
 
-    def observe(self, sample: Sample) -> bool:
-        """Whether the grace after a planned change has just run out."""
+    def observe(self, sample: Sample) -> None:
         reheated = sample.lr is not None and self._reheats(sample.lr)
         pruned = sample.sparsity is not None and self._prunes(sample.sparsity)
         if reheated or pruned:
-            self.grace = GRACE
+            self.grace, self.changed = GRACE, True
         elif self.grace:
             self.grace -= 1
-            return not self.grace
-        return False
 
     def _reheats(self, lr: float) -> bool:
         """A rate that climbs back to where it has been is a cycle. One that climbs past it is a risk."""

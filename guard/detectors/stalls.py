@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from guard.detectors.history import History
+from guard.detectors.robust import median
 from guard.detectors.signals import Alarm, Sample
 from guard.detectors.state import Stateful
 from guard.records import Kind
@@ -12,7 +13,7 @@ NON_FINITE_STREAK = 5
 MOST_FAILURES = 25
 """Of the last `WINDOW` points."""
 LOWEST_SCALE = 2.0**-8
-DEAD_POINTS = 40
+DEAD_POINTS = 50
 DEAD_POINTS_IN_DOUBT = 1000
 
 
@@ -122,8 +123,9 @@ def _patience(sample: Sample, history: History) -> int:
     """How many zeros in a row mean death; 0 where they never do."""
     if not history.count:
         return DEAD_POINTS if sample.grad_norm == 0 or sample.overflowed else DEAD_POINTS_IN_DOUBT
-    if history.surrogate:  # rewards that are all equal give no loss and no gradient, for a while
+    if history.surrogate and not sample.overflowed:  # equal rewards give no loss or gradient, for a while
         return DEAD_POINTS_IN_DOUBT
     # A margin loss reaches zero by fitting the data. It gets there gradually, and is then done, not dead.
-    has_converged = history.level(10) < history.opening / 20
-    return 0 if has_converged else DEAD_POINTS
+    recent = history.losses[-10:]
+    is_abrupt = min(recent) > max(median(recent) / 3, history.opening / 100)
+    return DEAD_POINTS if is_abrupt or sample.overflowed else 0
