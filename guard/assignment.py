@@ -1,12 +1,16 @@
 """What the launcher tells its workers, through their environment."""
 
 import os
+import threading
 from typing import Any, Self
 
 from guard.records import Record
 
 ADDRESS_VARIABLE = "GUARD_ADDRESS"
 ASSIGNMENT_VARIABLE = "GUARD_ASSIGNMENT"
+
+SIGTERM_SEEN = threading.Event()
+"""Set by whoever handles the signal in this process. All ranks then save at their next step."""
 
 
 class Assignment(Record):
@@ -20,6 +24,8 @@ class Assignment(Record):
     """Merged over the script's keys."""
     job: str
     attempt: int = 0
+    host: str | None = None
+    """The launcher's name for this node, since several nodes may share a hostname."""
 
     @classmethod
     def from_environment(cls) -> Self | None:

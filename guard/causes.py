@@ -81,7 +81,7 @@ CAUSES = {
         error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values|std >= 0",
     ),
     "stale_mask": Cause(
-        "its parent reads the weight without calling it, so the pruning hook never rebuilds the masked weight: "
+        "its parent reads the weight without calling it, so the pruning hook never rebuilds the weight: "
         "prune it through the guard's `pruning` config, or with `torch.nn.utils.parametrize`",
         True,
         error=r"backward through the graph a second time",

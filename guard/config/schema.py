@@ -127,6 +127,10 @@ class GuardConfig(Section):
     """Seconds without progress after which a rank is hung."""
     decision_timeout: _Number = Field(60.0, gt=0)
     """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
+    preemption_grace: _Number = Field(60.0, gt=0)
+    """Seconds that the launcher waits for the workers to save after SIGTERM."""
+    check_replicas: bool = True
+    """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
     audit_every: _Count = Field(500, ge=1)
     """Steps between audits for silent faults."""
     metrics: str | None = None

@@ -28,6 +28,7 @@ _RULES = {
     Kind.SCALE_COLLAPSE: step_rules.for_failed_step,
     Kind.GRADIENT_SPIKE: step_rules.for_gradient_spike,
     Kind.REPLICA_MISMATCH: step_rules.for_bad_state,
+    Kind.MOMENT_OVERFLOW: remedies.reset_optimizer,
     Kind.DIVERGENCE: series_rules.for_divergence,
     Kind.DEAD_RUN: series_rules.for_dead_run,
     Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,

@@ -1,5 +1,8 @@
 """A cheap digest of a tensor's bits, computed where the tensor lives and equal on every device."""
 
+import functools
+import hashlib
+import struct
 from collections.abc import Iterable
 
 import torch
@@ -32,6 +35,13 @@ def _digest(tensor: torch.Tensor) -> torch.Tensor:
         if len(wide) > _COLUMNS:
             grid = torch.nn.functional.pad(wide, (0, -len(wide) % _COLUMNS)).view(-1, _COLUMNS)
             wide = torch.cat([grid.sum(0), grid.sum(1)])
-        places = torch.arange(1, len(wide) + 1, device=wide.device)
-        total = total * 1_000_003 + (wide * (places * places * 2_654_435_761 * 2 + 1)).sum()
+        total = total * 1_000_003 + (wide * _weights(wide.device)[: len(wide)]).sum()
     return total
+
+
+@functools.cache
+def _weights(device: torch.device) -> torch.Tensor:
+    """Odd, so that no single change cancels. Checkpoints store fingerprints: these numbers are fixed."""
+    stream = hashlib.shake_128(b"training-guard fingerprint 1").digest(8 * (_COLUMNS + _ROWS_AT_ONCE))
+    weights = [number | 1 for (number,) in struct.iter_unpack("<q", stream)]
+    return torch.tensor(weights, device=device)
