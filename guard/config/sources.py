@@ -1,6 +1,5 @@
 """Reads config from a mapping or a YAML, JSON or TOML file, and explains what is wrong with it."""
 
-import codecs
 import difflib
 import json
 import os
@@ -15,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from guard.config.schema import GuardConfig, Section
 from guard.errors import ConfigError
+from guard.text_files import decode_text
 
 ConfigSource = GuardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -81,22 +81,13 @@ def _read_file(path: Path) -> Mapping[Any, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config file")
     try:
-        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+        text = decode_text(raw)
         keys = parsers[path.suffix.lower()](text) if text.strip() else None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot parse config {path}: {error}") from None
     if not isinstance(keys, Mapping | None):
         raise ConfigError(f"{path} should hold keys and values, not a {type(keys).__name__}")
     return keys or {}
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
 
 
 def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:

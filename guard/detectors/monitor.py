@@ -114,6 +114,6 @@ class SeriesMonitor:
         if self._history.count < PROBATION:
             return
         dying = self._dead.since if self._dead.is_imminent else None
-        doubts = (self._rise.onset, dying, alarm.onset if alarm else None)
+        doubts = (self._rise.doubtful_since(self._history), dying, alarm.onset if alarm else None)
         bounds = [self._history.step_ago(PROBATION), *(step for step in doubts if step is not None)]
         self._settled = max(self._settled, min(bounds))

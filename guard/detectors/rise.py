@@ -69,6 +69,12 @@ class Rise(Stateful):
             onset = min(onset, self._spike_onset)
         return onset if self.onset is None else min(onset, self.onset)
 
+    def doubtful_since(self, history: History) -> int | None:
+        """The earliest step that an alarm in the making would blame."""
+        if history.count < self._spike_counts_until:
+            return self.backdate(self._spike_onset, history)
+        return self.onset
+
     def _watch(self, history: History, planned: bool) -> None:
         if history.baseline is None:
             return

@@ -1,0 +1,123 @@
+"""Chooses the columns to replay, and refuses to guess between equals."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from guard.errors import UsageError
+from guard.replay.logs.names import PARTIAL_LOSS, RUN_SEPARATOR, Role, classify
+from guard.replay.logs.table import Column, Table
+
+_MOST_LISTED = 30
+_SPARSE = 4
+"""A loss with this many times fewer values than another is a summary of it."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What the user says about a log. All that is unset is inferred."""
+
+    loss: str | None = None
+    step: str | None = None
+    grad_norm: str | None = None
+    lr: str | None = None
+    run: str | None = None
+    decimal: str | None = None
+
+    @property
+    def names(self) -> dict[Role, str]:
+        named = {Role.LOSS: self.loss, Role.STEP: self.step, Role.GRAD_NORM: self.grad_norm, Role.LR: self.lr}
+        return {role: name for role, name in named.items() if name is not None}
+
+
+def choose_columns(table: Table, selection: Selection) -> dict[Role, Column]:
+    chosen = {role: _named(table, name) for role, name in selection.names.items()}
+    loss = chosen[Role.LOSS] = chosen.get(Role.LOSS) or _choose_loss(table, selection.run)
+    loss_rows = set(loss.rows)
+    for role in (Role.STEP, Role.EPOCH, Role.RUN, Role.SPLIT):
+        # Such a column must be on the loss's own rows.
+        beside = [
+            c
+            for c in candidates(table, role, _run_of(loss))
+            if 2 * len(loss_rows.intersection(c.rows)) > len(loss_rows)
+        ]
+        if beside:
+            chosen.setdefault(role, beside[0])
+    for role in (Role.GRAD_NORM, Role.LR, Role.LOSS_SCALE, Role.SPARSITY):
+        if found := candidates(table, role, _run_of(loss)):
+            chosen.setdefault(role, found[0])
+    return chosen
+
+
+def candidates(table: Table, role: Role, run: str | None = None) -> list[Column]:
+    """The columns that may have this role, the likeliest first."""
+    found = [
+        (_rank(column), column.name.casefold(), column)
+        for column in table.columns.values()
+        if column.cells and _role(column) is role and (not run or _run_of(column) in ("", run))
+    ]
+    return [column for *_, column in sorted(found, key=lambda entry: entry[:2])]
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(f"{name!r:.100}" for name in names[:_MOST_LISTED]) + more
+
+
+def _choose_loss(table: Table, run: str | None) -> Column:
+    losses = candidates(table, Role.LOSS, run)
+    runs = dict.fromkeys(map(_run_of, losses))
+    if len(runs) > 1:
+        names = listed(column.name for column in losses)
+        raise UsageError(f"it holds several runs: {names}; choose one with --run or --loss")
+    whole = [column for column in losses if _rank(column) < PARTIAL_LOSS and len(column.cells) > 1]
+    losses = whole or losses
+    if not losses:
+        return _only_value(table)
+    fullest = max(len(column.cells) for column in losses)
+    losses = [column for column in losses if _SPARSE * len(column.cells) > fullest]
+    losses = [column for column in losses if len(column.cells) > 1] or losses
+    best = [column for column in losses if _rank(column) == _rank(losses[0])]
+    if any(column.cells != best[0].cells for column in best):
+        names = listed(column.name for column in best)
+        raise UsageError(f"several columns could be the loss: {names}; choose one with --loss")
+    return best[0]
+
+
+def _only_value(table: Table) -> Column:
+    """TensorBoard exports one scalar at a time, and calls it `Value`."""
+    values = [column for column in table.columns.values() if column.name.lower() == "value" and column.cells]
+    if values:
+        table.notes.append(f"The file does not say what {values[0].name!r} is. It was taken for the loss.")
+        return values[0]
+    if any(_role(column) is Role.LOSS for column in table.columns.values() if not column.cells):
+        raise UsageError("its loss column has no values")
+    if not table.names:
+        raise UsageError(
+            "found no loss; a log is CSV, TSV, JSON, JSON Lines, console output or an event file"
+        )
+    raise UsageError(f"found no training loss among {listed(table.names)}; choose a column with --loss")
+
+
+def _named(table: Table, name: str) -> Column:
+    alike = [column for column in table.columns.values() if column.name.casefold() == name.strip().casefold()]
+    column = table.columns.get(name) or (alike[0] if len(alike) == 1 else None)
+    if column is None:
+        raise UsageError(f"it has no column {name!r}, only {listed(table.names)}")
+    if not column.cells:
+        raise UsageError(f"its column {name!r} has no values")
+    return column
+
+
+def _role(column: Column) -> Role | None:
+    found = classify(column.name)
+    return found[0] if found else None
+
+
+def _rank(column: Column) -> int:
+    found = classify(column.name)
+    return found[1] if found else 0
+
+
+def _run_of(column: Column) -> str:
+    return column.name.rpartition(RUN_SEPARATOR)[0]

@@ -1,0 +1,138 @@
+"""Reads JSON Lines and JSON documents: Hugging Face's trainer state, and exports by row or by column."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from guard.errors import UsageError
+from guard.replay.logs.names import Role, classify, is_evaluation
+from guard.replay.logs.table import Table, long_form
+
+_OBJECT_LINE = re.compile(r'\s*\{\s*".*\},?')
+_BETWEEN_OBJECTS = re.compile(r"\}\s*\{")
+# Strings are matched too, so that nothing inside one is touched.
+_BARE_WORD = re.compile(
+    r'"(?:[^"\\]|\\.)*+"?|(?<![\w.])([-+]?(?:nan|inf(?:inity)?))\b|(,)(?=\s*[\]}])', re.IGNORECASE
+)
+_DEEPEST = 4
+
+
+def read_json_lines(lines: Sequence[str], table: Table) -> None:
+    """A job that is killed leaves a line unfinished, and other output may be mixed in."""
+    table.format = "JSON Lines"
+    broken = []
+    for number, line in enumerate(lines, 1):
+        if line := line.strip("\ufeff\0 \t,"):
+            try:
+                record = _loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if isinstance(record, dict):
+                table.add_record(number, record)
+            else:
+                broken.append(number)
+    if broken:
+        table.notes.append(f"Ignored lines that hold no JSON object: {len(broken)}, from line {broken[0]}.")
+
+
+def is_json_lines(lines: Sequence[str]) -> bool:
+    head = [line.rstrip() for line in lines[:200] if line.strip()]
+    whole = [line for line in head if _OBJECT_LINE.fullmatch(line)]
+    return len(head) > 1 and bool(whole) and head[0].strip()[-1] not in "[{" and 4 * len(whole) >= len(head)
+
+
+def read_json(text: str, table: Table) -> None:
+    table.format, table.row_word = "JSON", "entry"
+    try:
+        document = _loads(text)
+    except (ValueError, RecursionError) as error:
+        try:
+            document = _loads("[" + _BETWEEN_OBJECTS.sub("},{", text) + "]")  # one dump after another
+        except (ValueError, RecursionError):
+            raise UsageError(f"not valid JSON: {error}") from None
+    _read_document(document, table)
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        return json.loads(_BARE_WORD.sub(_as_json, text))
+
+
+def _as_json(match: re.Match[str]) -> str:
+    if match[1]:
+        return f'"{match[1]}"'
+    return "" if match[2] else match[0]
+
+
+def _read_document(document: Any, table: Table) -> None:
+    if isinstance(document, dict) and isinstance(history := _entry(document, "log_history"), list):
+        table.format = "Hugging Face trainer state"
+        document = history
+    if isinstance(document, list):
+        _read_rows(document, table)
+    elif not isinstance(document, dict):
+        return
+    elif isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+        rows = (row for row in document["data"] if isinstance(row, list))
+        _read_rows([dict(zip(map(str, document["columns"]), row, strict=False)) for row in rows], table)
+    else:
+        _read_mapping(document, table)
+
+
+def _entry(document: dict[str, Any], name: str) -> Any:
+    return next((value for key, value in document.items() if key.lower() == name), None)
+
+
+def _read_rows(rows: list[Any], table: Table, name: str = "loss", start: int = 1) -> None:
+    for number, row in enumerate(rows, start):
+        if isinstance(row, dict):
+            is_one_metric = "value" in row and long_form(tuple(row)) is None
+            table.add_record(number, {"name": name, **row} if is_one_metric else row)
+        elif isinstance(row, list) and len(row) in (2, 3):  # TensorBoard's [wall time, step, value]
+            table.add(number, "step", row[-2])
+            table.add(number, name, row[-1])
+        else:
+            table.add(number, name, row)
+
+
+def _read_mapping(document: dict[str, Any], table: Table) -> None:
+    """Lists of plain values are columns of the same rows. Any other series has rows of its own."""
+    series = list(_series(document))
+    start = 1 + max((len(values) for _, values in series), default=0)
+    has_step_column = any(_role(name) is Role.STEP for name, _ in series)
+    for name, values in series:
+        if isinstance(values, dict) and not has_step_column:
+            _read_rows([[step, value] for step, value in values.items()], table, name, start)
+        elif isinstance(values, dict):  # pandas keys each column by row
+            for row, value in values.items():
+                table.add(int(row) + 1, name, value)
+        elif isinstance(values[0], dict | list):
+            if not is_evaluation(name):
+                _read_rows(values, table, name, start)
+        else:
+            _read_rows(values, table, name)
+        start += len(values)
+
+
+def _series(document: dict[str, Any], prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    for key, value in document.items():
+        name = prefix + key
+        if isinstance(value, dict) and "step_interval" in value and isinstance(value.get("values"), dict):
+            # Megatron's golden values, where "nan" stands for a step that was not logged.
+            yield name, {step: cell for step, cell in value["values"].items() if cell != "nan"}
+        elif value and (isinstance(value, list) or (isinstance(value, dict) and all(map(_is_index, value)))):
+            yield name, value
+        elif isinstance(value, dict) and depth < _DEEPEST:
+            yield from _series(value, prefix if key == "history" else f"{name}/", depth + 1)
+
+
+def _is_index(key: str) -> bool:
+    return key.isdecimal() and len(key) < 18
+
+
+def _role(name: str) -> Role | None:
+    found = classify(name)
+    return found[0] if found else None

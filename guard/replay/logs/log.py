@@ -1,0 +1,183 @@
+"""Joins a table's columns into the samples of one run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from guard.detectors import Sample
+from guard.errors import UsageError
+from guard.replay.logs.columns import Selection, candidates, choose_columns, listed
+from guard.replay.logs.files import read_table
+from guard.replay.logs.names import RUN_SEPARATOR, Role, is_adversarial, is_evaluation
+from guard.replay.logs.numbers import BadCell, parse_numbers, parse_steps
+from guard.replay.logs.stretches import Stretch, split_into_stretches
+from guard.replay.logs.table import Column, Table
+
+_MEASURES = (Role.GRAD_NORM, Role.LR, Role.LOSS_SCALE, Role.SPARSITY)
+_LARGEST_STEP = 2**62
+
+
+@dataclass(frozen=True)
+class Log:
+    format: str
+    points: int
+    """How many training losses were read."""
+    stretches: list[Stretch]
+    columns: Mapping[Role, str]
+    adversarial: bool
+    notes: list[str]
+    """What was ignored or assumed."""
+
+
+def read_log(path: Path, selection: Selection | None = None) -> Log:
+    selection = selection or Selection()
+    table = Table(selection.names.values())
+    try:
+        if selection.decimal not in (None, ".", ","):
+            raise UsageError("--decimal is either . or ,")
+        read_table(path, table)
+        return _Join(table, selection).log()
+    except UsageError as error:
+        raise UsageError(f"cannot replay {path}: {error}") from None
+
+
+class _Join:
+    def __init__(self, table: Table, selection: Selection) -> None:
+        self.table, self.selection = table, selection
+        self.columns = choose_columns(table, selection)
+        self.ignored = self._rows_of_other_runs() | self._rows_of_other_splits()
+        self.steps = self._steps()
+
+    def log(self) -> Log:
+        losses = self._losses()
+        if not losses:
+            raise UsageError(f"its column {self.columns[Role.LOSS].name!r} has no training losses")
+        steps = [self.steps[row] for row in losses] if self.steps else range(len(losses))
+        norms, *others = (self._beside(role, losses) for role in _MEASURES)
+        samples = list(map(_sample, steps, losses.values(), norms, *others))
+        epochs = self._beside(Role.EPOCH, losses)
+        stretches = split_into_stretches(samples, epochs, self.table.notes)
+        used = {role: column.name for role, column in self.columns.items()}
+        adversarial = is_adversarial([column.name for column in candidates(self.table, Role.LOSS)])
+        return Log(self.table.format, len(samples), stretches, used, adversarial, self.table.notes)
+
+    def _steps(self) -> dict[int, int]:
+        column = self.columns.get(Role.STEP)
+        if column is None and (column := self.columns.get(Role.EPOCH)) and _counts_rows(column):
+            self.columns[Role.STEP] = self.columns.pop(Role.EPOCH)
+        elif column is None or Role.STEP not in self.columns:
+            self.table.notes.append("There is no step column, so the points are numbered from 0.")
+            return {}
+        parsed = zip(column.rows, parse_steps(column.cells), strict=True)
+        steps = {row: step for row, step in parsed if step is not None and abs(step) < _LARGEST_STEP}
+        if 2 * len(steps) < len(column.cells):
+            raise UsageError(f"its column {column.name!r} does not hold steps; choose another with --step")
+        if len(steps) > 2 and len(set(steps.values())) == 1:  # a logger that was never told the step
+            self.table.notes.append("The step never changes, so the points are numbered from 0.")
+            return {}
+        return steps
+
+    def _losses(self) -> dict[int, float]:
+        column = self.columns[Role.LOSS]
+        unnumbered = [row for row in column.rows if row not in self.steps] if self.steps else []
+        if unnumbered := [row for row in unnumbered if row not in self.ignored]:
+            where = f"{self.table.row_word} {unnumbered[0]}"
+            self.table.notes.append(f"Ignored rows with a loss but no step: {len(unnumbered)}, from {where}.")
+            self.ignored.update(unnumbered)
+        losses = self._numbers(column)
+        for row in self._evaluation_rows(losses):
+            del losses[row]
+        self._note_blank_end(losses)
+        return losses
+
+    def _evaluation_rows(self, losses: dict[int, float]) -> set[int]:
+        """Some exports write NaN for a blank, so a NaN beside an evaluation result is no training loss."""
+        suspects = {row for row, loss in losses.items() if math.isnan(loss)}
+        results: set[int] = set()
+        for column in candidates(self.table, Role.EVALUATION) if suspects else ():
+            cells = zip(column.rows, column.cells, strict=True)
+            results.update(row for row, cell in cells if row in suspects and str(cell).lower() != "nan")
+        return results
+
+    def _note_blank_end(self, losses: dict[int, float]) -> None:
+        rates, last = self.columns.get(Role.LR), max(losses, default=0)
+        if rates and sum(row > last and row not in self.ignored for row in rates.rows) >= 10:
+            self.table.notes.append(
+                f"The loss is blank after {self.table.row_word} {last} although the run went on. "
+                "Some exports write NaN as a blank."
+            )
+
+    def _beside(self, role: Role, losses: dict[int, float]) -> list[float | None]:
+        """For each loss, the value on its row, or else on another row with its step."""
+        if role not in self.columns:
+            return [None] * len(losses)
+        try:
+            by_row = self._numbers(self.columns[role])
+        except UsageError as error:
+            if role in self.selection.names:
+                raise
+            self.table.notes.append(f"Ignored the {role}, because of {error}.")
+            del self.columns[role]
+            return [None] * len(losses)
+        steps = self.steps
+        by_step = {steps[row]: value for row, value in by_row.items() if row not in losses and row in steps}
+        if not by_step:
+            return list(map(by_row.get, losses))
+        return [by_row[row] if row in by_row else by_step.get(steps[row]) for row in losses]
+
+    def _numbers(self, column: Column) -> dict[int, float]:
+        rows, cells = list(column.rows), column.cells
+        if self.ignored:
+            cells = [cell for row, cell in zip(rows, cells, strict=True) if row not in self.ignored]
+            rows = [row for row in rows if row not in self.ignored]
+        try:
+            values = parse_numbers(cells, self.selection.decimal)
+        except BadCell as error:
+            raise UsageError(f"{self.table.row_word} {rows[error.index]}, {column.name!r}: {error}") from None
+        return {row: value for row, value in zip(rows, values, strict=True) if value is not None}
+
+    def _rows_of_other_splits(self) -> set[int]:
+        column = self.columns.get(Role.SPLIT)
+        labels = [str(cell) for cell in column.cells] if column else []
+        others = set(filter(is_evaluation, set(labels)))
+        return (
+            {row for row, label in zip(column.rows, labels, strict=True) if label in others}
+            if column
+            else set()
+        )
+
+    def _rows_of_other_runs(self) -> set[int]:
+        column, wanted = self.columns.get(Role.RUN), self.selection.run
+        if column is None:
+            if wanted and not self.columns[Role.LOSS].name.startswith(wanted + RUN_SEPARATOR):
+                raise UsageError(f"it has no run {wanted!r}")
+            return set()
+        labels = [str(cell).strip() for cell in column.cells]
+        loss_rows = set(self.columns[Role.LOSS].rows)
+        runs = dict.fromkeys(run for row, run in zip(column.rows, labels, strict=True) if row in loss_rows)
+        if wanted is None and len(runs) > 1:
+            raise UsageError(f"it holds several runs: {listed(runs)}; choose one with --run")
+        if wanted is not None and wanted not in runs:
+            raise UsageError(f"it has no run {wanted!r}, only {listed(runs)}")
+        wanted = next(iter(runs)) if wanted is None else wanted
+        return {row for row, run in zip(column.rows, labels, strict=True) if run != wanted}
+
+
+def _counts_rows(epochs: Column) -> bool:
+    """Whether the log has one row per epoch, as Keras writes it."""
+    texts = [str(cell).strip() for cell in epochs.cells]
+    return all(map(str.isdecimal, texts)) and len(set(texts)) == len(texts)
+
+
+def _sample(
+    step: int, loss: float, norm: float | None, lr: float | None, scale: float | None, sparsity: float | None
+) -> Sample:
+    overflowed = norm is not None and not math.isfinite(norm)
+    return Sample(
+        step, loss, None if overflowed else norm, _finite(lr), _finite(scale), overflowed, _finite(sparsity)
+    )
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
