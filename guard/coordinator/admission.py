@@ -68,6 +68,9 @@ def check_current(header: RunHeader, worker: Worker) -> None:
 
 def check_reports(request: SyncRequest) -> None:
     _check_labels(request.worker.host, *(checkpoint.name for checkpoint in request.checkpoints))
+    _check_texts(
+        request.pulse.stack if request.pulse else None, *(each.reason for each in request.checkpoints)
+    )
     for incident in request.incidents:
         check_incident(incident)
     if not all(math.isfinite(step.time + step.seconds + step.guard_seconds) for step in request.steps):
@@ -76,8 +79,7 @@ def check_reports(request: SyncRequest) -> None:
 
 def check_incident(incident: Incident) -> None:
     _check_labels(incident.id, incident.host or "")
-    if len(incident.message) > limits.TEXT_CHARS:
-        raise Malformed(f"an incident's message has at most {limits.TEXT_CHARS} characters")
+    _check_texts(incident.message, incident.where, incident.operation, incident.source)
     if not math.isfinite(incident.time):
         raise Malformed("an incident's time must be finite")
 
@@ -88,6 +90,11 @@ def check_command(command: Command) -> None:
         raise Malformed(f"the learning-rate factor must be a positive number, not {command.lr_factor}")
     if command.to_step is not None and command.to_step < 0:
         raise Malformed(f"there is no step {command.to_step}")
+
+
+def _check_texts(*texts: str | None) -> None:
+    if any(text and len(text) > limits.TEXT_CHARS for text in texts):
+        raise Malformed(f"a text has at most {limits.TEXT_CHARS} characters")
 
 
 def _check_labels(*labels: str) -> None:

@@ -50,10 +50,10 @@ class Coordinator:
         self._listener = listener
         self._hosts = Hosts()
         self._agents = 0
-        self.load_recent_runs()
 
     def load_recent_runs(self) -> None:
-        for name in self.journal.reader.names(since=time.time() - EXPIRY_SECONDS):
+        """After a restart, so that the jobs which trained on meanwhile keep their names."""
+        for name in self.journal.reader.names(since=time.time() - EXPIRY_SECONDS)[-limits.LIVE_RUNS :]:
             if found := self.journal.reader.find(name):
                 self._open(*found)
 
@@ -63,14 +63,10 @@ class Coordinator:
         holder = self.runs.get(worker.run)
         if holder and admission.must_wait(holder, request, now):
             return RegisterReply(holder=holder.header.leader)
-        if (
-            holder is None
-            and sum(self.state(run) == "running" for run in self.runs.values()) >= limits.LIVE_RUNS
-        ):
-            raise OverLimit(
-                f"this coordinator already serves {limits.LIVE_RUNS} live runs, which is its limit"
-            )
-        fresh = RunHeader(leader=worker, config=config, budget=RestartBudget(limit=0), updated=0.0)
+        if holder is None and len(self.runs) >= limits.LIVE_RUNS:
+            self._make_room()
+        budget = RestartBudget(limit=config.max_restarts)
+        fresh = RunHeader(leader=worker, config=config, budget=budget, started=time.time(), updated=0.0)
         if holder and holder.header.leader.run_id == worker.run_id:
             run = holder
         else:
@@ -89,16 +85,24 @@ class Coordinator:
         )
         return RegisterReply(record=record)
 
+    def _make_room(self) -> None:
+        idle = [run for run in self.runs.values() if self.state(run) not in ("running", Outcome.RESTARTING)]
+        if not idle:
+            raise OverLimit(f"this coordinator already serves {limits.LIVE_RUNS} live runs, its limit")
+        del self.runs[min(idle, key=lambda run: run.heard).name]
+
     def _hand_over(self, run: Run, fresh: RunHeader, holder: Run | None, *, training: bool) -> None:
         """Make the registering attempt the one that speaks for the run."""
         before, worker, now = run.header, fresh.leader, self.clock.now()
         budget = before.budget.replace(limit=fresh.config.max_restarts)
-        if holder and holder.header.leader.job != worker.job:
-            run.update(former_jobs=(*holder.header.former_jobs[-15:], holder.header.leader.job))
+        last = holder.header if holder else before
+        if last.leader.job != worker.job:
+            run.update(former_jobs=(*last.former_jobs[-15:], last.leader.job))
         if before.leader.job != worker.job:
             budget = budget.replace(used=0)
             run.update(last_loss=None)
         if not (training and before.leader == worker):
+            run.update(started=fresh.started)
             run.orders.expire("the run was started again before its next step")
             run.liveness = Liveness(worker.world_size, fresh.config.hang_timeout, now)
         run.update(leader=worker, config=fresh.config, budget=budget, outcome=None)
@@ -129,7 +133,7 @@ class Coordinator:
             run.note_steps(request.steps)
         if request.outcome and not run.verdict(worker.attempt):
             run.end(request.outcome)
-        return SyncReply(commands=run.orders.waiting())
+        return SyncReply(commands=run.orders.waiting(), notices=tuple(run.notices))
 
     def decide(self, request: DecideRequest) -> Directive:
         worker, fault = request.worker, request.fault
@@ -166,6 +170,8 @@ class Coordinator:
         explained = run.header.outcome in (Outcome.HALTED, Outcome.STOPPED, Outcome.PREEMPTED)
         if request.outcome and not explained:
             run.end(request.outcome)
+        if run.header.outcome is None and request.attempt == run.header.leader.attempt:
+            self._inspect(run, run.supervisor_heard)
         return SuperviseReply(
             verdict=run.verdict(request.attempt),
             name=run.name,
@@ -201,10 +207,11 @@ class Coordinator:
         leader = run.header.leader
         hang = run.liveness.find_hang(now)
         if hang and leader.supervised:
-            run.lose(Loss(attempt=leader.attempt, incident=hang))
+            if now - run.supervisor_heard <= admission.LEASE_SECONDS:  # else nobody would carry a restart out
+                run.lose(Loss(attempt=leader.attempt, incident=hang))
         elif hang and run.hang_reported <= run.liveness.stepped:
             run.hang_reported = now
-            run.record(hang)
+            run.warn(hang)
         for straggler in run.liveness.find_stragglers(now):
             self._warn_once(run, straggler)
 
@@ -250,4 +257,4 @@ class Coordinator:
     def _warn_once(self, run: Run, warning: Incident) -> None:
         id = f"{warning.kind}:{warning.rank}:{warning.host}"[: limits.LABEL_CHARS]
         if id not in run.incidents:
-            run.record(warning.replace(id=id))
+            run.warn(warning.replace(id=id))

@@ -37,11 +37,12 @@ class EmbeddedCoordinator:
             log.warning("openssl is missing or too old, so the coordinator's traffic is not encrypted")
         listen = join_address(host or "127.0.0.1", 0)
         webhook = os.environ.get("GUARD_WEBHOOK")
-        self._server = Server(ServerOptions(self._dir, listen, metrics, access, webhook))
+        self._server = Server(ServerOptions(self._dir, listen, metrics, access, webhook, embedded=True))
         _wait_for(self._server.__aenter__())
         self._pid: int | None = os.getpid()
         atexit.register(self.close)
         self.address = self._server.address
+        self.metrics_address = self._server.metrics_address
         ca = access.certificate.chain if access.certificate else None
         self.endpoint = Endpoint(self.address, access.agent_token, ca)
         """For a `Supervisor` in this process."""
@@ -55,7 +56,6 @@ class EmbeddedCoordinator:
         folder = Path(request.folder) if request.folder and "://" not in request.folder else None
         if folder and folder.is_dir() and not coordinator.runs and not folder.samefile(self._dir):
             coordinator.journal.open(folder)
-            coordinator.load_recent_runs()
             self._announced.append(folder)
             discovery.announce(folder, self._for_operators)
 

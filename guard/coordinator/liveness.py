@@ -40,7 +40,6 @@ class Rank:
     heard: float
     since: float
     """When it reached the place where it is."""
-    closed: bool = False
 
 
 class Liveness:
@@ -48,6 +47,7 @@ class Liveness:
 
     def __init__(self, world_size: int, hang_timeout: float, now: float) -> None:
         self.ranks: dict[int, Rank] = {}
+        self.closed: set[int] = set()
         self._world_size = world_size
         self._timeout = hang_timeout
         self._began = now
@@ -65,18 +65,19 @@ class Liveness:
         if before and pulse.steps_done != before.pulse.steps_done:
             self.stepped = now
         self.ranks[worker.rank] = Rank(worker, pulse, now, since)
+        self.closed.discard(worker.rank)
 
     def close(self, rank: int) -> None:
-        if rank in self.ranks:
-            self.ranks[rank].closed = True
+        self.ranks.pop(rank, None)
+        self.closed.add(rank)
 
     def live(self, now: float) -> list[Rank]:
         patience = min(self._timeout, 60.0)
-        return [rank for rank in self.ranks.values() if not rank.closed and now - rank.heard <= patience]
+        return [rank for rank in self.ranks.values() if now - rank.heard <= patience]
 
     def find_hang(self, now: float) -> Incident | None:
         ranks = list(self.ranks.values())
-        if any(rank.closed for rank in ranks):  # the job is ending, and the others may wait for that rank
+        if self.closed:  # the job is ending, and the others may wait for that rank
             return None
         # Half the timeout is several heartbeats: a rank that froze at an excusable task soon excuses nobody.
         beating = [rank for rank in ranks if now - rank.heard <= self._timeout / 2]

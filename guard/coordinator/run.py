@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +36,8 @@ class Run:
         self.header = header
         self.overrides = journal.reader.overrides(key)
         self.orders = Orders(journal, key)
-        self.checkpoints = {each.name: each for each in journal.reader.entries(key, CheckpointReport)}
+        reports = journal.reader.entries(key, CheckpointReport)
+        self.checkpoints = {each.name: each for each in reports if each.state is not CheckpointState.DELETED}
         self.incidents: dict[str, Incident] = {}
         self.kinds: Counter[str] = Counter()
         self.actions: Counter[str] = Counter()
@@ -47,6 +48,8 @@ class Run:
         """Kept out of the journal, because a URL may hold a password."""
         self.leader_heard = now
         self.supervisor_heard = -math.inf
+        self.notices: deque[Incident] = deque(maxlen=8)
+        """The coordinator's latest warnings, which rank 0 passes on to the user."""
         self.hang_reported = -math.inf
         self._disrupted = -math.inf
         """The Unix time of the latest remedy that interrupted training."""
@@ -65,11 +68,6 @@ class Run:
         reported = self.header.last_step.step + 1 if self.header.last_step else 0
         leader = self.liveness.ranks.get(0)
         return leader.pulse.step if leader else reported
-
-    @property
-    def healthy_checkpoint(self) -> CheckpointReport | None:
-        healthy = (each for each in self.checkpoints.values() if each.state is CheckpointState.HEALTHY)
-        return max(healthy, key=lambda checkpoint: checkpoint.step, default=None)
 
     def update(self, **changes: Any) -> None:
         self.header = self.header.replace(updated=time.time(), **changes)
@@ -96,6 +94,10 @@ class Run:
             if set(incident.actions) - _ROUTINE:
                 self._disrupted = incident.time
             self._listener(self, incident)
+
+    def warn(self, warning: Incident) -> None:
+        self.notices.append(warning)
+        self.record(warning)
 
     def _count(self, incident: Incident) -> None:
         known = self.incidents.get(incident.id)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,9 +13,14 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from guard.coordinator.access import Access
 from guard.coordinator.committer import Committer
 from guard.coordinator.core import Coordinator
+from guard.coordinator.exporter import Exporter
 from guard.coordinator.journal import Journal, JournalError
+from guard.coordinator.metrics import Metrics
+from guard.coordinator.run import Run
 from guard.coordinator.service import Service
+from guard.coordinator.webhook import Webhook
 from guard.errors import GuardError
+from guard.records import Incident
 from guard.wire import limits, methods
 from guard.wire.endpoint import join_address, split_address
 
@@ -37,6 +43,8 @@ class ServerOptions:
     metrics: str | None = None
     access: Access = field(default_factory=Access)
     webhook: str | None = field(default=None, repr=False)
+    embedded: bool = False
+    """Inside a job, bad metrics or webhook settings only cost a warning, and the job logs its incidents."""
 
 
 class Server:
@@ -48,6 +56,8 @@ class Server:
 
     def __init__(self, options: ServerOptions) -> None:
         self._options = options
+        self._webhook: Webhook | None = None
+        self.metrics_address: str | None = None
 
     async def __aenter__(self) -> "Server":
         async with contextlib.AsyncExitStack() as stack:
@@ -56,15 +66,52 @@ class Server:
             committer = Committer(journal)
             stack.callback(committer.close)
             stack.push_async_callback(_try_commit, committer)
-            self.coordinator = coordinator = Coordinator(journal)
-            self.service = service = Service(coordinator, committer, self._options.access, lambda *_: None)
-            await self._listen(service, stack)
+            self._open_webhook(stack)
+            self.coordinator = coordinator = Coordinator(journal, self._on_incident)
+            if not self._options.embedded:  # the jobs of an earlier embedded one ended with it
+                coordinator.load_recent_runs()
+            metrics = Metrics(
+                coordinator,
+                lambda: not committer.failing,
+                lambda: self._webhook.failures if self._webhook else 0,
+            )
+            self._export(metrics, stack)
+            self.service = Service(coordinator, committer, self._options.access, metrics.observe)
+            await self._listen(self.service, stack)
             stack.callback(asyncio.create_task(_tick(coordinator, committer)).cancel)
             self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
+
+    def _open_webhook(self, stack: contextlib.AsyncExitStack) -> None:
+        if self._options.webhook:
+            with self._dispensable():
+                self._webhook = Webhook(self._options.webhook)
+                stack.callback(self._webhook.close)
+
+    def _export(self, metrics: Metrics, stack: contextlib.AsyncExitStack) -> None:
+        if self._options.metrics:
+            with self._dispensable():
+                exporter = Exporter(self._options.metrics, metrics)
+                stack.callback(exporter.close)
+                self.metrics_address = exporter.address
+
+    @contextlib.contextmanager
+    def _dispensable(self) -> Iterator[None]:
+        try:
+            yield
+        except GuardError as error:
+            if not self._options.embedded:
+                raise
+            log.warning("%s; going on without", error)
+
+    def _on_incident(self, run: Run, incident: Incident) -> None:
+        if not self._options.embedded:
+            log.info("%s [%s] %r", run.name, ", ".join(incident.actions) or "warning", str(incident))
+        if self._webhook:
+            self._webhook.notify(run.name, incident)
 
     async def _listen(self, service: Service, stack: contextlib.AsyncExitStack) -> None:
         host, port = split_address(self._options.listen)

@@ -111,7 +111,7 @@ class Service:
     async def _history(self, query: RunQuery) -> History:
         def read() -> History | None:
             with stored.reading(self._coordinator.journal.path) as reader:
-                return reader and reader.history(query.name or "", incidents_only=query.incidents_only)
+                return reader.history(query) if reader else None
 
         if history := await asyncio.to_thread(read):
             return history

@@ -22,24 +22,12 @@ def status(coordinator: Coordinator, query: RunQuery) -> StatusReply:
             silence=now - rank.heard,
         )
         for number, rank in sorted(run.liveness.ranks.items())
-        if not rank.closed and run.header.outcome is None
+        if run.header.outcome is None
     )
     return StatusReply(runs=(summary(coordinator, run).replace(ranks=ranks),))
 
 
 def summary(coordinator: Coordinator, run: Run) -> RunStatus:
-    header, settings = run.header, run.overrides.latest
-    return RunStatus(
-        name=run.name,
-        run_id=header.leader.run_id,
-        state=coordinator.state(run),
-        attempt=header.leader.attempt,
-        world_size=header.leader.world_size,
-        live_ranks=0 if header.outcome else len(run.liveness.live(coordinator.clock.now())),
-        last_step=header.last_step,
-        settings=settings,
-        pruning=settings.pruning or header.config.pruning,
-        incidents=run.kinds.total(),
-        last_incident=next(reversed(run.incidents.values()), None),
-        healthy_checkpoint=run.healthy_checkpoint,
-    )
+    live = [] if run.header.outcome else run.liveness.live(coordinator.clock.now())
+    journalled = run.header.status(run.overrides, run.incidents.values(), run.checkpoints.values())
+    return journalled.replace(state=coordinator.state(run), live_ranks=len(live))

@@ -2,7 +2,7 @@
 
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +14,7 @@ from guard.errors import GuardError
 from guard.policy.restarts import RestartBudget
 from guard.records import (
     CheckpointReport,
+    CheckpointState,
     Directive,
     Fault,
     Incident,
@@ -23,7 +24,7 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.wire.messages import History, Loss, Order, Totals
+from guard.wire.messages import History, Loss, Order, RunQuery, RunStatus, Totals
 
 R = TypeVar("R", bound=Record)
 
@@ -64,14 +65,35 @@ class RunHeader(Record):
     """Rank 0 of the newest attempt."""
     config: GuardConfig
     budget: RestartBudget
+    started: float
+    """When the attempt registered, in Unix time."""
     updated: float
-    """Unix time."""
     outcome: Outcome | None = None
     last_loss: Loss | None = None
     last_step: StepReport | None = None
     furthest_step: int = -1
     totals: Totals = Totals()
     former_jobs: tuple[str, ...] = ()
+
+    def status(
+        self, overrides: Overrides, incidents: Iterable[Incident], checkpoints: Iterable[CheckpointReport]
+    ) -> RunStatus:
+        """As far as the journal tells it: only a live coordinator knows that a run is running."""
+        incidents = list(incidents)
+        healthy = (checkpoint for checkpoint in checkpoints if checkpoint.state is CheckpointState.HEALTHY)
+        return RunStatus(
+            name=self.leader.run,
+            run_id=self.leader.run_id,
+            state=self.outcome or "lost",
+            attempt=self.leader.attempt,
+            world_size=self.leader.world_size,
+            last_step=self.last_step,
+            settings=overrides.latest,
+            pruning=overrides.latest.pruning or self.config.pruning,
+            incidents=len(incidents),
+            last_incident=incidents[-1] if incidents else None,
+            healthy_checkpoint=max(healthy, key=lambda checkpoint: checkpoint.step, default=None),
+        )
 
 
 def check_version(db: sqlite3.Connection, path: Path) -> int:
@@ -132,22 +154,20 @@ class Reader:
         query = f"SELECT {STEP_COLUMNS} FROM steps WHERE run = ? ORDER BY revision, step"
         return tuple(_step(*row) for row in self._db.execute(query, (run,)))
 
-    def history(
-        self, name: str, run_id: str | None = None, *, incidents_only: bool = False
-    ) -> History | None:
-        found = self.find(name, run_id)
+    def history(self, query: RunQuery) -> History | None:
+        found = self.find(query.name or "", query.run_id)
         if found is None:
             return None
         run, header = found
         history = History(
-            name=name,
+            name=header.leader.run,
             run_id=header.leader.run_id,
             outcome=header.outcome,
             overrides=self.overrides(run),
             incidents=tuple(sorted(self.entries(run, Incident), key=lambda incident: incident.time)),
             totals=header.totals,
         )
-        if incidents_only:
+        if query.incidents_only:
             return history
         return history.replace(
             steps=self.steps(run),

@@ -45,7 +45,8 @@ class Client:
         """One try. Raises a `Refused` or `CoordinatorUnavailable`."""
         data = codec.encode(request)
         try:
-            reply: bytes = self._channel.unary_unary(method.path)(data, timeout, self._metadata)
+            stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method.path)
+            reply = stub(data, timeout, self._metadata)
         except grpc.RpcError as error:
             if refusal := REFUSALS.get(error.code()):
                 raise refusal(error.details()) from None

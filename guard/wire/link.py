@@ -26,7 +26,7 @@ from guard.wire import discovery
 from guard.wire.client import Client, jittered
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import Confirmation, DecideRequest, SyncReply, SyncRequest
-from guard.wire.methods import DECIDE, SYNC, Fenced, Malformed, OverLimit, UnknownRun
+from guard.wire.methods import DECIDE, SYNC, Fenced, Malformed, UnknownRun
 from guard.wire.outbox import Outbox
 from guard.wire.registration import Registration
 
@@ -47,9 +47,10 @@ class Link:
         self._outbox = Outbox()
         self._registration: Registration | None = None
         self._commands: deque[Command] = deque()
-        self._commands_seen: set[str] = set()
+        self._notices: deque[Incident] = deque()
+        self._seen: set[str] = set()
         self._outcome: Outcome | None = None
-        self._down = False
+        self._trouble: type[Exception] | None = None
         self._pid = os.getpid()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
@@ -69,7 +70,7 @@ class Link:
         try:
             merged = registration.claim(time.monotonic() + timeout, training=False)
         except CoordinatorUnavailable:
-            self._registration, self._down = registration, True
+            self._registration, self._trouble = registration, CoordinatorUnavailable
             raise
         self._registration = registration
         self._wake.set()
@@ -113,13 +114,17 @@ class Link:
     def take_command(self) -> Command | None:
         return self._commands.popleft() if self._commands else None
 
+    def take_notices(self) -> list[Incident]:
+        """On rank 0, the warnings that the coordinator has raised since the last call: hangs and the like."""
+        return [self._notices.popleft() for _ in range(len(self._notices))]
+
     def close(self, outcome: Outcome) -> None:
         """Send what is left, within a few seconds at most."""
         if self._outcome is not None or os.getpid() != self._pid:
             return
         self._outcome = outcome
         self._wake.set()
-        self._thread.join(_FLUSH_SECONDS_WHEN_DOWN if self._down else _FLUSH_SECONDS)
+        self._thread.join(_FLUSH_SECONDS_WHEN_DOWN if self._trouble else _FLUSH_SECONDS)
         self._client.close()  # which cancels a call that still waits
         self._thread.join(1.0)
 
@@ -141,14 +146,14 @@ class Link:
         except Fenced:
             raise
         except Exception as error:  # whatever it is, the job trains on and the heartbeats resume
-            if not self._down and self._outcome is None:
+            if self._trouble is not type(error) and self._outcome is None:
                 level = logging.WARNING if self._worker.rank == 0 else logging.DEBUG
                 log.log(level, "training goes on without the coordinator: %s", error)
-            self._down = True
+            self._trouble = type(error)
             return min(self._heartbeat, _LEADER_HEARTBEAT)
-        if self._down and reply.registered:
+        if self._trouble and reply.registered:
             log.info("the coordinator at %s answers again", self._client.address)
-            self._down = False
+            self._trouble = None
         return 0.0 if reply.registered and self._outbox.backlog else max(self._heartbeat, reply.pause)
 
     def _flush(self) -> None:
@@ -166,20 +171,23 @@ class Link:
             return SyncReply(registered=False)
         if registration and not registration.accepted:
             registration.claim(time.monotonic() + _CALL_SECONDS, training=True)
+        reply = self._deliver(batch)
+        if registration and not reply.registered:
+            self._register_again(registration, time.monotonic() + _CALL_SECONDS)
+            reply = self._deliver(batch)
+        self._commands.extend(command for command in reply.commands if command.id not in self._seen)
+        self._notices.extend(notice for notice in reply.notices if notice.id not in self._seen)
+        self._seen.update([each.id for each in reply.commands], [each.id for each in reply.notices])
+        return reply
+
+    def _deliver(self, batch: SyncRequest) -> SyncReply:
         try:
             reply = self._client.call(SYNC, batch, _CALL_SECONDS)
-            if registration and not reply.registered:
-                self._register_again(registration, time.monotonic() + _CALL_SECONDS)
-                reply = self._client.call(SYNC, batch, _CALL_SECONDS)
-        except (Malformed, OverLimit, TypeError, ValueError):
-            self._outbox.delivered(batch)  # it can never be taken, and would block all behind it
+        except (Malformed, TypeError, ValueError):
+            self._outbox.refused(batch)
             raise
         if reply.registered:
             self._outbox.delivered(batch)
-        for command in reply.commands:
-            if command.id not in self._commands_seen:
-                self._commands_seen.add(command.id)
-                self._commands.append(command)
         return reply
 
     def _register_again(self, registration: Registration, deadline: float) -> None:

@@ -70,6 +70,8 @@ class SyncReply(Record):
     commands: tuple[Command, ...] = ()
     pause: float = 0.0
     """A busy coordinator asks for at least this many seconds between heartbeats."""
+    notices: tuple[Incident, ...] = ()
+    """For rank 0: the latest warnings that the coordinator itself raised."""
 
 
 class DecideRequest(Record):
@@ -106,6 +108,8 @@ class SuperviseReply(Record):
 
 class RunQuery(Record):
     name: str | None = None
+    run_id: str | None = None
+    """For a history. Unset, the latest run under the name."""
     incidents_only: bool = False
 
 
@@ -125,17 +129,17 @@ class RunStatus(Record):
     name: str
     run_id: str
     state: str
-    """`running`, `lost` (silent, with no outcome) or an `Outcome`."""
-    attempt: int
-    world_size: int
-    live_ranks: int
-    last_step: StepReport | None
+    """`running`, `lost` (silent, with no outcome) or an `Outcome`; `unknown` with no journal at hand."""
+    attempt: int = 0
+    world_size: int = 0
+    live_ranks: int = 0
+    last_step: StepReport | None = None
     settings: Settings
-    pruning: PruningConfig | None
+    pruning: PruningConfig | None = None
     """The schedule in force, whether configured or overridden."""
     incidents: int
     last_incident: Incident | None
-    healthy_checkpoint: CheckpointReport | None
+    healthy_checkpoint: CheckpointReport | None = None
     ranks: tuple[RankStatus, ...] = ()
     """Given when one run is asked for."""
 

@@ -73,4 +73,4 @@ class UnknownRun(Refused, UsageError):
     code = StatusCode.NOT_FOUND
 
 
-REFUSALS = {refusal.code: refusal for refusal in (Refused, *Refused.__subclasses__())}
+REFUSALS = {refusal.code: refusal for refusal in Refused.__subclasses__()} | {Refused.code: Refused}

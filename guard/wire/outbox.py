@@ -94,6 +94,10 @@ class Outbox:
         for confirmation in batch.confirmations:
             self._confirmations.sent(confirmation.directive_id, confirmation)
 
+    def refused(self, batch: SyncRequest) -> None:
+        """Give up what can never be taken, lest it block all behind it: the steps first, then the rest."""
+        self.delivered(SyncRequest(worker=batch.worker) if batch.steps else batch)
+
     def send_again(self) -> None:
         """For a coordinator that has lost its journal."""
         self._incidents.send_again()

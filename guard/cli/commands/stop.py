@@ -1,0 +1,15 @@
+import typer
+
+from guard.cli.run_options import DEFAULT_TIMEOUT, AsJson, Dir, Name, Timeout
+
+
+def stop(name: Name, dir: Dir = None, timeout: Timeout = DEFAULT_TIMEOUT, as_json: AsJson = False) -> None:
+    """Stop a live run at its next step, with its state saved."""
+    from guard.cli.operator import LiveRun
+    from guard.records import Command
+
+    LiveRun(dir, name).order(Command(verb="stop"), timeout, as_json)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(stop)

@@ -1,0 +1,149 @@
+"""Shows runs, ranks and incidents in a terminal."""
+
+import contextlib
+import json
+import re
+import time
+from collections.abc import Callable, Sequence
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from guard.errors import GuardError
+from guard.records import Action, Incident, Record
+from guard.wire.messages import RunStatus
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_STATE_STYLES = {"running": "green", "restarting": "yellow", "lost": "red", "halted": "red", "failed": "red"}
+_RANKS_SHOWN = 16
+
+
+def terminal() -> Console:
+    """Into a pipe, lines are not wrapped, so that `grep` finds them whole."""
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=10_000)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Users' text, with no markup and no escape sequence taken as such."""
+    return Text("-" if value is None else _CONTROL.sub("?", str(value)), style)
+
+
+def json_list(records: Sequence[Record], indent: int | None = None) -> str:
+    return json.dumps([json.loads(record.model_dump_json()) for record in records], indent=indent)
+
+
+def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]], as_json: bool) -> None:
+    """Until Ctrl-C, and through the coordinator's outages. A pipe gets one view after another."""
+    console = terminal()
+    live = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
+    problem = ""
+    with contextlib.suppress(KeyboardInterrupt), live or contextlib.nullcontext():
+        while True:
+            if live:
+                live.update(Group(runs_view(runs), plain(problem, "red")), refresh=True)
+            elif problem:
+                Console(stderr=True).print(plain(problem))
+            elif as_json:
+                print(json_list(runs), flush=True)
+            else:
+                console.print(runs_view(runs))
+            time.sleep(1.0)
+            try:
+                runs, problem = refresh(), ""
+            except GuardError as error:
+                problem = str(error)
+
+
+def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
+    if not runs:
+        return Text("No runs. Name their folder with --dir, or their coordinator with GUARD_ADDRESS.")
+    table = _table("run", "state", "ranks", "step", "loss", "overrides", "healthy checkpoint", "incidents")
+    for run in runs:
+        step, checkpoint = run.last_step, run.healthy_checkpoint
+        table.add_row(
+            plain(run.name, "bold"),
+            plain(run.state, _STATE_STYLES.get(run.state, "")),
+            plain(f"{run.live_ranks}/{run.world_size}" if run.world_size else None),
+            plain(step.step if step else None),
+            plain(f"{step.loss:.4g}" if step else None),
+            plain(_overrides(run)),
+            plain(f"step {checkpoint.step}, {_ago(checkpoint.time)}" if checkpoint else "none"),
+            plain(run.incidents),
+        )
+    return Group(table, *_details(runs[0])) if len(runs) == 1 else table
+
+
+def _details(run: RunStatus) -> list[RenderableType]:
+    parts: list[RenderableType] = []
+    if run.ranks:
+        table = _table("rank", "host", "pid", "step", "doing", "last heard")
+        ranks = list(run.ranks)
+        if len(ranks) > _RANKS_SHOWN:
+            ranks.sort(key=lambda rank: (rank.step, -rank.silence))
+            table.caption = f"the {_RANKS_SHOWN} furthest behind; --json has all {len(ranks)}"
+        for rank in ranks[:_RANKS_SHOWN]:
+            doing, heard = f"{rank.activity} for {rank.seconds:.1f} s", f"{rank.silence:.1f} s ago"
+            table.add_row(*map(plain, (rank.rank, rank.host, rank.pid, rank.step, doing, heard)))
+        parts += ["", table]
+    if incident := run.last_incident:
+        parts += ["", plain(f"Last incident, {_ago(incident.time)}, {incident}")]
+    return parts
+
+
+def incidents_view(incidents: Sequence[Incident]) -> RenderableType:
+    if not incidents:
+        return Text("No incidents.")
+    lines = []
+    for incident in incidents:
+        style = "red" if Action.HALT in incident.actions else "green" if incident.actions else "yellow"
+        facts = [
+            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.time)),
+            incident.kind,
+            None if incident.rank is None else f"rank {incident.rank}",
+            incident.host,
+            incident.phase,
+            incident.where,
+            incident.source,
+            f"{incident.count} times" if incident.count > 1 else None,
+        ]
+        heading = Text.assemble(
+            (f"step {incident.step}  ", "bold"),
+            (f"{', '.join(incident.actions) or 'warning'}  ", style),
+            plain("  ".join(filter(None, facts)), "dim"),
+        )
+        lines += [heading, plain("  " + incident.message.replace("\n", "\n  "))]
+    return Group(*lines)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    return table
+
+
+def _overrides(run: RunStatus) -> str:
+    settings = run.settings
+    phrases = [
+        f"lr x{settings.lr_factor:g}" if settings.lr_factor != 1 else None,
+        settings.precision,
+        "master weights" if settings.master_weights else None,
+        f"clip at {settings.clip_norm:.3g}" if settings.clip_norm else None,
+        f"sparsity {settings.pruning.final_sparsity:.0%} by step {settings.pruning.end_step}"
+        if settings.pruning
+        else None,
+        "live channels" if settings.live_channels else None,
+        f"{len(settings.dense)} kept dense" if settings.dense else None,
+    ]
+    return ", ".join(filter(None, phrases)) or "none"
+
+
+def _ago(then: float) -> str:
+    seconds = max(0.0, time.time() - then)
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago"

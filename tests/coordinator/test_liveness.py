@@ -1,0 +1,165 @@
+import pytest
+
+from guard.records import Action, Activity, Kind, Outcome
+from guard.wire.messages import SuperviseRequest
+from tests.support.coordinators import incident, pulse, worker
+
+TIMEOUT = 20
+FETCHING, STEPPING, AGREEING = Activity.FETCHING, Activity.STEPPING, Activity.AGREEING
+
+
+class Job:
+    def __init__(self, bench, world_size, supervised=True):
+        self.bench = bench
+        self.ranks = [worker(rank=n, world_size=world_size, supervised=supervised) for n in range(world_size)]
+        bench.register(self.ranks[0], {"hang_timeout": TIMEOUT})
+        self.hold(1, *[{}] * world_size)
+
+    def hold(self, seconds, *places, already=0):
+        """Each rank stays at its place, or is silent for None. A place may be a function of the second."""
+
+        def beat(second):
+            for who, place in zip(self.ranks, places, strict=True):
+                if place is not None:
+                    fields = place(second) if callable(place) else place
+                    self.bench.sync(who, pulse=pulse(**{"step": 5, "seconds": already + second} | fields))
+            if self.ranks[0].supervised:
+                self.verdict = self.bench.core.supervise(SuperviseRequest(job="job", attempt=0)).verdict
+
+        self.bench.wait(seconds, beat)
+
+
+def training(second, **fields):
+    return {"step": 5 + second, "steps_done": 5 * second, "seconds": 0.1} | fields
+
+
+@pytest.mark.parametrize(
+    ("culprit", "waiter", "words"),
+    [
+        ({"activity": FETCHING}, {"collectives": 1}, "stuck in its data loader"),
+        ({"activity": STEPPING}, {"activity": AGREEING}, "stuck in the step"),
+        ({"collectives": 8}, {"collectives": 9}, "stuck in the step"),
+        ({"activity": STEPPING}, {"step": 6}, "stuck in the step"),
+        ({"activity": STEPPING}, {"activity": Activity.SAVING, "collectives": 1}, "stuck in the step"),
+        (None, {"activity": STEPPING}, "no heartbeat"),
+        (None, {"activity": AGREEING}, "no heartbeat"),
+    ],
+)
+def test_the_hung_rank_is_blamed_and_not_those_that_wait(bench, culprit, waiter, words):
+    job = Job(bench, 3)
+    culprit = culprit and culprit | {"stack": 'File "data.py", line 7'}
+    job.hold(TIMEOUT - 2, waiter, culprit, waiter)
+    assert job.verdict is None
+    job.hold(4, waiter, culprit, waiter, already=TIMEOUT - 2)
+    found = job.verdict
+    assert (found.kind, found.rank, found.host, found.actions) == (Kind.HANG, 1, "host1", (Action.RESTART,))
+    assert words in found.message and (culprit is None or "data.py" in found.message)
+    assert bench.incidents() == [found]
+
+
+def test_a_lone_frozen_rank_is_blamed_even_in_user_code(bench):
+    job = Job(bench, 1)
+    job.hold(1, {"activity": Activity.USER_CODE})
+    job.hold(TIMEOUT + 1, None)
+    assert job.verdict.rank == 0
+
+
+def test_when_all_are_stuck_alike_no_one_rank_is_blamed(bench):
+    job = Job(bench, 2)
+    job.hold(TIMEOUT + 2, {}, {})
+    assert job.verdict.kind is Kind.HANG and job.verdict.rank is None
+
+
+@pytest.mark.parametrize(
+    "busy", [{"activity": Activity.USER_CODE}, {"compiling": True}, {"activity": Activity.SAVING}]
+)
+def test_waiting_for_a_busy_rank_is_no_hang(bench, busy):
+    job = Job(bench, 2)
+    job.hold(10 * TIMEOUT, busy, {"step": 6, "collectives": 1})
+    job.hold(3, {"step": 6, "activity": FETCHING}, {"step": 6, "collectives": 1, "seconds": 10 * TIMEOUT})
+    assert bench.incidents() == []
+
+
+def test_the_time_spent_compiling_does_not_count_afterwards(bench):
+    job = Job(bench, 1)
+    job.hold(5 * TIMEOUT, {"compiling": True})
+    job.hold(TIMEOUT - 1, {}, already=5 * TIMEOUT)
+    assert job.verdict is None
+    job.hold(3, {}, already=6 * TIMEOUT)
+    assert job.verdict.kind is Kind.HANG
+
+
+def test_a_rank_that_is_cut_off_while_training_goes_on_is_not_hung(bench):
+    Job(bench, 2).hold(10 * TIMEOUT, training, None)
+    assert bench.incidents() == []
+
+
+def test_ranks_that_wait_for_one_that_has_left_are_not_hung(bench):
+    job = Job(bench, 2)
+    bench.sync(job.ranks[1], outcome=Outcome.FAILED)
+    job.hold(3 * TIMEOUT, {}, None)
+    assert bench.incidents() == []
+
+
+@pytest.mark.parametrize("outage", ["paused", "killed"])
+def test_nobody_is_blamed_for_the_coordinators_own_gap(bench, outage):
+    job = Job(bench, 2)
+    bench.now += 100 * TIMEOUT
+    if outage == "killed":
+        bench.crash()
+    job.hold(2, None, None)
+    job.hold(3, {}, {"activity": AGREEING}, already=100 * TIMEOUT)
+    assert bench.incidents() == []
+
+
+def test_a_rank_that_froze_during_an_outage_is_found_after_it(bench):
+    job = Job(bench, 2)
+    bench.crash()
+    job.hold(TIMEOUT + 2, {"activity": AGREEING}, None)
+    assert job.verdict.rank == 1
+
+
+def test_without_a_launcher_each_hang_is_one_warning(bench):
+    job = Job(bench, 2, supervised=False)
+    for _ in range(2):
+        job.hold(3 * TIMEOUT, {"activity": AGREEING}, {})
+        job.hold(3, training, training)
+    assert [(each.kind, each.rank, each.actions) for each in bench.incidents()] == [(Kind.HANG, 1, ())] * 2
+    assert bench.sync(job.ranks[0]).notices == tuple(bench.incidents())
+
+
+def test_no_restart_is_recorded_when_the_launcher_is_gone_too(bench):
+    Job(bench, 2)
+    bench.wait(3 * TIMEOUT)
+    assert bench.incidents() == [] and bench.core.state(bench.core.runs["gpt"]) == "lost"
+
+
+@pytest.mark.parametrize(
+    ("own_seconds", "warned"),
+    [
+        (lambda second: 0.3, True),
+        (lambda second: 0.12, False),
+        (lambda second: 0.3 if second % 4 else 0.1, False),
+    ],
+    ids=["steady", "slight", "now and then"],
+)
+def test_a_steady_straggler_is_warned_of_once(bench, own_seconds, warned):
+    Job(bench, 2).hold(
+        60,
+        lambda second: training(second, own_seconds=0.1),
+        lambda second: training(second, own_seconds=own_seconds(second)),
+    )
+    assert [(each.kind, each.rank) for each in bench.incidents()] == [(Kind.STRAGGLER, 1)] * warned
+
+
+def test_a_host_that_keeps_producing_faults_is_named_once(bench):
+    job = Job(bench, 2)
+    retries = [incident(step, host="host1", actions=(Action.RETRY,)) for step in range(5)]
+    skips = [incident(step, host="host0", actions=(Action.SKIP,)) for step in range(5)]
+    bench.sync(job.ranks[0], incidents=[*skips, *retries[:2], *retries[:2]])
+    assert bench.core.supervise(SuperviseRequest(job="job", attempt=0)).faulty_hosts == ()
+    bench.sync(job.ranks[0], incidents=retries)
+    assert [each.host for each in bench.incidents() if each.kind is Kind.FAULTY_HOST] == ["host1"]
+    bench.journal.commit()
+    bench.crash()
+    assert bench.core.supervise(SuperviseRequest(job="job", attempt=0)).faulty_hosts == ("host1",)
