@@ -67,7 +67,7 @@ def ending_of_exception(rank: int, error: BaseException) -> Ending:
             return Ending(rank=rank, how=How.MISUSED, reason=str(error))
         case SystemExit(code=None | int() as code):
             return ending_of_status(rank, (code or 0) % 256)
-    text = "".join(traceback.format_exception(error))
+    text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
     if any(map(_is_broken_collective, _chain(error))):
         return Ending(rank=rank, how=How.DISCONNECTED, reason="a collective failed", traceback=text)
     return Ending(rank=rank, how=How.FAILED, reason="failed:", traceback=text)

@@ -1,14 +1,18 @@
 """Does for a Ray Train worker what torchrun's agent does: hosts the store and sets the variables."""
 
+import contextlib
 import ipaddress
 import socket
 import sys
+from pathlib import Path
 
 import ray
 import ray.train
 
 from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.launch.messages import Ready, Start
+
+_BACKLOG = 4096
 
 
 class Rendezvous:
@@ -19,10 +23,9 @@ class Rendezvous:
         self._ip: str = ray.util.get_node_ip_address()
         self.rank: int = self._context.get_world_rank()
         # Left to itself torch's store listens on every interface, so it is handed a bound socket.
-        family = socket.AF_INET6 if ":" in self._ip else socket.AF_INET
-        self._listener = (
-            socket.create_server((self._ip, 0), family=family, backlog=4096) if self.rank == 0 else None
-        )
+        self._listener: socket.socket | None = None
+        if self.rank == 0:
+            self._name, self._listener = _listen(self._ip)
         self._store: object = None
 
     def ready(self) -> Ready:
@@ -32,7 +35,7 @@ class Rendezvous:
             node_id=runtime.get_node_id(),
             node_rank=self._context.get_node_rank(),
             actor=runtime.current_actor,
-            store=(self._ip, self._listener.getsockname()[1]) if self._listener else None,
+            store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
         )
 
     def serve(self) -> None:
@@ -44,7 +47,7 @@ class Rendezvous:
         port = self._listener.getsockname()[1]
         descriptor = self._listener.detach()
         self._store = TCPStore(
-            self._ip, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+            self._name, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
 
     def variables(self, start: Start) -> dict[str, str]:
@@ -79,3 +82,21 @@ class Rendezvous:
             interface = "lo0" if sys.platform == "darwin" else "lo"
             defaults |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
         return defaults
+
+
+def _listen(ip: str) -> tuple[str, socket.socket]:
+    """A socket for the store, and the name that leads to it."""
+    # torch dials 127.0.0.1 as ::ffff:127.0.0.1, and then asks the name server who that is.
+    if ipaddress.ip_address(ip).is_loopback:
+        with contextlib.suppress(OSError):
+            if _hosts_file_has("::1", "localhost"):
+                return "localhost", socket.create_server(("::1", 0), family=socket.AF_INET6, backlog=_BACKLOG)
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    return ip, socket.create_server((ip, 0), family=family, backlog=_BACKLOG)
+
+
+def _hosts_file_has(address: str, name: str) -> bool:
+    lines = Path("/etc/hosts").read_text(errors="replace").splitlines()
+    return any(
+        words[:1] == [address] and name in words for words in (line.split("#")[0].split() for line in lines)
+    )

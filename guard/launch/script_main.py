@@ -1,8 +1,10 @@
-"""Runs the user's script as `python SCRIPT` would, and tells the launcher about an uncaught exception.
+"""Runs the user's script as `python SCRIPT` would, and tells the launcher how it ended.
 
 Usage: python -m guard.launch.script_main DESCRIPTOR SCRIPT [ARG ...]
 """
 
+import atexit
+import json
 import os
 import pkgutil
 import runpy
@@ -19,16 +21,47 @@ def main() -> None:
     descriptor, script = int(sys.argv[1]), sys.argv[2]
     os.set_inheritable(descriptor, False)
     sys.argv = sys.argv[2:]
-    rank, pid = int(os.environ["RANK"]), os.getpid()
+    report = _Report(descriptor)
+    atexit.register(report.at_exit)  # the first to be registered runs last
     _restore_signals()
     try:
         _run_as_main(script)
+    except Interrupted as error:
+        report.exception(error)
+        raise
+    except SystemExit as error:
+        report.is_success = error.code in (None, 0)
+        raise
     except BaseException as error:
-        is_plain_exit = isinstance(error, SystemExit) and not isinstance(error, Interrupted)
-        if is_plain_exit or os.getpid() != pid:
-            raise
-        _report(descriptor, rank, error)
-        sys.exit(error.code if isinstance(error, Interrupted) else 1)
+        report.exception(error)
+        sys.exit(1)
+    report.is_success = True
+
+
+class _Report:
+    def __init__(self, descriptor: int) -> None:
+        self.is_success = False
+        self._descriptor = descriptor
+        self._rank, self._pid = int(os.environ["RANK"]), os.getpid()
+
+    def exception(self, error: BaseException) -> None:
+        if os.getpid() != self._pid:  # a fork of the script
+            raise error
+        from guard.launch.endings import ending_of_exception
+
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        self._send(ending_of_exception(self._rank, error.with_traceback(frames)).model_dump_json())
+
+    def at_exit(self) -> None:
+        """gloo's threads can abort an interpreter that is shutting down. That must not repeat the job."""
+        if self.is_success and os.getpid() == self._pid:
+            self._send(json.dumps({"rank": self._rank, "how": "finished"}))
+
+    def _send(self, line: str) -> None:
+        with os.fdopen(self._descriptor, "w", encoding="utf-8") as pipe:
+            print(line, file=pipe)
 
 
 def _restore_signals() -> None:
@@ -50,17 +83,6 @@ def _run_as_main(script: str) -> None:
     sys.modules["__main__"] = module
     sys.path.insert(0, str(path.resolve().parent))
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-
-
-def _report(descriptor: int, rank: int, error: BaseException) -> None:
-    from guard.launch.endings import ending_of_exception
-
-    frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_globals is globals():
-        frames = frames.tb_next
-    ending = ending_of_exception(rank, error.with_traceback(frames))
-    with os.fdopen(descriptor, "w", encoding="utf-8") as pipe:
-        print(ending.model_dump_json(), file=pipe)
 
 
 if __name__ == "__main__":

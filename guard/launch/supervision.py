@@ -22,7 +22,6 @@ from guard.records import Action
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 60.0
 _CLEAR_SECONDS = 10.0
 _PATIENCE_SECONDS = 60.0
 _START_SECONDS = 1800.0
@@ -61,7 +60,7 @@ class _Job:
                 crew.start(
                     assignment.replace(attempt=self._coordination.attempt), self._coordination.variables
                 )
-                ending = Attempt(crew, self._coordination, self._stops, _GRACE_SECONDS).watch()
+                ending = Attempt(crew, self._coordination, self._stops, self._config.preemption_grace).watch()
             if ending.how is How.FINISHED:
                 return crew.finish()
             self._obey_stop(ending)
@@ -91,7 +90,7 @@ class _Job:
             )
         if incident and (ending.how is How.HALTED or Action.RESTART not in incident.actions):
             raise Halted(incident)
-        logger.warning("restarting the workers: %s", incident or ending.reason)
+        logger.warning("restarting the workers: %s", incident.message if incident else ending.reason)
 
     def _make_ready_again(self, crew: Crew) -> bool:
         """Keep the Ray workers if all of them answer and none is on a host to leave."""

@@ -76,6 +76,21 @@ def test_a_script_that_cannot_exit_after_its_error_is_ended(tmp_path, monkeypatc
     assert "KeyError" in ending.traceback
 
 
+def test_a_crash_while_the_interpreter_shuts_down_is_no_lost_worker(tmp_path):
+    source = """
+        import os, sys
+
+        class Crash:
+            def __del__(self, kill=os.kill, pid=os.getpid(), write=os.write):
+                write(1, b"crashing")
+                kill(pid, 9)
+
+        crash = Crash()
+    """
+    ending, output = Child(tmp_path, source).finish()
+    assert (ending.how, output) == (How.FINISHED, "crashing\n")
+
+
 def test_signals_reach_the_script_although_its_parent_blocks_them(tmp_path):
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:
