@@ -11,7 +11,6 @@ from guard.launch.placement import draining_node_ids
 from guard.launch.script_process import EXIT_SECONDS
 
 _CHECK_SECONDS = 0.5
-_PING_SECONDS = 3.0
 _FAREWELL_SECONDS = 3.0
 """For the ranks' own signal handlers, after Ctrl-C or another rank's error."""
 
@@ -68,10 +67,9 @@ class Attempt:
         def is_explained() -> bool:
             return self._all_ended() or self._origin().how is not How.DISCONNECTED
 
-        deadline = time.monotonic() + EXIT_SECONDS + _PING_SECONDS
+        deadline = time.monotonic() + EXIT_SECONDS + _FAREWELL_SECONDS
         while time.monotonic() < deadline and not self._stops and not self._wait(0.5, is_explained):
-            for rank in self._crew.silent_ranks(_PING_SECONDS):
-                self._crew.note_lost(rank, "its Ray worker or its node stopped answering")
+            self._crew.roll_call()
 
     def _wait(self, seconds: float, condition: Callable[[], bool]) -> bool:
         """A further signal to the launcher cuts the wait short."""

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from unittest import mock
 from urllib.parse import urlsplit
 
 from guard.errors import UsageError
@@ -25,11 +24,13 @@ def connect_to_ray(address: str | None, *, quiet: bool) -> Iterator[bool]:
     address = address or os.environ.get("RAY_ADDRESS")
     is_private = not ray.is_initialized() and address in (None, "", "local")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _TRAIN_SETTINGS | dict(os.environ)))
+        for name in _TRAIN_SETTINGS.keys() - os.environ.keys():
+            os.environ[name] = _TRAIN_SETTINGS[name]
+            stack.callback(os.environ.pop, name, None)
         if is_private:
             address = _start_private_ray(stack)
         if quiet:  # Ray prints its own view of a dead worker or node whatever `log_to_driver` says
-            stack.enter_context(mock.patch("ray._private.worker._worker_logs_enabled", False, create=True))
+            _switch_off(stack, ray._private.worker, "_worker_logs_enabled")
         if not ray.is_initialized():
             _connect(str(address), quiet)
             stack.callback(ray.shutdown)
@@ -38,11 +39,16 @@ def connect_to_ray(address: str | None, *, quiet: bool) -> Iterator[bool]:
 
 def _start_private_ray(stack: contextlib.ExitStack) -> str:
     local = stack.enter_context(contextlib.closing(LocalRay()))
-    import ray.train  # noqa: F401 (slow, so it is done while Ray starts)
+    import ray.train  # slow, so it is done while Ray starts
 
     # Or Ray swaps 127.0.0.1 for the outward address. It read its variable for this on import.
-    stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+    _switch_off(stack, ray._private.ray_constants, "ENABLE_RAY_CLUSTER")
     return local.address()
+
+
+def _switch_off(stack: contextlib.ExitStack, module: object, flag: str) -> None:
+    stack.callback(setattr, module, flag, getattr(module, flag))
+    setattr(module, flag, False)
 
 
 def _connect(address: str, quiet: bool) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +25,7 @@ from guard.launch.messages import Clear, ControllerUp, Ended, Leave, Output, Rea
 from guard.launch.placement import Node, usable_nodes
 
 _ABORT_SECONDS = 10.0
+_PING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,6 @@ class Crew:
         if self._fit.done() and (failure := self._fit.exception()):
             self._note_failure(failure)
 
-    def note_lost(self, rank: int, reason: str) -> None:
-        self._lost.add(rank)
-        self.endings.setdefault(rank, Ending(rank=rank, how=How.LOST, reason=reason))
-
     def start(self, assignment: Assignment, variables: Mapping[str, str]) -> None:
         known = {node.id: node for node in usable_nodes()}
         self.nodes = {
@@ -104,15 +101,16 @@ class Crew:
         """Kill the attempt's processes. The workers become ready again."""
         self._mailbox.order(Clear())
 
-    def silent_ranks(self, timeout: float) -> Collection[int]:
-        """The ranks whose Ray worker is dead, frozen or cut off."""
+    def roll_call(self) -> None:
+        """Count as lost the ranks whose Ray worker is dead, frozen or cut off. Ray takes longer to notice."""
         pings = {actor.__ray_ready__.remote(): rank for rank, actor in self._actors.items()}
-        answers, _ = ray.wait(list(pings), num_returns=len(pings), timeout=timeout)
+        answers, _ = ray.wait(list(pings), num_returns=len(pings), timeout=_PING_SECONDS)
         for answer in answers:
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(answer)
                 del pings[answer]
-        return sorted(pings.values())
+        for rank in pings.values():
+            self._note_lost(rank, "its Ray worker or its node stopped answering")
 
     def finish(self) -> Result:
         self._mailbox.order(Leave())
@@ -151,6 +149,10 @@ class Crew:
         except BaseException as error:
             self._fit.set_exception(error)
 
+    def _note_lost(self, rank: int, reason: str) -> None:
+        self._lost.add(rank)
+        self.endings.setdefault(rank, Ending(rank=rank, how=How.LOST, reason=reason))
+
     def _note_failure(self, failure: BaseException) -> None:
         """Workers catch the user's errors, so Ray Train gives a group up only for its own reasons."""
         errors = getattr(failure, "worker_failures", {})
@@ -158,7 +160,7 @@ class Crew:
         if not dead:
             raise GuardError(f"Ray Train failed: {failure}") from failure
         for rank in dead:
-            self.note_lost(rank, "its Ray worker or its node died")
+            self._note_lost(rank, "its Ray worker or its node died")
 
 
 class _AnnounceController(ControllerCallback):

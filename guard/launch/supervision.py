@@ -22,7 +22,7 @@ from guard.records import Action
 
 logger = logging.getLogger(__name__)
 
-_CLEAR_SECONDS = 10.0
+_CLEAR_SECONDS = 30.0  # a large process takes a while to die
 _PATIENCE_SECONDS = 60.0
 _START_SECONDS = 1800.0
 
@@ -98,6 +98,7 @@ class _Job:
             self._unreachable = crew.lost_hosts
             return False
         crew.clear()
+        crew.roll_call()
         deadline = time.monotonic() + _CLEAR_SECONDS
         while not (crew.is_ready or crew.is_broken) and time.monotonic() < deadline:
             crew.listen()
