@@ -52,7 +52,7 @@ def _join_bit_generator(state: dict[str, Any]) -> Any:
 
 def _join_random_state(state: dict[str, Any]) -> np.random.RandomState:
     generator = np.random.RandomState(_join_bit_generator(state))
-    generator.set_state(state)  # type: ignore[arg-type]
+    generator.set_state(state)
     return generator
 
 

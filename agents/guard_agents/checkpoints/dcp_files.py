@@ -10,10 +10,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter, _StorageInfo
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from guard_agents.checkpoints.atoms import torch_constant
@@ -32,8 +38,8 @@ def write_tensors(folder: Folder, rank: int, tensors: Iterable[torch.Tensor]) ->
             writer = _writer_into(stream)
             properties = TensorProperties(dtype=tensor.dtype)
             data = TensorWriteData(_chunk(Region.whole(tuple(tensor.shape))), properties, tensor.shape)
-            item = dcp.WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
-            (plan,) = writer.prepare_global_plan([dcp.SavePlan([item])])
+            item = WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
+            (plan,) = writer.prepare_global_plan([SavePlan([item])])
             writer.write_data(plan, _OneTensor(tensor)).wait()
             extents.append(stream.extent())
     return extents
@@ -46,11 +52,11 @@ def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Exten
     for key, tensor in tensors.items():
         properties = TensorProperties(dtype=torch_constant(tensor.dtype, torch.dtype))
         chunks = [_chunk(chunk.region) for chunk in tensor.chunks]
-        described[key] = dcp.TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
+        described[key] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
         for chunk in tensor.chunks:
             place = _StorageInfo(chunk.extent.file, chunk.extent.start, chunk.extent.length)
             results.append(WriteResult(MetadataIndex(key, chunk.region.offset), chunk.extent.length, place))
-    metadata = dcp.Metadata(described, planner_data={key: (key,) for key in described})
+    metadata = Metadata(described, planner_data={key: (key,) for key in described})
     with folder.create(DCP_METADATA) as file:
         stream = _ChecksummedStream(file, DCP_METADATA)
         _writer_into(stream).finish(metadata, [results])
@@ -64,13 +70,13 @@ def write_bytes(folder: Folder, name: str, content: bytes) -> Extent:
         return stream.extent()
 
 
-def _chunk(region: Region) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(region.offset), torch.Size(region.shape))
+def _chunk(region: Region) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(region.offset), torch.Size(region.shape))
 
 
-def _writer_into(stream: io.IOBase) -> dcp.FileSystemWriter:
+def _writer_into(stream: io.IOBase) -> FileSystemWriter:
     # Copying ahead would open a CUDA context on device 0; the folder does the syncing.
-    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+    writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
     writer.fs = _OneStream(stream)
     return writer
 
@@ -123,9 +129,9 @@ class _OneStream(FileSystem):
         """The stream has its final name already: it is the manifest that commits a checkpoint."""
 
 
-class _OneTensor(dcp.DefaultSavePlanner):
+class _OneTensor(DefaultSavePlanner):
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
 
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self._tensor

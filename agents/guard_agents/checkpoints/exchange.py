@@ -45,6 +45,11 @@ def together(work: Callable[[], Any], group: dist.ProcessGroup | None) -> list[A
     raise (CheckpointUnreachable if outage else CheckpointError)(message) from cause
 
 
+def on_rank_zero(work: Callable[[], Any], group: dist.ProcessGroup | None) -> Any:
+    """Rank 0 does the work, and every rank gets its result or its error."""
+    return together(work if group is None or group.rank() == 0 else lambda: None, group)[0]
+
+
 def _gather(tensor: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
     parts = [torch.empty_like(tensor) for _ in range(group.size())]
     dist.all_gather(parts, tensor, group=group)

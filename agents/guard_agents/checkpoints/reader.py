@@ -26,11 +26,15 @@ class CheckpointReader:
         self._complete_files: set[str] = set()
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
-        """Check the bytes and the finiteness of this rank's share of the files."""
+        """Check the bytes and the finiteness of this rank's share of the files, as far as not yet read."""
         share = self._share(rank, world_size)
         for key, tensor in self.manifest.tensors.items():
             for chunk in tensor.chunks:
-                if tensor.must_be_finite and chunk.extent.file in share:
+                if (
+                    tensor.must_be_finite
+                    and chunk.extent.file in share
+                    and chunk.extent not in self._verified
+                ):
                     found = count_non_finite(self._load(key, chunk))
                     if not found.could_be_mask:
                         raise CheckpointError(f"{key} is not finite: it holds {found}")
@@ -54,7 +58,13 @@ class CheckpointReader:
             lambda part: self._load(key, chunks[part]),
         )
 
-    def decode(self, rank: int, like: Any, fetch: Callable[[str, Region | None, TreePath, Any], Any]) -> Any:
+    def decode(
+        self,
+        rank: int,
+        like: Any,
+        fetch: Callable[[str, Region | None, TreePath, Any], Any],
+        realize: Callable[[Any], Any] | None = None,
+    ) -> Any:
         """A rank's tree. `fetch` gets each tensor's key, saved shard, path and live value."""
         extent = self.manifest.trees[rank if rank < len(self.manifest.trees) else 0]
         content = self._read(extent)
@@ -67,7 +77,7 @@ class CheckpointReader:
                     reference["key"], reference["region"] and Region(**reference["region"]), path, live
                 )
 
-            return Decoder(fetch_by_index).decode(document["tree"], like)
+            return Decoder(fetch_by_index, realize).decode(document["tree"], like)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{extent.file} is malformed: {error!r}") from error
 

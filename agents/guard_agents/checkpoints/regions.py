@@ -18,13 +18,19 @@ def assemble(
 ) -> torch.Tensor:
     if wanted in stored:
         return load(wanted)
-    overlaps = {chunk: common for chunk in stored if (common := _overlap(chunk, wanted)) is not None}
-    if sum(math.prod(common.shape) for common in overlaps.values()) != math.prod(wanted.shape):
-        raise CheckpointError(f"{key} is incomplete: its shards do not add up to the tensor")
+    overlaps = require_complete(key, wanted, stored)
     result = torch.zeros(wanted.shape, dtype=dtype, device="cpu")
     for chunk, common in overlaps.items():
         result[_within(common, wanted)] = load(chunk)[_within(common, chunk)]
     return result
+
+
+def require_complete(key: str, wanted: Region, stored: Collection[Region]) -> dict[Region, Region]:
+    """The part of `wanted` that each chunk supplies."""
+    overlaps = {chunk: common for chunk in stored if (common := _overlap(chunk, wanted)) is not None}
+    if sum(math.prod(common.shape) for common in overlaps.values()) != math.prod(wanted.shape):
+        raise CheckpointError(f"{key} is incomplete: its shards do not add up to the tensor")
+    return overlaps
 
 
 def _overlap(a: Region, b: Region) -> Region | None:

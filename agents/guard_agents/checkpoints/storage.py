@@ -65,6 +65,12 @@ class Folder:
         except MissingFile:
             return None
 
+    def modified(self) -> float:
+        """In seconds since the epoch; 0 where the storage does not say."""
+        info = self._info("")
+        moment = info.get("mtime") or info.get("LastModified") or 0
+        return float(moment.timestamp() if hasattr(moment, "timestamp") else moment)
+
     def size(self, name: str) -> int:
         return int(self._info(name)["size"])
 
@@ -79,7 +85,8 @@ class Folder:
 
     def open(self, name: str) -> IO[bytes]:
         with self._reaching(name):
-            file: IO[bytes] = self.fs.open(self._path_of(name), "rb")
+            path = self._path_of(name)
+            file: IO[bytes] = Path(path).open("rb") if self.is_local else self.fs.open(path, "rb")  # noqa: SIM115
             return file
 
     @contextlib.contextmanager

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
-from guard_agents.checkpoints.exchange import CheckpointUnreachable, together
+from guard_agents.checkpoints.exchange import CheckpointUnreachable, on_rank_zero, together
 from guard_agents.checkpoints.keeper import Keeper
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.sharing import require_shared
@@ -138,7 +138,7 @@ class CheckpointStore:
         return trees[0]
 
     def _on_rank_zero(self, work: Callable[[], Any]) -> Any:
-        return together(work if self._rank == 0 else lambda: None, self._group)[0]
+        return on_rank_zero(work, self._group)
 
     def _warn_once(self, left_out: dict[str, str]) -> None:
         for path in sorted(left_out.keys() - self._warned_of):

@@ -135,10 +135,16 @@ def _fields_of(value: Any) -> Any:
 
 
 class Decoder:
-    """`fetch` gets what `place` returned, the path, and the live value there; it returns the tensor."""
+    """`fetch` gets what `place` returned, the path, and the live value there; it returns the tensor.
 
-    def __init__(self, fetch: Callable[[Any, TreePath, Any], Any]) -> None:
+    If it returns a stand-in, `realize` must turn the stand-ins in a value into tensors.
+    """
+
+    def __init__(
+        self, fetch: Callable[[Any, TreePath, Any], Any], realize: Callable[[Any], Any] | None = None
+    ) -> None:
         self._fetch = fetch
+        self._realize = realize or (lambda value: value)
 
     def decode(self, node: Any, like: Any = ABSENT, path: TreePath = ()) -> Any:
         if isinstance(node, list):
@@ -154,7 +160,7 @@ class Decoder:
         if tag in COMPOSITES:
             composite = COMPOSITES[tag]
             live_parts = composite.split(like) if composite.matches(like) else ABSENT
-            return composite.join(self.decode(content, live_parts, path))
+            return composite.join(self._realize(self.decode(content, live_parts, path)))
         if tag in _MAPPINGS:
             return _MAPPINGS[tag](self._pairs(content, like, path))
         return self._decode_special(tag, content, like, path)
@@ -168,7 +174,7 @@ class Decoder:
             case "bytes" if isinstance(content, str):
                 return base64.b64decode(content)
             case "bytes":
-                return self.decode(content, ABSENT, path).numpy().tobytes()
+                return self._realize(self.decode(content, ABSENT, path)).numpy().tobytes()
             case "default_dict":
                 factory = _FACTORIES.get(content[0]) or getattr(like, "default_factory", None)
                 return defaultdict(factory, self.decode(content[1], like, path))

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints import dcp_files
-from guard_agents.checkpoints.exchange import CheckpointUnreachable, together
+from guard_agents.checkpoints.exchange import CheckpointUnreachable, on_rank_zero, together
 from guard_agents.checkpoints.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -40,7 +40,7 @@ class CheckpointWriter:
         offers = together(lambda: self._take_inventory(tree, may_be_non_finite), self._group)
         placement = Placement([[Offer.model_validate(offer) for offer in held] for held in offers])
         written = together(lambda: self._write_share(placement), self._group)
-        together(lambda: self._rank or self._commit(placement, written, step, revision), self._group)
+        on_rank_zero(lambda: self._commit(placement, written, step, revision), self._group)
 
     def verify(self) -> str:
         """Why the checkpoint is unfit; empty when it is sound."""

@@ -1,0 +1,1 @@
+"""Checks, loads and exports any checkpoint, ours or not, without running code from it."""

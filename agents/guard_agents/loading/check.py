@@ -1,0 +1,62 @@
+"""`guard check`: inspects a checkpoint, or each one in a folder."""
+
+import os
+from dataclasses import dataclass
+
+from guard.records import CheckpointState
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.comparison import compare
+from guard_agents.loading.findings import Finding, Inspection, error, info, warning
+from guard_agents.loading.folders import Member, caveats, members, resolve
+from guard_agents.loading.formats.detect import is_checkpoint
+from guard_agents.loading.inspection import Progress, inspect_checkpoint
+
+
+@dataclass(frozen=True)
+class Check:
+    inspections: list[Inspection]
+    """For a folder of checkpoints, the last is about the folder itself."""
+    newest_healthy: str | None = None
+
+
+def check(
+    path: str | os.PathLike[str],
+    against: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Check:
+    place = Folder.at(path)
+    other = None if against is None else resolve(against)[0]
+    if is_checkpoint(place):
+        return Check([_compared(inspect_checkpoint(place, progress), place, other)])
+    found = members(place)
+    inspections, best = [], None
+    for member in found:
+        inspection = _inspect_member(member, progress)
+        if best is None and inspection.healthy and member.state is not CheckpointState.REJECTED:
+            best, inspection = member, _compared(inspection, member.path, other)
+        inspections.append(inspection)
+    summary = Inspection(path=str(place), findings=_summary(best, found))
+    return Check([*inspections, summary], best and str(best.path))
+
+
+def _inspect_member(member: Member, progress: Progress | None) -> Inspection:
+    inspection = inspect_checkpoint(member.path, progress)
+    if any(finding.code == "rejected" for finding in inspection.errors):
+        # The run has dealt with it already, so it does not count against the folder.
+        return inspection.replace(findings=(warning("rejected", inspection.errors[0].message),))
+    return inspection
+
+
+def _compared(inspection: Inspection, place: Folder, other: Folder | None) -> Inspection:
+    if other is None or any(
+        finding.code in ("unreadable", "damaged", "rejected") for finding in inspection.errors
+    ):
+        return inspection
+    return inspection.replace(findings=(*inspection.findings, *compare(place, other)))
+
+
+def _summary(best: Member | None, found: list[Member]) -> tuple[Finding, ...]:
+    if best is None:
+        return (error("none_healthy", f"none of its {len(found)} checkpoints is healthy"),)
+    newest = info("newest_healthy", f"the newest healthy checkpoint is {best.path.name}")
+    return (newest, *(info("probation", caveat) for caveat in caveats(best, found)))

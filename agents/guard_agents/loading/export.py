@@ -1,0 +1,166 @@
+"""`guard.export`: plain safetensors, which load with `strict=True` and no guard installed."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from guard.errors import CheckpointError, UsageError
+from guard.records.base import new_id
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.contents import Contents
+from guard_agents.loading.findings import Severity, some
+from guard_agents.loading.folders import resolve
+from guard_agents.loading.formats.detect import open_checkpoint
+from guard_agents.loading.formats.files import parsing
+from guard_agents.loading.formats.source import LazyTensor, Source
+from guard_agents.loading.forms import fold
+from guard_agents.loading.health import judge_values
+from guard_agents.loading.plain import main_model, plain_weights
+from guard_agents.loading.survey import survey
+from guard_agents.loading.target import Target
+from guard_agents.tensors.names import join
+from guard_agents.tensors.shards import is_sharded
+
+logger = logging.getLogger(__name__)
+
+_NOT_TENSORS = ("_extra_state", "_packed_params")
+
+
+def export(
+    source: nn.Module | str | os.PathLike[str], path: str | os.PathLike[str], *, part: str | None = None
+) -> Path:
+    """Write a model or a checkpoint without its wrappers and with its pruning made permanent.
+
+    Returns the file, which is `model.safetensors` if `path` is a folder. The source is left as it is.
+    Every rank must call it for a sharded model.
+    """
+    if not isinstance(source, nn.Module):
+        return export_checkpoint(source, path, part)[1]
+    file = _destination(path)
+    tensors = _require_sound(_from_model(Target(source)))
+    if not any(map(is_sharded, source.parameters())) or torch.distributed.get_rank() == 0:
+        _write(tensors, file)
+    return file
+
+
+def export_checkpoint(
+    source: str | os.PathLike[str], path: str | os.PathLike[str], part: str | None
+) -> tuple[Folder, Path]:
+    """Returns the checkpoint that was chosen, and the file."""
+    file = _destination(path)
+    place, warnings = resolve(source)
+    if (
+        place.is_local
+        and file.exists()
+        and Path(place.path).resolve() in (file.resolve(), file.parent.resolve())
+    ):
+        raise UsageError(f"cannot export {place} onto itself")
+    try:
+        with open_checkpoint(place) as opened, parsing(place.name):
+            tensors = _from_checkpoint(opened, part)
+    except CheckpointError as error:
+        raise type(error)(f"cannot export {place}: {error}") from error.__cause__
+    for warning in warnings + opened.warnings:
+        logger.warning("%s: %s", place, warning)
+    _write(tensors, file)
+    logger.info("exported %s to %s", place, file)
+    return place, file
+
+
+def _destination(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise UsageError(f"cannot export to {path}: give a local path")
+    file = Path(path).expanduser()
+    return file / "model.safetensors" if file.is_dir() or os.fspath(path).endswith("/") else file
+
+
+def _from_model(target: Target) -> dict[str, Any]:
+    state = dict(target.state)
+    with torch.no_grad():
+        for name, module in target.modules.items():
+            if parametrize.is_parametrized(module):  # the module computes these itself, whatever they are
+                stored = join(name, "parametrizations.")
+                state = {key: value for key, value in state.items() if not key.startswith(stored)}
+                state |= {join(name, key): value for key, value in _parametrized(module)}
+        whole = {
+            k: v.full_tensor() if isinstance(v, torch.Tensor) and is_sharded(v) else v
+            for k, v in state.items()
+        }
+        plain = {}
+        for key, weight in fold(whole).items():
+            if target.is_computed(weight):
+                plain[key] = weight.compute(target.spectral_dim(key))
+            else:
+                plain |= {entry.key: entry.value for entry in weight.entries()}
+    return plain
+
+
+def _parametrized(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    modes = {each: each.training for each in module.parametrizations.modules()}
+    module.parametrizations.eval()  # in training, reading a spectral-normed weight changes its state
+    try:
+        yield from ((name, getattr(module, name)) for name in module.parametrizations)
+    finally:
+        for each, training in modes.items():
+            each.training = training
+
+
+def _from_checkpoint(source: Source, part: str | None) -> dict[str, torch.Tensor]:
+    state = main_model(Contents.of(source.tree), part)[1]
+    weights = plain_weights(state, already_unwrapped=source.unwrapped)
+    if unknown := [key for key in weights if "parametrizations" in key.split(".")]:
+        raise CheckpointError(f"only the model can compute {some(unknown)}: load it, and export the model")
+    lazy = {
+        key: weight.main.value for key, weight in weights.items() if isinstance(weight.main.value, LazyTensor)
+    }
+    # An epoch number among the weights is no part of the model, but extra state is.
+    plain = {
+        key: weight.compute() for key, weight in weights.items() if key in lazy or key.endswith(_NOT_TENSORS)
+    }
+    source.verify_rest()
+    return _require_sound(plain, {key for key, tensor in lazy.items() if tensor.may_be_non_finite})
+
+
+def _require_sound(state: Mapping[str, Any], excused: set[str] | None = None) -> dict[str, torch.Tensor]:
+    if others := [
+        key for key, value in state.items() if not isinstance(value, torch.Tensor) or value.is_quantized
+    ]:
+        raise CheckpointError(f"safetensors holds only plain tensors, and so cannot hold {some(others)}")
+    if hollow := [key for key, value in state.items() if value.is_meta or nn.parameter.is_lazy(value)]:
+        raise CheckpointError(f"{some(hollow)} have no values yet")
+    tensors, storages = {}, set()
+    for key, value in state.items():
+        tensor = value.detach().to_dense().cpu().contiguous()
+        for finding in judge_values(key, survey(LazyTensor.of(tensor)), excused=key in (excused or ())):
+            if finding.severity is Severity.ERROR:
+                raise CheckpointError(str(finding))
+        # A tied weight is written under each of its names, or a strict load would miss one.
+        tensors[key] = tensor.clone() if tensor.untyped_storage().data_ptr() in storages else tensor
+        storages.add(tensor.untyped_storage().data_ptr())
+    return tensors
+
+
+def _write(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    draft = file.with_name(f".{file.name}.{new_id()}.draft")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        mode = draft.stat().st_mode  # safetensors would leave the file readable by its owner alone
+        safetensors.torch.save_file(tensors, draft, metadata={"format": "pt"})
+        draft.chmod(mode)
+        with draft.open("rb+") as written:
+            os.fsync(written.fileno())
+        draft.replace(file)
+    except (OSError, KeyError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"cannot write {file}: {error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

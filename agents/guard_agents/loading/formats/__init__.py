@@ -1,0 +1,1 @@
+"""One reader per checkpoint format. Each gives a `Source`: a tree whose tensors are read on demand."""

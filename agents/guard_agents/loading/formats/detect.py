@@ -1,0 +1,52 @@
+"""Tells which format a path holds, and opens it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from guard.errors import CheckpointError, UsageError
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.formats.dcp_folder import METADATA, read_dcp_folder
+from guard_agents.loading.formats.files import parsing, read_file
+from guard_agents.loading.formats.guard_folder import holds_guard_checkpoint, read_guard_folder
+from guard_agents.loading.formats.hub_folder import holds_hub_model, is_index, read_hub_folder
+from guard_agents.loading.formats.source import Source
+
+Reader = Callable[[contextlib.ExitStack], Source]
+
+
+class NoCheckpoint(CheckpointError, UsageError):
+    """The path is wrong, as opposed to the checkpoint at it."""
+
+
+def is_checkpoint(path: Folder) -> bool:
+    """False for a folder that at most holds checkpoints."""
+    return _reader_for(path) is not None
+
+
+@contextlib.contextmanager
+def open_checkpoint(path: Folder) -> Iterator[Source]:
+    reader = _reader_for(path)
+    if reader is None:
+        raise NoCheckpoint(f"{path} is not a checkpoint")
+    with contextlib.ExitStack() as open_files:
+        with parsing(path.name):
+            source = reader(open_files)
+        yield source
+
+
+def _reader_for(path: Folder) -> Reader | None:
+    kind = path.kind()
+    if kind is None:
+        raise NoCheckpoint(f"{path} does not exist")
+    if kind == "file" and is_index(path.name):
+        return lambda open_files: read_hub_folder(path.parent, open_files, path.name)
+    if kind == "file":
+        return lambda open_files: read_file(path.parent, path.name, open_files)
+    names = path.names() if kind == "directory" else []
+    if holds_guard_checkpoint(names):
+        return lambda _: read_guard_folder(path)
+    if holds_hub_model(names):
+        return lambda open_files: read_hub_folder(path, open_files)
+    if METADATA in names or any(name.endswith(".distcp") for name in names):
+        return lambda _: read_dcp_folder(path)
+    return None

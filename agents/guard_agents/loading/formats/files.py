@@ -1,0 +1,49 @@
+"""Opens a checkpoint that is one file, whatever its extension says."""
+
+import contextlib
+from collections.abc import Iterator
+
+from guard.errors import CheckpointError, GuardError
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.formats.safetensors_file import read_safetensors
+from guard_agents.loading.formats.source import Source
+from guard_agents.loading.formats.torch_file import LEGACY_MAGIC, ZIP_MAGIC, read_torch_legacy, read_torch_zip
+
+_MISTAKEN_FOR_CHECKPOINTS = {
+    b"version https://git-lfs": "a Git LFS pointer, not the checkpoint: run `git lfs pull`",
+    b"<": "a web page, not a checkpoint: the download failed",
+    b"\x1f\x8b": "compressed with gzip: unpack it first",
+    b"\x80": "a plain pickle or damaged: only torch.save files can be read without running code",
+    b"\0" * 16: "damaged: it starts with zeros",
+}
+
+
+def read_file(folder: Folder, name: str, open_files: contextlib.ExitStack) -> Source:
+    size = folder.size(name)
+    file = open_files.enter_context(folder.open(name))
+    with parsing(name):
+        head = file.read(32)
+        file.seek(0)
+        if head.startswith(ZIP_MAGIC):
+            return read_torch_zip(file, size, name)
+        if LEGACY_MAGIC in head:
+            return read_torch_legacy(file, size, name)
+        if head[8:9] == b"{":
+            return read_safetensors(file, size, name)
+    if size < 16:
+        raise CheckpointError(f"{name} is empty or truncated: it has {size} bytes")
+    for magic, verdict in _MISTAKEN_FOR_CHECKPOINTS.items():
+        if head.startswith(magic):
+            raise CheckpointError(f"{name} is {verdict}")
+    raise CheckpointError(f"{name} is damaged or not a checkpoint: it is neither torch.save nor safetensors")
+
+
+@contextlib.contextmanager
+def parsing(name: str) -> Iterator[None]:
+    """Damaged input can trip a parser in any way at all."""
+    try:
+        yield
+    except GuardError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{name} is damaged: {type(error).__name__}: {error!s:.300}") from error

@@ -1,0 +1,141 @@
+"""Lazy stand-ins for the functions with which a torch.save pickle rebuilds its tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from guard.errors import CheckpointError
+from guard_agents.loading.formats.source import LazyTensor, realize
+from guard_agents.loading.formats.spans import Span, tensor_in
+
+_STORAGE_DTYPES = {
+    "Double": torch.float64,
+    "Float": torch.float32,
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Long": torch.int64,
+    "Int": torch.int32,
+    "Short": torch.int16,
+    "Char": torch.int8,
+    "Byte": torch.uint8,
+    "Untyped": torch.uint8,
+    "Bool": torch.bool,
+    "ComplexDouble": torch.complex128,
+    "ComplexFloat": torch.complex64,
+    "QInt8": torch.int8,
+    "QUInt8": torch.uint8,
+    "QInt32": torch.int32,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Storage:
+    span: Span
+    dtype: torch.dtype
+
+
+def storage_dtype(storage_class: Any) -> torch.dtype:
+    name = storage_class.origin.rpartition(".")[2]
+    if name.removesuffix("Storage") not in _STORAGE_DTYPES:
+        raise CheckpointError(f"it holds a {name}, which is not supported")
+    return _STORAGE_DTYPES[name.removesuffix("Storage")]
+
+
+class TensorBuilders:
+    """For one file. Equal views of one storage give the same LazyTensor, which is how ties show."""
+
+    def __init__(self) -> None:
+        self._views: dict[tuple[Any, ...], LazyTensor] = {}
+
+    def allowed(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "torch._utils._rebuild_tensor": self._dense,
+            "torch._utils._rebuild_tensor_v2": self._dense_v2,
+            "torch._utils._rebuild_tensor_v3": self._dense_v3,
+            "torch._utils._rebuild_qtensor": self._quantized,
+            "torch._utils._rebuild_sparse_tensor": _sparse,
+            "torch._utils._rebuild_parameter": _first,
+            "torch._utils._rebuild_parameter_with_state": _first,
+            "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
+            "torch._utils._rebuild_meta_tensor_no_storage": _without_values,
+            "torch._utils._rebuild_wrapper_subclass": _wrapper,
+            "torch._tensor._rebuild_from_type": _subclass,
+            "torch._tensor._rebuild_from_type_v2": _subclass,
+            "torch.serialization._get_layout": str,
+        }
+
+    def _dense(self, storage: Storage, offset: int, shape: Any, stride: Any, dtype: Any = None) -> LazyTensor:
+        view = (storage.span, dtype or storage.dtype, tuple(shape), offset, tuple(stride))
+        if view not in self._views:
+            self._views[view] = tensor_in(*view)
+        return self._views[view]
+
+    def _dense_v2(self, *args: Any) -> LazyTensor:
+        return _with_flags(self._dense(*args[:4]), *args[6:])
+
+    def _dense_v3(self, *args: Any) -> LazyTensor:
+        return _with_flags(self._dense(*args[:4], dtype=args[6]), *args[7:])  # type: ignore[misc]
+
+    def _quantized(self, *args: Any) -> LazyTensor:
+        integers, (scheme, *parameters) = self._dense(*args[:4]), args[4]
+
+        def read() -> torch.Tensor:
+            if scheme == torch.per_tensor_affine:
+                return torch._make_per_tensor_quantized_tensor(integers.read(), *parameters)
+            return torch._make_per_channel_quantized_tensor(integers.read(), *realize(parameters))
+
+        return LazyTensor(integers.dtype, integers.shape, read, integers.blocks)
+
+
+def _with_flags(tensor: LazyTensor, flags: Any = None) -> LazyTensor:
+    """torch saves a conjugated or negated view as its base and a flag."""
+    if not flags:
+        return tensor
+
+    def read() -> torch.Tensor:
+        values = tensor.read().conj().resolve_conj() if flags.get("conj") else tensor.read()
+        return -values if flags.get("neg") else values
+
+    return LazyTensor(tensor.dtype, tensor.shape, read)
+
+
+def _sparse(layout: str, parts: tuple[Any, ...]) -> LazyTensor:
+    count = 2 if layout == "torch.sparse_coo" else 3
+    values, shape = parts[count - 1], tuple(parts[count])
+
+    def read() -> torch.Tensor:
+        first, second, *rest = realize(parts[:count])
+        if not rest:
+            return torch.sparse_coo_tensor(first, second, shape, check_invariants=True)
+        kind = vars(torch)[layout.removeprefix("torch.")]
+        return torch.sparse_compressed_tensor(
+            first, second, rest[0], shape, layout=kind, check_invariants=True
+        )
+
+    return LazyTensor(values.dtype, shape, read, values.blocks)
+
+
+def _first(tensor: Any, *_: Any) -> Any:
+    return tensor
+
+
+def _subclass(rebuild: Callable[..., Any], kind: Any, args: Any, state: Any) -> Any:
+    return rebuild(*args)
+
+
+def _without_values(dtype: torch.dtype, shape: Any, *_: Any) -> LazyTensor:
+    return _unreadable(dtype, shape, "it is empty: it was saved from the meta device, without values")
+
+
+def _wrapper(kind: Any, dtype: torch.dtype, shape: Any, *_: Any) -> LazyTensor:
+    advice = "save full, plain tensors, or use torch.distributed.checkpoint for a sharded model"
+    return _unreadable(dtype, shape, f"it is a {kind.origin}, whose values need that class: {advice}")
+
+
+def _unreadable(dtype: torch.dtype, shape: Any, reason: str) -> LazyTensor:
+    def read() -> torch.Tensor:
+        raise CheckpointError(reason)
+
+    return LazyTensor(dtype, tuple(shape), read)

@@ -1,0 +1,110 @@
+"""Checks one checkpoint of any format, with no model class, holding one tensor at a time."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from guard.errors import CheckpointError
+from guard_agents.checkpoints.exchange import CheckpointUnreachable
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.contents import Contents
+from guard_agents.loading.findings import Finding, Inspection, error, info, warning
+from guard_agents.loading.formats.detect import NoCheckpoint, open_checkpoint
+from guard_agents.loading.formats.files import parsing
+from guard_agents.loading.formats.guard_folder import Rejected
+from guard_agents.loading.formats.source import LazyTensor, Source
+from guard_agents.loading.forms import Form, fold
+from guard_agents.loading.health import judge_model, judge_optimizer
+from guard_agents.loading.keys import WRAPPER_PARTS
+from guard_agents.loading.survey import Survey, survey
+from guard_agents.tensors.names import join
+
+Progress = Callable[[str, int, int], None]
+"""Gets the checkpoint's name, the bytes read so far, and the bytes in all."""
+
+
+def inspect_checkpoint(path: str | os.PathLike[str] | Folder, progress: Progress | None = None) -> Inspection:
+    """Damage is a finding. It raises only for a path that holds no checkpoint, or storage that is down."""
+    place = path if isinstance(path, Folder) else Folder.at(path)
+    try:
+        with open_checkpoint(place) as source:
+            return _Inspector(place, source, progress).run()
+    except (NoCheckpoint, CheckpointUnreachable):
+        raise
+    except CheckpointError as problem:
+        code = "rejected" if isinstance(problem, Rejected) else "unreadable"
+        return Inspection(path=str(place), findings=(error(code, str(problem)),))
+
+
+class _Inspector:
+    def __init__(self, place: Folder, source: Source, progress: Progress | None) -> None:
+        self._place, self._source, self._progress = place, source, progress
+        self._contents = Contents.of(source.tree)
+        self._surveys: dict[LazyTensor, Survey | None] = {}
+        self._damage: dict[str, Finding] = {}
+        slots = [slots for saved in self._contents.optimizers.values() for slots in saved.state.values()]
+        mappings = [*self._contents.models.values(), *self._contents.extras.values(), *slots]
+        self._tensors = {v for mapping in mappings for v in mapping.values() if isinstance(v, LazyTensor)}
+        self._size = sum(tensor.nbytes for tensor in self._tensors)
+        self._done = 0
+
+    def run(self) -> Inspection:
+        findings = list(self._judge())
+        if not self._damage:
+            self._reading(None, self._source.verify_rest)
+        return Inspection(
+            path=str(self._place),
+            format=self._source.format,
+            tensors=len(self._tensors),
+            size=self._size,
+            findings=(*self._damage.values(), *findings),
+        )
+
+    def _judge(self) -> Iterator[Finding]:
+        contents = self._contents
+        if not contents.models and not contents.optimizers:
+            yield error("empty", "it is empty: it holds no tensors")
+        yield from (warning("per_rank", message) for message in self._source.warnings)
+        for part, state in contents.models.items():
+            yield from _describe_keys(part, state)
+            yield from judge_model(part, state, self._survey)
+        for part, optimizer in contents.optimizers.items():
+            yield from judge_optimizer(part, optimizer, self._survey)
+        if contents.models and not contents.optimizers:
+            yield info("no_optimizer", "it holds no optimizer state")
+        for part, extras in contents.extras.items():
+            for key, value in extras.items():
+                found = self._survey(join(part, key), value) if isinstance(value, LazyTensor) else None
+                if found and found.non_finite.nan:
+                    yield warning("non_finite", f"holds {found.non_finite}", join(part, key))
+
+    def _survey(self, name: str, tensor: LazyTensor) -> Survey | None:
+        if tensor not in self._surveys:
+            self._surveys[tensor] = self._reading(name, lambda: survey(tensor))
+            self._done += tensor.nbytes
+            if self._progress is not None:
+                self._progress(self._place.name, self._done, self._size)
+        return self._surveys[tensor]
+
+    def _reading(self, name: str | None, read: Callable[[], Any]) -> Any:
+        try:
+            with parsing(self._place.name):
+                return read()
+        except CheckpointUnreachable:
+            raise
+        except CheckpointError as problem:
+            self._damage.setdefault(str(problem), error("damaged", str(problem), name))
+            return None
+
+
+def _describe_keys(part: str, state: dict[str, Any]) -> Iterator[Finding]:
+    """What would trip a plain `load_state_dict`."""
+    wrappers = Counter(piece for key in state for piece in WRAPPER_PARTS.intersection(key.split(".")[:-1]))
+    for piece, count in sorted(wrappers.items()):
+        yield info(
+            "prefix", f"{count} of {len(state)} keys carry the wrapper prefix '{piece}.'", part or None
+        )
+    forms = Counter(weight.form for weight in fold(state).values() if weight.form is not Form.PLAIN)
+    for form, count in forms.items():
+        yield info("reparametrized", f"weights stored in {form} form: {count}", part or None)

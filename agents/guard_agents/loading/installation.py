@@ -1,0 +1,125 @@
+"""The one place where a load changes the model and the optimizer. A failure undoes all of it."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from guard.errors import CheckpointError
+from guard_agents.loading import masks
+from guard_agents.loading.conversion import Conversion
+from guard_agents.loading.shrinking import Shrinking
+from guard_agents.loading.target import Target
+from guard_agents.tensors.shards import is_sharded
+
+
+def install(
+    target: Target,
+    conversion: Conversion,
+    shrinking: Shrinking,
+    optimizer: torch.optim.Optimizer | None,
+    optimizer_state: dict[str, Any] | None,
+) -> None:
+    try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(_refresh_computed_weights, target.model)
+            undo.callback(_restore, target, {key: _copy(value) for key, value in target.state.items()})
+            _resize(shrinking, undo)
+            _load(target, conversion.values)
+            if optimizer is not None and optimizer_state is not None:
+                undo.callback(
+                    vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups
+                )
+                optimizer.load_state_dict(optimizer_state)
+            undo.pop_all()
+    except Exception as error:  # the model's and the optimizer's own loading code can raise anything
+        raise CheckpointError(f"the model or the optimizer did not accept it: {error}") from error
+    for tensor, _ in shrinking.tensors:
+        tensor.grad = None
+        if optimizer is not None and optimizer_state is None:
+            optimizer.state.pop(tensor, None)
+    _keep_masks(target, conversion, optimizer)
+    _refresh_computed_weights(target.model)
+
+
+def laid_out_like(value: Any, live: Any) -> Any:
+    """A whole tensor cut to this rank's shard, if the live one is sharded. Nothing is communicated."""
+    if not (isinstance(value, torch.Tensor) and is_sharded(live) and value.shape == live.shape):
+        return value
+    from torch.distributed.tensor import distribute_tensor  # slow to import, and loaded if there is a DTensor
+
+    return distribute_tensor(value, live.device_mesh, live.placements, src_data_rank=None)
+
+
+def _copy(value: Any) -> Any:
+    if nn.parameter.is_lazy(value):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def _load(target: Target, values: Mapping[str, Any]) -> None:
+    state = target.model.state_dict()  # carries the module versions that loading consults
+    for key, value in values.items():
+        already_sharded = isinstance(value, torch.Tensor) and is_sharded(value)
+        state[target.real_keys[key]] = value if already_sharded else laid_out_like(value, target.state[key])
+    target.model.load_state_dict(state, strict=True)
+
+
+def _restore(target: Target, before: Mapping[str, Any]) -> None:
+    with torch.no_grad():
+        for key, live in target.state.items():  # first by hand, in case the model's loader always raises
+            if isinstance(live, torch.Tensor) and live is not before[key] and live.shape == before[key].shape:
+                live.copy_(before[key])
+    with contextlib.suppress(Exception):
+        _load(target, before)
+
+
+def _resize(shrinking: Shrinking, undo: contextlib.ExitStack) -> None:
+    for module, name, value in shrinking.attributes():
+        undo.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+    for tensor, shape in shrinking.tensors:
+        undo.callback(_swap_data, tensor, tensor.data)
+        _swap_data(tensor, tensor.new_zeros(shape))
+
+
+def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """Keeps the Parameter, which the optimizer holds."""
+    # Autograd remembers the old shape for as long as an old graph lives, unless the dtype changes.
+    tensor.data = data.new_empty(0, dtype=torch.float32 if data.dtype is torch.float64 else torch.float64)
+    tensor.data = data
+
+
+def _keep_masks(target: Target, conversion: Conversion, optimizer: torch.optim.Optimizer | None) -> None:
+    for parameter in target.model.parameters():
+        masks.release(parameter)
+    for key, mask in conversion.masks.items():
+        live = target.state[key]
+        masks.hold_at_zero(live, laid_out_like(~mask, live).to(live.device))
+    if conversion.masks and optimizer is not None:
+        masks.reapply_after_steps(optimizer)
+    for key, mask in conversion.hooked_masks.items():
+        owner, name = target.owner(key), key.rpartition(".")[2]
+        if owner is not None and name in owner._parameters:  # a module that is used twice comes twice
+            prune.custom_from_mask(owner, name, mask.to(target.state[key].device))
+
+
+def _refresh_computed_weights(model: nn.Module) -> None:
+    """These hooks would leave `.weight` stale until the next forward pass."""
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, prune.BasePruningMethod):
+                hook(module, None)
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, WeightNorm):
+                hook(module, None)
+            elif isinstance(hook, SpectralNorm):
+                setattr(module, hook.name, hook.compute_weight(module, do_power_iteration=False))

@@ -1,0 +1,74 @@
+"""`guard.load`: reads and judges everything first, and only then changes the model."""
+
+import logging
+import os
+
+import torch
+
+from guard.errors import CheckpointError, UsageError
+from guard_agents.loading.contents import Contents
+from guard_agents.loading.conversion import Conversion
+from guard_agents.loading.folders import resolve
+from guard_agents.loading.formats.detect import open_checkpoint
+from guard_agents.loading.formats.files import parsing
+from guard_agents.loading.formats.source import Source
+from guard_agents.loading.installation import install
+from guard_agents.loading.optimizer_matching import OptimizerMatcher
+from guard_agents.loading.optimizer_state import plan_optimizer_state
+from guard_agents.loading.report import LoadReport
+from guard_agents.loading.selection import select
+from guard_agents.loading.shrinking import Shrinking
+from guard_agents.loading.target import Target
+
+logger = logging.getLogger(__name__)
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    part: str | None = None,
+) -> LoadReport:
+    """Load any checkpoint, all or nothing: after a CheckpointError the model and optimizer are as they were.
+
+    Given a run or another folder of checkpoints, it takes the newest healthy one. `part` chooses among
+    several sets of weights that fit the model, such as "ema".
+    """
+    target = Target(model)
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise UsageError(f"expected an optimizer, not {type(optimizer).__name__}")
+    place, warnings = resolve(path)
+    report = LoadReport(str(place), warnings=warnings)
+    try:
+        with open_checkpoint(place) as source, parsing(place.name):
+            _load(source, target, optimizer, part, report)
+    except CheckpointError as error:
+        raise type(error)(f"cannot load {place}: {error}") from error.__cause__
+    for warning in report.warnings:
+        logger.warning("%s: %s", place, warning)
+    return report
+
+
+def _load(
+    source: Source,
+    target: Target,
+    optimizer: torch.optim.Optimizer | None,
+    part: str | None,
+    report: LoadReport,
+) -> None:
+    report.format = source.format
+    report.warnings += source.warnings
+    contents = Contents.of(source.tree)
+    selection = select(contents, target, part, report)
+    conversion = Conversion(selection, target, source.masks.get(selection.part, {}), report)
+    shrinking = Shrinking(target, conversion.values)
+    report.adapted += shrinking.notes
+    report.masks = conversion.masks
+    optimizer_state = None
+    if optimizer is not None:
+        matcher = OptimizerMatcher(selection, target, optimizer, source.ordered)
+        parameters = {saved: target.state[key] for saved, key in conversion.origins.items()}
+        optimizer_state = plan_optimizer_state(contents.optimizers, matcher, parameters, optimizer, report)
+    source.verify_rest()
+    install(target, conversion, shrinking, optimizer, optimizer_state)

@@ -1,0 +1,123 @@
+"""Chooses the part of a checkpoint that fits a model, or says why none does."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from guard.errors import CheckpointError
+from guard_agents.loading.contents import Contents, preferred
+from guard_agents.loading.findings import some
+from guard_agents.loading.formats.source import LazyTensor
+from guard_agents.loading.forms import Weight, fold, shape_of
+from guard_agents.loading.keys import KeyMatch, match_keys, shifted_matches, skeleton
+from guard_agents.loading.report import LoadReport
+from guard_agents.loading.target import Target
+from guard_agents.tensors.names import join
+
+
+@dataclass
+class Selection:
+    part: str
+    state: dict[str, Any]
+    saved: dict[str, Weight]
+    match: KeyMatch
+    missing: list[str]
+    unexpected: list[str]
+    misshapen: int
+
+    @property
+    def name(self) -> str:
+        return join(self.part, skeleton(self.match.removed).rstrip("."))
+
+    @property
+    def fits(self) -> bool:
+        return not self.missing and not self.unexpected
+
+    def source_of(self, key: str) -> Weight | None:
+        return self.saved[self.match.pairs[key]] if key in self.match.pairs else None
+
+
+def select(contents: Contents, target: Target, part: str | None, report: LoadReport) -> Selection:
+    parts = contents.models | contents.extras
+    if not parts:
+        raise CheckpointError("it is empty: it holds no model weights")
+    tried = [option for name, state in parts.items() for option in _options(name, state, target, part)]
+    if part is not None:
+        tried = [option for option in tried if is_called(option.name, part)]
+        if not tried:
+            raise CheckpointError(
+                f"it has no part {part!r} that fits; it holds {some(list(contents.models), 8)}"
+            )
+    fitting = [option for option in tried if option.fits]
+    if not fitting:
+        raise CheckpointError(
+            _explain(min(tried, key=lambda option: len(option.missing + option.unexpected)))
+        )
+    fewest = min(option.misshapen for option in fitting)
+    by_name = {option.name: option for option in reversed(fitting) if option.misshapen == fewest}
+    chosen = by_name.pop(preferred(sorted(by_name), "all fit the model"))
+    if by_name:
+        report.warnings.append(
+            f"loaded {chosen.name or 'the top level'}, but {some(sorted(by_name))} would fit too"
+        )
+    _describe(chosen, report)
+    return chosen
+
+
+def is_called(name: str, part: str) -> bool:
+    return name == part or name.endswith(f".{part}")
+
+
+def _options(name: str, state: dict[str, Any], target: Target, part: str | None) -> Iterator[Selection]:
+    saved = fold(state)
+    direct = _assess(name, state, saved, match_keys(saved, target.weights), target)
+    yield direct
+    if direct.fits:
+        return
+    for match in shifted_matches(saved, target.weights):
+        # If the model's keys are all there as they are, a copy of them under a prefix is not the model.
+        if direct.missing or part is not None or not skeleton(match.removed + match.added):
+            yield _assess(name, state, saved, match, target)
+
+
+def _assess(
+    part: str, state: dict[str, Any], saved: dict[str, Weight], match: KeyMatch, target: Target
+) -> Selection:
+    def is_needed(key: str) -> bool:
+        stored_under_other_name = any(other in match.pairs for other in target.tied_to(key))
+        return not stored_under_other_name and not key.endswith("num_batches_tracked")
+
+    def is_surplus(key: str) -> bool:
+        as_in_model = skeleton(match.added + key.removeprefix(match.removed))
+        holds_state = isinstance(saved[key].main.value, LazyTensor) or key.endswith("_extra_state")
+        return holds_state and not target.ignores(as_in_model)
+
+    missing = [key for key in target.weights if key not in match.pairs and is_needed(key)]
+    misshapen = sum(
+        shape_of(target.weights[key].main.value) != shape_of(saved[source].main.value)
+        for key, source in match.pairs.items()
+    )
+    return Selection(
+        part, state, saved, match, missing, list(filter(is_surplus, match.unexpected)), misshapen
+    )
+
+
+def _explain(closest: Selection) -> str:
+    problems = []
+    if closest.missing:
+        problems.append(f"keys of the model are missing from it: {some(closest.missing)}")
+    if closest.unexpected:
+        problems.append(f"it has unexpected keys that the model lacks: {some(closest.unexpected)}")
+    return f"it does not match the model: {'; '.join(problems)}"
+
+
+def _describe(chosen: Selection, report: LoadReport) -> None:
+    match = chosen.match
+    if chosen.part:
+        report.adapted.append(f"took the weights from {chosen.part!r}")
+    if renamed := [f"{source} -> {key}" for key, source in match.pairs.items() if source != key]:
+        report.adapted.append(f"matched keys across wrappers and prefixes: {some(renamed, 3)}")
+    if match.unexpected:
+        report.adapted.append(f"ignored entries that the model has no use for: {some(match.unexpected)}")
+    if match.outside:
+        report.warnings.append(f"ignored the keys outside {match.removed!r}: {some(match.outside)}")

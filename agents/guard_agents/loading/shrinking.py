@@ -1,0 +1,172 @@
+"""Shrinks a model's layers to the sizes that structured pruning left, and refuses other shapes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from guard.errors import CheckpointError
+from guard_agents.loading.forms import shape_of
+from guard_agents.loading.target import Target
+from guard_agents.tensors.names import join
+from guard_agents.tensors.shards import is_sharded
+
+Shape = tuple[int, ...]
+Change = tuple[int, int]
+"""A width in the model, and in the checkpoint."""
+
+_MATRICES = (
+    ("Linear", "in_features", "out_features"),
+    ("Embedding", "num_embeddings", "embedding_dim"),
+    ("Conv1D", "nx", "nf"),  # the linear layer of transformers' GPT-2
+)
+
+
+@dataclass
+class Layer:
+    """How one module changes."""
+
+    name: str
+    attributes: dict[str, Any] = field(default_factory=dict)
+    takes: Change | None = None
+    gives: Change | None = None
+    width: int | None = None
+    """The length that its vectors, such as the bias, must have."""
+
+
+class Shrinking:
+    """Making one only plans, and raises CheckpointError unless structured pruning explains the shapes."""
+
+    def __init__(self, target: Target, values: Mapping[str, Any]) -> None:
+        self._target = target
+        self._shapes = {key: shape_of(values[weight.main.key]) for key, weight in target.weights.items()}
+        self._changed = [key for key in target.weights if self._must_shrink(key)]
+        self._layers = [
+            self._plan(name) for name in dict.fromkeys(key.rpartition(".")[0] for key in self._changed)
+        ]
+        self._require_connected()
+        entries = [entry for key in self._changed for entry in target.weights[key].entries()]
+        self.tensors: list[tuple[torch.Tensor, Shape]] = [(e.value, shape_of(values[e.key])) for e in entries]
+        self.notes = [f"shrank {key} from {self._live(key)} to {self._shapes[key]}" for key in self._changed]
+
+    def attributes(self) -> Iterator[tuple[nn.Module, str, Any]]:
+        for layer in self._layers:
+            for name, value in layer.attributes.items():
+                yield self._target.modules[layer.name], name, value
+
+    def _live(self, key: str) -> Any:
+        return shape_of(self._target.weights[key].main.value)
+
+    def _must_shrink(self, key: str) -> bool:
+        live, saved, owner = self._live(key), self._shapes[key], self._target.owner(key)
+        if live is None or live == saved or (live, saved) == ((), (1,)) or key.endswith("_extra_state"):
+            return False
+        if owner is not None and _sizes_its_own_buffer(owner, key.rpartition(".")[2]):
+            return False
+        if (
+            owner is None
+            or len(live) != len(saved)
+            or not all(0 < b <= a for a, b in zip(live, saved, strict=True))
+        ):
+            self._refuse(key, "it is empty" if 0 in saved else "")
+        wrapped = any(
+            isinstance(each, nn.parallel.DistributedDataParallel) for each in self._target.model.modules()
+        )
+        if wrapped or is_sharded(self._target.weights[key].main.value):
+            self._refuse(key, "to shrink layers, load before wrapping the model in DDP or FSDP")
+        return True
+
+    def _plan(self, name: str) -> Layer:
+        module, weight = self._target.modules[name], join(name, "weight")
+        own = [key for key in self._target.own_keys[name] if self._shapes[key]]
+        leader = weight if weight in own else own[0]
+        layer = _layer(name, module, self._live(leader), self._shapes[leader])
+        if layer is None:
+            self._refuse(
+                next(key for key in own if key in self._changed),
+                f"a {type(module).__name__} cannot shrink so",
+            )
+        for key in own:
+            if (
+                layer.width is not None
+                and len(self._shapes[key]) == 1
+                and self._shapes[key] != (layer.width,)
+            ):
+                self._refuse(key, f"the rest of its layer has {layer.width} outputs")
+        return layer
+
+    def _require_connected(self) -> None:
+        """Pruning a unit takes it from one layer's outputs and another's inputs. A new head does not."""
+        for layer in self._layers:
+            key = next(key for key in self._changed if key.rpartition(".")[0] == layer.name)
+            others = [other for other in self._layers if other is not layer]
+            given = [other.gives for other in others if other.gives]
+            if layer.gives and not any(other.takes and _feeds(layer.gives, other.takes) for other in others):
+                self._refuse(key, "no later layer has shrunk to match, so this is another architecture")
+            if layer.takes and not any(_feeds(change, layer.takes) for change in given):
+                self._refuse(key, "no earlier layer has shrunk to match, so this is another architecture")
+            if not layer.gives and not layer.takes:  # a norm or a scale follows the layer before it
+                changes = [(a, b) for a, b in zip(self._live(key), self._shapes[key], strict=True) if a != b]
+                if not all(any(_feeds(gives, change) for gives in given) for change in changes):
+                    self._refuse(key, "no other layer has shrunk to match")
+
+    def _refuse(self, key: str, reason: str) -> NoReturn:
+        mismatch = (
+            f"size mismatch: {key} has the shape {self._shapes[key]} in it and {self._live(key)} in the model"
+        )
+        raise CheckpointError(f"{mismatch}; {reason}" if reason else mismatch)
+
+
+def _sizes_its_own_buffer(module: nn.Module, name: str) -> bool:
+    """Observers and caches resize their buffers in a loading method of their own."""
+    loader = type(module)._load_from_state_dict
+    return name in module._buffers and not loader.__module__.startswith("torch.nn.")
+
+
+def _feeds(gives: Change, takes: Change) -> bool:
+    """Directly, through a flatten or a split (the ratio stays), or as part of a concatenation."""
+    in_proportion = gives[0] * takes[1] == gives[1] * takes[0]
+    return in_proportion or (takes[0] > gives[0] and takes[0] - takes[1] >= gives[0] - gives[1])
+
+
+def _change(live: int, saved: int) -> Change | None:
+    return None if live == saved else (live, saved)
+
+
+def _layer(name: str, module: nn.Module, live: Shape, saved: Shape) -> Layer | None:
+    if isinstance(module, _ConvNd):
+        return _convolution(name, module, saved) if live[2:] == saved[2:] else None
+    for kind, inputs, outputs in _MATRICES:
+        if kind in (each.__name__ for each in type(module).__mro__) and len(saved) == 2:
+            rows_are_outputs = kind == "Linear"
+            (live_in, live_out), (new_in, new_out) = (
+                s[::-1] if rows_are_outputs else s for s in (live, saved)
+            )
+            attributes = {inputs: new_in, outputs: new_out}
+            attributes = {key: value for key, value in attributes.items() if hasattr(module, key)}
+            return Layer(name, attributes, _change(live_in, new_in), _change(live_out, new_out), new_out)
+    if isinstance(module, nn.LayerNorm | nn.RMSNorm):
+        return Layer(name, {"normalized_shape": saved}, width=saved[0])
+    if isinstance(module, nn.GroupNorm):
+        return (
+            None if saved[0] % module.num_groups else Layer(name, {"num_channels": saved[0]}, width=saved[0])
+        )
+    if isinstance(module, _NormBase | nn.PReLU):
+        attribute = "num_parameters" if isinstance(module, nn.PReLU) else "num_features"
+        return Layer(name, {attribute: saved[0]}, width=saved[0])
+    return None if type(module).__module__.startswith("torch.nn.") else Layer(name)
+
+
+def _convolution(name: str, module: _ConvNd, saved: Shape) -> Layer:
+    if 1 < module.groups == module.in_channels == module.out_channels:  # depthwise, so it follows its input
+        return Layer(name, dict.fromkeys(("in_channels", "out_channels", "groups"), saved[0]), width=saved[0])
+    sides = saved[0], saved[1] * module.groups
+    inputs, outputs = sides if module.transposed else sides[::-1]
+    attributes = {"in_channels": inputs, "out_channels": outputs}
+    return Layer(
+        name, attributes, _change(module.in_channels, inputs), _change(module.out_channels, outputs), outputs
+    )
