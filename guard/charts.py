@@ -161,7 +161,8 @@ def _frame(across: _Axis, up: _Axis, x_label: str, has_values: bool) -> Iterator
     yield f'<path d="M{across.start} {up.start}H{across.end}" stroke="{_MUTED}"/>'
     yield f'<text x="{across.end}" y="{up.start + 30}" text-anchor="end">{_escape(x_label)}</text>'
     if not has_values:
-        yield f'<text x="{WIDTH / 2}" y="{(up.start + up.end) / 2}" text-anchor="middle">no finite values</text>'
+        middle = (up.start + up.end) / 2
+        yield f'<text x="{WIDTH / 2}" y="{middle}" text-anchor="middle">no finite values</text>'
 
 
 def _path(points: _Points, across: _Axis, up: _Axis) -> str:
@@ -180,7 +181,7 @@ def _markers(markers: Sequence[Marker], across: _Axis, bottom: float) -> Iterato
         x, colour = across.place(marker.x), _TONES[marker.tone]
         yield f'<g fill="{colour}"><title>{_escape(marker.detail or marker.label)}</title>'
         if marker.since is not None and (left := across.place(marker.since)) < x:
-            yield f'<rect x="{left}" y="{_TOP}" width="{x - left:.1f}" height="{bottom - _TOP}" opacity=".12"/>'
+            yield f'<path d="M{left} {_TOP}H{x}V{bottom}H{left}z" opacity=".12"/>'
         yield f'<path d="M{x} {_TOP}V{bottom}" stroke="{colour}" stroke-dasharray="4 3"/>'
         yield f'<circle cx="{x}" cy="{_TOP}" r="3"/>{_label(marker.label, x, rows)}</g>'
 

@@ -3,8 +3,10 @@
 import difflib
 import json
 import os
+import re
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,7 +16,7 @@ from pydantic_core import ErrorDetails
 
 from guard.config.schema import GuardConfig, Section
 from guard.errors import ConfigError
-from guard.text_files import decode_text
+from guard.text_files import decode_text, mend_json, without_wrapping
 
 ConfigSource = GuardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -66,10 +68,22 @@ def _nested(keys: Mapping[Any, Any], depth: int = 0) -> dict[str, Any]:
             value = {}
         is_section = isinstance(value, Mapping) and depth < _MAX_DEPTH
         layers.append({first: _nested(value, depth + 1) if is_section else value})
+    paths = Counter(path for layer in layers for path in _paths(layer, _MAX_DEPTH - depth))
+    if repeated := [path for path, count in paths.items() if count > 1]:
+        raise ConfigError(f"the config key {repeated[0]!r} is set twice")
     return merge_keys(*layers)
 
 
+def _paths(keys: Mapping[str, Any], depth: int) -> Iterator[str]:
+    for key, value in keys.items():
+        if isinstance(value, Mapping) and depth > 0:
+            yield from (f"{key}.{path}" for path in _paths(value, depth - 1))
+        else:
+            yield key
+
+
 def _read_file(path: Path) -> Mapping[Any, Any]:
+    parsers: dict[str, Callable[[str], Any]]
     parsers = {".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json, ".toml": tomllib.loads}
     if path.suffix.lower() not in parsers:
         raise ConfigError(f"{path}: a config file ends in .yaml, .yml, .json or .toml")
@@ -81,7 +95,7 @@ def _read_file(path: Path) -> Mapping[Any, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config file")
     try:
-        text = decode_text(raw)
+        text = without_wrapping(decode_text(raw)).replace("\xa0", " ")  # as pasted from a web page
         keys = parsers[path.suffix.lower()](text) if text.strip() else None
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot parse config {path}: {error}") from None
@@ -100,7 +114,7 @@ def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(text, object_pairs_hook=_once_each)
+    return json.loads(mend_json(text), object_pairs_hook=_once_each)
 
 
 class _StrictYaml(yaml.SafeLoader):
@@ -110,6 +124,9 @@ class _StrictYaml(yaml.SafeLoader):
 
 
 def _parse_yaml(text: str) -> Any:
+    indents = re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)
+    if not any(" " in indent for indent in indents):  # YAML forbids tabs, but alone they are unambiguous
+        text = text.expandtabs(2)
     return yaml.load(text, _StrictYaml)
 
 

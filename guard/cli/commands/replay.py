@@ -1,5 +1,8 @@
 """`guard replay`: what the guard would have done on a past run."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +15,16 @@ def register(app: typer.Typer) -> None:
 
 def _hint(text: str, metavar: str = "NAME") -> object:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="When the log is ambiguous")
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A log makes millions of objects and no cycles, and scanning them takes a sixth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def replay(
@@ -40,8 +53,9 @@ def replay(
     if plot is not None and plot.suffix.lower() != ".svg":
         raise UsageError(f"the plot is an SVG image, so {plot} should end in .svg")
     settings = load_config(config)
-    points = replaying.read_log(log, replaying.Selection(loss, step, grad_norm, lr, run, decimal))
-    findings = replaying.replay(points, settings)
+    with _collector_paused():
+        points = replaying.read_log(log, replaying.Selection(loss, step, grad_norm, lr, run, decimal))
+        findings = replaying.replay(points, settings)
     if as_json:
         typer.echo(output.as_json(points, findings))
         for note in points.notes:

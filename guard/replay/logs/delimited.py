@@ -13,6 +13,8 @@ from guard.replay.logs.table import Table, long_form
 _DELIMITERS = {"\t": "TSV", ";": "CSV", ",": "CSV", "|": "table", " ": "table"}
 _LINES_BEFORE_HEADER = 200
 _LOOKAHEAD = 5
+_SURE_SCORE = 3
+_SPOT_CHECKS = 40
 _COMMENT = re.compile(r"#(?!N/A|NUM!|DIV/0!)")
 _RULE = re.compile(r"[\s|:+=-]*")
 
@@ -35,12 +37,15 @@ def find_layout(lines: Sequence[str]) -> Layout | None:
         below = [text for _, text in head[position + 1 : position + 1 + _LOOKAHEAD] if text[0] != "#"]
         for delimiter in _DELIMITERS:
             names = [name.strip() for name in _split(line.lstrip("#"), delimiter)]
-            score = _score(names, [_split(text, delimiter) for text in below])
+            if best and _is_numeric(names):  # a row, or a setting listed above the real header
+                continue
+            score = _score(names, [_split(text, delimiter) for text in below], is_alone=len(head) == 1)
             if score > best_score:
                 best, best_score = Layout(delimiter, index + 1, names), score
-        if best and _is_numeric(_split(line, best.delimiter)):
+        if best and best_score[0] >= _SURE_SCORE and _is_numeric(_split(line, best.delimiter)):
             break
-    return best or _headerless(head)
+    best = best or _headerless(head)
+    return best if best and _holds_throughout(lines, best) else None
 
 
 def read_delimited(lines: Sequence[str], layout: Layout, table: Table) -> None:
@@ -63,6 +68,18 @@ def read_delimited(lines: Sequence[str], layout: Layout, table: Table) -> None:
                 add_cell(cell)
         if tag >= 0:
             table.add(number, cells[tag].strip(), cells[value])
+
+
+def _holds_throughout(lines: Sequence[str], layout: Layout) -> bool:
+    """Console output may open with a table of settings, or with the program's source."""
+    spread = lines[layout.start :: 1 + len(lines) // _SPOT_CHECKS]
+    rows = [_split(line, layout.delimiter) for line in spread if not _RULE.fullmatch(line)]
+    fitting = sum(_lines_up(row, layout.names) for row in rows)
+    return len(rows) < _LOOKAHEAD or 2 * fitting >= len(rows)
+
+
+def _lines_up(row: list[str], names: list[str]) -> bool:
+    return _is_numeric(row) and abs(len(row) - len(names)) <= len(names) // 2
 
 
 def _rows(lines: Sequence[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -113,14 +130,14 @@ def _split(line: str, delimiter: str) -> list[str]:
         return line.split(delimiter)
 
 
-def _score(names: list[str], below: list[list[str]]) -> tuple[int, int]:
+def _score(names: list[str], below: list[list[str]], is_alone: bool) -> tuple[int, int]:
     """How well a line serves as the header: known names first, then the number of names."""
     filled = [name for name in names if name]
     if not filled or 2 * sum(map(_is_number, filled)) >= len(filled):
         return 0, 0
-    lined_up = [row for row in below if _is_numeric(row) and abs(len(row) - len(names)) <= len(names) // 2]
+    lined_up = [row for row in below if _lines_up(row, names)]
     roles = {found[0] for name in filled if (found := classify(name))}
-    if not lined_up and (below or Role.LOSS not in roles):
+    if not lined_up and not (is_alone and Role.LOSS in roles):
         return 0, 0
     # In console output, names and numbers alternate on every line.
     has_inline_names = any(classify(cell) for row in lined_up for cell in row if not _is_number(cell))

@@ -12,12 +12,13 @@ from guard.replay.logs.delimited import find_layout, read_delimited
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
 from guard.replay.logs.table import Table
-from guard.text_files import decode_text
+from guard.text_files import decode_text, without_wrapping
 
 MAX_BYTES = 2**30
 _EVENT_FILES = "*tfevents*"
 _KNOWN_FILES = ("trainer_state.json", "metrics.csv", _EVENT_FILES)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|(-?[\d.]+(e[-+]?\d+)?|NaN|-?Infinity|null)\s*,))')
+_CONTROL = re.compile(r"[\0-\x07\x0e-\x1a]")
 _BINARY = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"PAR1": "Parquet", b":W&B": "W&B's own format"}
 
 
@@ -33,17 +34,17 @@ def read_table(path: Path, table: Table) -> None:
     text = decode_text(content)
     if not text.strip():
         raise UsageError("the file is empty")
-    if "\0" in text[:1000]:
+    if len(_CONTROL.findall(text, 0, 1000)) > 20:
         raise UsageError("it is neither text nor a TensorBoard event file")
-    _read_text(text, table)
+    _read_text(text.replace("\0", ""), table)  # a crash can leave a hole of zeros in a file
 
 
 def _read_text(text: str, table: Table) -> None:
     lines = text.split("\n")
     if is_json_lines(lines):
         read_json_lines(lines, table)
-    elif _JSON_START.match(text):
-        read_json(text, table)
+    elif _JSON_START.match(document := without_wrapping(text)):
+        read_json(document, table)
     elif layout := find_layout(lines):
         read_delimited(lines, layout, table)
     else:

@@ -8,13 +8,10 @@ from typing import Any
 from guard.errors import UsageError
 from guard.replay.logs.names import Role, classify, is_evaluation
 from guard.replay.logs.table import Table, long_form
+from guard.text_files import mend_json
 
 _OBJECT_LINE = re.compile(r'\s*\{\s*".*\},?')
 _BETWEEN_OBJECTS = re.compile(r"\}\s*\{")
-# Strings are matched too, so that nothing inside one is touched.
-_BARE_WORD = re.compile(
-    r'"(?:[^"\\]|\\.)*+"?|(?<![\w.])([-+]?(?:nan|inf(?:inity)?))\b|(,)(?=\s*[\]}])', re.IGNORECASE
-)
 _DEEPEST = 4
 
 
@@ -58,13 +55,7 @@ def _loads(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError:
-        return json.loads(_BARE_WORD.sub(_as_json, text))
-
-
-def _as_json(match: re.Match[str]) -> str:
-    if match[1]:
-        return f'"{match[1]}"'
-    return "" if match[2] else match[0]
+        return json.loads(mend_json(text))
 
 
 def _read_document(document: Any, table: Table) -> None:

@@ -33,13 +33,13 @@ _PATTERNS = {
         r"steps?|iters?|iterations?|itr|it|updates?",
         r"(steps?|iter|iteration|batch) (num|number|no|id|idx|index|count)"
         r"|(num|n|total|current) (steps?|iters?)",
-        r"batch",
+        r"batch|s",  # llm.c writes `s:10 trl:2.5`
     ],
     Role.EPOCH: [r"epochs?"],
     Role.RUN: [r"run|run (id|uuid|name)"],
     Role.SPLIT: [r"split|phase|mode|stage|set|subset|type|event"],
     Role.LOSS: [
-        r"((step|batch|iter|iteration) )?loss(es)?( (step|batch|iter|iteration|value|loss))?|trainloss",
+        r"((step|batch|iter|iteration) )?loss(es)?( (step|batch|iter|iteration|value|loss))?|trainloss|trl",
         r"(total|lm|llm|ce) loss|loss (total|lm|ce)|cross ?entropy( loss)?|nll",
         r"(avg|average|mean|running|smooth|smoothed|ema|epoch) loss"
         r"|loss (avg|average|mean|smoothed|ema|epoch)",

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 _MISSING = {"", "-", "--", "–", "—", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "\\n", "undefined"}  # noqa: RUF001
@@ -60,7 +61,7 @@ def parse_number(cell: object, decimal: str = ".") -> float | None:
         return float(str(cell))  # infinite, not an error, past the largest float
     if not isinstance(cell, str) or len(cell) > _LONGEST_CELL:
         raise ValueError(cell)
-    text = cell.strip().lower().replace("\u2212", "-")
+    text = unicodedata.normalize("NFKC", cell).strip().lower().replace("\u2212", "-")
     if text in _MISSING:
         return None
     if wrapped := _WRAPPED.fullmatch(text):

@@ -1,0 +1,120 @@
+"""Runs that are lost, and spikes that are not."""
+
+import math
+
+import pytest
+
+from guard.detectors import SeriesMonitor
+from guard.records import Kind
+from tests.support.curves import alarms_of, learning_curve, raised, samples_of, serious_alarms_of, watched
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("since", [150, 203, 1000])
+def test_a_loss_that_stays_up_is_reported_once_with_an_early_onset(seed, since):
+    (alarm,) = alarms_of(raised(learning_curve(since + 500, seed), 1.5, since))
+    assert alarm.kind is Kind.DIVERGENCE
+    assert since - 15 <= alarm.onset <= since < alarm.step <= since + 30
+    assert alarm.level == pytest.approx(1.5, abs=0.2)
+    assert f"since step {alarm.onset}" in alarm.message
+
+
+def test_a_spike_that_recovers_is_a_warning():
+    losses = learning_curve()
+    losses[200:] = [loss + 5 * math.exp(-age / 12) for age, loss in enumerate(losses[200:])]
+    assert [alarm.kind for alarm in alarms_of(losses)] == [Kind.LOSS_SPIKE]
+
+
+def test_a_lone_outlier_is_nothing():
+    assert alarms_of(raised(learning_curve(), 1e6, since=200, until=201)) == []
+
+
+@pytest.mark.parametrize("slope", [1e-2, 1e-3, 1e-4])
+def test_slow_divergence_is_blamed_on_where_it_left_the_baseline(slope):
+    losses = learning_curve(300 + int(0.7 / slope))
+    alarm = alarms_of([loss + slope * max(0, step - 300) for step, loss in enumerate(losses)])[0]
+    assert alarm.kind is Kind.DIVERGENCE
+    assert slope * (alarm.onset - 300) < 0.2
+
+
+def test_an_old_harmless_drift_is_not_blamed_for_a_new_jump():
+    (alarm,) = alarms_of(raised(raised(learning_curve(3000), 0.25, since=500), 3, since=2500))
+    assert 2480 <= alarm.onset <= 2500
+
+
+def test_an_explosion_is_reported_at_once():
+    losses = learning_curve()
+    losses[200:] = [2 * 4.0**age for age in range(200)]
+    (alarm,) = alarms_of(losses)
+    assert (alarm.kind, alarm.step) == (Kind.DIVERGENCE, 207)
+    assert 190 <= alarm.onset <= 200
+
+
+@pytest.mark.parametrize("level", [50, 5000])
+def test_a_blow_up_at_the_first_update(level):
+    (alarm,) = alarms_of([2.3, *learning_curve(59, start=level, floor=level, sigma=level / 10)])
+    assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
+
+
+def test_a_blow_up_that_leaves_the_model_at_chance():
+    losses = [2.3, 90.0, 5.0, *learning_curve(57, start=2.31, floor=2.31, sigma=0.02)]
+    (alarm,) = alarms_of(losses, grad_norm=lambda step: 0.3 if step < 3 else 0.15)
+    assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
+
+
+@pytest.mark.parametrize("plan", ["lr", "sparsity"])
+def test_a_planned_change_does_not_excuse_losing_all_progress(plan):
+    fields = {"lr": lambda step: 1 - (step % 300) / 300, "sparsity": lambda step: 0.9 * (step >= 300)}
+    (alarm,) = alarms_of(raised(learning_curve(500), 4, since=300), **{plan: fields[plan]})
+    assert alarm.onset <= 300 < alarm.step <= 370
+
+
+def test_a_negative_learning_rate_is_named():
+    (alarm,) = alarms_of(raised(learning_curve(), 3, since=200), lr=lambda step: 1 - step / 200)
+    assert "learning rate is negative" in alarm.message
+
+
+@pytest.mark.parametrize("since", [0, 200])
+def test_a_dead_run(since):
+    losses = learning_curve(since) + [0.0] * 300
+    (alarm,) = alarms_of(losses, grad_norm=lambda step: float(step < since))
+    assert (alarm.kind, alarm.onset) == (Kind.DEAD_RUN, since)
+
+
+@pytest.mark.parametrize("period", [1, 10])
+def test_a_loss_scale_that_keeps_halving(period):
+    (alarm,) = alarms_of(
+        learning_curve(600),
+        loss_scale=lambda step: 2.0 ** (16 - max(0, step - 100) // period),
+        overflowed=lambda step: step >= 100 and step % period == 0,
+    )
+    assert (alarm.kind, alarm.onset) == (Kind.SCALE_COLLAPSE, 100)
+    assert alarm.step <= 100 + 25 * period
+
+
+def test_only_a_persistent_nan_is_an_alarm():
+    losses = learning_curve() + [math.nan] * 100
+    losses[100] = losses[200] = math.inf
+    (alarm,) = alarms_of(losses)
+    assert (alarm.kind, alarm.onset) == (Kind.NON_FINITE, 400)
+
+
+@pytest.mark.parametrize("calm", [1, 3, 200])
+def test_a_climb_shows_before_any_alarm(calm):
+    assert calm - 10 <= watched([*learning_curve(calm), 200.0, 9000.0]).rising_since < calm
+
+
+def test_a_climb_of_the_gradient_alone_shows_too():
+    monitor = watched(learning_curve(205), grad_norm=lambda step: 3.0 ** max(0, step - 200))
+    assert 190 <= monitor.rising_since <= 200
+
+
+def test_nothing_settles_past_the_onset_of_a_coming_alarm():
+    monitor = SeriesMonitor()
+    losses = raised(learning_curve(600), 3, since=300, until=310)
+    losses = raised(losses, 3, since=370)
+    for sample in samples_of(losses):
+        settled = monitor.settled_before
+        if alarm := monitor.observe(sample):
+            assert settled <= alarm.onset <= 300
+    assert serious_alarms_of(losses)
