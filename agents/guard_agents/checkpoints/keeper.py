@@ -24,6 +24,7 @@ class Keeper:
         self._lock = threading.Lock()
         self._marks: dict[str, CheckpointReport] = {}
         """The states set by `mark`, which hold even while the storage cannot record them."""
+        self._listed: dict[str, CheckpointReport] = {}
         self._unrecorded: set[str] = set()
         self._doomed: set[str] = set()
         self._tidy_is_due = False
@@ -31,12 +32,13 @@ class Keeper:
     def reports(self) -> list[CheckpointReport]:
         listing = self._catalog.scan()
         with self._lock:
+            self._listed = {report.name: report for report in self._current(listing)}
             about_to_go = self._expired(listing) if self._tidy_is_due else []
             return [report for report in self._current(listing) if report not in about_to_go]
 
     def mark(self, name: str, state: CheckpointState, reason: str) -> None:
         with self._lock:
-            known = self._marks.get(name) or self._catalog.report(name)
+            known = self._marks.get(name) or self._listed.get(name) or self._catalog.report(name)
             if known is None or name in self._doomed:
                 return
             report = self._marks[name] = known.replace(state=state, reason=reason)
@@ -76,6 +78,7 @@ class Keeper:
             with self._lock:
                 self._record_marks()  # nothing is deleted on the strength of a state that a crash would lose
                 going = self._expired(listing)
+                self._doomed &= {report.name for report in listing.reports}
                 self._doomed.update(report.name for report in going)
                 self._tidy_is_due = False
             for name in listing.debris:
@@ -83,7 +86,9 @@ class Keeper:
             for report in listing.reports:
                 if report.name in self._doomed:
                     self._catalog.remove(report.name)
-                    self._marks.pop(report.name, None)
+                    with self._lock:
+                        self._marks.pop(report.name, None)
+                        self._listed.pop(report.name, None)
                     self.announce(report.replace(state=CheckpointState.DELETED))
         except CheckpointError as error:
             logger.warning("could not delete old checkpoints; will try again: %s", error)

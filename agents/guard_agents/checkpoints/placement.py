@@ -27,7 +27,7 @@ class Offer(Record):
     must_be_finite: bool
     fingerprint: int
     crc: int
-    """A second digest: small integer tensors that differ can have the same fingerprint."""
+    """A second digest: the fingerprint misses changes that cancel along rows and columns."""
 
 
 class Inventory:

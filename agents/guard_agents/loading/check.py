@@ -36,7 +36,7 @@ def check(
             best, inspection = member, _compared(inspection, member.path, other)
         inspections.append(inspection)
     summary = Inspection(path=str(place), findings=_summary(best, found))
-    return Check([*inspections, summary], best and str(best.path))
+    return Check([*inspections, summary], str(best.path) if best else None)
 
 
 def _inspect_member(member: Member, progress: Progress | None) -> Inspection:

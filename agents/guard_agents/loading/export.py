@@ -90,10 +90,7 @@ def _from_model(target: Target) -> dict[str, Any]:
                 stored = join(name, "parametrizations.")
                 state = {key: value for key, value in state.items() if not key.startswith(stored)}
                 state |= {join(name, key): value for key, value in _parametrized(module)}
-        whole = {
-            k: v.full_tensor() if isinstance(v, torch.Tensor) and is_sharded(v) else v
-            for k, v in state.items()
-        }
+        whole = {key: _gathered(value) for key, value in state.items()}
         plain = {}
         for key, weight in fold(whole).items():
             if target.is_computed(weight):
@@ -101,6 +98,10 @@ def _from_model(target: Target) -> dict[str, Any]:
             else:
                 plain |= {entry.key: entry.value for entry in weight.entries()}
     return plain
+
+
+def _gathered(value: Any) -> Any:
+    return value.full_tensor() if is_sharded(value) else value
 
 
 def _parametrized(module: Any) -> Iterator[tuple[str, torch.Tensor]]:

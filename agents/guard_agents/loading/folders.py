@@ -45,7 +45,8 @@ def resolve(path: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
     place = Folder.at(path)
     if is_checkpoint(place):
         return place, []
-    found, passed_over = members(place), []
+    found = members(place)
+    passed_over: list[str] = []
     for member in found:
         inspection = inspect_checkpoint(member.path)
         if inspection.healthy:

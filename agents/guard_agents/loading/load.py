@@ -64,11 +64,15 @@ def _load(
     conversion = Conversion(selection, target, source.masks.get(selection.part, {}), report)
     shrinking = Shrinking(target, conversion.values)
     report.adapted += shrinking.notes
+    report.warnings += shrinking.doubts()
     report.masks = conversion.masks
     optimizer_state = None
     if optimizer is not None:
         matcher = OptimizerMatcher(selection, target, optimizer, source.ordered)
         parameters = {saved: target.state[key] for saved, key in conversion.origins.items()}
-        optimizer_state = plan_optimizer_state(contents.optimizers, matcher, parameters, optimizer, report)
+        names = {id(value): key for key, value in target.state.items()}
+        optimizer_state = plan_optimizer_state(
+            contents.optimizers, matcher, parameters, names, optimizer, report
+        )
     source.verify_rest()
     install(target, conversion, shrinking, optimizer, optimizer_state)

@@ -28,10 +28,11 @@ def plan_optimizer_state(
     candidates: Mapping[str, SavedOptimizer],
     matcher: OptimizerMatcher,
     parameters: Mapping[str, torch.Tensor],
+    names: Mapping[int, str],
     optimizer: torch.optim.Optimizer,
     report: LoadReport,
 ) -> dict[str, Any] | None:
-    """`parameters` has the live tensor for each saved entry whose moments still apply."""
+    """`parameters` has the live tensor for each saved entry whose moments still apply; `names` are by id."""
     trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     parameters = {key: parameter for key, parameter in parameters.items() if id(parameter) in trained}
     alike = {name: saved for name, saved in candidates.items() if _same_algorithm(saved, optimizer)}
@@ -44,7 +45,7 @@ def plan_optimizer_state(
     saved = _read_and_judge(name, alike[name], report)
     certain = _agreed(readings[name], report)
     ids = {id(parameters[key]): identifier for identifier, key in certain.items() if key in parameters}
-    return _state_dict(saved, ids, {id(p): key for key, p in parameters.items()}, optimizer, report)
+    return _state_dict(saved, ids, names, optimizer, report)
 
 
 def _same_algorithm(saved: SavedOptimizer, optimizer: torch.optim.Optimizer) -> bool:

@@ -1,5 +1,6 @@
 """Shrinks a model's layers to the sizes that structured pruning left, and refuses other shapes."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -58,6 +59,13 @@ class Shrinking:
             for name, value in layer.attributes.items():
                 yield self._target.modules[layer.name], name, value
 
+    def doubts(self) -> Iterator[str]:
+        """A layer's parent can hold sizes of its own, which no checkpoint records."""
+        for name in dict.fromkeys(layer.name.rpartition(".")[0] for layer in self._layers):
+            fields = vars(self._target.modules[name])
+            if counts := [key for key, value in fields.items() if "head" in key and type(value) is int]:
+                yield f"layers of {name or 'the model'} shrank: check that {', '.join(counts)} still hold"
+
     def _live(self, key: str) -> Any:
         return shape_of(self._target.weights[key].main.value)
 
@@ -101,17 +109,21 @@ class Shrinking:
 
     def _require_connected(self) -> None:
         """Pruning a unit takes it from one layer's outputs and another's inputs. A new head does not."""
+        feeding, fed = set(), set()
+        for (i, producer), (j, consumer) in itertools.permutations(enumerate(self._layers), 2):
+            if producer.gives and consumer.takes and _feeds(producer.gives, consumer.takes, earlier=i < j):
+                feeding.add(producer.name)
+                fed.add(consumer.name)
+        given = [layer.gives for layer in self._layers if layer.gives]
         for layer in self._layers:
             key = next(key for key in self._changed if key.rpartition(".")[0] == layer.name)
-            others = [other for other in self._layers if other is not layer]
-            given = [other.gives for other in others if other.gives]
-            if layer.gives and not any(other.takes and _feeds(layer.gives, other.takes) for other in others):
+            if layer.gives and layer.name not in feeding:
                 self._refuse(key, "no later layer has shrunk to match, so this is another architecture")
-            if layer.takes and not any(_feeds(change, layer.takes) for change in given):
+            if layer.takes and layer.name not in fed:
                 self._refuse(key, "no earlier layer has shrunk to match, so this is another architecture")
             if not layer.gives and not layer.takes:  # a norm or a scale follows the layer before it
-                changes = [(a, b) for a, b in zip(self._live(key), self._shapes[key], strict=True) if a != b]
-                if not all(any(_feeds(gives, change) for gives in given) for change in changes):
+                changes = filter(None, map(_change, self._live(key), self._shapes[key]))
+                if not all(any(_feeds(gives, change, earlier=True) for gives in given) for change in changes):
                     self._refuse(key, "no other layer has shrunk to match")
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
@@ -127,10 +139,10 @@ def _sizes_its_own_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers and not loader.__module__.startswith("torch.nn.")
 
 
-def _feeds(gives: Change, takes: Change) -> bool:
+def _feeds(gives: Change, takes: Change, *, earlier: bool) -> bool:
     """Directly, through a flatten or a split (the ratio stays), or as part of a concatenation."""
     in_proportion = gives[0] * takes[1] == gives[1] * takes[0]
-    return in_proportion or (takes[0] > gives[0] and takes[0] - takes[1] >= gives[0] - gives[1])
+    return in_proportion or (earlier and takes[0] > gives[0] and takes[0] - takes[1] >= gives[0] - gives[1])
 
 
 def _change(live: int, saved: int) -> Change | None:

@@ -46,4 +46,6 @@ def parsing(name: str) -> Iterator[None]:
     except GuardError:
         raise
     except Exception as error:
-        raise CheckpointError(f"{name} is damaged: {type(error).__name__}: {error!s:.300}") from error
+        raise CheckpointError(
+            f"{name} is damaged or cannot be read: {type(error).__name__}: {error!s:.300}"
+        ) from error

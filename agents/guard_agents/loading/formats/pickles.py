@@ -149,7 +149,7 @@ def read_pickle(
 ) -> Any:
     unpickler = _DataUnpickler(file, allowed or {})
     if persistent_load is not None:
-        unpickler.persistent_load = persistent_load  # type: ignore[method-assign, assignment]
+        unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     return unpickler.load()
 
 
