@@ -25,6 +25,9 @@ CAUSES = {
         "initialise it, also after `to_empty()`, or load it from a sound checkpoint", True
     ),
     "corrupted_state": Cause("look for code outside the step that writes to it, or for failing memory"),
+    "replicas_differ": Cause(
+        "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory"
+    ),
     "transient": Cause("if this host shows more such faults, suspect its hardware"),
     "root_at_zero": Cause(
         "a root has no derivative at 0: move the epsilon inside the root, or clamp its argument",

@@ -1,4 +1,4 @@
-"""Rules for what an operator or the user's code asks for. They hold in every mode, outside all budgets."""
+"""Rules for what an operator asks for. They hold in every mode, outside all budgets."""
 
 from typing import Any
 
@@ -11,8 +11,6 @@ def for_command(case: Case, command: Command) -> Plan:
     match command.verb:
         case "stop":
             return Plan("stopped with the state saved", (Action.HALT,))
-        case "reset_optimizer":
-            return remedies.reset_optimizer(case)
         case "rollback":
             return _roll_back(case, command.to_step)
         case "set":

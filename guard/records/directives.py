@@ -64,6 +64,13 @@ class Overrides(Record):
                 return remedy.settings
         return _UNCHANGED
 
+    def tolerates(self, kind: Kind, onset: int) -> bool:
+        """Whether this is a rise that was already put down to the data."""
+        return any(
+            remedy.tolerates and remedy.kind is kind and remedy.from_step <= onset <= remedy.seen_at
+            for remedy in self.remedies
+        )
+
     def abandons(self, step: int, revision: int) -> bool:
         """Whether state saved before `step`, under that revision, was later rolled back."""
         return any(remedy.rolled_back and remedy.from_step < step for remedy in self.remedies[revision:])
@@ -87,9 +94,9 @@ class Directive(Record):
 
 
 class Command(Record):
-    """An operator's order to a live run, or the user's own call."""
+    """An operator's order to a live run."""
 
-    verb: Literal["rollback", "set", "stop", "reset_optimizer"]
+    verb: Literal["rollback", "set", "stop"]
     to_step: int | None = None
     """For `rollback`. Unset, the agent fills in the newest healthy checkpoint."""
     lr_factor: float | None = None

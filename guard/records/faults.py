@@ -65,4 +65,4 @@ class Fault(Record):
     incident: Incident
     evidence: Evidence
     command: Command | None = None
-    """Set when an operator or the user's code asked for the change."""
+    """Set when an operator asked for the change."""

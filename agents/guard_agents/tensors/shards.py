@@ -20,6 +20,11 @@ class Shard:
         return cls(local(tensor), tuple(chunk.offsets), tuple(tensor.shape))
 
 
+def as_shard(leaf: torch.Tensor | Shard) -> torch.Tensor | Shard:
+    """A DTensor's part on this rank; anything else as it is."""
+    return Shard.of(leaf) if isinstance(leaf, torch.Tensor) and is_sharded(leaf) else leaf
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 

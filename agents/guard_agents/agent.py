@@ -1,0 +1,99 @@
+"""One worker's guard: its parts, and their life from claiming the run to letting it go."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from guard.assignment import Assignment
+from guard.config import ConfigSource, load_config
+from guard.records import Outcome
+from guard.run_folder import RunFolder, new_run_name
+from guard_agents.audits.auditor import Auditor
+from guard_agents.liaison import Liaison
+from guard_agents.ranks import Ranks, join_process_group
+from guard_agents.recovery import Recovery
+from guard_agents.state.restore_points import RestorePoints
+from guard_agents.state.run_state import RunState
+from guard_agents.state.watched import Watched
+from guard_agents.step.stepper import Stepper
+from guard_agents.upkeep import Upkeep
+from guard_agents.vitals import Vitals
+
+_unnamed_runs: dict[str, int] = {}
+
+
+class Agent:
+    def __init__(
+        self,
+        objects: Sequence[Any],
+        name: str | None,
+        dir: str | os.PathLike[str] | None,
+        config: ConfigSource,
+    ) -> None:
+        assignment = Assignment.from_environment()
+        self.config = load_config(config, assignment and assignment.config)
+        watched = Watched(objects)
+        join_process_group()
+        self.ranks = Ranks(watched.device, assignment and assignment.host)
+        self.folder = _run_folder(name, dir, assignment, self.ranks)
+        self.vitals = Vitals(self.ranks, self.config.hang_timeout)
+        self.stepper = Stepper(watched, self.config, self.ranks, self.vitals)
+        self.state = RunState(self.stepper)
+        self.liaison = Liaison(self.folder, self.config, assignment, self.ranks, self.vitals)
+        self.points = RestorePoints(self.state, self.stepper, self.config, self.liaison)
+        self.auditor = Auditor(self.stepper, self.config, self.liaison)
+        self.recovery = Recovery(self.stepper, self.state, self.points, self.liaison, self.vitals)
+        self.upkeep = Upkeep(
+            self.config, self.stepper, self.state, self.points, self.auditor, self.recovery, self.liaison
+        )
+        self.is_open = False
+        self.open()
+        try:
+            self._resumed = self.points.resume()
+        except BaseException:
+            self.close(Outcome.FAILED)
+            raise
+
+    def open(self) -> None:
+        if self.is_open:
+            return
+        self.state.overrides = self.liaison.open()
+        try:
+            self.points.durable.open()
+        except BaseException:
+            self.liaison.close(Outcome.FAILED)
+            raise
+        self.is_open = True
+
+    def finish_resuming(self, *, for_good: bool) -> None:
+        """Restore once more: what the script did since `watch` is already part of the saved state."""
+        tree = self._resumed
+        if tree is None:
+            return
+        self.state.restore(tree)
+        if for_good:
+            self._resumed = None
+            self.state.prove(tree)
+            self.upkeep.resumed(tree["run"]["world_size"])
+
+    def close(self, outcome: Outcome) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        try:
+            self.points.durable.close()
+        finally:
+            self.liaison.close(outcome)
+
+
+def _run_folder(
+    name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Ranks
+) -> RunFolder:
+    if assignment is None:
+        return RunFolder(dir, ranks.gather(new_run_name())[0] if name is None else name)
+    name = assignment.name or name
+    if name is None:  # each such run is new, yet a restarted worker must come upon the same names
+        key = f"{assignment.job}/{assignment.attempt}"
+        count = _unnamed_runs[key] = _unnamed_runs.get(key, 0) + 1
+        name = assignment.default_name + (f"-{count}" if count > 1 else "")
+    return RunFolder(assignment.dir or dir, name)

@@ -1,0 +1,1 @@
+"""Looks for faults that break no step."""

@@ -1,0 +1,96 @@
+"""Pruning that has gone wrong without a sign."""
+
+import torch
+from torch import nn
+
+from guard.records import Incident, Kind
+from guard_agents.audits.finding import finding
+from guard_agents.remedies.pruner import Pruner
+from guard_agents.remedies.user_masks import user_masks
+from guard_agents.state.watched import Watched, child_key
+from guard_agents.tensors.shards import local
+
+_SPARSE_FROM = 0.1
+_FEWEST_ELEMENTS = 16
+
+
+def emptied_layers(watched: Watched, pruner: Pruner, step: int) -> list[Incident]:
+    keys = [found.key for found in user_masks(watched) if found.name != "bias" and not found.mask.any()]
+    return finding(
+        watched,
+        step,
+        Kind.EMPTY_LAYER,
+        keys + pruner.emptied_layers,
+        "pruning has removed every weight of {}, so nothing passes through",
+        "Global pruning does this to the layer with the smallest weights: prune per layer, or exclude it",
+    )
+
+
+class StaleMasks:
+    """A pruning hook that runs builds a new `.weight` in every forward pass."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self._built = {found.key: getattr(found.module, found.name) for found in user_masks(watched)}
+
+    def unbuilt(self) -> list[str]:
+        return [
+            found.key
+            for found in user_masks(self._watched)
+            if getattr(found.module, found.name) is self._built.get(found.key)
+        ]
+
+
+class Regrowth:
+    """Remembers which weights were pruned with no mask to hold them at zero."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self._sparsity: dict[str, float] = {}
+        self._guards_own: set[str] = set()
+
+    @torch.no_grad()
+    def audit(self, pruner: Pruner, step: int) -> list[Incident]:
+        watched = self._watched
+        self._guards_own.update(pruner.pruned)
+        masked = {*self._guards_own, *(found.key for found in user_masks(watched))}
+        weights = {
+            child_key(key, name): local(weight)
+            for key, module in watched.modules.items()
+            for name, weight in module._parameters.items()
+            if weight is not None
+            and weight.requires_grad
+            and weight.dim() > 1
+            and local(weight).numel() >= _FEWEST_ELEMENTS
+            and weight.layout is torch.strided
+            and child_key(key, name) not in masked
+            and not isinstance(module, nn.Embedding)  # zero rows there are padding, or new tokens
+        }
+        counts = [weight.count_nonzero().to(watched.device) for weight in weights.values()]
+        kept = dict(zip(weights, torch.stack(counts).tolist() if counts else [], strict=True))
+        now = {key: 1 - kept[key] / weight.numel() for key, weight in weights.items()}
+        regrown = [key for key, before in self._sparsity.items() if now.get(key, before) < before / 2]
+        change = f"{self._sparsity[regrown[0]]:.0%} to {now[regrown[0]]:.0%}" if regrown else ""
+        self._sparsity = {
+            key: share
+            for key, share in now.items()
+            if _SPARSE_FROM <= share < 1 and _looks_pruned(weights[key])
+        }
+        return finding(
+            watched,
+            step,
+            Kind.REGROWN_WEIGHTS,
+            regrown,
+            "the pruned weights of {} are growing back: sparsity fell from " + change,
+            "No mask holds them at zero, as after `prune.remove`: keep the masks until training ends",
+        )
+
+
+def _looks_pruned(weight: torch.Tensor) -> bool:
+    """Not an identity or another patterned start, whose non-zero values repeat, nor a block that starts at 0."""
+    values = weight[weight != 0]
+    rows = (weight != 0).reshape(len(weight), -1)
+    is_a_block = any(
+        bool((rows.all(axis) | ~rows.any(axis)).all() and rows.any(axis).diff().sum() <= 1) for axis in (0, 1)
+    )
+    return not is_a_block and values[:1024].unique().numel() > min(len(values), 1024) / 4

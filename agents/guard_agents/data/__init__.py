@@ -1,0 +1,1 @@
+"""The position in the user's data."""

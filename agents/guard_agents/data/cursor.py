@@ -1,0 +1,162 @@
+"""Where the run stands in its data: it can be saved, sought, and looked past."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from guard.errors import UsageError
+from guard_agents.data.epochs import Epochs
+from guard_agents.ranks import Ranks
+from guard_agents.state.rng import RngState, preserved_rng
+
+Position = dict[str, Any]
+
+
+class _Ahead(NamedTuple):
+    """A step's batches, fetched early for an experiment."""
+
+    batches: list[Any]
+    position: Position
+    rng_before: dict[str, Any]
+    rng_after: dict[str, Any]
+
+
+class Cursor:
+    """All ranks move their cursors together, and an epoch ends for all when it ends for one."""
+
+    def __init__(self, data: Any, accumulate: int, ranks: Ranks, device: torch.device) -> None:
+        self.data = data
+        self.accumulate = accumulate
+        self._epochs = Epochs(data, device)
+        self._ranks = ranks
+        self._device = device
+        self._batches: Iterator[Any] | None = None
+        self._sought: Position | None = None
+        self._fetched_from: Position | None = None
+        self._ahead: deque[_Ahead] = deque()
+        self._lengths: list[int | None] = []
+        self._offset = 0
+        self.epoch = 0
+        self.epoch_closed = False
+        """The epoch's end has been acted on, and the next has not begun."""
+
+    @property
+    def can_rewind(self) -> bool:
+        return not self._epochs.is_one_shot
+
+    def begin(self, epoch: int) -> None:
+        self._catch_up()  # a generator of the loader's own carries its state into the next epoch
+        self._batches = self._epochs.begin(epoch)
+        self.epoch, self._offset, self.epoch_closed = epoch, 0, False
+        self._lengths = self._ranks.gather(self._epochs.length())
+
+    def position(self) -> Position:
+        if self._sought is not None:
+            return {**self._sought, "closed": self.epoch_closed}
+        if self._ahead:
+            return self._ahead[0].position
+        return self._position_of_source()
+
+    def _position_of_source(self, cheaply: bool = False) -> Position:
+        state = self._epochs.state(self._offset, cheaply)
+        return {"epoch": self.epoch, "offset": self._offset, "closed": self.epoch_closed, **state}
+
+    def put_back(self) -> None:
+        """Go back to before the last fetch."""
+        self._sought = self._fetched_from
+        self._ahead.clear()
+
+    def seek(self, position: Position) -> None:
+        """Takes effect at the next fetch. A one-shot stream that has begun stays where it is."""
+        if self.can_rewind or self._batches is None:
+            self._sought, self.epoch, self.epoch_closed = position, position["epoch"], position["closed"]
+            self._ahead.clear()
+
+    def _catch_up(self) -> None:
+        position, self._sought = self._sought, None
+        if position is None or not (self.can_rewind or self._batches is None):
+            return
+        self._batches = None  # ends the old loader workers first
+        with preserved_rng(self._device):
+            self._batches = self._epochs.resume(position["epoch"], position["offset"], position)
+            if position["closed"] and position["own"] is None and position["offset"] == self._epochs.length():
+                next(self._batches, None)
+        self._offset = position["offset"]
+        self._lengths = self._ranks.gather(self._epochs.length())
+
+    def fetch(self) -> list[Any]:
+        """The batches of the next step; none when the epoch is over."""
+        if not self._ahead:
+            self._catch_up()
+            self._fetched_from = self._position_of_source(cheaply=True)
+            return self._read()
+        ahead = self._ahead.popleft()
+        self._fetched_from = ahead.position
+        if ahead.rng_before == ahead.rng_after:
+            in_step = True
+        elif in_step := RngState.capture(self._device).to_plain() == ahead.rng_before:
+            RngState.from_plain(ahead.rng_after).restore(self._device)
+        if self._ranks.any(not in_step) and self.can_rewind:  # it drew other numbers than it would now
+            if in_step and ahead.rng_before != ahead.rng_after:
+                RngState.from_plain(ahead.rng_before).restore(self._device)
+            self.seek(ahead.position)
+            return self._read()
+        return ahead.batches
+
+    def peek(self, distance: int) -> list[Any]:
+        """The batches of a later step in this epoch, which `fetch` will still give."""
+        with preserved_rng(self._device):
+            while len(self._ahead) < distance:
+                if self._ahead and not self._ahead[-1].batches:
+                    return []
+                self._catch_up()
+                if self._ahead:
+                    RngState.from_plain(self._ahead[-1].rng_after).restore(self._device)
+                position, before = self._position_of_source(), RngState.capture(self._device).to_plain()
+                batches = self._read()
+                self._ahead.append(
+                    _Ahead(batches, position, before, RngState.capture(self._device).to_plain())
+                )
+        return self._ahead[distance - 1].batches
+
+    def _read(self) -> list[Any]:
+        self._catch_up()
+        assert self._batches is not None
+        lengths = [length for length in self._lengths if length is not None]
+        known = len(lengths) == len(self._lengths)
+        unequal = known and min(lengths) < max(lengths)
+        wanted = min(self.accumulate, min(lengths) - self._offset) if unequal else self.accumulate
+        batches = list(islice(self._batches, max(0, wanted)))
+        if not known and self._ranks.size > 1:
+            counts = self._ranks.sum([len(batches) > place for place in range(self.accumulate)])
+            del batches[counts.count(self._ranks.size) :]
+        self._offset += len(batches)
+        if not self._offset and self.can_rewind:
+            raise UsageError(self._why_empty())
+        return batches
+
+    def _why_empty(self) -> str:
+        on_a_rank = " on at least one rank" if self._ranks.size > 1 else ""
+        again = ": if it can be iterated only once, pass a function of the epoch" if self.epoch else ""
+        return f"the data is empty in epoch {self.epoch}{on_a_rank}{again}"
+
+    @property
+    def batches_read(self) -> int:
+        """In this epoch."""
+        return int(self._sought["offset"] if self._sought else self._offset)
+
+    @property
+    def at_known_end(self) -> bool:
+        lengths = [length for length in self._lengths if length is not None]
+        sized = bool(lengths) and len(lengths) == len(self._lengths)
+        return sized and self.position()["offset"] >= min(lengths)
+
+    def close(self) -> None:
+        """Ends the loader's workers, keeping the position."""
+        if self.can_rewind and self._batches is not None:
+            self._sought, self._batches = self.position(), None
+            self._ahead.clear()
+            self._epochs = Epochs(self.data, self._device)

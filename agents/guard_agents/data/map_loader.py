@@ -1,0 +1,119 @@
+"""Enters an epoch of a map-style DataLoader at any batch, without loading the ones before it."""
+
+import copy
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from guard_agents.state.rng import CPU, RngState
+
+
+def is_map_loader(data: Any) -> bool:
+    return (
+        isinstance(data, DataLoader)
+        and type(data).__iter__ is DataLoader.__iter__
+        and type(data)._get_iterator is DataLoader._get_iterator
+        and not isinstance(data.dataset, IterableDataset)
+        and data.batch_sampler is not None
+    )
+
+
+class MapLoader:
+    """Iterates a twin of the user's loader, which draws the same random numbers in the same order.
+
+    Each worker sends its generators' state along with each batch, so that a new worker can go on with the
+    random augmentations where the old one stood.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+        self._indices = _Indices(loader.batch_sampler)
+        self._twin = copy.copy(loader)
+        vars(self._twin).update(batch_sampler=self._indices, _iterator=None)
+        if loader.num_workers:
+            self._twin.collate_fn = _CollateWithRng(loader.collate_fn)
+        self._worker_rng: dict[int, Any] = {}
+        self._workers_reused = False
+
+    def state(self) -> dict[str, Any]:
+        return {"worker_rng": dict(self._worker_rng), "workers_reused": self._workers_reused}
+
+    def begin(self) -> Iterator[Any]:
+        self._workers_reused = self._twin._iterator is not None
+        if not self._workers_reused:
+            self._worker_rng = {}
+            self._twin.worker_init_fn = self.loader.worker_init_fn
+        self._indices.plan(offset=0, padding=0, before_drawing=None)
+        return self._unpacked(iter(self._twin))
+
+    def resume(self, offset: int, state: dict[str, Any], rewind_rng: Callable[[], None]) -> Iterator[Any]:
+        self._worker_rng, self._workers_reused = dict(state["worker_rng"]), state["workers_reused"]
+        self._twin._iterator = None
+        self._twin.worker_init_fn = _InitWithRng(self.loader.worker_init_fn, dict(self._worker_rng))
+        # Batches are dealt to the workers in turn: empty ones bring the turn to the right worker.
+        padding = offset % self.loader.num_workers if self.loader.num_workers else 0
+        # New workers draw a seed, which the persistent ones that they stand in for did not.
+        self._indices.plan(offset, padding, rewind_rng if self._workers_reused else None)
+        batches = iter(self._twin)
+        self._indices.catch_up()
+        return self._unpacked(islice(batches, padding, None))
+
+    def _unpacked(self, batches: Iterator[Any]) -> Iterator[Any]:
+        if not self.loader.num_workers:
+            yield from batches
+            return
+        for batch, worker, rng in batches:
+            self._worker_rng[worker] = rng
+            yield batch
+
+
+class _Indices:
+    """The user's batch sampler, entered at an offset."""
+
+    def __init__(self, batch_sampler: Any) -> None:
+        self._batch_sampler = batch_sampler
+        self.plan(0, 0, None)
+
+    def plan(self, offset: int, padding: int, before_drawing: Callable[[], None] | None) -> None:
+        self._offset, self._padding, self._before_drawing = offset, padding, before_drawing
+
+    def __len__(self) -> int:
+        return len(self._batch_sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._before_drawing:
+            self._before_drawing()
+        self._rest, self._to_pass = iter(self._batch_sampler), self._offset
+        return chain([[]] * self._padding, self._from_offset())
+
+    def _from_offset(self) -> Iterator[Any]:
+        self.catch_up()
+        yield from self._rest
+
+    def catch_up(self) -> None:
+        count, self._to_pass = self._to_pass, 0
+        next(islice(self._rest, count, count), None)
+
+
+class _CollateWithRng:
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> Any:
+        worker = get_worker_info()
+        if worker is None or (isinstance(samples, list) and not samples):
+            return None
+        return self._collate(samples), worker.id, RngState.capture(CPU).to_plain()
+
+
+class _InitWithRng:
+    def __init__(self, init: Callable[[int], None] | None, worker_rng: dict[int, Any]) -> None:
+        self._init, self._worker_rng = init, worker_rng
+
+    def __call__(self, worker: int) -> None:
+        if self._init:
+            self._init(worker)
+        if worker in self._worker_rng:
+            RngState.from_plain(self._worker_rng[worker]).restore(CPU)

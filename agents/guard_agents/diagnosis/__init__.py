@@ -1,0 +1,1 @@
+"""Finds out why a step failed. Nothing here runs while the job is healthy."""

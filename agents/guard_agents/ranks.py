@@ -1,0 +1,114 @@
+"""How the ranks of a job agree, on process groups that the user's collectives never touch."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from guard.errors import GuardError
+from guard.records import Record
+from guard_agents.checkpoints.exchange import gather_json
+
+R = TypeVar("R", bound=Record)
+
+
+def join_process_group() -> None:
+    """Join the other workers that torchrun or `guard run` started, unless the script already has."""
+    if not dist.is_available() or dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        return
+    device = local_device()
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+
+
+def local_device() -> torch.device:
+    """This worker's accelerator, made current, or the CPU."""
+    if not torch.accelerator.is_available() or (kind := torch.accelerator.current_accelerator()) is None:
+        return torch.device("cpu")
+    if "LOCAL_RANK" in os.environ and kind.type != "mps":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    return torch.device(kind.type, torch.accelerator.current_device_index())
+
+
+class Ranks:
+    """Every method is a collective: all ranks call it, in the same order."""
+
+    def __init__(self, device: torch.device, host: str | None = None) -> None:
+        distributed = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if distributed else 0
+        self.size = dist.get_world_size() if distributed else 1
+        self.host = host or socket.gethostname()
+        self._control = self._per_step = self.new_gloo_group()
+        self._device = torch.device("cpu")
+        self._meetings = 0
+        if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend():
+            self._per_step, self._device = dist.new_group(backend="nccl"), device
+        self._key = self.gather(os.urandom(8).hex())[0]
+
+    def new_gloo_group(self) -> Any:
+        return dist.new_group(backend="gloo") if self.size > 1 else None
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        if self.size == 1:
+            return values
+        vector = torch.tensor(values, dtype=torch.float64, device=self._device)
+        dist.all_reduce(vector, group=self._per_step)
+        return vector.tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.sum([flag])[0] > 0
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's JSON value."""
+        return [value] if self.size == 1 else gather_json(value, self._control)
+
+    def gather_records(self, kind: type[R], records: list[R]) -> list[list[R]]:
+        if self.size == 1:
+            return [records]
+        parts = self.gather([record.model_dump_json() for record in records])
+        return [[kind.model_validate_json(text) for text in part] for part in parts]
+
+    def share(self, kind: type[R], records: list[R]) -> list[R]:
+        """Rank 0's records."""
+        return self.gather_records(kind, records if self.rank == 0 else [])[0]
+
+    def from_first(self, kind: type[R], make: Callable[[], R]) -> R:
+        """Call `make` on rank 0 and give all ranks its record, or raise its GuardError on all."""
+        if self.size == 1:
+            return make()
+        try:
+            text = make().model_dump_json() if self.rank == 0 else None
+        except GuardError as error:
+            self.gather([None, str(error)])
+            raise
+        text, refusal = self.gather([text, None])[0]
+        if refusal is not None:
+            raise GuardError(refusal)
+        return kind.model_validate_json(text)
+
+    def all_arrive(self, seconds: float) -> bool:
+        """Whether every rank gets here in time. Unlike a barrier, it harms nothing when one never does."""
+        if self.size == 1:
+            return True
+        self._meetings += 1
+        key = f"guard/{self._key}/{self._meetings}"
+        deadline = time.monotonic() + seconds
+        try:
+            store = dist.distributed_c10d._get_default_store()
+            store.add(key, 1)
+            while (everyone := store.add(key, 0) == self.size) is False and time.monotonic() < deadline:
+                time.sleep(0.01)
+            # The first to write the verdict decides for all, so a latecomer cannot go on alone.
+            return store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True"
+        except (RuntimeError, ValueError):  # the group is destroyed, or its store has died
+            return False
+
+    def collectives_started(self) -> int:
+        """Of the user's, on the default group. Safe to call from any thread, and no collective."""
+        try:
+            return int(dist.group.WORLD._get_sequence_number_for_group()) if self.size > 1 else 0  # type: ignore[union-attr]
+        except (RuntimeError, AttributeError):
+            return 0

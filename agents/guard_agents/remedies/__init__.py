@@ -1,0 +1,1 @@
+"""Puts the settings that the policy chose into effect."""

@@ -1,0 +1,121 @@
+"""Widens a model that the user cast to half precision: its weights, or only the optimizer's copy of them."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from guard_agents.remedies.precision import with_half_as
+from guard_agents.tensors.names import plain_modules, unwrap
+from guard_agents.tensors.norms import HALF_TYPES
+from guard_agents.tensors.shards import is_sharded
+
+_USERS_TYPES = "_guard_users_types"
+_INPUT_HOOK = "_guard_input_hook"
+
+
+def users_types(module: nn.Module) -> dict[str, torch.dtype]:
+    """Of a module's own half-precision tensors, as they were before any cast of ours."""
+    if _USERS_TYPES in vars(module):
+        types: dict[str, torch.dtype] = vars(module)[_USERS_TYPES]
+        return types
+    tensors = {**module._parameters, **module._buffers}
+    return {
+        name: each.dtype for name, each in tensors.items() if each is not None and each.dtype in HALF_TYPES
+    }
+
+
+def has_half_weights(model: nn.Module) -> bool:
+    return any(
+        name in module._parameters for _, module in plain_modules(model) for name in users_types(module)
+    )
+
+
+@torch.no_grad()
+def cast_half_weights(model: nn.Module, dtype: torch.dtype | None) -> bool:
+    """Cast what the user made half to `dtype`, or back for None. Returns whether anything changed."""
+    changed = False
+    for _, module in plain_modules(model):
+        for name, original in (types := users_types(module)).items():
+            tensor, wanted = getattr(module, name, None), dtype or original
+            if tensor is None or tensor.dtype is wanted or is_sharded(tensor):  # FSDP2 casts as it gathers
+                continue
+            changed, vars(module)[_USERS_TYPES] = True, types
+            if name in module._parameters:
+                _cast_parameter(tensor, wanted)
+            else:
+                module._buffers[name] = tensor.to(wanted)
+    if changed:
+        _cast_inputs(unwrap(model), dtype)
+    return changed
+
+
+def _cast_parameter(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    parameter.grad = None
+    parameter.data = parameter.data.to(dtype)
+
+
+class _InputCast:
+    """Outside the step too, the user's code still hands the model half-precision inputs."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return with_half_as((args, kwargs), self._dtype)
+
+
+def _cast_inputs(model: nn.Module, dtype: torch.dtype | None) -> None:
+    if (handle := vars(model).pop(_INPUT_HOOK, None)) is not None:
+        handle.remove()
+    if dtype is not None:
+        vars(model)[_INPUT_HOOK] = model.register_forward_pre_hook(_InputCast(dtype), with_kwargs=True)
+
+
+def cast_optimizer_state(optimizer: Optimizer, with_masters: bool) -> None:
+    """Give the moments the type of the weights that the optimizer will update."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, torch.Tensor):
+            widened = with_masters and parameter.dtype in HALF_TYPES
+            _cast_moments(state, parameter, torch.float32 if widened else parameter.dtype)
+
+
+def _cast_moments(state: dict[str, Any], parameter: torch.Tensor, dtype: torch.dtype) -> None:
+    for name, value in state.items():
+        is_moment = isinstance(value, torch.Tensor) and value.is_floating_point() and name != "step"
+        if is_moment and value.shape == parameter.shape:
+            state[name] = value.to(dtype)
+
+
+class MasterWeights:
+    """Stands fp32 copies in for half-precision parameters while the optimizer steps."""
+
+    def __init__(self) -> None:
+        self.copies: dict[str, torch.Tensor] = {}
+        self._swapped: list[tuple[list[torch.Tensor], int, torch.Tensor]] = []
+
+    @torch.no_grad()
+    def swap_in(self, optimizer: Optimizer, key_of: dict[int, str]) -> None:
+        for group in optimizer.param_groups:
+            for place, parameter in enumerate(group["params"]):
+                if parameter.dtype not in HALF_TYPES or parameter.grad is None:
+                    continue
+                key = key_of[id(parameter)]
+                master = self.copies.get(key, parameter).float()
+                # Where the user's code or a mask changed the weight, the weight wins.
+                master = torch.where(master.to(parameter.dtype) == parameter, master, parameter.float())
+                master.grad = parameter.grad.float()
+                self.copies[key] = group["params"][place] = master
+                optimizer.state[master] = optimizer.state.pop(parameter, {})
+                _cast_moments(optimizer.state[master], parameter, torch.float32)
+                self._swapped.append((group["params"], place, parameter))
+
+    @torch.no_grad()
+    def swap_out(self, optimizer: Optimizer) -> None:
+        for members, place, parameter in self._swapped:
+            master, members[place] = members[place], parameter
+            parameter.copy_(master)
+            master.grad = None
+            optimizer.state[parameter] = optimizer.state.pop(master)
+        self._swapped.clear()

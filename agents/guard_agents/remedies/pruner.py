@@ -1,0 +1,193 @@
+"""Gradual magnitude pruning from config. Masks are applied in place, so the model keeps its form."""
+
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import torch
+
+from guard.config import PruningConfig
+from guard.errors import ConfigError
+from guard.records import Settings
+from guard_agents.remedies import masks
+from guard_agents.state.watched import Watched
+from guard_agents.tensors.shards import Shard, is_sharded, local
+
+
+class _Before(NamedTuple):
+    """What the latest mask update replaced, kept until the run has left its step."""
+
+    step: int
+    masks: dict[str, torch.Tensor]
+    weights: dict[str, torch.Tensor]
+    summary: dict[str, Any]
+
+
+class Pruner:
+    def __init__(self, watched: Watched, configured: PruningConfig | None) -> None:
+        self._watched = watched
+        self._configured = configured
+        self._removed: dict[str, torch.Tensor] = {}
+        """This rank's part of each mask, True where a weight is removed."""
+        self._summary: dict[str, Any] = {
+            "recipe": None,
+            "pruned_at": None,
+            "sparsity": None,
+            "emptied": [],
+            "gone": [],
+        }
+        self._before: _Before | None = None
+        if configured is not None:
+            self._targets(configured, ())
+
+    @property
+    def pruned_at(self) -> int | None:
+        step: int | None = self._summary["pruned_at"]
+        return step
+
+    @property
+    def sparsity(self) -> float | None:
+        share: float | None = self._summary["sparsity"]
+        return share
+
+    @property
+    def emptied(self) -> list[str]:
+        """The parameters that have a channel with no weight left."""
+        return list(self._summary["emptied"])
+
+    @property
+    def emptied_layers(self) -> list[str]:
+        return list(self._summary["gone"])
+
+    @property
+    def pruned(self) -> list[str]:
+        return list(self._removed)
+
+    def update(self, step: int, settings: Settings) -> None:
+        """Make the masks those of this step. Called again for the same step, it starts from before them."""
+        schedule = settings.pruning or self._configured
+        if self._before is not None and self._before.step != step:
+            self._before = None
+        if schedule is None:
+            return
+        sparsity = masks.scheduled_sparsity(schedule, step)
+        form = [schedule.scope, schedule.structure, list(schedule.include), list(schedule.exclude)]
+        recipe = [sparsity, *form, settings.live_channels, list(settings.dense)] if sparsity else None
+        if recipe == self._summary["recipe"]:
+            return
+        self.revert()
+        if recipe != self._summary["recipe"]:
+            self._prune(step, schedule, settings, sparsity)
+            self._summary["recipe"] = recipe
+
+    @torch.no_grad()
+    def revert(self) -> bool:
+        """Take back this step's mask update, if it had one."""
+        before, self._before = self._before, None
+        if before is None:
+            return False
+        self._removed, self._summary = before.masks, before.summary
+        for key, weight in before.weights.items():
+            local(self._watched.parameters[key]).copy_(weight)
+        return True
+
+    @torch.no_grad()
+    def apply(self) -> None:
+        for key, removed in self._removed.items():
+            local(self._watched.parameters[key]).masked_fill_(removed, 0)
+
+    @torch.no_grad()
+    def _prune(self, step: int, schedule: PruningConfig, settings: Settings, sparsity: float) -> None:
+        targets = self._targets(schedule, settings.dense)
+        weights = {key: local(weight).to("cpu", copy=True) for key, weight in targets.items()}
+        self._before = _Before(step, self._removed, weights, self._summary)
+
+        def scores_of(weight: Any) -> torch.Tensor:
+            whole = weight.full_tensor() if is_sharded(weight) else weight
+            return masks.scores(whole, schedule.structure, settings.live_channels)
+
+        threshold = None
+        if schedule.scope == "global":
+            threshold = masks.global_threshold(lambda: map(scores_of, targets.values()), sparsity)
+        self._removed, emptied, gone, zeros = {}, [], [], 0
+        for key, weight in targets.items():
+            scores = scores_of(weight)
+            count = (
+                round(sparsity * scores.numel()) if threshold is None else int((scores <= threshold).sum())
+            )
+            mask = masks.mask_without(count, scores, weight)
+            emptied += [key] if masks.empty_channels(mask) else []
+            gone += [] if mask.any() else [key]
+            zeros += int((~mask).sum())
+            self._removed[key] = ~_own_part(mask, weight)
+        reached = zeros / max(1, sum(weight.numel() for weight in targets.values()))
+        self._summary = {
+            "recipe": None,
+            "pruned_at": step,
+            "sparsity": reached,
+            "emptied": emptied,
+            "gone": gone,
+        }
+        self.apply()
+
+    def _targets(self, schedule: PruningConfig, dense: tuple[str, ...]) -> dict[str, torch.Tensor]:
+        watched = self._watched
+        names = {key: name for key in watched.parameters if (name := watched.where(key))}
+        for pattern in (*schedule.include, *schedule.exclude):
+            if not any(_matches(name, (pattern,)) for name in names.values()):
+                some = ", ".join(list(names.values())[:4])
+                raise ConfigError(
+                    f"the pruning pattern {pattern!r} matches no module or parameter ({some}, ...)"
+                )
+        targets = {}
+        for key, name in names.items():
+            weight = watched.parameters[key]
+            asked_by_name = name in schedule.include
+            wanted = not schedule.include or _matches(name, schedule.include)
+            if not (asked_by_name or (wanted and self._is_a_weight_matrix(key))):
+                continue
+            fits = schedule.structure != "2:4" or weight.numel() // len(weight) % 4 == 0
+            if fits and name not in dense and not _matches(name, schedule.exclude):
+                targets[key] = weight
+        if not targets and not dense:
+            raise ConfigError("the pruning config leaves no weight to prune")
+        return targets
+
+    def _is_a_weight_matrix(self, key: str) -> bool:
+        is_norm = "norm" in type(self._watched.owner(key)).__name__.lower()
+        weight = self._watched.parameters[key]
+        return (
+            weight.dim() > 1 and weight.requires_grad and "bias" not in key.rpartition(".")[2] and not is_norm
+        )
+
+    def masks(self) -> dict[str, torch.Tensor | Shard]:
+        """True where a weight stays."""
+        kept: dict[str, torch.Tensor | Shard] = {}
+        for key, removed in self._removed.items():
+            weight = self._watched.parameters[key]
+            place = Shard.of(weight) if is_sharded(weight) else None
+            kept[key] = Shard(~removed, place.offset, place.full_shape) if place else ~removed
+        return kept
+
+    def summary(self) -> dict[str, Any]:
+        return dict(self._summary)
+
+    def restore(self, kept: dict[str, torch.Tensor | Shard], summary: dict[str, Any]) -> None:
+        self._summary, self._before = dict(summary), None
+        self._removed = {
+            key: ~(mask.values if isinstance(mask, Shard) else mask).to(self._watched.parameters[key].device)
+            for key, mask in kept.items()
+        }
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    """A pattern for a module covers all that is inside it."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+
+def _own_part(mask: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if not is_sharded(weight):
+        return mask
+    part = Shard.of(weight)
+    return mask[
+        tuple(slice(start, start + size) for start, size in zip(part.offset, part.values.shape, strict=True))
+    ]

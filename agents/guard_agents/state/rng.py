@@ -1,0 +1,78 @@
+"""The state of every global random generator that a step may draw from."""
+
+import array
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+CPU = torch.device("cpu")
+
+
+class RngState(NamedTuple):
+    cpu: torch.Tensor
+    python: Any
+    numpy: Any
+    accelerator: torch.Tensor | None
+
+    @classmethod
+    def capture(cls, device: torch.device) -> Self:
+        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+        return cls(torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False), on_device)
+
+    def restore(self, device: torch.device) -> None:
+        torch.set_rng_state(self.cpu)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        if self.accelerator is not None and device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(self.accelerator, device)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Compact and free of tensors, for a checkpoint or for another process."""
+        version, words, gauss = self.python
+        return {
+            "cpu": to_bytes(self.cpu),
+            "python": (version, array.array("I", words).tobytes(), gauss),
+            "numpy": {
+                **self.numpy,
+                "state": {
+                    key: value.astype("<u4").tobytes() if key == "key" else value
+                    for key, value in self.numpy["state"].items()
+                },
+            },
+            "accelerator": None if self.accelerator is None else to_bytes(self.accelerator),
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        version, words, gauss = plain["python"]
+        numpy_state = {
+            key: np.frombuffer(value, "<u4") if key == "key" else value
+            for key, value in plain["numpy"]["state"].items()
+        }
+        return cls(
+            from_bytes(plain["cpu"]),
+            (version, tuple(array.array("I", words)), gauss),
+            {**plain["numpy"], "state": numpy_state},
+            plain["accelerator"] and from_bytes(plain["accelerator"]),
+        )
+
+
+def to_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+@contextmanager
+def preserved_rng(device: torch.device) -> Iterator[None]:
+    before = RngState.capture(device)
+    try:
+        yield
+    finally:
+        before.restore(device)

@@ -1,0 +1,1 @@
+"""Running one step under the guard's checks."""

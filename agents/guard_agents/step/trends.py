@@ -1,0 +1,63 @@
+"""Feeds the series detectors with what the ranks agreed on."""
+
+from typing import Any
+
+from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
+from guard_agents.step.verdict import Verdict
+
+_LR_JUMP = 2.0
+_LR_JUMP_LAG_STEPS = 20
+
+
+class Trends:
+    def __init__(self, optimizers: int) -> None:
+        self.monitor = SeriesMonitor()
+        self._baselines = [GradientBaseline() for _ in range(optimizers)]
+        self._lr: float | None = None
+        self._lr_jumped_at: int | None = None
+
+    @property
+    def limits(self) -> list[float]:
+        return [baseline.limit for baseline in self._baselines]
+
+    @property
+    def usual_grad_norm(self) -> float | None:
+        return max((baseline.typical for baseline in self._baselines if baseline.typical), default=None)
+
+    def observe(self, step: int, verdict: Verdict) -> Alarm | None:
+        for baseline, norm in zip(self._baselines, verdict.grad_norms, strict=True):
+            if norm is not None:
+                baseline.observe(norm)
+        if verdict.lr and self._lr and verdict.lr > _LR_JUMP * self._lr > 0:
+            self._lr_jumped_at = step
+        self._lr = verdict.lr
+        norm = None if verdict.overflowed else verdict.grad_norm
+        sample = Sample(
+            step, verdict.loss, norm, verdict.lr, verdict.scale, verdict.overflowed, verdict.sparsity
+        )
+        return self.monitor.observe(sample)
+
+    def schedule_as_cause(self, onset: int) -> str | None:
+        if self._lr is not None and self._lr < 0:
+            return "negative_lr"
+        jumped = self._lr_jumped_at is not None and self._lr_jumped_at >= onset - _LR_JUMP_LAG_STEPS
+        return "lr_jump" if jumped else None
+
+    def expect_change(self) -> None:
+        self.monitor.expect_change()
+        for baseline in self._baselines:
+            baseline.expect_change()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "monitor": self.monitor.state_dict(),
+            "baselines": [baseline.state_dict() for baseline in self._baselines],
+            "lr": self._lr,
+            "lr_jumped_at": self._lr_jumped_at,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.monitor.load_state_dict(state["monitor"])
+        for baseline, saved in zip(self._baselines, state["baselines"], strict=True):
+            baseline.load_state_dict(saved)
+        self._lr, self._lr_jumped_at = state["lr"], state["lr_jumped_at"]

@@ -1,0 +1,84 @@
+"""The one small collective of a step, and what all ranks know after it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from guard_agents.ranks import Ranks
+from guard_agents.step.attempt import Attempt
+
+
+class Signals(NamedTuple):
+    """News of one rank that all must act on at the same step. After the collective: whether any had it."""
+
+    command: bool = False
+    preempted: bool = False
+    snapshot_due: bool = False
+    checkpoint_due: bool = False
+    saving: bool = False
+    expects_change: bool = False
+    bad_metric: bool = False
+    good_metric: bool = False
+
+
+class Verdict(NamedTuple):
+    """Equal on all ranks, so that the detectors that read it stay in step."""
+
+    failed: bool
+    raised: bool
+    landed: bool
+    overflowed: bool
+    loss: float
+    lr: float | None
+    scale: float | None
+    sparsity: float | None
+    grad_norms: list[float | None]
+    """For each optimizer; None for one that did not step."""
+    signals: Signals
+
+    @property
+    def grad_norm(self) -> float | None:
+        known = [norm for norm in self.grad_norms if norm is not None]
+        return math.hypot(*known) if known else None
+
+
+def agree(
+    attempt: Attempt, ranks: Ranks, limits: Sequence[float], sparsity: float | None, signals: Signals
+) -> Verdict:
+    passage = attempt.passage
+    means = (attempt.loss, attempt.lr, attempt.scale, sparsity)
+    readings = [passage.readings.get(place) for place in range(len(limits))]
+    mine = [
+        [attempt.sighting is not None, attempt.error is not None, passage.landed, attempt.overflowed],
+        [value or 0.0 for value in means],
+        [value is not None for value in means],
+        [each.total * each.total / (1 if each.sharded else ranks.size) if each else 0.0 for each in readings],
+        [each is not None for each in readings],
+        signals,
+    ]
+    sums = iter(ranks.sum([value for part in mine for value in part]))
+    flags, totals, counts, squares, stepped, news = ([next(sums) for _ in part] for part in mine)  # type: ignore[attr-defined]
+    failed, raised, landed, overflowed = map(bool, flags)
+    loss, lr, scale, sparsity = (
+        total / count if count else None for total, count in zip(totals, counts, strict=True)
+    )
+    grad_norms = [
+        math.sqrt(square) if count else None for square, count in zip(squares, stepped, strict=True)
+    ]
+    # Sharded gradients can be within the limit on every rank, and over it together.
+    failed |= passage.limits is not None and any(
+        norm is not None and each is not None and each.sharded and norm > limit
+        for norm, each, limit in zip(grad_norms, readings, limits, strict=True)
+    )
+    return Verdict(
+        failed,
+        raised,
+        landed,
+        overflowed,
+        loss or 0.0,
+        lr,
+        scale,
+        sparsity,
+        grad_norms,
+        Signals(*map(bool, news)),
+    )

@@ -1,0 +1,69 @@
+"""Walks nested containers of tensors: batches, state dicts and the guard's own state."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import torch
+
+from guard_agents.tensors.shards import Shard
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def copy_tree(
+    value: Any, on_tensor: Callable[[Any], Any], on_other: Callable[[Any], Any] = copy.deepcopy
+) -> Any:
+    """New containers around what `on_tensor` makes of each tensor or shard. Much quicker than deepcopy."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return value
+    if kind is dict:
+        return {
+            key: item if type(item) in _ATOMS else copy_tree(item, on_tensor, on_other)
+            for key, item in value.items()
+        }
+    if kind is list or kind is tuple:
+        if _ATOMS.issuperset(map(type, value)):
+            return kind(value)
+        return kind([copy_tree(item, on_tensor, on_other) for item in value])
+    if isinstance(value, torch.Tensor | Shard):
+        return on_tensor(value)
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind(*(copy_tree(item, on_tensor, on_other) for item in value))
+    if isinstance(value, dict) or (
+        isinstance(value, MutableMapping) and isinstance(vars(value).get("data"), dict)
+    ):
+        twin = copy.copy(value)
+        for key, item in value.items():
+            twin[key] = copy_tree(item, on_tensor, on_other)
+        return twin
+    return on_other(value)
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def cloned(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone()
+
+
+def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor, with the subscripts that lead to it."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, Shard):
+        yield path, value.values
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if type(item) not in _ATOMS:
+                yield from tensors_in(item, f"{path}[{key!r}]")
+    elif isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            if type(item) not in _ATOMS:
+                yield from tensors_in(item, f"{path}[{place}]")
+    elif is_dataclass(value) and not isinstance(value, type):
+        for field in fields(value):
+            yield from tensors_in(getattr(value, field.name, None), f"{path}.{field.name}")

@@ -1,0 +1,63 @@
+"""What this rank is doing, for the heartbeat that tells a hung rank from those that wait for it."""
+
+import sys
+import threading
+import time
+import traceback
+from types import FrameType
+
+from guard.records import Activity, Pulse
+from guard_agents.ranks import Ranks
+
+_SMOOTHING = 0.1
+_STACK_DEPTH = 12
+_COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
+
+
+class Vitals:
+    """Written by the training thread and read by the link's."""
+
+    def __init__(self, ranks: Ranks, hang_timeout: float) -> None:
+        self._ranks = ranks
+        self._suspicious_after = min(hang_timeout / 4, 10.0)
+        self._now = (Activity.STARTING, time.monotonic())
+        self._thread = threading.get_ident()
+        self.fetch_seconds = 0.0
+        self._own_seconds = 0.0
+        self._steps_done = 0
+        self.step = 0
+
+    def follow_this_thread(self) -> None:
+        self._thread = threading.get_ident()
+
+    def enter(self, activity: Activity) -> None:
+        (left, since), now = self._now, time.monotonic()
+        if left is Activity.FETCHING:
+            self.fetch_seconds = now - since
+        self._now = (activity, now)
+
+    def reach_agreement(self, backward_done_at: float | None) -> None:
+        """From the end of its own backward pass on, a rank mostly waits for the others."""
+        own = (backward_done_at or time.monotonic()) - self._now[1] + self.fetch_seconds
+        self._own_seconds += _SMOOTHING * (own - self._own_seconds)
+        self._steps_done += 1
+        self.enter(Activity.AGREEING)
+
+    def pulse(self) -> Pulse:
+        activity, since = self._now
+        seconds = time.monotonic() - since
+        frame = sys._current_frames().get(self._thread) if seconds > self._suspicious_after else None
+        return Pulse(
+            step=self.step,
+            activity=activity,
+            seconds=seconds,
+            steps_done=self._steps_done,
+            collectives=self._ranks.collectives_started(),
+            compiling=frame is not None and _is_compiling(frame),
+            own_seconds=self._own_seconds,
+            stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else "",
+        )
+
+
+def _is_compiling(frame: FrameType) -> bool:
+    return any(each.f_code.co_filename.endswith(_COMPILER_FILES) for each, _ in traceback.walk_stack(frame))
