@@ -1,7 +1,9 @@
 """What the operators' commands share: finding a run's coordinator, and seeing an order through."""
 
+import logging
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import typer
@@ -17,6 +19,8 @@ from guard.wire.endpoint import Endpoint
 from guard.wire.messages import Order, OrderRequest, OrderState, RunQuery, RunStatus
 from guard.wire.methods import PLACE_ORDER, STATUS, BadToken, UnknownRun
 
+log = logging.getLogger(__name__)
+
 _CALL_SECONDS = 5.0
 
 
@@ -25,11 +29,19 @@ def statuses(dir: str | None, name: str | None) -> list[RunStatus]:
     if endpoint := _configured():
         return _ask(endpoint, name)
     if name is None:
-        found = (_status_in(RunFolder(dir, each)) for each in run_names(dir))
-        return [status.replace(ranks=()) for status in found if status]
+        return list(_statuses_in(dir))
     if status := _status_in(RunFolder(dir, name)):
         return [status]
     raise no_such_run(RunFolder(dir, name))
+
+
+def _statuses_in(dir: str | None) -> Iterator[RunStatus]:
+    for name in run_names(dir):
+        try:
+            if status := _status_in(RunFolder(dir, name)):
+                yield status.replace(ranks=())
+        except GuardError as error:  # one damaged folder must not hide the other runs
+            log.warning("%s: %s", name, error)
 
 
 def _status_in(folder: RunFolder) -> RunStatus | None:

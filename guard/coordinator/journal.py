@@ -29,8 +29,10 @@ DELETE FROM entries WHERE rowid IN (
 )"""
 # Of each stretch of `width` steps, the one with the highest loss stays, so that no spike is thinned away.
 _THIN_STEPS = """
-DELETE FROM steps WHERE run = :run AND (revision, step) < (:revision, :step) AND (revision, step) NOT IN (
-    SELECT revision, step FROM (
+DELETE FROM steps WHERE (run, revision, step) IN (
+    SELECT :run, revision, step FROM steps WHERE run = :run AND (revision, step) < (:revision, :step)
+    EXCEPT
+    SELECT :run, revision, step FROM (
         SELECT revision, step, max(coalesce(loss, 9e999)) FROM steps WHERE run = :run
         GROUP BY revision / :revisions, step / :width
     )

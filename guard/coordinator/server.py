@@ -27,7 +27,7 @@ from guard.wire.endpoint import join_address, split_address
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.25
-_GRPC_OPTIONS = [
+GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server on the port would silently take half of the calls
     ("grpc.server.max_pending_requests", limits.RANKS),
@@ -115,7 +115,7 @@ class Server:
 
     async def _listen(self, service: Service, stack: contextlib.AsyncExitStack) -> None:
         host, port = split_address(self._options.listen)
-        server = grpc.aio.server(handlers=[service.handler()], options=_GRPC_OPTIONS)
+        server = grpc.aio.server(handlers=[service.handler()], options=GRPC_OPTIONS)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(methods.SERVICE, health_pb2.HealthCheckResponse.SERVING)

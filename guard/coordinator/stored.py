@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import ValidationError, field_serializer
 
 from guard.config import GuardConfig
 from guard.errors import GuardError
@@ -74,6 +74,10 @@ class RunHeader(Record):
     furthest_step: int = -1
     totals: Totals = Totals()
     former_jobs: tuple[str, ...] = ()
+
+    @field_serializer("config")
+    def _only_what_was_chosen(self, config: GuardConfig) -> dict[str, Any]:
+        return config.model_dump(mode="json", exclude_defaults=True)
 
     def status(
         self, overrides: Overrides, incidents: Iterable[Incident], checkpoints: Iterable[CheckpointReport]

@@ -1,6 +1,7 @@
 """Blocking calls to a coordinator, in records and the guard's own errors."""
 
 import random
+import threading
 import time
 from typing import Self
 
@@ -34,6 +35,7 @@ def jittered(seconds: float) -> float:
 class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
+        self._closed = threading.Event()
         self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
         if endpoint.ca:
             credentials = grpc.ssl_channel_credentials(endpoint.ca.encode())
@@ -64,12 +66,13 @@ class Client:
             try:
                 return self.call(method, request, max(deadline - time.monotonic(), 0.05))
             except CoordinatorUnavailable:
-                if time.monotonic() >= deadline:
+                left = deadline - time.monotonic()
+                if left <= 0 or self._closed.wait(min(jittered(pause), left)):
                     raise
-            time.sleep(max(0.0, min(jittered(pause), deadline - time.monotonic())))
             pause = min(2 * pause, 0.5)
 
     def close(self) -> None:
+        self._closed.set()
         self._channel.close()
 
     def __enter__(self) -> Self:

@@ -51,6 +51,7 @@ class Link:
         self._seen: set[str] = set()
         self._outcome: Outcome | None = None
         self._trouble: type[Exception] | None = None
+        self._paced = False
         self._pid = os.getpid()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
@@ -82,8 +83,7 @@ class Link:
         if isinstance(item, StepReport):
             self._outbox.steps.append(item)
         else:
-            self._outbox.add(item)
-            self._wake.set()
+            self._send_soon(item)
 
     def decide(self, fault: Fault, overrides: Overrides, timeout: float) -> Directive:
         """Ask, on rank 0, what a fault leads to. The same incident always gets the same answer."""
@@ -104,8 +104,7 @@ class Link:
         return directive
 
     def confirm(self, directive_id: str, step: int) -> None:
-        self._outbox.add(Confirmation(directive_id=directive_id, step=step))
-        self._wake.set()
+        self._send_soon(Confirmation(directive_id=directive_id, step=step))
 
     @property
     def command_waiting(self) -> bool:
@@ -127,6 +126,11 @@ class Link:
         self._thread.join(_FLUSH_SECONDS_WHEN_DOWN if self._trouble else _FLUSH_SECONDS)
         self._client.close()  # which cancels a call that still waits
         self._thread.join(1.0)
+
+    def _send_soon(self, record: Incident | CheckpointReport | Confirmation) -> None:
+        self._outbox.add(record)
+        if not self._paced:  # thousands of ranks calling at once would queue up in front of a decision
+            self._wake.set()
 
     def _run(self) -> None:
         try:
@@ -154,6 +158,7 @@ class Link:
         if self._trouble and reply.registered:
             log.info("the coordinator at %s answers again", self._client.address)
             self._trouble = None
+        self._paced = reply.pause > self._heartbeat
         return 0.0 if reply.registered and self._outbox.backlog else max(self._heartbeat, reply.pause)
 
     def _flush(self) -> None:
