@@ -123,7 +123,7 @@ def test_an_outage_in_mid_write_costs_no_checkpoint(s3, relay):
     store.read(good, {})
 
     relay.allowance = 500_000
-    with pytest.raises(CheckpointUnreachable, match="cannot write .*distcp"):
+    with pytest.raises(CheckpointUnreachable, match=r"cannot write .*distcp"):
         store.save(small_tree(2, size=200_000), step=2, revision=0).result()
     for attempt in (store.list, lambda: store.read(good, {})):
         with pytest.raises(CheckpointUnreachable):

@@ -175,7 +175,7 @@ def test_any_flipped_bit_or_truncation_is_refused(pristine, data, truncate):
             assert store.list()[0].state is State.REJECTED
             assert identical(store.read(pristine.name, {}), small_tree())
         else:
-            with pytest.raises(guard.CheckpointError, match="damaged|truncated") as refusal:
+            with pytest.raises(guard.CheckpointError, match=r"damaged|truncated") as refusal:
                 store.read(pristine.name, {})
             assert not isinstance(refusal.value, CheckpointUnreachable)
     finally:

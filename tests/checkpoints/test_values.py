@@ -90,6 +90,7 @@ def test_generators_go_on_where_they_were():
     assert draw(*round_trip(live)) == draw(*live)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_sparse_tensors_come_back():
     dense = torch.eye(3)
     coo, csr = round_trip([dense.to_sparse(), dense.to_sparse_csr()])

@@ -96,6 +96,20 @@ def test_the_newest_healthy_file_of_a_folder_is_named(tmp_path):
     assert "the newest healthy checkpoint is epoch-10.pt" in run(tmp_path).stdout
 
 
+def test_files_beside_a_model_are_not_taken_for_it(tmp_path):
+    model = saved(tmp_path, mlp().state_dict())
+    saved(tmp_path, adam(mlp()).state_dict(), "optimizer.pt")
+    saved(tmp_path, {"last_epoch": 3}, "scheduler.pt")
+    document = as_json(tmp_path)
+    assert document["healthy"] and document["newest_healthy"] == str(model)
+
+
+def test_a_watched_object_may_hold_nan(tmp_path):
+    tree = tree_of(mlp()) | {"objects": {"tracker": {"per_class": torch.tensor([1, float("nan")])}}}
+    document = as_json(write_ours(tmp_path, tree))
+    assert document["healthy"] and "warning" in [each["severity"] for each in document["findings"]]
+
+
 def test_what_a_run_has_rejected_does_not_count_against_it(tmp_path):
     healthy = write_ours(tmp_path / "checkpoints", tree_of(mlp()))
     rejected = write_ours(tmp_path / "checkpoints", tree_of(mlp()), CheckpointState.REJECTED, step=2)

@@ -26,7 +26,10 @@ def strictly_loaded(file, model):
 @pytest.mark.parametrize("from_file", [False, True])
 def test_an_export_loads_strictly_into_the_plain_model(tmp_path, from_file):
     model = dressed_up()
-    file = guard.export(saved(tmp_path, {"model": model.state_dict()}) if from_file else model, tmp_path)
+    file = guard.export(
+        saved(tmp_path, {"model": model.state_dict(), "weights": torch.ones(4)}) if from_file else model,
+        tmp_path,
+    )
     assert model.training and identical(model.state_dict(), dressed_up().state_dict())
     torch.testing.assert_close(outputs(strictly_loaded(file, mlp(1))), outputs(model))
 
@@ -56,7 +59,7 @@ def test_a_refusal_leaves_the_earlier_export(tmp_path):
     with pytest.raises(guard.UsageError, match="onto itself"):
         guard.export(file, file)
     model.fc1.bias.data[0] = float("nan")
-    with pytest.raises(guard.CheckpointError, match="fc1.bias: is not finite"):
+    with pytest.raises(guard.CheckpointError, match=r"fc1\.bias: is not finite"):
         guard.export(model, file)
     assert list(file.parent.iterdir()) == [file]
     assert torch.equal(outputs(strictly_loaded(file, mlp(1))), outputs(mlp()))

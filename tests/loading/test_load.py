@@ -244,6 +244,7 @@ def test_a_failure_in_the_models_own_loading_code_undoes_everything(tmp_path):
     assert repr(model) == repr(mlp(1))
 
 
+@pytest.mark.filterwarnings("ignore")  # torch is deprecating its quantization
 def test_lazy_and_quantized_models_load(tmp_path):
     lazy = named(fc1=nn.LazyLinear(6), act=nn.Tanh(), fc2=nn.LazyLinear(4))
     guard.load(saved(tmp_path, mlp(0).state_dict()), lazy)

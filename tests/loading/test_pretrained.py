@@ -1,4 +1,7 @@
-"""A real model through every format. Needs `hf download distilbert/distilgpt2 config.json model.safetensors`."""
+"""A real model through every format.
+
+Download it first: hf download distilbert/distilgpt2 config.json model.safetensors
+"""
 
 import argparse
 import shutil

@@ -32,7 +32,10 @@ def check(
     inspections, best = [], None
     for member in found:
         inspection = _inspect_member(member, progress)
-        if best is None and inspection.healthy and member.state is not CheckpointState.REJECTED:
+        if inspection.is_side_file and not inspection.tensors:
+            continue
+        is_candidate = not inspection.is_side_file and member.state is not CheckpointState.REJECTED
+        if best is None and inspection.healthy and is_candidate:
             best, inspection = member, _compared(inspection, member.path, other)
         inspections.append(inspection)
     summary = Inspection(path=str(place), findings=_summary(best, found))

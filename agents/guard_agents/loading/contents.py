@@ -50,7 +50,7 @@ class Contents:
                 f"it is a pickled whole model ({pickled_models[0].origin}), and loading that would run code. "
                 "If you trust it, run torch.save(model.state_dict(), path) where its class can be imported"
             )
-        if not contents.models and contents.extras:
+        if not contents.models and not contents.optimizers and contents.extras:
             name = next(iter(contents.extras))
             contents.models[name] = contents.extras.pop(name)
         return contents
@@ -71,10 +71,10 @@ def usual_rank(name: str) -> int:
     """Lower for a name under which people keep the weights that they train."""
     parts = name.lower().split(".")
     if not name:
-        return 0
+        return UNUSUAL - 2
     if parts[-1] in USUAL_KEYS and not any("ema" in part.split("_") for part in parts):
         return len(parts) * len(USUAL_KEYS) + USUAL_KEYS.index(parts[-1])
-    return UNUSUAL
+    return UNUSUAL - 1 if parts[0] == "models" else UNUSUAL
 
 
 def preferred(names: list[str], what: str) -> str:
@@ -103,7 +103,9 @@ def _as_optimizer(node: dict[Any, Any]) -> SavedOptimizer | None:
 
 def _looks_like_model(name: str, entries: dict[str, Any]) -> bool:
     tensors = {key: value for key, value in entries.items() if isinstance(value, LazyTensor)}
-    if name and (usual_rank(name) < UNUSUAL or name.startswith("models.")):
+    if name.startswith("objects."):  # the other things that a run of ours watched
+        return False
+    if name and usual_rank(name) < UNUSUAL:
         return True
     if any("." in key or key.startswith(("weight", "bias")) for key in tensors):
         return True

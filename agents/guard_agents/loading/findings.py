@@ -40,6 +40,8 @@ class Inspection(Record):
     tensors: int = 0
     size: int = 0
     """Of the tensors, in bytes."""
+    is_side_file: bool = False
+    """It could be read, and holds no model: a scheduler's state, say."""
     findings: tuple[Finding, ...] = ()
 
     @property

@@ -49,6 +49,8 @@ def resolve(path: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
     passed_over: list[str] = []
     for member in found:
         inspection = inspect_checkpoint(member.path)
+        if inspection.is_side_file:
+            continue
         if inspection.healthy:
             return member.path, passed_over + caveats(member, found)
         passed_over.append(f"passed over {member.path.name}: {inspection.errors[0]}")

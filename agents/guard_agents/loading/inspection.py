@@ -58,6 +58,7 @@ class _Inspector:
             format=self._source.format,
             tensors=len(self._tensors),
             size=self._size,
+            is_side_file=not self._contents.models,
             findings=(*self._damage.values(), *findings),
         )
 

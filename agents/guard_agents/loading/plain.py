@@ -12,12 +12,13 @@ from guard_agents.loading.selection import is_called
 
 
 def main_model(contents: Contents, part: str | None = None) -> tuple[str, dict[str, Any]]:
-    names = [name for name in contents.models if part is None or is_called(name, part)]
+    parts = contents.models | contents.extras
+    names = [name for name in parts if is_called(name, part)] if part else list(contents.models)
     if not names:
         held = some(list(contents.models), 8) or "no model weights"
         raise CheckpointError(f"it holds {held}" + (f", and no part {part!r}" if part else ""))
     name = preferred(names, "are all models")
-    return name, contents.models[name]
+    return name, parts[name]
 
 
 def plain_weights(state: Mapping[str, Any], *, already_unwrapped: bool = False) -> dict[str, Weight]:

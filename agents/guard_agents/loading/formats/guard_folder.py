@@ -40,7 +40,8 @@ def read_guard_folder(folder: Folder) -> Source:
             return (reader.tensor(key, chunk.region) for chunk in stored.chunks)
 
         dtype = torch_constant(stored.dtype, torch.dtype)
-        return LazyTensor(dtype, stored.shape, lambda: reader.tensor(key), stream, not stored.must_be_finite)
+        excused = key.startswith("models.") and not stored.must_be_finite
+        return LazyTensor(dtype, stored.shape, lambda: reader.tensor(key), stream, excused)
 
     same_world = (
         dist.is_available() and dist.is_initialized() and dist.get_world_size() == len(reader.manifest.trees)
