@@ -88,11 +88,12 @@ class Crew:
             rank: known.get(ready.node_id) or Node(ready.node_id, ready.node_id[:6], {})
             for rank, ready in self._ready.items()
         }
-        hosts = {ready.node_rank: self.nodes[rank].host for rank, ready in self._ready.items()}
+        hosts = tuple(self.nodes[rank].host for rank in range(self.size))
+        node_count = len({ready.node_rank for ready in self._ready.values()})
         store = self._ready[0].store
         assert store is not None
         self.endings, self._ready = {}, {}
-        self._mailbox.order(Start(assignment, dict(variables), store, tuple(hosts[i] for i in sorted(hosts))))
+        self._mailbox.order(Start(assignment, dict(variables), store, hosts, node_count))
 
     def signal(self, number: int) -> None:
         self._mailbox.order(Signal(number))

@@ -44,7 +44,8 @@ class Start:
     variables: dict[str, str]
     store: tuple[str, int]
     hosts: tuple[str, ...]
-    """Of each node, by node rank."""
+    """By rank."""
+    node_count: int
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Rendezvous:
 
     def variables(self, start: Start) -> dict[str, str]:
         context = self._context
-        assignment = start.assignment.replace(host=start.hosts[context.get_node_rank()])
+        assignment = start.assignment.replace(host=start.hosts[self.rank])
         variables = {
             "RANK": self.rank,
             "WORLD_SIZE": context.get_world_size(),
@@ -60,7 +60,7 @@ class Rendezvous:
             "LOCAL_WORLD_SIZE": context.get_local_world_size(),
             "GROUP_RANK": context.get_node_rank(),
             "NODE_RANK": context.get_node_rank(),
-            "GROUP_WORLD_SIZE": len(start.hosts),
+            "GROUP_WORLD_SIZE": start.node_count,
             "ROLE_NAME": "default",
             "ROLE_RANK": self.rank,
             "ROLE_WORLD_SIZE": context.get_world_size(),

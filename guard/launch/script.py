@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from guard.config import ConfigSource
 from guard.errors import UsageError
 from guard.launch.assign import new_assignment
 from guard.launch.connection import connect_to_ray
-from guard.launch.messages import Output
+from guard.launch.output import Echo, by_line
 
 
 def launch_script(
@@ -25,10 +24,11 @@ def launch_script(
     dir: str | os.PathLike[str] | None = None,
     config: ConfigSource = None,
     on_line: Callable[[int, str], None] | None = None,
+    echo: Echo | None = None,
 ) -> None:
     """Run a script to its end, as `guard run` does.
 
-    `on_line(rank, line)` takes the workers' output, which otherwise goes to this process's stdout and stderr.
+    `on_line(rank, line)` takes the workers' output, which otherwise goes to the terminal through `echo`.
     Raises `Halted`, `WorkerFailed` for an error in the script, `UsageError`, and `Preempted` after SIGTERM.
     """
     if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
@@ -59,21 +59,6 @@ def launch_script(
             run_config=RunConfig(name=assignment.job, storage_path=scratch),
             is_private=is_private,
             reusable=True,
-            on_output=functools.partial(_pass_lines, on_line) if on_line else _echo,
+            on_output=by_line(on_line) if on_line else echo or Echo(),
         )
         supervise(plan, assignment)
-
-
-def _pass_lines(on_line: Callable[[int, str], None], output: Output) -> None:
-    for line in output.lines.splitlines():
-        on_line(output.rank, line.decode(errors="replace"))
-
-
-def _echo(output: Output) -> None:
-    stream = sys.stderr if output.is_stderr else sys.stdout
-    try:
-        stream.flush()
-        stream.buffer.write(output.lines)
-        stream.flush()
-    except BrokenPipeError:  # `guard run ... | head` is no reason to end a job
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -34,9 +34,10 @@ def run(
 ) -> None:
     """Run a training script on Ray workers, and restart them when one dies or hangs."""
     from guard.errors import GuardError, Halted, Preempted
+    from guard.launch.output import Echo
     from guard.launch.script import launch_script
 
-    logger = _log_to_stderr()
+    logger, echo = _log_to_stderr(), Echo()
     try:
         launch_script(
             script,
@@ -47,9 +48,12 @@ def run(
             name=name,
             dir=dir,
             config=config,
+            echo=echo,
         )
     except Halted as halt:
-        raise GuardError(f"the run halted at {halt.incident}") from None
+        is_known = echo.has_just_shown(halt.incident.message)  # rank 0 logs its own incidents
+        detail = f"step {halt.incident.step}" if is_known else halt.incident
+        raise GuardError(f"the run halted at {detail}") from None
     except Preempted as preemption:
         logger.warning(preemption.reason)
         raise
