@@ -19,6 +19,7 @@ from guard_agents.checkpoints.store import CheckpointStore
 from guard_agents.state.snapshots import Snapshots, size_of
 
 REPEATS = 3
+BLOCK = {"qkv": (3072, 1024), "out": (1024, 1024), "up": (4096, 1024), "down": (1024, 4096)}
 LOAD_AND_TEST = """
 import sys, torch
 assert all(tensor.isfinite().all() for tensor in torch.load(sys.argv[1]).values())
@@ -37,9 +38,7 @@ def transformer_weights(gigabytes: float) -> dict[str, torch.Tensor]:
     weights = {"embedding.weight": torch.randn(50257, 1024)}
     while size_of(weights) < gigabytes * 1e9:
         block = f"blocks.{len(weights) // 8}"
-        for name, shape in dict(
-            qkv=(3072, 1024), out=(1024, 1024), up=(4096, 1024), down=(1024, 4096)
-        ).items():
+        for name, shape in BLOCK.items():
             weights[f"{block}.{name}.weight"] = torch.randn(shape)
             weights[f"{block}.{name}.bias"] = torch.randn(shape[0])
     return weights

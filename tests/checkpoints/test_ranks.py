@@ -100,7 +100,7 @@ def test_a_write_that_fails_on_one_rank_fails_on_all_and_costs_nothing(tmp_path)
 def die_while_writing(rank, folder):
     store = open_store(folder)
     store.save(small_tree(rank), step=1, revision=0).result()
-    if rank == 1:  # the kernel ends the process at a set byte of its file, with no clean-up
+    if rank == 0:  # the kernel ends the process at a set byte of its file, with no clean-up
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
@@ -111,7 +111,7 @@ def die_while_writing(rank, folder):
 
 
 def kill_once_writing(folder):
-    while not list(folder.glob("step-00000002-*/__1_0.distcp")):
+    while not list(folder.glob("step-00000002-*/__0_0.distcp")):
         time.sleep(0.001)
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -47,6 +47,15 @@ def test_ties_and_parametrizations_of_any_kind_are_written_out(tmp_path):
         guard.export(saved(tmp_path, model.state_dict()), tmp_path / "other.safetensors")
 
 
+def test_a_tie_that_pruning_broke_is_a_warning(tmp_path, caplog):
+    model = mlp(hidden=4)
+    model.fc2.weight = model.fc1.weight
+    prune.l1_unstructured(model.fc2, "weight", 0.5)
+    file = guard.export(model, tmp_path)
+    assert "tied but pruned differently" in caplog.text
+    assert torch.equal(outputs(strictly_loaded(file, mlp(1, hidden=4))), outputs(model))
+
+
 def test_a_real_child_called_module_keeps_its_name(tmp_path):
     model = nn.ModuleDict({"module": nn.Linear(2, 2), "head": nn.Linear(2, 2)})
     file = guard.export(saved(tmp_path, nn.DataParallel(model).state_dict()), tmp_path)

@@ -170,9 +170,10 @@ def test_tied_weights(tmp_path):
     refused(saved(tmp_path, mlp(hidden=4).state_dict()), tied(1), "tied in the model, but differ")
 
 
-def test_a_tied_weight_that_was_pruned_in_one_use_only(tmp_path):
+@pytest.mark.parametrize("dropped", [None, "fc1.weight_orig", "fc2.weight"])
+def test_a_tied_weight_that_was_pruned_in_one_use_only(tmp_path, dropped):
     reference, model = with_inner(pruned)(tied(0)), tied(1)
-    guard.load(saved(tmp_path, reference.state_dict()), model)
+    guard.load(saved(tmp_path, {k: v for k, v in reference.state_dict().items() if k != dropped}), model)
     assert torch.equal(outputs(model), outputs(reference)) and model.fc1.weight_orig is model.fc2.weight
 
 

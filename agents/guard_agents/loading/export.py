@@ -21,7 +21,7 @@ from guard_agents.loading.folders import resolve
 from guard_agents.loading.formats.detect import open_checkpoint
 from guard_agents.loading.formats.files import parsing
 from guard_agents.loading.formats.source import LazyTensor, Source
-from guard_agents.loading.forms import fold
+from guard_agents.loading.forms import Weight, fold
 from guard_agents.loading.health import judge_values
 from guard_agents.loading.plain import main_model, plain_weights
 from guard_agents.loading.survey import survey
@@ -97,6 +97,7 @@ def _from_model(target: Target) -> dict[str, Any]:
                 plain[key] = weight.compute(target.spectral_dim(key))
             else:
                 plain |= {entry.key: entry.value for entry in weight.entries()}
+    _warn_of_broken_ties(target.weights, plain)
     return plain
 
 
@@ -127,7 +128,19 @@ def _from_checkpoint(source: Source, part: str | None) -> dict[str, torch.Tensor
         key: weight.compute() for key, weight in weights.items() if key in lazy or key.endswith(_NOT_TENSORS)
     }
     source.verify_rest()
+    _warn_of_broken_ties(weights, plain)
     return _require_sound(plain, {key for key, tensor in lazy.items() if tensor.may_be_non_finite})
+
+
+def _warn_of_broken_ties(weights: Mapping[str, Weight], plain: Mapping[str, Any]) -> None:
+    first_use: dict[int, str] = {}
+    for key, weight in weights.items():
+        if isinstance(plain.get(key), torch.Tensor):
+            twin = first_use.setdefault(id(weight.main.value), key)
+            if twin != key and not torch.equal(plain[twin], plain[key]):
+                logger.warning(
+                    "%s and %s are tied but pruned differently: untie them to load this", twin, key
+                )
 
 
 def _require_sound(state: Mapping[str, Any], excused: set[str] | None = None) -> dict[str, torch.Tensor]:

@@ -69,6 +69,7 @@ def is_called(name: str, part: str) -> bool:
 
 
 def _options(name: str, state: dict[str, Any], target: Target, part: str | None) -> Iterator[Selection]:
+    state = _with_tied_originals(state, target)
     saved = fold(state)
     direct = _assess(name, state, saved, match_keys(saved, target.weights), target)
     yield direct
@@ -78,6 +79,23 @@ def _options(name: str, state: dict[str, Any], target: Target, part: str | None)
         # If the model's keys are all there as they are, a copy of them under a prefix is not the model.
         if direct.missing or part is not None or not skeleton(match.removed + match.added):
             yield _assess(name, state, saved, match, target)
+
+
+def _with_tied_originals(state: dict[str, Any], target: Target) -> dict[str, Any]:
+    """`save_pretrained` drops a tied `weight_orig` as a duplicate, and leaves its mask behind."""
+    orphans = [key for key in state if key.endswith("_mask") and f"{key[:-5]}_orig" not in state]
+    if not orphans:
+        return state
+    saved = fold(state)
+    pairs = match_keys(saved, target.weights).pairs
+    restored = dict(state)
+    for key, source in match_keys(
+        [key.removesuffix("_mask") for key in orphans], target.weights
+    ).pairs.items():
+        twin = next((pairs[other] for other in target.tied_to(key) if other in pairs), None)
+        if twin is not None and key not in pairs:
+            restored[f"{source}_orig"] = saved[twin].main.value
+    return restored
 
 
 def _assess(
