@@ -1,6 +1,7 @@
 """Runs `guard run` as a user would, and Ray clusters that stay on loopback."""
 
 import contextlib
+import json
 import os
 import queue
 import subprocess
@@ -97,3 +98,8 @@ def ray_cluster():
             yield cluster
         finally:
             cluster.shutdown()
+
+
+def incidents_of(folder, name="job"):
+    command = [sys.executable, "-m", "guard", "incidents", "--dir", folder, "--name", name, "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

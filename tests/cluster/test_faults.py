@@ -1,0 +1,171 @@
+"""Real faults in `guard run` jobs on a Ray cluster of several nodes."""
+
+import re
+import signal
+
+import psutil
+import pytest
+
+from guard.errors import GuardError
+from guard.run_folder import RunFolder
+from guard.wire.client import Client
+from guard.wire.endpoint import Endpoint
+from guard.wire.messages import SuperviseRequest
+from guard.wire.methods import SUPERVISE
+from tests.support import faulty_job
+from tests.support.coordinators import Served
+from tests.support.launching import assert_all_end, guard_run, incidents_of
+
+pytestmark = pytest.mark.slow
+
+JOB = faulty_job.__file__
+
+
+def digests(launch):
+    return re.findall(r"digest (\w+)", launch.output)
+
+
+def starts(launch):
+    """(host, first step) by (attempt, rank)."""
+    found = re.findall(r"attempt (\d+) rank (\d+) on (\S+) starts at (\d+)", launch.output)
+    return {(int(attempt), int(rank)): (host, int(step)) for attempt, rank, host, step in found}
+
+
+def paused_process(launch):
+    return psutil.Process(int(launch.await_line("paused at").split()[-1]))
+
+
+def node_of(cluster, process):
+    ancestors = {parent.pid for parent in process.parents()}
+    return next(
+        node for node in cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in ancestors
+    )
+
+
+def assert_needs_tls_and_token(variables):
+    def call(token, ca):
+        client = Client(Endpoint(variables["GUARD_ADDRESS"], token, ca))
+        try:
+            client.call(SUPERVISE, SuperviseRequest(job="another", attempt=0), 3)
+        finally:
+            client.close()
+
+    token, ca = variables["GUARD_TOKEN"], variables["GUARD_TLS_CA"]
+    call(token, ca)
+    for wrong in [(None, ca), (token, None)]:
+        with pytest.raises(GuardError):
+            call(*wrong)
+
+
+def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
+    cluster, on_cluster, plain_digest, tmp_path
+):
+    with on_cluster("--workers", 3, JOB, "0:1:17:kill", "1:2:38:pause") as launch:
+        rank_2 = paused_process(launch)
+        variables = rank_2.environ()
+        assert_needs_tls_and_token(variables)
+        cluster.remove_node(node_of(cluster, rank_2), allow_graceful=False)
+        cluster.add_node(num_cpus=2)
+        assert launch.finish() == 0
+    assert_all_end([rank_2])
+    assert digests(launch) == [plain_digest(3)] * 3
+    began = starts(launch)
+    assert 0 < began[1, 0][1] <= 17 < began[2, 0][1] <= 39
+    killed, lost = incidents_of(tmp_path / "runs")
+    assert (killed["kind"], killed["rank"], killed["host"]) == ("worker_lost", 1, began[0, 1][0])
+    assert (lost["kind"], lost["host"]) == ("worker_lost", began[1, 2][0])
+    assert killed["actions"] == lost["actions"] == ["restart"]
+    assert variables["GUARD_TOKEN"] not in launch.output
+    assert "raylet" not in launch.output
+
+
+def test_hung_ranks_are_blamed_and_their_host_is_left(on_cluster, plain_digest, tmp_path):
+    faults = ["0:0:3:evaluate", "0:1:12:freeze", "1:0:27:stuck_step", "2:1:42:stuck_loader"]
+    (tmp_path / "guard.yaml").write_text(f"hang_timeout: {faulty_job.HANG_TIMEOUT}")
+    with on_cluster("--workers", 2, "--config", "guard.yaml", JOB, *faults) as launch:
+        assert launch.finish() == 0
+    assert digests(launch) == [plain_digest(2)] * 2
+    incidents = incidents_of(tmp_path / "runs")
+    hangs = [incident for incident in incidents if incident["kind"] == "hang"]
+    assert [(hang["rank"], hang["actions"]) for hang in hangs] == [(rank, ["restart"]) for rank in (1, 0, 1)]
+    assert all("wait_for_a_dead_file_server" in hang["message"] for hang in hangs[1:])
+    began = starts(launch)
+    assert [incident["host"] for incident in incidents if incident["kind"] == "faulty_host"] == [
+        began[0, 0][0]
+    ]
+    assert began[3, 0][0] != began[0, 0][0]
+
+
+def test_sigterm_saves_all_ranks_at_one_step(tmp_path):
+    """To a worker it means a restart. To every process of the job, as a scheduler sends it, the end."""
+    (tmp_path / "guard.yaml").write_text("max_restarts: 0\ncheckpoint.every: 1000")
+    arguments = [
+        "--workers",
+        2,
+        "--config",
+        "guard.yaml",
+        JOB,
+        "0:1:12:sigterm",
+        "1:0:13:slow",
+        "1:0:20:pause",
+    ]
+    with guard_run(*arguments, cwd=tmp_path) as launch:
+        paused_process(launch)
+        processes = launch.descendants()
+        for process in processes:
+            if "guard.launch.script_main" not in process.cmdline():  # these must get it through the launcher
+                process.terminate()
+        launch.process.terminate()
+        (tmp_path / "go-20").touch()
+        assert launch.finish() == 128 + signal.SIGTERM
+    assert_all_end(processes)
+    first, second = (each["step"] for each in incidents_of(tmp_path / "runs") if each["kind"] == "preempted")
+    assert starts(launch)[1, 0][1] == starts(launch)[1, 1][1] == first > 11
+    assert second > 20
+    assert "stopped by SIGTERM" in launch.output
+
+
+def test_a_job_trains_on_while_its_coordinator_is_dead_and_a_straggler_is_named(
+    on_cluster, plain_digest, tmp_path
+):
+    token = {"GUARD_TOKEN": "a-secret"}
+    faults = ["0:0:3:pause", "0:0:12:pause", "0:1:13:slow"]
+    with (
+        Served(tmp_path / "journal", env=token) as coordinator,
+        on_cluster("--workers", 2, JOB, *faults, GUARD_ADDRESS=coordinator.address, **token) as launch,
+    ):
+        paused_process(launch)
+        coordinator.stop(signal.SIGKILL)
+        (tmp_path / "go-3").touch()
+        paused_process(launch)
+        coordinator.start()
+        (tmp_path / "go-12").touch()
+        assert launch.finish() == 0
+    incidents = incidents_of(tmp_path / "runs")
+    assert digests(launch) == [plain_digest(2)] * 2
+    assert [(incident["kind"], incident["rank"]) for incident in incidents] == [("straggler", 1)]
+
+
+def test_an_error_in_the_users_code_fails_once_with_its_own_traceback(on_cluster):
+    with on_cluster("--workers", 2, JOB, "0:1:7:bug") as launch:
+        assert launch.finish() == 1
+    assert "rank 1 failed" in launch.output
+    assert launch.output.count("Traceback") == 1
+    assert launch.output.endswith("KeyError: 'a bug in the step'\n")
+    assert "restarting" not in launch.output
+
+
+def test_a_worker_that_keeps_dying_ends_the_job(on_cluster, tmp_path):
+    (tmp_path / "guard.yaml").write_text("max_restarts: 1\ncheckpoint.every: 1000")
+    options = ["--name", "doomed", "--dir", "kept", "--config", "guard.yaml"]
+    with on_cluster(*options, JOB, "0:0:3:kill", "1:0:3:kill", "2:0:3:kill") as launch:
+        assert launch.finish() == 1
+    assert "max_restarts: 1" in launch.output
+    assert [each["actions"] for each in incidents_of(tmp_path / "kept", "doomed")] == [["restart"], ["halt"]]
+    assert RunFolder(tmp_path / "kept", "doomed").read_record().incidents[-1].actions == ("halt",)
+
+
+def test_gpus_that_the_cluster_lacks_are_refused(on_cluster):
+    with on_cluster("--gpus-per-worker", 1, JOB) as launch:
+        assert launch.finish() == 2
+    assert "offers 0 GPU" in launch.output
