@@ -50,18 +50,24 @@ class Loop:
             if batch is None:
                 if self.finish():
                     return
-            elif self._feed.cursor.can_rewind and state.index in state.overrides.skipped:
-                self._stepper.effects.arrive_at(state.index, state.overrides)
-                state.index += 1
-            elif (step := self._take_step(batch, started)) is not None:
+            elif (step := self.take(batch, started)) is not None:
                 vitals.enter(Activity.USER_CODE)
                 yield step
 
-    def finish(self) -> bool:
+    def take(self, batch: Batch, started: float) -> Step | None:
+        """Train on the batch of the next position. None if it was skipped or the run rolled back."""
+        state = self._state
+        if self._feed.cursor.can_rewind and state.index in state.overrides.skipped:
+            self._stepper.effects.arrive_at(state.index, state.overrides)
+            state.index += 1
+            return None
+        return self._take_step(batch, started)
+
+    def finish(self, *, save_again: bool = False) -> bool:
         """False if the last audit has rolled the run back."""
         self._agent.vitals.enter(Activity.SAVING)
         has_trained = self._state.updates != self._first_update
-        return self._upkeep.finish(save_again=has_trained and self._feed.has_callback)
+        return self._upkeep.finish(save_again=has_trained and (save_again or self._feed.has_callback))
 
     def _next_batch(self) -> Batch | None:
         state, feed = self._state, self._feed
@@ -74,7 +80,6 @@ class Loop:
         return None if self._upkeep.stopped else feed.next(state.index)
 
     def _take_step(self, batch: Batch, started: float) -> Step | None:
-        """None if the batch was skipped or the run rolled back."""
         state, stepper = self._state, self._stepper
         limits: list[float] | None = stepper.trends.limits
         announced = False

@@ -19,11 +19,17 @@ from guard_agents.agent import Agent
 from guard_agents.data.cursor import Cursor
 from guard_agents.data.feed import Feed
 from guard_agents.loop import Loop
+from guard_agents.trainers import accelerated
 
 log = logging.getLogger("guard")
 
 _LEAVING_TOGETHER_SECONDS = 10.0
-_OUTCOMES = {Halted: Outcome.HALTED, RestartRequested: Outcome.RESTARTING, Preempted: Outcome.PREEMPTED}
+_OUTCOMES = {
+    Halted: Outcome.HALTED,
+    RestartRequested: Outcome.RESTARTING,
+    Preempted: Outcome.PREEMPTED,
+    GeneratorExit: Outcome.STOPPED,
+}
 
 
 def watch(
@@ -37,7 +43,7 @@ def watch(
     `objects` are modules, optimizers, schedulers, a GradScaler and anything else with `state_dict` and
     `load_state_dict`, or one mapping of names to them. Every rank calls this.
     """
-    return Run(Agent(objects, name, dir, config))
+    return Run(Agent(accelerated.watchable(objects), name, dir, config))
 
 
 class Run:
@@ -73,7 +79,7 @@ class Run:
         return list(self._agent.liaison.incidents)
 
     def report(self, **metrics: SupportsFloat) -> None:
-        """Give validation results, from any rank. While they are not finite, no checkpoint becomes healthy."""
+        """Give validation results, from any rank. While they are not finite, no checkpoint is healthy."""
         try:
             self._agent.upkeep.report({name: float(value) for name, value in metrics.items()})
         except (TypeError, ValueError, RuntimeError) as error:
@@ -131,6 +137,7 @@ class Run:
         self._calls += 1
         epochs = self._calls if steps is None and epochs is None else epochs
         cursor = Cursor(data, accumulate, self._agent.ranks, self._agent.stepper.watched.device)
+        step_fn = accelerated.syncing_once(step_fn, accumulate)
         loop = self._train(step_fn, cursor, steps, epochs, on_epoch_end)
         self._loop = weakref.ref(loop)
         return loop
@@ -143,17 +150,15 @@ class Run:
         epochs: int | None,
         on_epoch_end: Callable[[int], object] | None,
     ) -> Generator[Step]:
-        agent, outcome = self._agent, Outcome.FAILED
-        agent.open()
-        try:
+        agent = self._agent
+        with opened(agent):
             is_past = (steps is not None and self.index > steps) or (
                 epochs is not None and self.epoch >= epochs
             )
             agent.finish_resuming(for_good=not is_past)
             if is_past:
-                outcome = Outcome.FINISHED
                 return
-            with _guarding(agent):
+            with guarding(agent):
                 feed = Feed(
                     self._placed(cursor), epochs, on_epoch_end, agent.stepper.watched.device, agent.vitals
                 )
@@ -162,20 +167,13 @@ class Run:
                 try:
                     yield from loop
                 except GeneratorExit:
-                    # A `break` and an exception in the loop's body look alike, and either may be on one rank only.
+                    # A `break` and an exception in the loop's body look alike, and may be on one rank only.
                     if not sys.is_finalizing() and agent.ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
                         with contextlib.suppress(
                             Halted, RestartRequested
-                        ):  # logged already, and no one is there to catch them
+                        ):  # logged, and no one could catch them
                             loop.finish()
-                    outcome = Outcome.STOPPED
                     raise
-            outcome = Outcome.STOPPED if agent.upkeep.stopped else Outcome.FINISHED
-        except (Halted, RestartRequested, Preempted) as end:
-            outcome = _OUTCOMES[type(end)]
-            raise
-        finally:
-            agent.close(outcome)
 
     def _placed(self, cursor: Cursor) -> Cursor:
         """The same data goes on where it stood. Other data begins a new epoch, which no rollback crosses."""
@@ -195,7 +193,22 @@ class Run:
 
 
 @contextlib.contextmanager
-def _guarding(agent: Agent) -> Iterator[None]:
+def opened(agent: Agent) -> Iterator[None]:
+    """Holds the run, and tells the coordinator how it ended."""
+    outcome = Outcome.FAILED
+    agent.open()
+    try:
+        yield
+        outcome = Outcome.STOPPED if agent.upkeep.stopped else Outcome.FINISHED
+    except (Halted, RestartRequested, Preempted, GeneratorExit) as end:
+        outcome = _OUTCOMES[type(end)]
+        raise
+    finally:
+        agent.close(outcome)
+
+
+@contextlib.contextmanager
+def guarding(agent: Agent) -> Iterator[None]:
     agent.vitals.follow_this_thread()
     agent.stepper.attach()
     try:

@@ -1,0 +1,132 @@
+"""What a Lightning step changes besides the model: the loops' counters and the epoch's running metrics."""
+
+from typing import Any
+
+from torchmetrics import Metric
+
+_RUNNING = ("value", "cumulated_batch_size", "has_reset", "_forward_cache")
+
+
+class Counters:
+    def __init__(self, trainer: Any) -> None:
+        self._loop = loop = trainer.fit_loop.epoch_loop
+        optimizer = loop.automatic_optimization.optim_progress.optimizer
+        self._epochs, self._batches = trainer.fit_loop.epoch_progress, loop.batch_progress
+        self._updates = optimizer.step
+        self._manual_updates = loop.manual_optimization.optim_step_progress
+        self._is_automatic = trainer.lightning_module.automatic_optimization
+        others = (self._manual_updates, optimizer.zero_grad, loop.scheduler_progress)
+        progress = (self._epochs, self._batches, self._updates, *others)
+        self._trackers = [tracker for each in progress for tracker in (each.total, each.current)]
+
+    def stand_before_epoch(self, epoch: int) -> None:
+        for tracker in (self._epochs.total, self._epochs.current):
+            _set_all(tracker, epoch)
+
+    def stand_before_batch(self, epoch: int, offset: int) -> None:
+        self.stand_before_epoch(epoch)
+        self._epochs.increment_ready()
+        self._epochs.increment_started()
+        _set_all(self._batches.current, offset)
+        self._batches.is_last_batch = False
+
+    def set_global_step(self, step: int) -> None:
+        _set_all((self._updates if self._is_automatic else self._manual_updates).total, step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "trackers": [vars(tracker) for tracker in self._trackers],
+            "is_last_batch": self._batches.is_last_batch,
+            "logger_step": self._loop._batches_that_stepped,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for tracker, saved in zip(self._trackers, state["trackers"], strict=True):
+            vars(tracker).update(saved)
+        self._batches.is_last_batch = state["is_last_batch"]
+        self._loop._batches_that_stepped = state["logger_step"]
+
+
+def _set_all(tracker: Any, count: int) -> None:
+    vars(tracker).update(dict.fromkeys(vars(tracker), count))
+
+
+class RunningMetrics:
+    """The sums behind `self.log`, and torchmetrics' states."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._module = trainer.lightning_module
+        self._results = trainer.fit_loop.epoch_loop._results
+        self._update = self._results.update_metrics
+        self._metrics = {
+            name: each for name, each in self._module.named_modules() if isinstance(each, Metric)
+        }
+        self._awaited: dict[str, dict[str, Any]] = {}
+        """Sums of an earlier process, whose names have not been logged in this one yet."""
+
+    def update_metrics(self, key: str, *args: Any, **kwargs: Any) -> None:
+        """Stands in for the method of Lightning's results."""
+        if key in self._awaited:
+            device = getattr(self._results[key].value, "device", "cpu")
+            vars(self._results[key]).update(self._awaited.pop(key))
+            self._results[key].to(device)
+        self._update(key, *args, **kwargs)
+
+    def end_epoch(self) -> None:
+        self._awaited = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        logged = {
+            key: {name: value for name, value in vars(result).items() if name in _RUNNING}
+            if result.is_tensor
+            else {"has_reset": result.has_reset, "_forward_cache": result._forward_cache}
+            for key, result in self._results.items()
+        }
+        return {
+            "logged": {**self._awaited, **logged},
+            "metrics": {
+                name: _sizes(each, [*each._defaults, "_update_count"]) for name, each in self._metrics.items()
+            },
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        results = self._results
+        for key in results.keys() - state["logged"].keys():
+            del results[key]
+        self._awaited = {key: saved for key, saved in state["logged"].items() if key not in results}
+        for key, result in results.items():
+            vars(result).update(state["logged"][key], _computed=None)
+        for name, metric in self._metrics.items():
+            _put_back(metric, state["metrics"].get(name, {}))
+            metric._computed = None
+
+
+class CollectedOutputs:
+    """The lists, empty when the fit begins, in which a module collects outputs for the epoch's end."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._names = [name for name, value in vars(module).items() if type(value) is list and not value]
+
+    def lengths(self) -> dict[str, int]:
+        return _sizes(self._module, [name for name in self._names if self._is_list(name)])
+
+    def cut_back(self, lengths: dict[str, int]) -> None:
+        _put_back(self._module, {name: length for name, length in lengths.items() if self._is_list(name)})
+
+    def _is_list(self, name: str) -> bool:
+        return isinstance(getattr(self._module, name, None), list)
+
+
+def _sizes(holder: Any, names: list[str]) -> dict[str, Any]:
+    """Of a list only its length, since copying it on every step would cost ever more."""
+    values = {name: getattr(holder, name, None) for name in names}
+    return {name: len(value) if isinstance(value, list) else value for name, value in values.items()}
+
+
+def _put_back(holder: Any, saved: dict[str, Any]) -> None:
+    for name, value in saved.items():
+        if isinstance(now := getattr(holder, name, None), list):
+            del now[value:]
+        else:
+            setattr(holder, name, value)
