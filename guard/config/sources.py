@@ -126,7 +126,7 @@ class _StrictYaml(yaml.SafeLoader):
 def _parse_yaml(text: str) -> Any:
     indents = re.findall(r"^[ \t]+(?=[^\s#])", text, re.MULTILINE)
     if not any(" " in indent for indent in indents):  # YAML forbids tabs, but alone they are unambiguous
-        text = text.expandtabs(2)
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
     return yaml.load(text, _StrictYaml)
 
 

@@ -54,7 +54,10 @@ def review_start(history: History) -> Alarm | None:
         return None
     recent, size = history.losses[-_WINDOW:], history.first_size
     level = median(recent)
-    if level > EARLY_RISE * size and min(recent) > 2 * size:
+    # One low first loss can be luck. Three that lie far below a whole window cannot.
+    is_far_above_first = level > EARLY_RISE * size and min(recent) > 2 * size
+    is_above_first_three = history.count > 2 * _WINDOW and min(recent) > 2 * max(size, *history.losses[:3])
+    if is_far_above_first or is_above_first_three:
         message = (
             f"the loss rose from {history.first:.3g} to {level:.3g} in the first steps and has stayed up"
         )

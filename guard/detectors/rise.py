@@ -97,11 +97,13 @@ class Rise(Stateful):
 
     def _find_onset(self, history: History) -> int:
         # A run may have drifted up long ago and done well since; then only the new rise counts.
-        lately = median(history.losses[: _NOISE_POINTS // 2])
+        losses = history.losses
+        lately = min(median(losses[start : start + WINDOW]) for start in range(0, len(losses), WINDOW))
         is_new = history.blocks[-1] - lately > self._margin
         calm = (max(lately, self._baseline) if is_new else self._baseline) + self._margin / 4
         for end in range(len(history.losses) - BLOCK, BLOCK - 1, -BLOCK):
-            if median(history.losses[max(end - 2 * BLOCK, 0) : end]) <= calm:
+            is_calm = median(history.losses[max(end - 2 * BLOCK, 0) : end]) <= calm
+            if is_calm and not _follows_burst(history.losses[:end], calm, self._margin):
                 return history.steps[max(end - 2 * BLOCK, 0)]
         return history.steps[0] if self._calm_at is None else min(self._calm_at, history.steps[0])
 
@@ -130,6 +132,15 @@ class Rise(Stateful):
             f"the loss spiked from {self._baseline:.3g} to {self._peak:.3g} after step {onset} and recovered"
         )
         return Alarm(Kind.LOSS_SPIKE, history.steps[-1], onset, height, message)
+
+
+def _follows_burst(losses: list[float], calm: float, margin: float) -> bool:
+    """An unstable run dips back to its baseline between bursts, and is not sound in such a dip."""
+    recent = losses[-WINDOW - 2 * BLOCK :]
+    levels = [median(recent[start : start + BLOCK]) for start in range(0, len(recent), BLOCK)]
+    return any(
+        level > max(calm, min(levels[:index])) + margin / 2 for index, level in enumerate(levels) if index
+    )
 
 
 def least_margin(history: History, baseline: float) -> float:

@@ -42,6 +42,11 @@ def test_an_old_harmless_drift_is_not_blamed_for_a_new_jump():
     assert 2480 <= alarm.onset <= 2500
 
 
+def test_a_dip_between_bursts_is_not_the_onset():
+    losses = raised(raised(learning_curve(), 0.38, since=200, until=212), 3, since=226)
+    assert serious_alarms_of(losses)[0].onset <= 200
+
+
 def test_an_explosion_is_reported_at_once():
     losses = learning_curve()
     losses[200:] = [2 * 4.0**age for age in range(200)]
@@ -53,6 +58,11 @@ def test_an_explosion_is_reported_at_once():
 @pytest.mark.parametrize("level", [50, 5000])
 def test_a_blow_up_at_the_first_update(level):
     (alarm,) = alarms_of([2.3, *learning_curve(59, start=level, floor=level, sigma=level / 10)])
+    assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
+
+
+def test_an_early_blow_up_that_never_comes_all_the_way_back():
+    (alarm,) = alarms_of([0.33, 0.31, 0.34, *learning_curve(200, start=3.0, floor=1.2)])
     assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
 
 

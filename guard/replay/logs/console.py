@@ -7,7 +7,7 @@ from functools import lru_cache
 from guard.replay.logs.names import classify, is_evaluation
 from guard.replay.logs.table import Table
 
-_NAME = r"[A-Za-z_][\w/.-]{0,60}"
+_NAME = r"[A-Za-z_][\w/.-]{0,60}+"
 _NUMBER = r"[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d*)?(?:[eE][-+]?\d+)?|\.\d+|(?i:nan|inf(?:inity)?))"
 _BETWEEN = r"""(?:['"]?\s?[:=]\s*|\s+)['"\[(]*(?:tensor\()?"""
 _PAIR = re.compile(rf"(?<![\w./-])((?:{_NAME} ){{0,2}}?{_NAME}){_BETWEEN}({_NUMBER})(?!\w|\.\d)")
@@ -20,9 +20,9 @@ _LONGEST_LINE = 2000
 def read_console(lines: Sequence[str], table: Table) -> None:
     table.format = "console output"
     for number, line in enumerate(lines, 1):
-        line = _COLOUR.sub("", line[:_LONGEST_LINE])
+        line = line[:_LONGEST_LINE]
         if "[" in line:
-            line = _PROGRESS.sub(r" epoch \1, step \2, ", line)
+            line = _PROGRESS.sub(r" epoch \1, step \2, ", _COLOUR.sub("", line))
         if line.lstrip().startswith(("Test:", "Val:", "Eval:", "Validation:")) or " Test: " in line:
             continue
         pairs = {_name(words): value for words, value in reversed(_PAIR.findall(line))}
@@ -33,12 +33,12 @@ def read_console(lines: Sequence[str], table: Table) -> None:
 @lru_cache(maxsize=4096)
 def _name(words: str) -> str:
     """Drop the words before a name, such as a log level, unless they change its meaning."""
-    parts = words.split()
+    parts = [word.lower() if word.istitle() or word.isupper() else word for word in words.split()]
     endings = [" ".join(parts[start:]) for start in range(len(parts))]
     if is_evaluation(words):
-        return words
-    return next((ending for ending in endings if classify(ending) and _is_plain(ending)), words)
+        return endings[0]
+    return next((ending for ending in endings if classify(ending) and _is_plain(ending)), endings[0])
 
 
 def _is_plain(ending: str) -> bool:
-    return ending.split()[0] not in ("INFO", "DEBUG", "WARNING", "ms", "s")
+    return ending.split()[0] not in ("info", "debug", "warning", "ms", "s")

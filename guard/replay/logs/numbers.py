@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 _MISSING = {"", "-", "--", "–", "—", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "\\n", "undefined"}  # noqa: RUF001
 _NAN = re.compile(r"[-+]?(\.?[qs]?nan(\(\w*\))?|1\.#(qnan|snan|ind)0*|#num!|#div/0!|not a number)")
@@ -24,14 +25,14 @@ class BadCell(ValueError):
 
 def parse_numbers(cells: Sequence[object], decimal: str | None = None) -> list[float | None]:
     """One value per cell, None where it is blank. Without `decimal`, the cells must show their mark."""
-    if decimal != ",":
-        try:
-            if bool not in map(type, cells):
-                return list(map(float, cells))  # type: ignore[arg-type]
-        except (TypeError, ValueError, OverflowError):
-            pass
+    if decimal != "," and (plain := _all_plain(cells)) is not None:
+        return plain
     decimal = decimal or _decimal_mark(cells)
-    values = []
+    if decimal == "," and set(map(type, cells)) == {str} and "." not in "".join(map(str, cells)):
+        plain = _all_plain([str(cell).replace(",", ".") for cell in cells])
+        if plain is not None:
+            return plain
+    values: list[float | None] = []
     for index, cell in enumerate(cells):
         try:
             values.append(parse_number(cell, decimal))
@@ -70,6 +71,14 @@ def parse_number(cell: object, decimal: str = ".") -> float | None:
         return float(_plain(text, decimal))
     except ValueError:
         return _unusual(text, decimal)
+
+
+def _all_plain(cells: Sequence[Any]) -> list[float | None] | None:
+    """The quick way, for the usual column in which every cell is an ordinary number."""
+    try:
+        return None if bool in map(type, cells) else list(map(float, cells))
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def _plain(text: str, decimal: str) -> str:

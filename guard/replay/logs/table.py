@@ -41,7 +41,7 @@ class Table:
         return self.names[name]
 
     def add(self, row: int, name: str, cell: Any) -> None:
-        if cell is not None and cell != "" and (column := self.column(name)) is not None:
+        if cell is not None and cell != "" and (column := self.columns.get(name) or self.column(name)):
             column.rows.append(row)
             column.cells.append(cell)
 
@@ -50,7 +50,7 @@ class Table:
             record = _widened(record)
         for key, cell in record.items():
             if not isinstance(cell, dict):
-                self.add(row, f"{prefix}{key}", cell)
+                self.add(row, prefix + key, cell)
             elif depth < _DEEPEST:
                 is_wrapper = key in ("data", "logs", "log", "values", "history", "metrics")
                 self.add_record(row, cell, prefix if is_wrapper else f"{prefix}{key}/", depth + 1)
