@@ -14,7 +14,7 @@ import cloudpickle
 # Forking from a server that has imported torch saves each rank several seconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "pytest"]
+    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "guard_agents.run", "pytest"]
 )
 
 

@@ -42,9 +42,10 @@ def plain_key(module: nn.Module, key: str) -> str:
     kept = []
     current: nn.Module | None = module
     for part in key.split("."):
+        while current is not None and (child := wrapped_child(current)) and part != child:
+            current = getattr(current, child)  # an activation wrapper leaves its own part out of the keys
         if current is None or part != wrapped_child(current):
             kept.append(part)
-            current = None if current is None else unwrap(current)
         current = None if current is None else current._modules.get(part)
     return ".".join(kept)
 
