@@ -1,0 +1,188 @@
+"""Puts a report's facts into words."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from guard.records import Action, Evidence, Experiment, Kind, Settings
+from guard.report.entries import Entry, gravity_of, halting_incident
+from guard.report.summary import ExplainedIncident, Report
+
+_EXPERIMENTS = {
+    Experiment.SAME_BATCH: "same batch",
+    Experiment.NEXT_BATCH: "later batches",
+    Experiment.EARLIER_BATCH: "the batch before",
+    Experiment.BF16: "in bf16",
+    Experiment.FP32: "in fp32",
+    Experiment.MASTER_WEIGHTS: "with fp32 weights",
+    Experiment.FRESH_OPTIMIZER: "with a fresh optimizer",
+    Experiment.LIVE_CHANNELS: "with a weight in every channel",
+    Experiment.DENSE_LAYERS: "with those layers dense",
+    Experiment.PREVIOUS_MASKS: "with the previous masks",
+}
+_NOTES = {
+    "lost": "The job went silent and left no outcome: it was killed, or is cut off from its coordinator.",
+    "failed": "The script raised an error of its own. The traceback is in the job's log.",
+    "preempted": "The job got SIGTERM. The same command resumes it.",
+    "stopped": "An operator stopped it, with its state saved. The same command resumes it.",
+    "unknown": "No outcome is on record here, and no coordinator answers for it.",
+}
+_KINDS = {Kind.NON_FINITE: "NaN or infinity", Kind.COMMAND: "an operator's order"}
+_LISTED = 6
+
+
+def headline(report: Report) -> str:
+    if halt := halting_incident(report):
+        return f"Halted at step {halt.step:,}"
+    state = "State unknown" if report.state == "unknown" else report.state.capitalize()
+    return f"{state} at step {report.last_step.step:,}" if report.last_step else state
+
+
+def explanation(report: Report) -> Iterator[str]:
+    """What the state means, and the one incident to know of."""
+    if halt := halting_incident(report):
+        yield _gist(halt)
+        return
+    if report.state in _NOTES:
+        yield _NOTES[report.state]
+    faults = [each for each in report.incidents if each.kind is not Kind.COMMAND]
+    for gravity, name in (("remedy", "remedy"), ("warning", "warning"), ("routine", "incident")):
+        if found := [each for each in faults if gravity_of(each) == gravity]:
+            yield f"The last {name} was at step {found[-1].step:,}. {_gist(found[-1])}"
+            return
+
+
+def _gist(incident: ExplainedIncident) -> str:
+    return sentence(incident.message.partition("\n")[0])
+
+
+def tally(report: Report) -> str:
+    """Such as "2 rollbacks, 21 skipped batches"."""
+    actions = Counter(action for incident in report.incidents for action in incident.actions)
+    gravities = Counter(map(gravity_of, report.incidents))
+    in_place = sum(
+        gravity_of(each) == "remedy"
+        and not {Action.ROLLBACK, Action.RESTART, Action.HALT} & set(each.actions)
+        for each in report.incidents
+    )
+    counts = [
+        (gravities["halt"], "halt", "halts"),
+        (actions[Action.ROLLBACK], "rollback", "rollbacks"),
+        (actions[Action.RESTART], "restart", "restarts"),
+        (in_place, "change of settings", "changes of settings"),
+        (actions[Action.HALT] - gravities["halt"], "stop", "stops"),
+        (actions[Action.SKIP], "skip", "skips"),
+        (actions[Action.RETRY], "retry", "retries"),
+        (gravities["warning"], "warning", "warnings"),
+    ]
+    return ", ".join(
+        f"{count:,}\N{NO-BREAK SPACE}{one if count == 1 else many}" for count, one, many in counts if count
+    )
+
+
+def overrides(settings: Settings) -> Iterator[str]:
+    if settings.lr_factor != 1:
+        yield f"learning rate \N{MULTIPLICATION SIGN}{settings.lr_factor:.3g}"
+    if settings.precision:
+        yield f"precision {settings.precision}"
+    if settings.master_weights:
+        yield "fp32 master weights"
+    if settings.clip_norm is not None:
+        yield f"gradients clipped at {settings.clip_norm:.3g}"
+    if pruning := settings.pruning:
+        yield f"pruning to {pruning.final_sparsity:.0%} by step {pruning.end_step:,}"
+    if settings.live_channels:
+        yield "a weight kept in every channel"
+    if settings.dense:
+        yield f"dense: {_some(list(settings.dense))}"
+
+
+def kind_name(incident: ExplainedIncident) -> str:
+    return _KINDS.get(incident.kind) or incident.kind.replace("_", " ")
+
+
+def action_names(incident: ExplainedIncident) -> list[str]:
+    if incident.kind is Kind.COMMAND:
+        # An order is filed under the nearest remedy, but `stop` is no halt and `set` may raise the rate.
+        names = {Action.HALT: "stop", Action.LOWER_LR: "set_lr"}
+        return [names.get(action, action).replace("_", " ") for action in incident.actions] or ["refused"]
+    return [action.replace("_", " ") for action in incident.actions] or ["warning"]
+
+
+def steps_of(entry: Entry) -> str:
+    steps = sorted({incident.step for incident in entry.incidents})
+    spans: list[list[int]] = []
+    for step in steps:
+        if spans and spans[-1][-1] == step - 1:
+            spans[-1][1:] = [step]
+        else:
+            spans.append([step])
+    listed = _some(["\N{EN DASH}".join(map(str, span)) for span in spans])
+    return f"Steps {listed}" if len(steps) > 1 else f"Step {steps[0]:,}"
+
+
+def facts(entry: Entry) -> list[tuple[str, str]]:
+    incident = entry.latest
+    ranks = sorted({each.rank for each in entry.incidents if each.rank is not None})
+    found = [
+        ("rank", _some(list(map(str, ranks)))),
+        ("host", _some(sorted({each.host for each in entry.incidents if each.host}))),
+        ("phase", incident.phase),
+        ("where", incident.where),
+        ("operation", incident.operation),
+        ("source", incident.source),
+    ]
+    if incident.evidence and incident.kind is not Kind.COMMAND:
+        found += _evidence(incident.step, incident.evidence)
+    if incident.rollback_to is not None:
+        found.append(("abandoned from", f"step {incident.rollback_to:,}"))
+    return [(label, value) for label, value in found if value]
+
+
+def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
+    if evidence.onset < step:
+        yield "began at", f"step {evidence.onset:,}"
+    if evidence.cause:
+        yield "cause", evidence.cause.replace("_", " ")
+    if evidence.level is not None:
+        yield "loss rose by", number(evidence.level)
+    if evidence.grad_norm is not None:
+        yield "usual gradient norm", number(evidence.grad_norm)
+    if evidence.unstable:
+        yield "beforehand", "already unstable"
+    yield "parameters", _some(list(evidence.parameters))
+
+
+def trials(evidence: Evidence | None) -> list[tuple[str, bool]]:
+    """Each way in which the failed step was run again, and whether it then passed."""
+    if evidence is None:
+        return []
+    tried = dict.fromkeys(trial.experiment for trial in evidence.trials)
+    return [(_EXPERIMENTS.get(each, each), bool(evidence.passed(each))) for each in tried]
+
+
+def sentence(text: str) -> str:
+    """Only an article is capitalised, since a message may begin with the name of a user's tensor."""
+    return text[0].upper() + text[1:] if text.startswith(("the ", "a ", "an ")) else text
+
+
+def number(value: float) -> str:
+    return f"{value:.4g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
+def moment(unix_time: float) -> str:
+    if not math.isfinite(unix_time):
+        return "at an unknown time"
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+    return ", ".join(names[:_LISTED]) + more
