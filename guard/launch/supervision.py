@@ -90,7 +90,10 @@ class _Job:
             )
         if incident and (ending.how is How.HALTED or Action.RESTART not in incident.actions):
             raise Halted(incident)
-        logger.warning("restarting the workers: %s", incident.message if incident else ending.reason)
+        if ending.how is How.RESTART_REQUESTED:  # rank 0 has told the incident
+            logger.warning("restarting the workers to apply the remedy")
+        else:
+            logger.warning("restarting the workers: %s", incident.message if incident else ending.reason)
 
     def _make_ready_again(self, crew: Crew) -> bool:
         """Keep the Ray workers if all of them answer and none is on a host to leave."""

@@ -26,4 +26,8 @@ def on_cluster(cluster, tmp_path):
 
 @pytest.fixture(scope="session")
 def plain_digest():
-    return functools.cache(lambda world_size: on_ranks(world_size, faulty_job.plain_digest)[0])
+    @functools.cache
+    def plain_digest(world_size, without=None):
+        return on_ranks(world_size, faulty_job.plain_digest, without)[0]
+
+    return plain_digest

@@ -4,14 +4,16 @@ import ipaddress
 import os
 import re
 import shutil
-import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.launching import Launch
+from tests.support.launching import without_a_network
 
-UNSHARE = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")]
+
+EXAMPLE = Path(__file__).parents[2] / "examples/ray_data.py"
 SCRIPT = """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
@@ -20,27 +22,28 @@ dist.destroy_process_group()
 """
 
 
-def can_trace_without_a_network():
-    tools = all(map(shutil.which, ["unshare", "strace", "ip"]))
-    return tools and subprocess.run([*UNSHARE, "strace", "true"], capture_output=True).returncode == 0
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not can_trace_without_a_network(), reason="needs strace, ip and network namespaces")
-def test_nothing_is_bound_or_dialled_beyond_loopback(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "hosts").write_text("127.0.0.1 localhost\n::1 localhost ip6-localhost\n")  # Debian's
-    settings = {name: None for name in os.environ if name.startswith(("RAY_", "GLOO_", "GRPC_", "no_proxy"))}
-    # In a namespace with no network, so that a regression fails here and reaches nobody.
-    command = [
-        *[*UNSHARE, "sh", "-ec", 'ip link set lo up; mount --bind hosts /etc/hosts; exec "$@"', "sh"],
-        *["strace", "-f", "--seccomp-bpf", "-o", "trace", "-e", "trace=bind,connect,sendto,sendmmsg"],
-        *[sys.executable, "-m", "guard", "run", "--workers", 2, "train.py"],
-    ]
-    with Launch(command, tmp_path, HOME=str(tmp_path), **settings) as launch:
+def run_on_loopback_alone(folder, *arguments):
+    """Run Python with no setting of the test's own, and check each address that it binds or dials."""
+    unset = {name: None for name in os.environ if name.startswith(("RAY_", "GLOO_", "GRPC_", "no_proxy"))}
+    strace = ["strace", "-f", "--seccomp-bpf", "-o", "trace", "-e", "trace=bind,connect,sendto,sendmmsg"]
+    with without_a_network(
+        [*strace, sys.executable, *arguments], folder, HOME=str(folder), **unset
+    ) as launch:
         assert launch.finish() == 0
-    trace = (tmp_path / "trace").read_text()
+    trace = (folder / "trace").read_text()
     addresses = set(map(ipaddress.ip_address, re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace)))
     assert addresses
     assert [str(ip) for ip in addresses if not (getattr(ip, "ipv4_mapped", None) or ip).is_loopback] == []
-    assert launch.output == ""
+    return launch.output
+
+
+def test_guard_run(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    assert run_on_loopback_alone(tmp_path, "-m", "guard", "run", "--workers", 2, "train.py") == ""
+
+
+def test_guarded_trainer_in_the_ray_data_example(tmp_path):
+    output = run_on_loopback_alone(tmp_path, EXAMPLE)
+    first, last = map(float, re.search(r"the loss went from (\S+) to (\S+)", output).groups())
+    assert last < first / 3
+    assert "features" in output and "skip" in output.lower()

@@ -5,6 +5,7 @@ Usage: faulty_job.py [ATTEMPT:RANK:STEP:FAULT ...]
 
 import hashlib
 import os
+import re
 import signal
 import sys
 import time
@@ -41,12 +42,13 @@ def digest(model):
     return hashlib.sha256(b"".join(p.detach().numpy().tobytes() for p in model.parameters())).hexdigest()
 
 
-def plain_digest(rank):
+def plain_digest(rank, without=None):
     """What the job must end with, from a loop with no guard and no fault."""
     model, optimizer = build()
     model = nn.parallel.DistributedDataParallel(model)
     for index in range(STEPS):
-        update(model, optimizer, batch_at(index, rank))
+        if index != without:
+            update(model, optimizer, batch_at(index, rank))
     return digest(model)
 
 
@@ -55,9 +57,15 @@ class Faults:
         mine = (spec.split(":") for spec in specs if spec.startswith(f"{attempt}:{rank}:"))
         self._due = {(int(step), fault) for _, _, step, fault in mine}
 
-    def in_loader(self, index):
+    def batch_count(self):
+        return min((step for step, fault in self._due if fault == "no_more_data"), default=STEPS)
+
+    def in_loader(self, index, batch):
         if (index, "stuck_loader") in self._due:
             wait_for_a_dead_file_server()
+        if (index, "bad_batch") in self._due:
+            batch[0][0, 0] = float("nan")
+        return batch
 
     def in_step(self, index):
         for fault, number in [
@@ -69,6 +77,8 @@ class Faults:
                 os.kill(os.getpid(), number)
         if (index, "stuck_step") in self._due:
             wait_for_a_dead_file_server()
+        if (index, "compile") in self._due:
+            torch.compile(lambda x: x + 1, backend=slow_compiler)(torch.ones(1))
         if (index, "bug") in self._due:
             raise KeyError("a bug in the step")
         if any(fault == "slow" and step <= index for step, fault in self._due):
@@ -87,16 +97,30 @@ def wait_for_a_dead_file_server():
     time.sleep(1000)
 
 
+def slow_compiler(graph, _):
+    time.sleep(2 * HANG_TIMEOUT)
+    return graph.forward
+
+
 class Batches(torch.utils.data.Dataset):
     def __init__(self, rank, faults):
         self._rank, self._faults = rank, faults
 
     def __len__(self):
-        return STEPS
+        return self._faults.batch_count()
 
     def __getitem__(self, index):
-        self._faults.in_loader(index)
-        return batch_at(index, self._rank)
+        return self._faults.in_loader(index, batch_at(index, self._rank))
+
+
+def digests(launch):
+    return re.findall(r"digest (\w{64})", launch.output)
+
+
+def starts(launch):
+    """(host, first step) by (attempt, rank)."""
+    found = re.findall(r"attempt (\d+) rank (\d+) on (\S+) starts at (\d+)", launch.output)
+    return {(int(attempt), int(rank)): (host, int(step)) for attempt, rank, host, step in found}
 
 
 def main():
@@ -105,8 +129,9 @@ def main():
 
     model, optimizer = build()
     model = guard.prepare(model)
-    rank, assignment = int(os.environ["RANK"]), Assignment.from_environment()
-    faults = Faults(sys.argv[1:], assignment.attempt, rank)
+    rank, assignment = int(os.environ.get("RANK", 0)), Assignment.from_environment()
+    attempt, host = (assignment.attempt, assignment.host) if assignment else (0, "localhost")
+    faults = Faults(sys.argv[1:], attempt, rank)
     # With a generator of its own the loader leaves the global one to the dropout.
     loader = torch.utils.data.DataLoader(Batches(rank, faults), batch_size=None, generator=torch.Generator())
 
@@ -117,7 +142,7 @@ def main():
     run = guard.watch(model, optimizer, name="job", config=CONFIG)
     for count, step in enumerate(run.train(train_step, loader, epochs=1)):
         if count == 0:
-            print(f"attempt {assignment.attempt} rank {rank} on {assignment.host} starts at {step.index}")
+            print(f"attempt {attempt} rank {rank} on {host} starts at {step.index}")
         time.sleep(0.02)  # so that checkpoints keep up with these tiny steps
         faults.in_loop_body(step.index)
     print(f"digest {digest(model)}")

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import queue
+import shutil
 import subprocess
 import sys
 import threading
@@ -11,8 +12,10 @@ import time
 from unittest import mock
 
 import psutil
+import pytest
 
 STAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_UNSHARE = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
 
 
 class Launch:
@@ -70,6 +73,16 @@ def guard_run(*arguments, cwd, **variables):
     return Launch([sys.executable, "-m", "guard", "run", *arguments], cwd, **variables)
 
 
+def without_a_network(command, cwd, **variables):
+    """Launch with loopback alone, so that what dials or listens beyond it reaches nobody."""
+    has_tools = shutil.which("unshare") and shutil.which("ip")
+    if not has_tools or subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("needs ip, unshare and network namespaces")
+    (cwd / "hosts").write_text("127.0.0.1 localhost\n::1 localhost ip6-localhost\n")  # Debian's
+    set_up = 'ip link set lo up; mount --bind hosts /etc/hosts; exec "$@"'
+    return Launch([*_UNSHARE, "sh", "-ec", set_up, "sh", *command], cwd, **variables)
+
+
 def assert_all_end(processes):
     def is_alive(process):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -87,7 +100,11 @@ def ray_cluster():
     """A head with no CPUs. Its API server, which would ask cloud metadata addresses, is left out."""
     from ray.cluster_utils import Cluster
 
-    lean = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+    # No idle workers, and none that a busy machine starves into looking hung.
+    lean = {
+        f"RAY_{name}": "0"
+        for name in ("enable_worker_prestart", "prestart_worker_first_driver", "worker_niceness")
+    }
     with (
         mock.patch.dict(os.environ, STAY_ON_LOOPBACK | lean),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),

@@ -1,0 +1,120 @@
+"""GuardedTrainer on a cluster, in the user's own Ray session."""
+
+import os
+import sys
+
+import pytest
+import ray
+import ray.train
+import torch
+
+import guard
+from guard.assignment import Assignment
+from tests.support import faulty_job
+from tests.support.launching import incidents_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def session(cluster):
+    for module in (sys.modules[__name__], faulty_job):
+        ray.cloudpickle.register_pickle_by_value(module)
+    with ray.init(cluster.address):
+        yield
+
+
+@pytest.fixture
+def fit(session, tmp_path):
+    def fit(function, workers=2, **arguments):
+        return guard.GuardedTrainer(
+            function,
+            scaling_config=ray.train.ScalingConfig(num_workers=workers),
+            run_config=ray.train.RunConfig(name="job", storage_path=str(tmp_path)),
+            **arguments,
+        ).fit()
+
+    return fit
+
+
+def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_digest, tmp_path):
+    def train(config):
+        model, optimizer = faulty_job.build()
+        model = ray.train.torch.prepare_model(model)
+        rank = ray.train.get_context().get_world_rank()
+        faults = faulty_job.Faults(config["faults"], Assignment.from_environment().attempt, rank)
+
+        def train_step(batch):
+            faults.in_step(run.index)
+            return faulty_job.update(model, optimizer, batch)
+
+        run = guard.watch(model, optimizer)
+        batches = [faulty_job.batch_at(index, rank) for index in range(faulty_job.STEPS)]
+        for _ in run.train(train_step, batches, epochs=1):
+            pass
+        return faulty_job.digest(model)
+
+    faults = ["0:1:17:freeze", "1:0:25:sigterm", "1:0:25:slow"]
+    config = faulty_job.CONFIG | {"hang_timeout": faulty_job.HANG_TIMEOUT}
+    result = fit(train, train_loop_config={"faults": faults}, guard_config=config)
+    assert result.return_value == plain_digest(2)
+    incidents = incidents_of(tmp_path)
+    assert incidents[0]["rank"] == 1
+    assert [each["kind"] for each in incidents] == ["hang", "preempted"]
+
+
+def test_a_rollback_reads_ray_data_shards_again_up_to_the_same_count(fit):
+    def train():
+        model = guard.prepare(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def train_step(batch):
+            optimizer.zero_grad()
+            loss = model((batch["id"] % 8).float()[:, None] / 8).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        run = guard.watch(model, optimizer)
+        batches = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=8)
+        steps = []
+        for step in run.train(train_step, batches, epochs=2):
+            steps.append(step.index)
+            if len(steps) == 60:
+                next(model.parameters()).data.fill_(float("nan"))
+        return steps, [incident.actions for incident in run.incidents]
+
+    steps, actions = fit(train, datasets={"train": ray.data.range(640, override_num_blocks=8)}).return_value
+    assert any("rollback" in each for each in actions)
+    assert sorted(set(steps)) == list(range(80))
+
+
+def test_a_halt_is_raised_with_its_incident(fit):
+    def train():
+        model, optimizer = faulty_job.build()
+        run = guard.watch(model, optimizer)
+        batch = faulty_job.batch_at(0, 0)
+        list(
+            run.train(
+                lambda batch: faulty_job.update(model, optimizer, batch),
+                [batch, (batch[0] / 0, batch[1])],
+                epochs=1,
+            )
+        )
+
+    with pytest.raises(guard.Halted) as halt:
+        fit(train, workers=1, guard_config={"mode": "halt"})
+    assert (halt.value.incident.step, halt.value.incident.actions) == (1, ("halt",))
+
+
+def test_an_error_in_the_function_is_not_retried(fit, tmp_path):
+    def train():
+        if ray.train.get_context().get_world_rank() == 1:
+            (tmp_path / f"tried-{os.getpid()}").touch()
+            raise KeyError("a bug")
+        torch.distributed.barrier()
+
+    with pytest.raises(ray.train.WorkerGroupError, match="KeyError: 'a bug'") as failure:
+        fit(train)
+    assert list(failure.value.worker_failures) == [1]
+    assert len(list(tmp_path.glob("tried-*"))) == 1
