@@ -1,0 +1,1 @@
+../../helm/training-guard/files/alerts.yaml

@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yaml
+
+scrape_configs:
+  - job_name: training-guard  # the alert rules select this name
+    static_configs:
+      - targets: ["coordinator:9450"]

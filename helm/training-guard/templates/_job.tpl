@@ -1,0 +1,79 @@
+{{/* One word for a POSIX shell. Helm reads numbers as floats, and toString would write 1000000 as 1e+06. */}}
+{{- define "guard.shellWord" -}}
+'{{ ternary . (toJson .) (kindIs "string" .) | replace "'" "'\\''" }}'
+{{- end -}}
+
+{{- define "guard.launchScript" -}}
+{{- $job := .Values.job -}}
+exec guard run --ray-address auto \
+  --workers {{ mul $job.workers.pods $job.workers.ranksPerPod }} \
+  --gpus-per-worker {{ int $job.workers.gpusPerRank }} \
+  --name {{ include "guard.shellWord" (include "guard.runName" .) }} \
+  --dir {{ include "guard.shellWord" ($job.storage.url | default "/mnt/guard/runs") }} \
+  --config /etc/guard/job/config.json \
+  -- {{ include "guard.shellWord" (ternary "/etc/guard/job/train.py" $job.script (ne $job.source "")) }}
+{{- range $job.args }} {{ include "guard.shellWord" . }}{{ end }}
+{{ end -}}
+
+{{- define "guard.jobLabels" -}}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/part-of: {{ .Chart.Name }}
+app.kubernetes.io/component: job
+{{- end -}}
+
+{{/* The head's or a worker's pod template. Takes (list $ GROUP_VALUES RESOURCES). */}}
+{{- define "guard.rayPod" -}}
+{{- $root := first . -}}
+{{- $group := index . 1 -}}
+{{- $job := $root.Values.job -}}
+metadata:
+  labels: {{- include "guard.jobLabels" $root | nindent 4 }}
+spec:
+  {{- include "guard.podBasics" (list $root $group) | nindent 2 }}
+  {{- with $job.serviceAccountName }}
+  serviceAccountName: {{ quote . }}
+  {{- else }}
+  automountServiceAccountToken: false
+  {{- end }}
+  terminationGracePeriodSeconds: {{ int $job.workers.terminationGracePeriodSeconds }}
+  containers:
+    - name: ray
+      {{- include "guard.image" (list $root $job.image) | nindent 6 }}
+      securityContext: {{- include "guard.restricted" . | nindent 8 }}
+      resources: {{- toYaml (index . 2) | nindent 8 }}
+      env:
+        - name: GUARD_ADDRESS
+          value: {{ include "guard.host" $root }}:7450
+        {{- include "guard.secretVariable" (list "GUARD_TOKEN" (include "guard.tokenSecret" $root) "agent-token") | nindent 8 }}
+        {{- if $root.Values.tls.enabled }}
+        {{- include "guard.secretVariable" (list "GUARD_TLS_CA" (include "guard.tlsSecret" $root) "ca.crt") | nindent 8 }}
+        {{- end }}
+        - name: RAY_USAGE_STATS_ENABLED
+          value: "0"
+        {{- with $job.env }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- with $job.envFrom }}
+      envFrom: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      volumeMounts:
+        - {name: guard-job, mountPath: /etc/guard/job, readOnly: true}
+        {{- if not $job.storage.url }}
+        - {name: guard-runs, mountPath: /mnt/guard/runs}
+        {{- end }}
+        {{- with $job.volumeMounts }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+  volumes:
+    - name: guard-job
+      configMap:
+        name: {{ include "guard.name" $root }}-job
+    {{- if not $job.storage.url }}
+    - name: guard-runs
+      persistentVolumeClaim:
+        claimName: {{ $job.storage.existingClaim | default (printf "%s-runs" (include "guard.name" $root)) | quote }}
+    {{- end }}
+    {{- with $job.volumes }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end -}}

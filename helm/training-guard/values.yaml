@@ -1,0 +1,141 @@
+# Replaces the name that the release's objects start with.
+fullnameOverride: ""
+
+# No image is published: build the `coordinator` target of deploy/Dockerfile and push it to your registry.
+image:
+  repository: training-guard
+  # Empty: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+# For all pods, as in [{name: my-registry}].
+imagePullSecrets: []
+
+auth:
+  # A Secret with the keys `agent-token` and `operator-token`. Empty: one is generated and kept across upgrades.
+  # Set it if you deploy with `helm template` or Argo CD, which would make new tokens each time.
+  existingSecret: ""
+
+tls:
+  enabled: false
+  # A Secret with tls.crt, tls.key and ca.crt, for the name NAME.NAMESPACE.svc.
+  # Empty: a certificate for ten years is generated and kept across upgrades.
+  existingSecret: ""
+
+webhook:
+  # A Secret whose key `url` is a Slack-compatible webhook.
+  existingSecret: ""
+
+# The journal's volume. SQLite needs a block device, not NFS. Kubernetes does not let an upgrade change these.
+persistence:
+  enabled: true
+  size: 10Gi
+  # Empty: the cluster's default.
+  storageClass: ""
+
+resources:
+  requests: {cpu: 250m, memory: 256Mi}
+  limits: {memory: 1Gi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+priorityClassName: ""
+podAnnotations: {}
+
+# For all pods. On OpenShift set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the gRPC port, besides the pods of this namespace. NetworkPolicy peers.
+  extraClients: []
+  # Who may reach the metrics port. By default the pods of any namespace.
+  scrapers:
+    - namespaceSelector: {}
+
+# These two need prometheus-operator. `labels` are for its selectors, as in {release: kube-prometheus-stack}.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  # Where your engineers can open docs/runbook.md.
+  runbookUrl: docs/runbook.md
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboards:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+# A RayJob that runs your script under `guard run`. It needs KubeRay.
+job:
+  enabled: false
+  # The run's name. The same name and storage resume a run. Empty: the release's name.
+  name: ""
+  # Built on the `training` target of deploy/Dockerfile.
+  image:
+    repository: training-guard-training
+    tag: ""
+    pullPolicy: IfNotPresent
+  # The script's path in the image.
+  script: train.py
+  # Or its text, which wins: --set-file job.source=train.py
+  source: ""
+  args: []
+  # The guard's config keys, merged over the script's.
+  config: {}
+  # For the head and the workers, as in a container's spec.
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  serviceAccountName: ""
+  # Ray's runtime_env.
+  runtimeEnv: {}
+  # New Ray clusters to try after the job has failed. A halt counts as a failure too.
+  retries: 0
+  # Seconds for which the Ray cluster, with its GPUs, outlives the job.
+  ttlSecondsAfterFinished: 60
+
+  # Run folders and checkpoints. The first of `url`, `existingClaim` and a new claim is used.
+  storage:
+    # Such as s3://bucket/runs. The image needs the fsspec package for it.
+    url: ""
+    # A ReadWriteMany claim.
+    existingClaim: ""
+    # Of the new ReadWriteMany claim, which `helm uninstall` leaves in place.
+    size: 100Gi
+    storageClass: ""
+
+  workers:
+    pods: 1
+    ranksPerPod: 1
+    # With 0 the job trains on CPUs.
+    gpusPerRank: 1
+    gpuResource: nvidia.com/gpu
+    # Of one pod. Leave room for the guard's snapshots: up to `snapshot.memory` for each rank.
+    resources:
+      requests: {cpu: 4, memory: 32Gi}
+      limits: {memory: 32Gi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    # Above the config key `preemption_grace`.
+    terminationGracePeriodSeconds: 90
+
+  # The head runs the launcher and no rank. Keep it off nodes that can be preempted.
+  head:
+    resources:
+      requests: {cpu: 1, memory: 4Gi}
+      limits: {memory: 4Gi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
