@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from guard_agents.trainers.windows import Turn, Window
+from guard_agents.trainers.window import Turn, Window
 
 
 class Adapter(ABC):
@@ -12,6 +12,15 @@ class Adapter(ABC):
 
     is_first_attempt = False
     """Only then may the step be seen by loggers and by hooks that follow a batch."""
+    _last_logged = _logged_up_to = -1
+
+    def may_log(self, step: int) -> bool:
+        """Loggers cannot take back what they have been told, so they hear of each step once."""
+        self._last_logged = max(self._last_logged, step)
+        return step > self._logged_up_to
+
+    def note_restore(self) -> None:
+        self._logged_up_to = self._last_logged
 
     @abstractmethod
     def objects(self) -> Sequence[Any]:
@@ -55,4 +64,4 @@ class Adapter(ABC):
     def state_dict(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...

@@ -10,11 +10,7 @@ from guard.errors import UsageError
 from guard_agents.run import Run
 from guard_agents.trainers.attached_run import AttachedRun
 
-_ADAPTERS = {
-    "transformers": "huggingface",
-    "lightning": "lightning_fit",
-    "pytorch_lightning": "lightning_fit",
-}
+_ADAPTERS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -41,6 +37,6 @@ def attach(
         raise UsageError("this trainer is under guard already")
     load_config(config)  # a wrong key is told now, and not after the data has been prepared
     run = AttachedRun(name, dir, config)
-    importlib.import_module(f"guard_agents.trainers.{_ADAPTERS[library]}").attach(trainer, run)
+    importlib.import_module(f"guard_agents.trainers.{_ADAPTERS[library]}.attach").attach(trainer, run)
     _attached.add(trainer)
     return run

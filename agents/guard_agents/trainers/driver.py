@@ -10,7 +10,8 @@ from guard_agents.loop import Loop
 from guard_agents.run import guarding
 from guard_agents.trainers.adapter import Adapter
 from guard_agents.trainers.shelf import Shelf
-from guard_agents.trainers.windows import Source, Turn, Window, WindowCursor, WindowFeed
+from guard_agents.trainers.window import Turn, Window
+from guard_agents.trainers.window_cursor import Source, WindowCursor, WindowFeed
 
 
 class Driver:
@@ -31,16 +32,17 @@ class Driver:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._adapter.load_state_dict(state["trainer"])
+        self._adapter.note_restore()
         self.shelf.load_state_dict(state["shelf"])
 
-    def open_data(self, source: Source, index: int, epoch: int) -> WindowCursor:
-        """`index` and `epoch` say where the trainer stands, which may be at a checkpoint of its own."""
+    def open_data(self, source: Source, index: int, epoch: int, offset: int, *, read: bool = True) -> None:
+        """The numbers say where the trainer stands, which may be at a checkpoint of its own."""
         state = self._state
         self._cursor = state.cursor = WindowCursor(source, self.agent)
         if not self.is_resumed:
             state.index = state.updates = state.floor = index
             self._cursor.begin(epoch)
-        return self._cursor
+            self._cursor.pass_over(offset, read=read)
 
     def begin_epoch(self, epoch: int) -> None:
         self.agent.vitals.enter(Activity.USER_CODE)

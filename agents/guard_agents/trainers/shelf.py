@@ -23,6 +23,7 @@ class Shelf:
         self._leads = agent.ranks.rank == 0
         self._steps: dict[str, int] = {}
         """Of each checkpoint that is in place."""
+        self._settled_before = 0
         self._damaged: set[str] = set()
         self.held: set[str] = set()
         """The trainer has let go of these, and they are still needed."""
@@ -31,6 +32,7 @@ class Shelf:
     def add(self, path: str, *, validate: bool = True) -> None:
         """A checkpoint of the present state."""
         self._steps[path] = self._agent.state.index
+        self._settled_before = max(self._settled_before, self._agent.stepper.trends.monitor.settled_before)
         self.held.discard(path)
         self._damaged.discard(path)
         if validate and not self.validate(path):
@@ -47,7 +49,9 @@ class Shelf:
     def release(self, *paths: str) -> None:
         """The trainer's retention would delete these now."""
         self.held.update(paths)
-        self._delete_all_but(self._needed(self._agent.stepper.trends.monitor.settled_before))
+        proven = self._proven()
+        next_in_line = self._sound()[len(proven) :][:1]
+        self._delete_all_but({*proven[-1:], *next_in_line})
 
     def close(self) -> None:
         """Training has ended well, so the trainer's retention has its way, unless it kept nothing sound."""
@@ -65,21 +69,26 @@ class Shelf:
         return bool(self._agent.ranks.gather(self._leads and _exists(path))[0])
 
     def set_aside_after(self, step: int) -> None:
-        """Rename what a rollback abandoned, lest it be resumed from as the newest."""
-        for path in [path for path, saved_at in self._steps.items() if saved_at > step]:
+        """Move away what a rollback abandoned, lest it be resumed from as the newest.
+
+        A rollback may go further back than it has to, so a proven checkpoint stays if no older one is left.
+        """
+        has_older = any(self._steps[path] <= step for path in self._sound())
+        spared = [] if has_older else self._proven()[-1:]
+        for path in {path for path, saved_at in self._steps.items() if saved_at > step}.difference(spared):
+            is_surplus = path in self.held and (has_older or bool(spared))
             if self._leads:
-                self._attempt(self.delete if path in self.held else _set_aside, path)
+                self._attempt(self.delete if is_surplus else _set_aside, path)
             self._forget(path)
-        self.held -= set(self._sound()[-1:]) if set(self._sound()) <= self.held else set()
+        self._settled_before = self._steps[spared[0]] if spared else min(step, self._settled_before)
 
     def _sound(self) -> list[str]:
         """Oldest first."""
         return sorted(self._steps.keys() - self._damaged, key=lambda path: (self._steps[path], path))
 
-    def _needed(self, settled_before: int) -> set[str]:
-        """The newest that training has stayed well after, and the next in line to be that one."""
-        proven = [path for path in self._sound() if self._steps[path] <= settled_before]
-        return {*proven[-1:], *self._sound()[len(proven) :][:1]}
+    def _proven(self) -> list[str]:
+        """Those that training has stayed well after."""
+        return [path for path in self._sound() if self._steps[path] <= self._settled_before]
 
     def _delete_all_but(self, needed: set[str]) -> None:
         if not self._sound():  # those of an earlier start are all that there is

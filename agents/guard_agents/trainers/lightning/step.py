@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 
 from guard.errors import UsageError
-from guard_agents.trainers.lightning_state import Counters
+from guard_agents.trainers.lightning.state import Counters
 from guard_agents.trainers.patching import replaced
-from guard_agents.trainers.windows import Turn
+from guard_agents.trainers.window import Turn
 
 
 class BatchEnd(NamedTuple):

@@ -1,6 +1,5 @@
-"""Guards Lightning's `Trainer`, under either of the package's names, by driving the parts of its fit loop."""
+"""One call of `fit()`, made of the parts of Lightning's fit loop."""
 
-import importlib
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -10,57 +9,17 @@ from typing import Any
 
 import torch
 
-from guard.errors import UsageError
 from guard_agents.trainers.adapter import Adapter
 from guard_agents.trainers.attached_run import AttachedRun
-from guard_agents.trainers.lightning_data import LightningData
-from guard_agents.trainers.lightning_state import CollectedOutputs, Counters, RunningMetrics
-from guard_agents.trainers.lightning_step import LightningStep
-from guard_agents.trainers.patching import do_nothing, replaced, require
-from guard_agents.trainers.windows import Turn, Window
-
-_PRIVATE = """
-    _run_stage _signal_connector._original_handlers _logger_connector._callback_metrics
-    fit_loop._combined_loader fit_loop._data_fetcher fit_loop._load_combined_loader_states
-    fit_loop._last_train_dl_reload_epoch fit_loop._can_stop_early fit_loop.on_iteration_done
-    fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._results.update_metrics
-    fit_loop.epoch_loop.automatic_optimization.optim_progress fit_loop.epoch_loop.manual_optimization
-"""
-_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
-_PRECISIONS = {"Precision", "MixedPrecision", "HalfPrecision", "DoublePrecision"}
+from guard_agents.trainers.lightning.checkpoints import Checkpoints
+from guard_agents.trainers.lightning.data import LightningData
+from guard_agents.trainers.lightning.state import CollectedOutputs, Counters, History, RunningMetrics
+from guard_agents.trainers.lightning.step import LightningStep
+from guard_agents.trainers.patching import do_nothing, replaced
+from guard_agents.trainers.window import Turn, Window
 
 
-def attach(trainer: Any, run: AttachedRun) -> None:
-    home = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
-    library = importlib.import_module(home.removesuffix(".trainer.trainer"))
-    require(trainer, _PRIVATE, f"Lightning {library.__version__}", "lightning 2.6")
-    _refuse_unsupported(trainer)
-    run_stage = trainer._run_stage
-
-    def guarded() -> Any:
-        """The tuner's trial runs, which diverge on purpose, do not come this way."""
-        with replaced(trainer.fit_loop, run=lambda: _Fit(trainer, run, library).run()):
-            return run_stage()
-
-    trainer._run_stage = guarded
-
-
-def _refuse_unsupported(trainer: Any) -> None:
-    for part, supported in ((trainer.strategy, _STRATEGIES), (trainer.precision_plugin, _PRECISIONS)):
-        own = next(
-            kind.__name__ for kind in type(part).__mro__ if "lightning" in kind.__module__.partition(".")[0]
-        )
-        if own not in supported:
-            raise UsageError(
-                f"the guard cannot protect training with {own}: it supports {', '.join(sorted(supported))}"
-            )
-    if getattr(trainer.strategy, "_start_method", "popen") != "popen":
-        raise UsageError(
-            'the guard cannot follow a trainer into the processes that it spawns or forks: use strategy="ddp"'
-        )
-
-
-class _Fit(Adapter):
+class Fit(Adapter):
     def __init__(self, trainer: Any, run: AttachedRun, library: Any) -> None:
         self._trainer, self._run, self._library = trainer, run, library
         self._fit, self._loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -69,7 +28,7 @@ class _Fit(Adapter):
         self._step = LightningStep(trainer, self._counters, library.Callback)
         self._outputs = CollectedOutputs(trainer.lightning_module)
         self._steps_per_batch = len(trainer.optimizers)
-        self._last_logged = self._logged_up_to = -1
+        self._history = History(trainer, library.callbacks.Timer)
         self._is_replaying = False
 
     def run(self) -> None:
@@ -78,24 +37,30 @@ class _Fit(Adapter):
         if fit.skip:
             fit.setup_data()
             return
+        # Lightning opens the loaders before any hook. In a second fit it opens them again after the hooks.
+        opens_twice = self._trainer.current_epoch > 0 and not fit.is_resuming
         index, epoch, offset = self._stand_still()
-        source = data.set_up()
+        source = data.set_up(hidden=not opens_twice)
         if fit.skip:
             return
         if offset >= fit.max_batches:
             epoch, offset = epoch + 1, 0
         with self._run.training(self) as driver, ExitStack() as stack:
-            self._shelf = driver.shelf
+            self._checkpoints = Checkpoints(
+                self._trainer, driver.shelf, self._library.callbacks.ModelCheckpoint
+            )
             self._intercept(stack)
-            cursor = driver.open_data(source, index, epoch)
+            if not opens_twice:
+                driver.open_data(source, index, epoch, offset, read=not data.is_restored)
             if not driver.is_resumed:
-                cursor.pass_over(offset, read=not data.is_restored)
                 self._counters.stand_before_epoch(epoch)
-                if self._trainer.ckpt_path:
-                    driver.shelf.validate(str(self._trainer.ckpt_path))
+            if self._trainer.ckpt_path:
+                driver.shelf.validate(str(self._trainer.ckpt_path))
             fit.on_run_start()
             if not (driver.is_resumed or self.is_done):
                 driver.begin_epoch(epoch)
+            if opens_twice:
+                driver.open_data(source, index, epoch, offset)
             driver.drive()
         fit.on_run_end()
 
@@ -116,10 +81,9 @@ class _Fit(Adapter):
 
     def _intercept(self, stack: ExitStack) -> None:
         trainer, loop = self._trainer, self._loop
-        self._shelf.delete = trainer.strategy.remove_checkpoint
         parts: list[tuple[Any, dict[str, Any]]] = [
-            (trainer, {"save_checkpoint": partial(self._save_checkpoint, trainer.save_checkpoint)}),
-            (trainer.strategy, {"remove_checkpoint": lambda path: self._shelf.release(str(path))}),
+            (trainer, {"save_checkpoint": self._checkpoints.save}),
+            (trainer.strategy, {"remove_checkpoint": self._checkpoints.remove}),
             (loop, {"_broadcast_sigterm_tensor": do_nothing}),
             (loop.val_loop, {"run": partial(self._validate, loop.val_loop.run)}),
             (loop._results, {"update_metrics": self._metrics.update_metrics}),
@@ -206,10 +170,7 @@ class _Fit(Adapter):
         self._metrics.end_epoch()
 
     def _log(self, log_metrics: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Loggers cannot take back what they have been told, so they hear of each step once."""
-        step = self._loop._batches_that_stepped
-        if not self._is_replaying and step > self._logged_up_to:
-            self._last_logged = step
+        if not self._is_replaying and self.may_log(self._loop._batches_that_stepped):
             log_metrics(*args, **kwargs)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
@@ -217,58 +178,15 @@ class _Fit(Adapter):
         self._run.report(**dict(_numbers(outputs or ())))
         return outputs
 
-    def _save_checkpoint(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        save(filepath, *args, **kwargs)
-        is_written = type(self._trainer.strategy.checkpoint_io).__name__ != "AsyncCheckpointIO"
-        self._shelf.add(str(filepath), validate=is_written)
-
     def forget_missing_checkpoints(self) -> None:
-        shelf = self._shelf
-        for callback in self._trainer.callbacks:
-            if not isinstance(callback, self._library.callbacks.ModelCheckpoint):
-                continue
-            best = {path: score for path, score in callback.best_k_models.items() if shelf.exists(path)}
-            ranked = sorted(best, key=lambda path: float(best[path]), reverse=callback.mode == "max")
-            if len(best) < len(callback.best_k_models):
-                callback.best_k_models = best
-                callback.best_model_path, callback.kth_best_model_path = (
-                    (ranked[0], ranked[-1]) if best else ("", "")
-                )
-                callback.best_model_score = best.get(callback.best_model_path)
-            elif callback.best_model_path and not shelf.exists(callback.best_model_path):
-                callback.best_model_path = shelf.newest() or ""
-            shelf.held -= {*best, callback.best_model_path}
+        self._checkpoints.forget_missing()
 
     def state_dict(self) -> dict[str, Any]:
-        trainer, loop = self._trainer, self._loop
-        return {
-            "callbacks": {each.state_key: each.state_dict() for each in self._rewound_callbacks()},
-            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},
-            "metrics": dict(trainer._logger_connector._callback_metrics),
-            "validation": loop.val_loop.batch_progress.state_dict(),
-            "outputs": self._outputs.lengths(),
-            "should_stop": trainer.should_stop,
-        }
+        return {**self._history.state_dict(), "outputs": self._outputs.lengths()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        trainer = self._trainer
-        for callback in self._rewound_callbacks():
-            if saved := state["callbacks"].get(callback.state_key):
-                callback.load_state_dict(saved)
-            if hasattr(callback, "_last_global_step_saved"):
-                callback._last_global_step_saved = self.global_step
-        if state["datamodule"]:
-            trainer.datamodule.load_state_dict(state["datamodule"])
-        trainer._logger_connector._callback_metrics = state["metrics"]
-        self._loop.val_loop.batch_progress.load_state_dict(state["validation"])
-        self._outputs.cut_back(state["outputs"])
-        trainer.should_stop, self._logged_up_to = state["should_stop"], self._last_logged
-
-    def _rewound_callbacks(self) -> list[Any]:
-        """Time that was spent stays spent."""
-        return [
-            each for each in self._trainer.callbacks if not isinstance(each, self._library.callbacks.Timer)
-        ]
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._history.load_state_dict(saved)
+        self._outputs.cut_back(saved["outputs"])
 
 
 def _numbers(outputs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, float]]:

@@ -1,6 +1,6 @@
 """Reads a trainer's data through the guard's cursor, exactly when and as far as the trainer would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +8,9 @@ import torch
 from guard.records import Activity
 from guard_agents.agent import Agent
 from guard_agents.data.cursor import Cursor, Position
-from guard_agents.data.feed import _STEPS_TO_TRUST, Batch, Feed
+from guard_agents.data.feed import _STEPS_TO_TRUST, Feed
 from guard_agents.state.rng import RngState, preserved_rng
-
-_END = object()
+from guard_agents.trainers.window import END, Window
 
 
 class Source(NamedTuple):
@@ -25,70 +24,6 @@ class Source(NamedTuple):
     lazy: bool
     """Each batch is fetched just before its forward pass, and not with the first of its step."""
     one_shot: bool = False
-
-
-class Window(Batch):
-    """The batches of one update. Those that no attempt has reached yet may still be in the loader."""
-
-    def __init__(self, cursor: "WindowCursor", size: int, protect: bool) -> None:
-        self.epoch, self.offset = cursor.epoch, cursor.batches_read
-        self.ends_epoch = False
-        self.held: list[Batch] = []
-        self._cursor, self._size, self._protect = cursor, size, protect
-        self._is_taken = False
-
-    @property
-    def is_complete(self) -> bool:
-        return len(self.held) == self._size or self.ends_epoch
-
-    def fetch_one(self) -> bool:
-        if self.is_complete:
-            return False
-        batch, self.ends_epoch = self._cursor.pull()
-        if batch is not _END:
-            self.held.append(Batch(batch, self._protect))
-        return batch is not _END
-
-    def complete(self) -> int:
-        """Fetch the rest without a trace in the generators. Returns how many batches there are."""
-        if not self.is_complete:
-            self._cursor.drain()
-        return len(self.held)
-
-    def take(self) -> "Turn":
-        if self._is_taken:
-            return self.copy()
-        self._is_taken = True
-        return Turn(self, [batch.take() for batch in self.held])
-
-    def copy(self) -> "Turn":
-        self.complete()
-        return Turn(self, [batch.copy() for batch in self.held])
-
-    @property
-    def pristine(self) -> list[Any]:  # type: ignore[override]
-        return [batch.pristine for batch in self.held]
-
-    @property
-    def was_written_to(self) -> bool:
-        return any(batch.was_written_to for batch in self.held)
-
-
-class Turn(list[Any]):
-    """A window's batches for one run of the step. It is a list so that the probe finds the inputs."""
-
-    def __init__(self, window: Window, batches: list[Any]) -> None:
-        super().__init__(batches)
-        self.window = window
-
-    def as_fetched(self) -> Iterator[tuple[Any, bool]]:
-        """Each batch, and whether it is the step's last."""
-        window, place = self.window, 0
-        while place < len(self) or window.fetch_one():
-            if place == len(self):
-                self.append(window.held[place].take())
-            place += 1
-            yield self[place - 1], window.is_complete and place == len(window.held)
 
 
 class WindowCursor(Cursor):
@@ -116,10 +51,10 @@ class WindowCursor(Cursor):
         """One batch, and whether the epoch ends with it."""
         assert self._batches is not None
         if self._source.is_over(self._offset):
-            return _END, True
+            return END, True
         rng = self._rng()
-        if (batch := next(self._batches, _END)) is _END:
-            return _END, True
+        if (batch := next(self._batches, END)) is END:
+            return END, True
         if self._offset == 0 and rng != self._rng_at_opening:  # a sampler draws its seed only now
             self._rng_before_first = rng
         self._offset, self._rng_before_last = self._offset + 1, rng

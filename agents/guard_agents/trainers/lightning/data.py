@@ -7,7 +7,7 @@ from typing import Any
 
 from guard.errors import UsageError
 from guard_agents.trainers.patching import replaced
-from guard_agents.trainers.windows import Source
+from guard_agents.trainers.window_cursor import Source
 
 
 class LightningData:
@@ -23,8 +23,8 @@ class LightningData:
         self.is_restored = self._was_restarting and bool(self._fit._combined_loader_states_to_load)
         """Stateful loaders stand where Lightning's own checkpoint left them."""
 
-    def set_up(self) -> Source:
-        """Lightning opens the loaders to measure them. It gets stand-ins, so that we open them only once."""
+    def set_up(self, *, hidden: bool) -> Source:
+        """Lightning opens the loaders to measure them. If they are `hidden`, it gets stand-ins."""
         fit = self._fit
         load_states = fit._load_combined_loader_states
         with ExitStack() as stack:
@@ -35,7 +35,8 @@ class LightningData:
                 stand_ins = [_of_same_length(loader) for loader in fit._combined_loader.flattened]
                 stack.enter_context(replaced(fit._combined_loader, _flattened=stand_ins))
 
-            stack.enter_context(replaced(fit, _load_combined_loader_states=hide_loaders))
+            if hidden:
+                stack.enter_context(replaced(fit, _load_combined_loader_states=hide_loaders))
             fit.setup_data()
         loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
         return Source(

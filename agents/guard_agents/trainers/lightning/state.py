@@ -1,4 +1,4 @@
-"""What a Lightning step changes besides the model: the loops' counters and the epoch's running metrics."""
+"""What Lightning keeps besides the model, the optimizers and the schedulers."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ _RUNNING = ("value", "cumulated_batch_size", "has_reset", "_forward_cache")
 
 
 class Counters:
+    """The loops' counts of epochs, batches and updates."""
+
     def __init__(self, trainer: Any) -> None:
         self._loop = loop = trainer.fit_loop.epoch_loop
         optimizer = loop.automatic_optimization.optim_progress.optimizer
@@ -64,13 +66,12 @@ class RunningMetrics:
         self._awaited: dict[str, dict[str, Any]] = {}
         """Sums of an earlier process, whose names have not been logged in this one yet."""
 
-    def update_metrics(self, key: str, *args: Any, **kwargs: Any) -> None:
+    def update_metrics(self, key: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for the method of Lightning's results."""
         if key in self._awaited:
-            device = getattr(self._results[key].value, "device", "cpu")
             vars(self._results[key]).update(self._awaited.pop(key))
-            self._results[key].to(device)
-        self._update(key, *args, **kwargs)
+            self._results[key].to(value.device)
+        self._update(key, value, *args, **kwargs)
 
     def end_epoch(self) -> None:
         self._awaited = {}
@@ -116,6 +117,40 @@ class CollectedOutputs:
 
     def _is_list(self, name: str) -> bool:
         return isinstance(getattr(self._module, name, None), list)
+
+
+class History:
+    """What changes between steps: the callbacks, the data module and the validation results."""
+
+    def __init__(self, trainer: Any, timer_type: type) -> None:
+        self._trainer, self._loop, self._timer_type = trainer, trainer.fit_loop.epoch_loop, timer_type
+
+    def state_dict(self) -> dict[str, Any]:
+        trainer, loop = self._trainer, self._loop
+        return {
+            "callbacks": {each.state_key: each.state_dict() for each in self._rewound_callbacks()},
+            "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},
+            "metrics": dict(trainer._logger_connector._callback_metrics),
+            "validation": loop.val_loop.batch_progress.state_dict(),
+            "should_stop": trainer.should_stop,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        trainer = self._trainer
+        for callback in self._rewound_callbacks():
+            if saved := state["callbacks"].get(callback.state_key):
+                callback.load_state_dict(saved)
+            if hasattr(callback, "_last_global_step_saved"):
+                callback._last_global_step_saved = trainer.global_step
+        if state["datamodule"]:
+            trainer.datamodule.load_state_dict(state["datamodule"])
+        trainer._logger_connector._callback_metrics = state["metrics"]
+        self._loop.val_loop.batch_progress.load_state_dict(state["validation"])
+        trainer.should_stop = state["should_stop"]
+
+    def _rewound_callbacks(self) -> list[Any]:
+        """Time that was spent stays spent."""
+        return [each for each in self._trainer.callbacks if not isinstance(each, self._timer_type)]
 
 
 def _sizes(holder: Any, names: list[str]) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""Guards Lightning's `Trainer`, under either of the package's names."""

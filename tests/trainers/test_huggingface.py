@@ -1,0 +1,204 @@
+import math
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import guard
+from tests.support.huggingface import Diary, InOrder, history, make_trainer
+from tests.support.trainers import TOO_STEEP_AT, Crash, Samples, Stream, bits, is_finite, remedies, too_steep
+
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 10, "save_strategy": "steps", "save_steps": 10}
+HEALTHY = {
+    "plain": dict,
+    "accumulation": lambda: {"gradient_accumulation_steps": 3, "data": Samples(jitter=0.1)},
+    "bf16": lambda: {"bf16": True, "max_steps": 30},
+    "stream": lambda: {
+        "data": Stream(Samples(jitter=0.1)),
+        "max_steps": 20,
+        "gradient_accumulation_steps": 3,
+    },
+    "best model": lambda: {**EVALUATED, "load_best_model_at_end": True, "save_total_limit": 2},
+    "plateau by epoch": lambda: {
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "eval_strategy": "epoch",
+        "logging_strategy": "epoch",
+        "num_train_epochs": 2.5,
+    },
+}
+
+
+def saved(folder):
+    return sorted(int(path.name.split("-")[1]) for path in Path(folder).glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("setting", HEALTHY)
+def test_a_healthy_run_has_the_same_bits_events_and_logs(tmp_path, setting):
+    def train(folder, guarded):
+        trainer = make_trainer(folder, callbacks=[diary := Diary()], **HEALTHY[setting]())
+        run = guarded and guard.attach(trainer, dir=tmp_path)
+        trainer.train()
+        assert not (run and run.incidents)
+        return bits(trainer.model), diary.events, diary.logs, history(trainer), saved(folder)
+
+    assert train(tmp_path / "guarded", True) == train(tmp_path / "plain", False)
+
+
+def test_a_poisoned_sample_is_skipped_and_the_scheduler_moves_on(tmp_path):
+    arguments = {"kind": InOrder, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    plain = make_trainer(tmp_path, Samples(poisoned=[41]), **arguments)
+    plain.train()
+    trainer = make_trainer(tmp_path, Samples(poisoned=[41]), callbacks=[diary := Diary()], **arguments)
+    run = guard.attach(trainer, dir=tmp_path)
+    trainer.train()
+
+    assert not is_finite(plain.model) and is_finite(trainer.model)
+    assert remedies(run) == [(5, "skip"), (16, "skip")]
+    assert run.incidents[0].phase == "input"
+    assert trainer.lr_scheduler.state_dict() == plain.lr_scheduler.state_dict()
+    assert [step for name, step, _ in diary.events if name == "on_step_end"] == list(range(1, 23))
+    losses = {step: logs["loss"] for step, logs in diary.logs if "loss" in logs}
+    assert set(range(1, 23)) - losses.keys() == {6, 17}
+    assert all(0 < loss < math.inf for loss in losses.values())
+
+
+def test_a_divergence_is_rolled_back_and_each_step_is_logged_once(tmp_path):
+    arguments = {"schedule": too_steep, "max_steps": 150, **EVALUATED, "save_total_limit": 1}
+    plain = make_trainer(tmp_path / "plain", **arguments)
+    plain.train()
+    trainer = make_trainer(tmp_path / "out", callbacks=[diary := Diary()], **arguments)
+    run = guard.attach(trainer, dir=tmp_path)
+    trainer.train()
+
+    assert not plain.evaluate()["eval_loss"] < 10
+    assert any({"rollback", "lower_lr"} <= set(remedy) for remedy in remedies(run))
+    assert trainer.state.global_step == 150
+    assert [entry["step"] for entry in history(trainer) if "loss" in entry] == list(range(5, 151, 5))
+    assert [step for step, logs in diary.logs if "loss" in logs] == list(range(5, 151, 5))
+    assert trainer.evaluate()["eval_loss"] < 1
+    assert saved(tmp_path / "out") == [150]
+
+
+@pytest.mark.parametrize("crash_at", [8, 13])
+def test_a_crashed_run_resumes_exactly(tmp_path, crash_at):
+    def train(name, crash_at=None):
+        data, diary = Samples(poisoned=[41], jitter=0.1), Diary(crash_at)
+        trainer = make_trainer(
+            tmp_path / name, data, callbacks=[diary], gradient_accumulation_steps=2, **EVALUATED
+        )
+        run = guard.attach(trainer, name, tmp_path / "runs", {"checkpoint": {"every": 3}})
+        trainer.train()
+        return (bits(trainer.model), history(trainer), remedies(run)), len(diary.events)
+
+    with pytest.raises(Crash):
+        train("broken", crash_at)
+    (resumed, fewer_events), (whole, all_events) = train("broken"), train("whole")
+    assert resumed == whole and fewer_events < all_events
+    assert train("whole")[0][0] == whole[0]
+
+
+@pytest.mark.parametrize("step", [10, 22])
+def test_the_trainers_own_checkpoint_is_resumed_as_without_the_guard(tmp_path, step):
+    make_trainer(tmp_path / "first", save_strategy="steps", save_steps=step).train()
+
+    def train(guarded):
+        trainer = make_trainer(tmp_path / "second")
+        _ = guarded and guard.attach(trainer, dir=tmp_path)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "first" / f"checkpoint-{step}"))
+        return bits(trainer.model), history(trainer)
+
+    assert train(guarded=True) == train(guarded=False)
+
+
+def test_a_halt_comes_out_of_train_and_a_healthy_checkpoint_is_left(tmp_path):
+    arguments = {"save_strategy": "steps", "save_steps": 6, "save_total_limit": 1}
+    trainer = make_trainer(tmp_path / "out", schedule=too_steep, max_steps=150, **arguments)
+    guard.attach(trainer, dir=tmp_path, config={"mode": "halt"})
+    with pytest.raises(guard.Halted) as halted:
+        trainer.train()
+
+    assert halted.value.incident.step >= TOO_STEEP_AT and is_finite(trainer.model)
+    assert 1 <= len(saved(tmp_path / "out")) <= 3 and saved(tmp_path / "out")[0] <= TOO_STEEP_AT
+    assert saved(tmp_path / "out")[-1] <= trainer.state.global_step
+
+
+def test_a_damaged_checkpoint_does_not_push_out_the_last_sound_one(tmp_path):
+    class FullDisk(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            if self.state.global_step > 10:
+                weights = tmp_path / "out" / f"checkpoint-{self.state.global_step}" / "model.safetensors"
+                weights.write_bytes(weights.read_bytes()[:-100])
+
+    arguments = {"save_strategy": "steps", "save_steps": 10, "save_total_limit": 1, "max_steps": 30}
+    trainer = make_trainer(tmp_path / "out", kind=FullDisk, **arguments)
+    run = guard.attach(trainer, dir=tmp_path)
+    trainer.train()
+
+    assert [(each.step, each.kind) for each in run.incidents] == [
+        (20, "checkpoint_damaged"),
+        (30, "checkpoint_damaged"),
+    ]
+    assert saved(tmp_path / "out") == [10, 30]
+
+
+def test_early_stopping_ends_the_run_where_it_would(tmp_path):
+    def train(guarded):
+        stopper = transformers.EarlyStoppingCallback(1, early_stopping_threshold=10.0)
+        trainer = make_trainer(
+            tmp_path / str(guarded), callbacks=[stopper], load_best_model_at_end=True, **EVALUATED
+        )
+        _ = guarded and guard.attach(trainer, dir=tmp_path)
+        return trainer.train().global_step, bits(trainer.model)
+
+    assert train(guarded=True) == train(guarded=False) == (20, train(guarded=False)[1])
+
+
+def test_a_second_training_is_a_run_of_its_own(tmp_path):
+    def train_twice(guarded):
+        trainer = make_trainer(tmp_path, max_steps=6)
+        run = guarded and guard.attach(trainer, "twice", tmp_path)
+        trainer.train()
+        trainer.train()
+        assert not run or run.name == "twice-2"
+        return bits(trainer.model)
+
+    assert train_twice(guarded=True) == train_twice(guarded=False)
+
+
+def test_the_guard_prunes_and_an_overflow_of_fp16_changes_the_precision(tmp_path):
+    class InHalf(transformers.Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            with torch.autocast("cpu", dtype=torch.float16):
+                scale = 1e5 if self.state.global_step >= 12 else 1.0
+                return super().compute_loss(model, {**inputs, "x": inputs["x"] * scale}, **kwargs)
+
+    trainer = make_trainer(tmp_path, kind=InHalf)
+    pruning = {"final_sparsity": 0.5, "end_step": 8, "frequency": 2}
+    run = guard.attach(trainer, dir=tmp_path, config={"pruning": pruning})
+    trainer.train()
+
+    assert any("change_precision" in remedy for remedy in remedies(run)) and is_finite(trainer.model)
+    assert (trainer.model.layers[0].weight == 0).float().mean() == 0.5
+
+
+def test_what_cannot_be_guarded_is_refused_at_once(tmp_path):
+    class OwnLoop(transformers.Trainer):
+        def _inner_training_loop(self, *args, **kwargs):
+            return self.training_step(self.model, {})
+
+    with_deepspeed, twice = make_trainer(tmp_path), make_trainer(tmp_path)
+    with_deepspeed.args.deepspeed = "zero3.json"
+    guard.attach(twice)
+    refusals = {
+        "DeepSpeed": with_deepspeed,
+        "loop of its own": make_trainer(tmp_path, kind=OwnLoop),
+        "under guard already": twice,
+        "use guard.watch": twice.model,
+    }
+    for message, thing in refusals.items():
+        with pytest.raises(guard.UsageError, match=message):
+            guard.attach(thing)
+    with pytest.raises(guard.ConfigError, match="mode"):
+        guard.attach(make_trainer(tmp_path), config={"mode": "mend"})
