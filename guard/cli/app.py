@@ -1,24 +1,41 @@
 """Assembles the subcommands and turns the guard's errors into exit codes."""
 
-import importlib
-import pkgutil
 import sys
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from guard.cli import commands
+from guard.cli.commands.check import check
+from guard.cli.commands.demo import demo
+from guard.cli.commands.export import export
+from guard.cli.commands.incidents import incidents
+from guard.cli.commands.replay import replay
+from guard.cli.commands.report import report
+from guard.cli.commands.rollback import rollback
+from guard.cli.commands.run import run
+from guard.cli.commands.serve import serve
+from guard.cli.commands.set import set_
+from guard.cli.commands.status import status
+from guard.cli.commands.stop import stop
 from guard.errors import GuardError, UsageError
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Keeps PyTorch jobs from going NaN, diverging or losing their checkpoints.")(
-        lambda: None
+    app = typer.Typer(
+        help="Keeps PyTorch jobs from going NaN, diverging or losing their checkpoints.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
+    app.command(rich_help_panel="Train")(demo)
+    # Whatever follows the script is the script's, even --help or --name.
+    app.command(rich_help_panel="Train", context_settings={"allow_interspersed_args": False})(run)
+    app.command(rich_help_panel="Train")(serve)
+    for command in (status, incidents, report, rollback, set_, stop):
+        app.command(command.__name__.rstrip("_"), rich_help_panel="Operate")(command)
+    for tool in (check, export, replay):
+        app.command(rich_help_panel="Inspect files")(tool)
     return app
 
 

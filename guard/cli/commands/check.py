@@ -18,10 +18,6 @@ _STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 _MOST_PROBLEMS_OF_A_KIND = 20
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(check)
-
-
 def check(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Checkpoints, or folders of them.")],
     against: Annotated[

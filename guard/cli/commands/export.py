@@ -5,10 +5,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(export)
-
-
 def export(
     source: Annotated[
         str, typer.Argument(help="A checkpoint, or a folder of them for its newest healthy one.")

@@ -13,7 +13,3 @@ def incidents(name: Name, dir: Dir = None, as_json: AsJson = False) -> None:
         typer.echo(json_list(found, indent=2))
     else:
         terminal().print(incidents_view(found))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(incidents)

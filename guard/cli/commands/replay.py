@@ -9,10 +9,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(replay)
-
-
 def _hint(text: str, metavar: str = "NAME") -> object:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="When the log is ambiguous")
 

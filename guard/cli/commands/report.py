@@ -53,7 +53,3 @@ def _write(path: Path, content: bytes) -> Path:
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; name another file with --output") from None
     return path
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(report)

@@ -26,7 +26,3 @@ def rollback(
     from guard.records import Command
 
     LiveRun(dir, name).order(Command(verb="rollback", to_step=to_step), timeout, as_json)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(rollback)

@@ -6,11 +6,6 @@ from typing import Annotated
 import typer
 
 
-def register(app: typer.Typer) -> None:
-    # Whatever follows the script is the script's, even --help or --name.
-    app.command(context_settings={"allow_interspersed_args": False})(run)
-
-
 def run(
     script: Annotated[str, typer.Argument(help="A Python script, as you would give it to torchrun.")],
     arguments: Annotated[

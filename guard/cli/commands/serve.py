@@ -27,7 +27,3 @@ def serve(
     from guard.coordinator import standalone
 
     standalone.serve(dir, listen, metrics, standalone.access_for(listen, tls_cert, tls_key, allow_anonymous))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(serve)

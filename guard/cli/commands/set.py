@@ -62,7 +62,3 @@ def set_(
             pruning=load_config({"pruning": run.status.pruning}, {"pruning": pruning}).pruning
         )
     run.order(command, timeout, as_json)
-
-
-def register(app: typer.Typer) -> None:
-    app.command("set")(set_)

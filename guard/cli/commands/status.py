@@ -22,7 +22,3 @@ def status(
         typer.echo(run_tables.json_list(runs, indent=2))
     else:
         run_tables.terminal().print(run_tables.runs_view(runs))
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(status)

@@ -1,5 +1,3 @@
-import typer
-
 from guard.cli.run_options import DEFAULT_TIMEOUT, AsJson, Dir, Name, Timeout
 
 
@@ -9,7 +7,3 @@ def stop(name: Name, dir: Dir = None, timeout: Timeout = DEFAULT_TIMEOUT, as_jso
     from guard.records import Command
 
     LiveRun(dir, name).order(Command(verb="stop"), timeout, as_json)
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(stop)

@@ -1,0 +1,1 @@
+"""`guard demo`: a small GPT meets four faults, with the guard and without."""

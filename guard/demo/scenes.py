@@ -1,0 +1,35 @@
+"""What the demo plays, and what its workers tell the terminal."""
+
+from typing import NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from guard.records import Incident
+
+
+class Scene(NamedTuple):
+    title: str
+    mistake: str
+    steps: int
+
+
+SCENES = {
+    "bad-batch": Scene("A bad batch", "One batch on rank 1 is nothing but padding.", 300),
+    "divergence": Scene("Too high a learning rate", "The warm-up climbs past what the model can take.", 400),
+    "half-precision": Scene("Half precision", "The model is cast with .half(), and Adam follows it.", 100),
+    "pruning": Scene("Pruning", "In mid-run, the smallest 60% of all weights are pruned at once.", 300),
+}
+
+
+class News(BaseModel):
+    """One line of rank 0's output."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    scene: str
+    guarded: bool
+    step: int
+    loss: float
+    incidents: list[Incident] = []
+    is_final: bool = False
+    """The run is over, and the loss is that on held-out text."""

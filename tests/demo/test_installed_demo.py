@@ -1,0 +1,54 @@
+"""The package as users get it: built, installed elsewhere, and run outside the checkout."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+ROOT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", folder, ROOT], check=True)
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_takes_no_name_but_its_own(wheel):
+    tops = {name.split("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert {top for top in tops if not top.endswith(".dist-info")} == {"guard", "guard_agents"}
+
+
+def test_the_demo_recovers_from_all_four_faults(wheel, tmp_path):
+    site = tmp_path / "site"
+    subprocess.run([*PIP, "install", *OFFLINE, "--target", site, wheel], check=True)
+
+    def guard(*arguments):
+        environment = {**os.environ, "PYTHONPATH": str(site), "COLUMNS": "200"}
+        return subprocess.check_output(
+            [site / "bin/guard", *arguments], cwd=tmp_path, env=environment, text=True
+        )
+
+    shown = guard("demo")
+    rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in shown.splitlines() if "│" in line]
+    for (_, plain, guarded, actions), remedy in zip(
+        rows, ["skip", "lower_lr", "change_precision", "adjust_pruning"], strict=True
+    ):
+        assert math.isnan(float(plain)) or float(plain) > 4, shown
+        assert float(guarded) < 3 and remedy in actions, shown
+
+    name = re.search(r"--name (\S+)-divergence", shown)[1]
+    (incident,) = json.loads(guard("incidents", "--dir", "runs", "--name", f"{name}-bad-batch", "--json"))
+    assert incident["rank"] == 1 and incident["actions"] == ["skip"]
+    guard("report", "--dir", "runs", "--name", f"{name}-divergence")
+    assert "lower" in next(tmp_path.rglob("*.html")).read_text()
