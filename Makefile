@@ -1,0 +1,59 @@
+# Every target sets up what it needs, in .venv and .tools. It takes Python 3.11 or later.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
+# A command to run tests and benchmarks under, such as a network sandbox.
+UNDER ?=
+PYTEST := $(UNDER) $(BIN)/python -m pytest -q
+export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
+
+.PHONY: demo test test-slow lint bench gpu
+
+demo: .venv/.product
+	$(UNDER) $(BIN)/guard demo
+
+test: .venv/.development
+	$(PYTEST) -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
+
+test-slow: .venv/.models .venv/.wheels
+	.ci/tools
+	GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels \
+		$(PYTEST) -n 2 --dist loadfile -m "slow and not gpu"
+
+lint: .venv/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python protos/generate.py --check
+
+BENCHMARKS ?= step_cost fixed_cost check_checkpoint restart coordinator replay_speed chaos
+bench: .venv/.development
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(UNDER) $(BIN)/python benchmarks/$$name.py; done
+	$(if $(CURVES),$(BIN)/python benchmarks/curves.py "$(CURVES)")
+
+gpu: .venv/.development
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
+	$(PYTEST) -m gpu tests/gpu
+	$(BIN)/python benchmarks/step_cost.py --gpu
+
+.venv/.product: pyproject.toml constraints.txt
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(PIP) --upgrade "pip>=25.1"
+	$(PIP) -c constraints.txt -e .
+	touch $@
+
+.venv/.development: .venv/.product
+	$(PIP) -c constraints.txt -e ".[huggingface,lightning,s3,tensorboard]" --group dev
+	touch $@
+
+.venv/.models: .venv/.development
+	$(BIN)/hf download --quiet distilbert/distilgpt2 config.json model.safetensors \
+		tokenizer.json tokenizer_config.json vocab.json merges.txt
+	touch $@
+
+# The tests that install the package take what it needs from here, and not from the network.
+.venv/.wheels: .venv/.development
+	cd deploy && $(BIN)/python -c "import install_coordinator as i; print(*i.coordinator_requirements(), sep='\n')" \
+		| $(BIN)/python -m pip download --quiet --dest $(CURDIR)/.tools/wheels -r /dev/stdin hatchling
+	touch $@
