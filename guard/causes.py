@@ -58,6 +58,25 @@ CAUSES = {
         _of("log log2 log10 log1p xlogy"),
     ),
     "division_by_zero": Cause("add an epsilon to the divisor, or clamp it", True, _of("div reciprocal")),
+    "zero_weight_norm": Cause(
+        "a weight is divided by its norm, which is 0: start its gain at 0, and not its direction",
+        True,
+        _of("weight_norm"),
+    ),
+    "mask_in_arithmetic": Cause(
+        "a mask's -inf has reached a sum or a product: mask with a finite value, or leave those places out",
+        True,
+    ),
+    "impossible_alignment": Cause(
+        "an input is too short for its target: drop such samples, or set `zero_infinity=True`",
+        True,
+        _of("ctc_loss"),
+    ),
+    "singular_matrix": Cause(
+        "add a small multiple of the identity before factorising or inverting",
+        True,
+        error=r"^(torch\.)?linalg\.\w+: .*(not positive-definite|singular)",
+    ),
     "exp_overflow": Cause(
         "use a stable form (`softplus`, `logsumexp`, `sigmoid`), or clamp the exponent",
         False,
@@ -90,11 +109,13 @@ CAUSES = {
         error=r"backward through the graph a second time",
     ),
     "half_overflow": Cause("the values do not fit in fp16: use bf16, or keep this part in fp32"),
-    "overflow": Cause("the values have outgrown their type, which usually follows too high a learning rate"),
+    "half_rounding": Cause("half precision rounds a small value to 0: keep this part in fp32"),
+    "overflow": Cause("the values have blown up, which usually follows too high a learning rate"),
     "half_optimizer": Cause(
         "epsilon and small moments round to 0 in half precision: keep the weights in fp32"
     ),
     "empty_channel": Cause("pruning emptied a channel: keep one weight in each, or give the norm an epsilon"),
     "negative_lr": Cause("the learning rate is negative: size the schedule for the whole run", True),
+    "rough_start": Cause("start with a lower learning rate, or warm it up"),
     "lr_jump": Cause("the schedule raised the learning rate just before"),
 }

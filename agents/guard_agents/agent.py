@@ -31,10 +31,10 @@ class Agent:
         config: ConfigSource,
     ) -> None:
         assignment = Assignment.from_environment()
-        self.config = load_config(config, assignment and assignment.config)
+        self.config = load_config(config, assignment.config if assignment else None)
         watched = Watched(objects)
         join_process_group()
-        self.ranks = Ranks(watched.device, assignment and assignment.host)
+        self.ranks = Ranks(watched.device, assignment.host if assignment else None)
         self.folder = _run_folder(name, dir, assignment, self.ranks)
         self.vitals = Vitals(self.ranks, self.config.hang_timeout)
         self.stepper = Stepper(watched, self.config, self.ranks, self.vitals)

@@ -108,6 +108,7 @@ class Recovery:
         stepper, state = self._stepper, self._state
         if put_back is not None:
             put_back()
+            stepper.effects.pruner.revert()  # the next start may need the weights that this step pruned
         self._vitals.enter(Activity.SAVING)
         unsound = stepper.ranks.any(bool(stepper.soundness.unsound(stepper.soundness.model_tensors())))
         if state.updates and not unsound:

@@ -239,7 +239,8 @@ def _noting_sigterm() -> Iterator[None]:
     finally:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is note:
             signal.signal(signal.SIGTERM, users)
-        late, _ = SIGTERM_SEEN.is_set(), SIGTERM_SEEN.clear()
+        late = SIGTERM_SEEN.is_set()
+        SIGTERM_SEEN.clear()
         if late and not callable(users):
             signal.raise_signal(signal.SIGTERM)
 

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping
 
+from guard import policy
 from guard.assignment import SIGTERM_SEEN
 from guard.config import GuardConfig
 from guard.errors import Preempted
+from guard.policy.case import PROGRESS_STEPS
 from guard.records import Action, Command, Evidence, Fault, Incident, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import Replicas
@@ -56,13 +58,14 @@ class Upkeep:
         self._sound_at = self._replicas.agreed_at = step
         if world_size != size:
             text = (
-                f"the run was saved by {world_size} workers and goes on with {size}. Each carries on at the same "
-                "batch number of its new share, so in this epoch some samples are seen twice and some not at all"
+                f"the run was saved by {world_size} workers and goes on with {size}. "
+                "Each carries on at the same batch number of its new share, "
+                "so in this epoch some samples are seen twice and some not at all"
             )
             self._liaison.warn(Kind.RESIZED, step, text)
 
     def report(self, metrics: Mapping[str, float]) -> None:
-        """A lone NaN may be an empty class's score. A loss that is NaN, or nothing but NaN, is the model's."""
+        """A lone NaN may be an empty class's score. A NaN loss, or nothing but NaN, is the model's."""
         bad = [name for name, value in metrics.items() if not math.isfinite(value)]
         is_bad = bool(bad) and (len(bad) == len(metrics) or any("loss" in name.lower() for name in bad))
         self._bad_metric |= is_bad
@@ -91,7 +94,7 @@ class Upkeep:
         if signals.bad_metric or signals.good_metric:
             self._points.durable.note_validation(step, passed=not signals.bad_metric)
         if signals.bad_metric:
-            text = "a validation result is not finite, so no checkpoint since the last good one counts as healthy"
+            text = "a validation result is not finite, so no checkpoint since the last good one is healthy"
             self._liaison.warn(Kind.BAD_METRIC, step, text)
 
     def after_step(self) -> None:
@@ -103,10 +106,8 @@ class Upkeep:
         self.notice_outside_changes()
         if signals is not None:
             self._act_on(signals)
-        wants_snapshot, self.snapshot_soon = (
-            self.snapshot_soon or bool(signals and signals.snapshot_due),
-            False,
-        )
+        wants_snapshot = self.snapshot_soon or bool(signals and signals.snapshot_due)
+        self.snapshot_soon = False
         state, points = self._state, self._points
         wants_checkpoint = points.durable.is_due(state.index) or bool(signals and signals.checkpoint_due)
         if self.stopped:
@@ -127,6 +128,7 @@ class Upkeep:
         if state.index % _REVIEW_EVERY == 0:
             points.durable.review(state.overrides, self._stepper.trends.monitor.settled_before)
             self._ease_back()
+            self._check_the_start()
 
     def finish(self, *, save_again: bool) -> bool:
         """The last audit and checkpoint. Returns False if the audit rolled the run back."""
@@ -223,7 +225,7 @@ class Upkeep:
         found = stepper.ranks.gather(stepper.soundness.unsound(stepper.soundness.moments()))
         if keys := list(dict.fromkeys(key for part in found for key in part)):
             watched = stepper.watched
-            text = f"the optimizer's moments for {watched.label(keys[0])} have overflowed, so it can no longer move"
+            text = f"the optimizer's moments for {watched.label(keys[0])} have overflowed, so it cannot move"
             where = watched.where(keys[0])
             incident = Incident(
                 step=step, kind=Kind.MOMENT_OVERFLOW, message=text, phase=Phase.OPTIMIZER, where=where
@@ -244,3 +246,14 @@ class Upkeep:
             return
         incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=f"the last {quiet} steps were quiet")
         self._recovery.resolve(Fault(incident=incident, evidence=Evidence(onset=step)), essential=False)
+
+    def _check_the_start(self) -> None:
+        """After a blow-up in the first steps, a start that is still rough calls for a further cut."""
+        state, text = self._state, self._stepper.trends.rough_start
+        if text is None or not state.overrides.remedies or state.index > PROGRESS_STEPS:
+            return
+        incident = Incident(step=state.index, kind=Kind.LOSS_SPIKE, message=text)
+        evidence = Evidence(**{**self._recovery.context(0), "cause": "rough_start"})
+        fault = Fault(incident=incident, evidence=evidence)
+        if policy.decide(fault, state.overrides, self._config).incident.actions:
+            self._recovery.resolve(fault, essential=False)

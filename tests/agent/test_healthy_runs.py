@@ -25,7 +25,9 @@ from tests.support.training import (
 def assert_invisible(make_job, folder, make_data, config=None, **options):
     expected = make_job().plain(make_data(), **options)
     job = make_job()
-    assert_same_bits(job.guarded(folder, make_data(), config or {"checkpoint.every": 25}, **options), expected)
+    assert_same_bits(
+        job.guarded(folder, make_data(), config or {"checkpoint.every": 25}, **options), expected
+    )
     assert job.incidents == []
     assert job.indices == list(range(len(job.indices)))
 
@@ -138,7 +140,9 @@ def test_steps_carry_loss_metrics_and_epoch(tmp_path):
         loss = job.step(group[0])
         return {"loss": loss, "twice": 2 * loss.item(), "logits": torch.zeros(3)}
 
-    steps = list(job.watch(tmp_path).train(step, batches(5), epochs=2, accumulate=2, on_epoch_end=ends.append))
+    steps = list(
+        job.watch(tmp_path).train(step, batches(5), epochs=2, accumulate=2, on_epoch_end=ends.append)
+    )
     assert inside == [(0, 0, 2), (1, 0, 2), (2, 0, 1), (3, 1, 2), (4, 1, 2), (5, 1, 1)]
     assert [(each.index, each.epoch) for each in steps] == [each[:2] for each in inside]
     assert all(each.metrics == {"twice": 2 * each.loss} for each in steps)

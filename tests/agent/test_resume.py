@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import guard
 from guard.errors import Preempted
 from tests.support.ranks import Killed, on_ranks
-from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, mlp
+from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, mlp, mse
 
 EVERY_FIVE = {"checkpoint.every": 5}
 
@@ -43,9 +43,13 @@ def checkpoints(folder):
 
 LOADERS = {
     "shuffled": lambda: DataLoader(Augmented(), 12, shuffle=True),
-    "own generator": lambda: DataLoader(Augmented(), 12, shuffle=True, generator=torch.Generator().manual_seed(5)),
+    "own generator": lambda: DataLoader(
+        Augmented(), 12, shuffle=True, generator=torch.Generator().manual_seed(5)
+    ),
     "workers": lambda: DataLoader(Augmented(), 12, shuffle=True, num_workers=2),
-    "persistent workers": lambda: DataLoader(Augmented(), 12, shuffle=True, num_workers=2, persistent_workers=True),
+    "persistent workers": lambda: DataLoader(
+        Augmented(), 12, shuffle=True, num_workers=2, persistent_workers=True
+    ),
     "stateful": lambda: StatefulDataLoader(Augmented(), 12, shuffle=True),
     "function of the epoch": lambda: lambda epoch: (batches(8, epoch)[i] for i in torch.randperm(8)),
 }
@@ -81,7 +85,9 @@ def test_a_finished_run_can_be_extended(tmp_path, kind):
     def train(folder, epochs):
         job = Job()
         job.extras = [lr_scheduler.StepLR(job.optimizer, 1, 0.5)]
-        return job.guarded(folder, LOADERS[kind](), epochs=epochs, on_epoch_end=lambda _: job.extras[0].step()), job
+        return job.guarded(
+            folder, LOADERS[kind](), epochs=epochs, on_epoch_end=lambda _: job.extras[0].step()
+        ), job
 
     expected, _ = train(tmp_path / "whole", 3)
     train(tmp_path, 2)
@@ -89,6 +95,15 @@ def test_a_finished_run_can_be_extended(tmp_path, kind):
     bits, again = train(tmp_path, 3)
     assert_same_bits(bits, expected)
     assert again.indices == []
+
+
+def test_after_the_short_last_step_of_a_stateful_loader(tmp_path):
+    def train(folder, **until):
+        job = Job(loss=lambda model, parts: sum(mse(model, part) for part in parts))
+        return job.guarded(folder, LOADERS["stateful"](), {"checkpoint.every": 1}, accumulate=3, **until)
+
+    train(tmp_path, steps=3)
+    assert_same_bits(train(tmp_path, steps=8), train(tmp_path / "whole", steps=8))
 
 
 def test_leaving_the_loop_saves_the_run_and_its_state(tmp_path):
@@ -264,7 +279,11 @@ def test_a_full_disk_costs_a_warning_and_no_checkpoint(tmp_path):
 
         job = Job(lambda: mlp(width=20_000), lambda parameters: torch.optim.Adam(parameters, 1e-5))
         job.guarded(tmp_path, batches(25), EVERY_FIVE, fill_the_disk)
-        return job.indices, [(each.kind, each.actions) for each in job.incidents], Job(lambda: mlp(20_000)).watch(tmp_path).index
+        return (
+            job.indices,
+            [(each.kind, each.actions) for each in job.incidents],
+            Job(lambda: mlp(20_000)).watch(tmp_path).index,
+        )
 
     ((indices, incidents, resumed_at),) = on_ranks(1, train)
     assert indices == list(range(25))
@@ -274,7 +293,16 @@ def test_a_full_disk_costs_a_warning_and_no_checkpoint(tmp_path):
 
 def test_a_checkpoint_is_not_healthy_while_validation_gives_nan(tmp_path):
     job = Job(mlp)
-    job.guarded(tmp_path, batches(30), {"checkpoint.every": 10}, lambda i: job.run.report(loss=NAN if i > 14 else 1.0))
-    states = {path.name[:13]: "healthy" in (path / "state.json").read_text() for path in checkpoints(tmp_path)}
-    assert states == {"step-00000000": True, "step-00000010": True, "step-00000020": False, "step-00000030": False}
+    job.guarded(
+        tmp_path, batches(30), {"checkpoint.every": 10}, lambda i: job.run.report(loss=NAN if i > 14 else 1.0)
+    )
+    states = {
+        path.name[:13]: "healthy" in (path / "state.json").read_text() for path in checkpoints(tmp_path)
+    }
+    assert states == {
+        "step-00000000": True,
+        "step-00000010": True,
+        "step-00000020": False,
+        "step-00000030": False,
+    }
     assert [(each.kind, each.actions) for each in job.incidents] == [("bad_metric", ())]

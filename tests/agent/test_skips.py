@@ -37,7 +37,9 @@ def assert_skips(make_job, folder, make_data, places, config=None, body=None, **
     job = make_job()
     assert_same_bits(job.guarded(folder, make_data(), config, body, **options), expected)
     assert job.indices == [index for index in range(len(job.indices) + len(places)) if index not in places]
-    assert [(incident.step, incident.actions) for incident in job.incidents] == [(p, ("skip",)) for p in places]
+    assert [(incident.step, incident.actions) for incident in job.incidents] == [
+        (p, ("skip",)) for p in places
+    ]
     return job.incidents[0]
 
 
@@ -84,7 +86,9 @@ def test_an_update_that_landed_is_replayed_away(tmp_path, memory):
     assert_skips(lambda: Job(loss=loss_that_lands), tmp_path, data, (7, 19), config, draw_numbers, epochs=2)
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
 def test_a_replay_through_a_shuffled_loader(tmp_path, options):
     class FailsAt(Job):
         def step(self, batch):

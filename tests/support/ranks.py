@@ -14,7 +14,14 @@ import cloudpickle
 # Forking from a server that has imported torch saves each rank several seconds.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "guard_agents.run", "pytest"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "guard_agents.run",
+        "pytest",
+    ]
 )
 
 
@@ -22,10 +29,10 @@ class Killed:
     """Stands for the result of a rank that died without one."""
 
 
-def on_ranks(world_size, function, *args, timeout=120, may_die=False):
+def on_ranks(world_size, function, *args, timeout=180, may_die=False, backend="gloo"):
     """Return `function(rank, *args)` of each rank. With `may_die`, a rank that fails gives `Killed`."""
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-    call = cloudpickle.dumps((function, args))
+    call = cloudpickle.dumps((function, args, backend))
     with tempfile.TemporaryDirectory() as scratch:
         processes = [
             CONTEXT.Process(target=_rank_main, args=(rank, world_size, scratch, call, dict(os.environ)))
@@ -55,9 +62,11 @@ def _rank_main(rank, world_size, scratch, call, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:
-        function, args = cloudpickle.loads(call)
+        function, args, backend = cloudpickle.loads(call)
+        if backend == "nccl":
+            torch.cuda.set_device(rank)
         dist.init_process_group(
-            "gloo",
+            backend,
             init_method=f"file://{scratch}/store",
             rank=rank,
             world_size=world_size,

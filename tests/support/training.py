@@ -34,7 +34,13 @@ def mlp(width=24):
 
 def stateful_mlp():
     """It has buffers, and draws random numbers."""
-    return layers(fc1=nn.Linear(6, 24), norm=nn.BatchNorm1d(24), act=nn.ReLU(), drop=nn.Dropout(0.1), fc2=nn.Linear(24, 1))
+    return layers(
+        fc1=nn.Linear(6, 24),
+        norm=nn.BatchNorm1d(24),
+        act=nn.ReLU(),
+        drop=nn.Dropout(0.1),
+        fc2=nn.Linear(24, 1),
+    )
 
 
 def batches(count, seed=0, size=24):
@@ -76,7 +82,9 @@ def adam(parameters):
 
 
 class Job:
-    def __init__(self, model=stateful_mlp, optimizer=adam, loss=mse, *, schedule=None, scale=None, seed=0, wrap=None):
+    def __init__(
+        self, model=stateful_mlp, optimizer=adam, loss=mse, *, schedule=None, scale=None, seed=0, wrap=None
+    ):
         seed_everything(seed)
         self.bare = self.model = model()
         if wrap is not None:
@@ -85,7 +93,9 @@ class Job:
             self.model = DistributedDataParallel(self.bare)
         seed_everything(seed + 1 + (dist.get_rank() if dist.is_initialized() else 0))
         self.optimizer = optimizer(self.model.parameters())
-        self.scheduler = (schedule or (lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.999)))(self.optimizer)
+        self.scheduler = (schedule or (lambda o: torch.optim.lr_scheduler.ExponentialLR(o, 0.999)))(
+            self.optimizer
+        )
         self.scaler = torch.amp.GradScaler("cpu", init_scale=scale or 1.0, enabled=scale is not None)
         self.loss = loss
         self.extras = []

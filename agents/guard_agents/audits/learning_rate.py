@@ -20,7 +20,10 @@ class LearningRates:
             self._vanished_since = None
             return []
         if lr < 0:
-            text = f"the learning rate is negative ({lr:.3g}), so updates climb the loss. Size the schedule for the whole run."
+            text = (
+                f"the learning rate is negative ({lr:.3g}), so updates climb the loss. "
+                "Size the schedule for the whole run."
+            )
             return [Incident(step=step, kind=Kind.LEARNING_RATE, message=text)]
         since = self._vanished_since = (
             step if self._vanished_since is None else min(step, self._vanished_since)

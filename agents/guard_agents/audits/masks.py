@@ -87,7 +87,7 @@ class Regrowth:
 
 
 def _looks_pruned(weight: torch.Tensor) -> bool:
-    """Not an identity or another patterned start, whose non-zero values repeat, nor a block that starts at 0."""
+    """Not a patterned start such as an identity, whose values repeat, nor a block that starts at 0."""
     values = weight[weight != 0]
     rows = (weight != 0).reshape(len(weight), -1)
     is_a_block = any(

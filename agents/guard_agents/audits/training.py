@@ -88,9 +88,8 @@ class Window:
             found += finding(
                 watched, step, Kind.ZERO_GRADIENT, idle, f"the gradient of {{}} was all zero {span}", advice
             )
-        if (
-            0 < self._rates[-1] <= self._rates[0] and Kind.LEARNING_RATE not in explained
-        ):  # a warm-up will end
+        is_past_warm_up = bool(self._rates) and 0 < self._rates[-1] <= self._rates[0]
+        if is_past_warm_up and Kind.LEARNING_RATE not in explained:
             stuck = [key for key in self._samples if usage.get(key) == 2 and self._is_stuck(key)]
             advice = "They are below half precision's spacing: keep the weights in fp32, and autocast"
             found += finding(

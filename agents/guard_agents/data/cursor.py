@@ -130,6 +130,7 @@ class Cursor:
         unequal = known and min(lengths) < max(lengths)
         wanted = min(self.accumulate, min(lengths) - self._offset) if unequal else self.accumulate
         batches = list(islice(self._batches, max(0, wanted)))
+        self._epochs.has_run_out |= len(batches) < wanted
         if not known and self._ranks.size > 1:
             counts = self._ranks.sum([len(batches) > place for place in range(self.accumulate)])
             del batches[counts.count(self._ranks.size) :]

@@ -25,6 +25,8 @@ class Epochs:
         self._map_loader: MapLoader | None = None
         self._opening: dict[str, Any] = {}
         self._own: dict[str, Any] | None = None
+        self.has_run_out = False
+        """The open epoch's iterator has raised StopIteration."""
         self.is_one_shot = isinstance(data, Iterator) and _own_state(data) is None
 
     def begin(self, epoch: int) -> Iterator[Any]:
@@ -42,7 +44,8 @@ class Epochs:
         """`cheaply` takes the data's own state from when it was last asked, to be read forward from."""
         if not cheaply:
             own = None if self._map_loader else _own_state(self._current)
-            self._own = None if own is None else {"offset": offset, "state": copy_tree(own, cloned)}
+            place = {"offset": offset, "ran_out": self.has_run_out}
+            self._own = None if own is None else {**place, "state": copy_tree(own, cloned)}
         return {
             "opening": self._opening,
             "own": self._own,
@@ -61,7 +64,11 @@ class Epochs:
         if self._own is not None and hasattr(self._current, "load_state_dict"):
             self._current.load_state_dict(copy_tree(self._own["state"], cloned))
             to_pass -= self._own["offset"]
-        batches = iter(self._current)
+            if self._own["ran_out"]:  # iterating from this state would begin the next epoch
+                self.has_run_out = True
+                _own_state(self._current)  # makes a lazy loader take the state now
+                return iter(())
+        batches: Iterator[Any] = iter(self._current)
         if sum(1 for _ in islice(batches, to_pass)) < to_pass:
             raise UsageError(
                 f"the data ended before batch {offset} of epoch {epoch}, where the run stood: "
@@ -79,6 +86,7 @@ class Epochs:
             return None
 
     def _select(self, epoch: int) -> None:
+        self.has_run_out = False
         self._current = self._data if _is_iterable(self._data) else self._data(epoch)
         if not _is_iterable(self._current):
             raise UsageError(f"data({epoch}) should return an iterable, not {type(self._current).__name__}")
@@ -119,9 +127,5 @@ def _own_state(data: Any) -> Any:
         return None
     try:
         return data.state_dict()
-    except (
-        AttributeError,
-        NotImplementedError,
-        RuntimeError,
-    ):  # Accelerate's loader has one that only raises
-        return None
+    except (AttributeError, NotImplementedError, RuntimeError):
+        return None  # Accelerate's loader has one that only raises

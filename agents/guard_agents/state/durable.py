@@ -147,12 +147,15 @@ class Durable:
         for report in list(self._known.values()):
             if report.state in _USABLE and overrides.abandons(report.step, report.revision):
                 self._mark(report, CheckpointState.REJECTED, _ABANDONED)
-            elif report.state is CheckpointState.VERIFIED and report.step <= settled_before:
-                if not self._is_in_doubt(report.step):
-                    self._mark(report, CheckpointState.HEALTHY)
+            elif (
+                report.state is CheckpointState.VERIFIED
+                and report.step <= settled_before
+                and not self._is_in_doubt(report.step)
+            ):
+                self._mark(report, CheckpointState.HEALTHY)
 
     def note_validation(self, step: int, passed: bool) -> None:
-        """A failed validation casts doubt on all since the last good one, which still serves after a crash."""
+        """A failed one casts doubt on all checkpoints since the last good one. They still serve a resume."""
         self._validations = [each for each in self._validations[-_MOST_VALIDATIONS:] if each[0] < step]
         self._validations.append((step, passed))
 

@@ -92,7 +92,7 @@ class RestorePoints:
         return next((report.step for report in usable if report.state is CheckpointState.HEALTHY), None)
 
     def resume(self) -> Tree | None:
-        """Load the newest verified checkpoint. One of step 0 holds no training, so the script's start wins."""
+        """Load the newest verified checkpoint. At step 0 nothing is trained, so the script's start wins."""
         self.durable.warn_of_unreadable()
         for report in self.durable.usable(self._state.overrides):
             tree = self._read(report) if report.step > 0 else None

@@ -32,6 +32,8 @@ class RunState:
         self.position: Position | None = None
         """In the data, as last restored. A cursor that is made later starts from it."""
         self.probe: Callable[[], Any] | None = None
+        self.surroundings: Any = None
+        """A trainer's state, which changes between steps only. No replay rewinds it."""
 
     def capture(self) -> Tree:
         """Its tensors are the live ones."""
@@ -50,6 +52,7 @@ class RunState:
                 "state": stepper.user_state,
                 "trends": stepper.trends.state_dict(),
                 "pruning": stepper.effects.pruner.summary(),
+                "surroundings": self.surroundings and self.surroundings.state_dict(),
                 "exempt": sorted(stepper.soundness.exempt),
             },
         }
@@ -61,6 +64,8 @@ class RunState:
         saved = trees.placed_as_now(run["state"], stepper.user_state)
         stepper.user_state.clear()
         stepper.user_state.update(saved)
+        if self.surroundings and (saved := run.get("surroundings")):
+            self.surroundings.load_state_dict(trees.placed_as_now(saved, self.surroundings.state_dict()))
         self.seek(tree)
 
     def restore_training(self, tree: Tree) -> None:

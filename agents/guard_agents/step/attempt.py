@@ -116,7 +116,7 @@ class Runner:
         attempt.sighting = self._sight(attempt, tensors, moments, each)
 
     def _moments_at_risk(self, passage: Passage) -> bool:
-        """In fp32 only a vast gradient overflows a moment without spoiling the weight. Audits see the rest."""
+        """In fp32 only a vast gradient overflows a moment and spares the weight. Audits see the rest."""
         vast = any(reading.total > _SQUARE_FITS_FP32 for reading in passage.readings.values())
         return passage.landed and (vast or self._effects.has_half_weights)
 

@@ -1,5 +1,6 @@
 """Feeds the series detectors with what the ranks agreed on."""
 
+import math
 from typing import Any
 
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
@@ -7,6 +8,7 @@ from guard_agents.step.verdict import Verdict
 
 _LR_JUMP = 2.0
 _LR_JUMP_LAG_STEPS = 20
+_ROUGH_RISE = 2.0
 
 
 class Trends:
@@ -15,6 +17,7 @@ class Trends:
         self._baselines = [GradientBaseline() for _ in range(optimizers)]
         self._lr: float | None = None
         self._lr_jumped_at: int | None = None
+        self._first_and_peak: list[float] = []
 
     @property
     def limits(self) -> list[float]:
@@ -24,7 +27,17 @@ class Trends:
     def usual_grad_norm(self) -> float | None:
         return max((baseline.typical for baseline in self._baselines if baseline.typical), default=None)
 
+    @property
+    def rough_start(self) -> str | None:
+        """In words, if the loss has ever been far above the first one."""
+        first, peak = self._first_and_peak or (0.0, 0.0)
+        is_rough = peak - first > _ROUGH_RISE * abs(first)
+        return f"the loss still rose from {first:.3g} to {peak:.3g} at the start" if is_rough else None
+
     def observe(self, step: int, verdict: Verdict) -> Alarm | None:
+        if math.isfinite(verdict.loss):
+            first, peak = self._first_and_peak or (verdict.loss, verdict.loss)
+            self._first_and_peak = [first, max(peak, verdict.loss)]
         for baseline, norm in zip(self._baselines, verdict.grad_norms, strict=True):
             if norm is not None:
                 baseline.observe(norm)
@@ -45,6 +58,7 @@ class Trends:
 
     def expect_change(self) -> None:
         self.monitor.expect_change()
+        self._first_and_peak = []
         for baseline in self._baselines:
             baseline.expect_change()
 
@@ -54,6 +68,7 @@ class Trends:
             "baselines": [baseline.state_dict() for baseline in self._baselines],
             "lr": self._lr,
             "lr_jumped_at": self._lr_jumped_at,
+            "first_and_peak": self._first_and_peak,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -61,3 +76,4 @@ class Trends:
         for baseline, saved in zip(self._baselines, state["baselines"], strict=True):
             baseline.load_state_dict(saved)
         self._lr, self._lr_jumped_at = state["lr"], state["lr_jumped_at"]
+        self._first_and_peak = state["first_and_peak"]

@@ -48,7 +48,7 @@ def agree(
     passage = attempt.passage
     means = (attempt.loss, attempt.lr, attempt.scale, sparsity)
     readings = [passage.readings.get(place) for place in range(len(limits))]
-    mine = [
+    mine: list[Sequence[float]] = [
         [attempt.sighting is not None, attempt.error is not None, passage.landed, attempt.overflowed],
         [value or 0.0 for value in means],
         [value is not None for value in means],
@@ -57,7 +57,7 @@ def agree(
         signals,
     ]
     sums = iter(ranks.sum([value for part in mine for value in part]))
-    flags, totals, counts, squares, stepped, news = ([next(sums) for _ in part] for part in mine)  # type: ignore[attr-defined]
+    flags, totals, counts, squares, stepped, news = ([next(sums) for _ in part] for part in mine)
     failed, raised, landed, overflowed = map(bool, flags)
     loss, lr, scale, sparsity = (
         total / count if count else None for total, count in zip(totals, counts, strict=True)

@@ -16,13 +16,14 @@ _WORD = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def fingerprints(tensors: Iterable[torch.Tensor]) -> list[int]:
     """One integer per tensor, with one host read. It catches accidents, not forgery."""
-    digests = [_digest(local(tensor).detach()) for tensor in tensors]
+    scratch: dict[torch.device, torch.Tensor] = {}
+    digests = [_digest(local(tensor).detach(), scratch) for tensor in tensors]
     if not digests:
         return []
     return torch.stack([digest.to(digests[0].device) for digest in digests]).tolist()
 
 
-def _digest(tensor: torch.Tensor) -> torch.Tensor:
+def _digest(tensor: torch.Tensor, scratch: dict[torch.device, torch.Tensor]) -> torch.Tensor:
     """Weighted sums of rows and of columns, so that a flipped bit and a moved value both show."""
     dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
     total = torch.zeros((), dtype=torch.int64, device=dense.device)
@@ -31,12 +32,19 @@ def _digest(tensor: torch.Tensor) -> torch.Tensor:
     flat = dense.contiguous().as_strided((dense.numel(),), (1,))
     words = flat.view(_WORD[min(flat.element_size(), 4)])
     for chunk in words.split(_COLUMNS * _ROWS_AT_ONCE):
-        wide = chunk.long()
-        if len(wide) > _COLUMNS:
-            grid = torch.nn.functional.pad(wide, (0, -len(wide) % _COLUMNS)).view(-1, _COLUMNS)
-            wide = torch.cat([grid.sum(0), grid.sum(1)])
-        total = total * 1_000_003 + (wide * _weights(wide.device)[: len(wide)]).sum()
+        sums = chunk.long() if len(chunk) <= _COLUMNS else _column_and_row_sums(chunk, scratch)
+        total = total * 1_000_003 + (sums * _weights(sums.device)[: len(sums)]).sum()
     return total
+
+
+def _column_and_row_sums(words: torch.Tensor, scratch: dict[torch.device, torch.Tensor]) -> torch.Tensor:
+    """Widened in reused memory: mapping fresh pages would take longer than the sums."""
+    if words.device not in scratch:
+        scratch[words.device] = words.new_empty(_COLUMNS * _ROWS_AT_ONCE, dtype=torch.int64)
+    padded = scratch[words.device][: len(words) + -len(words) % _COLUMNS]
+    padded[: len(words)], padded[len(words) :] = words, 0
+    grid = padded.view(-1, _COLUMNS)
+    return torch.cat([grid.sum(0), grid.sum(1)])
 
 
 @functools.cache

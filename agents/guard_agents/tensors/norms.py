@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 import torch
 
@@ -9,6 +10,7 @@ from guard_agents.tensors.shards import local
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _FUSED_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
+_kind_of = attrgetter("__class__", "layout", "dtype", "device")
 
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,35 +28,28 @@ def can_be_non_finite(tensor: torch.Tensor) -> bool:
 
 
 @torch.no_grad()
-def norms(tensors: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+def norms(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     """Each tensor's 2-norm in fp32. A finite tensor's can overflow: confirm with `is_finite`."""
     if not tensors:
         return torch.zeros(0, device=device)
-    groups: dict[tuple[torch.device, torch.dtype], tuple[list[int], list[torch.Tensor]]] = {}
-    for place, tensor in enumerate(tensors):
-        if (
-            type(tensor) not in _PLAIN
-            or tensor.layout is not torch.strided
-            or tensor.dtype not in _FUSED_TYPES
-        ):
-            tensor = plain_values(tensor)
-        places, members = groups.setdefault((tensor.device, tensor.dtype), ([], []))
-        places.append(place)
-        members.append(tensor)
-    results = [_stacked_norms(members).to(device, torch.float32) for _, members in groups.values()]
-    if len(results) == 1:
-        return results[0]
-    order = [place for places, _ in groups.values() for place in places]
+    kinds = list(map(_kind_of, tensors))
+    if kinds.count(kinds[0]) == len(kinds):
+        return _norms_of_one_kind(tensors, device)
+    groups: dict[object, list[int]] = {}
+    for place, kind in enumerate(kinds):
+        groups.setdefault(kind, []).append(place)
+    results = [_norms_of_one_kind([tensors[place] for place in places], device) for places in groups.values()]
+    order = [place for places in groups.values() for place in places]
     inverse = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
     return torch.cat(results)[inverse.to(device, non_blocking=True)]
 
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
-
-def _stacked_norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+def _norms_of_one_kind(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    first = tensors[0]
+    if plain_values(first) is not first:
+        tensors = [plain_values(tensor) for tensor in tensors]
     wide = torch.float32 if tensors[0].dtype in HALF_TYPES else None
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(device, torch.float32)
 
 
 def is_finite(tensor: torch.Tensor) -> bool:

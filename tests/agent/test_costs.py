@@ -1,0 +1,68 @@
+"""What a healthy step may cost, counted and not timed."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from guard_agents.state.snapshots import Snapshots, size_of
+from tests.support.ranks import on_ranks
+from tests.support.training import Job, batches
+
+READS = {
+    "item",
+    "tolist",
+    "numpy",
+    "cpu",
+    "equal",
+    "nonzero",
+    "__bool__",
+    "__float__",
+    "__int__",
+    "__index__",
+}
+
+
+class HostReads(TorchFunctionMode):
+    """On a GPU, each of these calls would wait for the device."""
+
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += getattr(func, "__name__", "") in READS
+        return func(*args, **(kwargs or {}))
+
+
+def reads_per_step(folder, depth):
+    def model():
+        blocks = (layer for _ in range(depth) for layer in (nn.Linear(6, 6), nn.LayerNorm(6)))
+        return nn.Sequential(*blocks, nn.Linear(6, 1))
+
+    job = Job(model, lambda parameters: torch.optim.SGD(parameters, lr=1e-3, momentum=0.9))
+    counts = []
+    with HostReads() as reads:
+        job.guarded(folder / str(depth), batches(60), body=lambda _: counts.append(reads.count))
+    return int(np.median(np.diff(counts)))
+
+
+@pytest.mark.parametrize(("world_size", "expected"), [(1, 2), (2, 3)])
+def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
+    counts = on_ranks(world_size, lambda rank: [reads_per_step(tmp_path, depth) for depth in (1, 25)])
+    assert counts == [[expected, expected]] * world_size
+
+
+@given(
+    budget=st.integers(0, 6000),
+    moves=st.lists(st.tuples(st.integers(-20, 60), st.integers(1, 300), st.booleans()), max_size=30),
+)
+def test_snapshots_stay_inside_their_budget(budget, moves):
+    snapshots, step = Snapshots(budget), 0
+    for stride, elements, is_being_saved in moves:
+        step, tree = max(0, step + stride), {"weights": torch.zeros(elements)}
+        taken = snapshots.take(step, tree, size_of(tree), settled_before=step - 100)
+        held = {*snapshots.kept, snapshots.lent} - {None}
+        assert sum(size_of(snapshot.tree) for snapshot in held) <= budget
+        snapshots.lent = taken if is_being_saved else None
