@@ -169,9 +169,8 @@ class Run:
                 except GeneratorExit:
                     # A `break` and an exception in the loop's body look alike, and may be on one rank only.
                     if not sys.is_finalizing() and agent.ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
-                        with contextlib.suppress(
-                            Halted, RestartRequested
-                        ):  # logged, and no one could catch them
+                        # Both are logged, and no one could catch them here.
+                        with contextlib.suppress(Halted, RestartRequested):
                             loop.finish()
                     raise
 
