@@ -29,6 +29,7 @@ _RULES = {
     Kind.GRADIENT_SPIKE: step_rules.for_gradient_spike,
     Kind.REPLICA_MISMATCH: step_rules.for_bad_state,
     Kind.MOMENT_OVERFLOW: remedies.reset_optimizer,
+    Kind.LOSS_SPIKE: series_rules.for_loss_spike,
     Kind.DIVERGENCE: series_rules.for_divergence,
     Kind.DEAD_RUN: series_rules.for_dead_run,
     Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,

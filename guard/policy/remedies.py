@@ -13,9 +13,9 @@ _MOST_SLOWDOWNS = 2
 _SPARSITY_CUT = 0.1
 
 
-def halt(case: Case, reason: str) -> Plan:
+def halt(case: Case, reason: str, onset: int | None = None) -> Plan:
     """Stop, in the last healthy state."""
-    onset = case.evidence.onset
+    onset = case.evidence.onset if onset is None else min(onset, case.evidence.onset)
     target = case.reachable(onset) if onset < case.step else None
     actions = (Action.HALT,) if target is None else (Action.ROLLBACK, Action.HALT)
     undone = ", and undid the remedies that had not helped" if case.unhelpful else ""
@@ -90,6 +90,10 @@ def ease_pruning(case: Case) -> Plan | None:
     if schedule is None or pruned_at is None:
         return None
     eased_before = sum(remedy.settings.pruning is not None for remedy in case.tried(Action.ADJUST_PRUNING))
+    # A sparser model may bear a lower rate than a dense one, and that costs less than giving up sparsity.
+    may_be_the_rate = case.incident.kind is Kind.DIVERGENCE and not case.tried(Action.LOWER_LR)
+    if eased_before >= _MOST_SLOWDOWNS and may_be_the_rate and (lower := lower_lr(case)):
+        return lower
     if eased_before < _MOST_SLOWDOWNS:
         eased = _slower(schedule, pruned_at, less_often=eased_before > 0)
         reason = (

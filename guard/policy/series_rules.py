@@ -3,17 +3,18 @@
 from dataclasses import replace
 
 from guard.policy import remedies
-from guard.policy.case import Case, Plan
-from guard.records import Remedy
+from guard.policy.case import PROGRESS_STEPS, Case, Plan
+from guard.records import Action, Kind, Remedy
 
 _TRIES_BEFORE_BLAMING_DATA = 2
 _SAME_LEVEL_RATIO = 2.0
 _START_STEPS = 10
 _PRUNING_LAG_STEPS = 20
+_MOST_CUTS_FOR_MARGIN = 2
 
 
 def for_divergence(case: Case) -> Plan:
-    if (case.config.on_loss_rise or ("warn" if case.evidence.adversarial else "repair")) == "warn":
+    if _only_warns(case):
         return Plan()
     if case.evidence.cause == "negative_lr":
         return remedies.halt(case, "no remedy changes the sign of the learning rate")
@@ -27,6 +28,20 @@ def for_divergence(case: Case) -> Plan:
     return remedy or remedies.halt(case, "the learning rate is at its floor")
 
 
+def for_loss_spike(case: Case) -> Plan:
+    """Only a warning, unless it shows that a cut at the start of the run was too small.
+
+    The first rate that does not explode is often at the edge of stability, where a model thrashes or loses
+    its units. The detectors cannot tell, as they never see it train well.
+    """
+    if case.evidence.cause != "rough_start" or not case.episode or case.config.mode != "repair":
+        return Plan()
+    last, margins = case.episode[-1], sum(remedy.kind is Kind.LOSS_SPIKE for remedy in case.episode)
+    is_on_trial = Action.LOWER_LR in last.actions and last.from_step == 0 and case.step <= PROGRESS_STEPS
+    has_room = margins < _MOST_CUTS_FOR_MARGIN and len(case.episode) < case.config.max_remedies
+    return (remedies.lower_lr(case) if is_on_trial and has_room and not _only_warns(case) else None) or Plan()
+
+
 def for_dead_run(case: Case) -> Plan:
     plan = remedies.lower_lr(case) if case.evidence.onset > 0 and len(case.unhelpful) < 2 else None
     return plan or remedies.halt(case, "nothing is being learnt")
@@ -37,6 +52,10 @@ def for_quiet_stretch(case: Case) -> Plan:
     return Plan(f"raised the learning rate to {factor:.3g} of yours", changes={"lr_factor": factor})
 
 
+def _only_warns(case: Case) -> bool:
+    return (case.config.on_loss_rise or ("warn" if case.evidence.adversarial else "repair")) == "warn"
+
+
 def _follows_pruning(case: Case) -> bool:
     pruned_at = case.evidence.pruned_at
     return pruned_at is not None and pruned_at >= case.evidence.onset - _PRUNING_LAG_STEPS
@@ -45,6 +64,8 @@ def _follows_pruning(case: Case) -> bool:
 def _calm_the_optimizer(case: Case) -> Plan | None:
     """Lower the rate. Add clipping if that alone changed nothing, and at the floor try fresh moments."""
     lower = remedies.lower_lr(case)
+    if case.evidence.onset < _START_STEPS:  # there is no usual gradient yet, and the moments are fresh
+        return lower
     clip = remedies.clip_gradients(case) if case.unhelpful or lower is None else None
     if lower and clip:
         return replace(

@@ -9,6 +9,7 @@ from guard.records import Action, Experiment, Kind, Phase
 SKIPS_BEFORE_A_CURE = 2
 """After this many recent skips, a setting that cures the fault beats skipping again."""
 _EARLY_STEPS = 20
+_FRUITLESS_CUTS = 2
 _MOST_RETRIES_OF_A_STEP = 3
 _MOST_RECENT_RETRIES = 20
 _SKIP = Plan("skipped the batch", (Action.SKIP,))
@@ -28,7 +29,7 @@ def for_failed_step(case: Case) -> Plan:
     if belongs_to_batch and may_skip and not has_better_remedy:
         return _SKIP
     if bad_data:
-        return remedies.halt(case, "too many batches are bad to skip them")
+        return _halt(case, "too many batches are bad to skip them")
     cures_pruning = cure is not None and Action.ADJUST_PRUNING in cure.actions
     if evidence.unstable and not cures_pruning and (plan := remedies.lower_lr(case)):
         return plan
@@ -36,9 +37,11 @@ def for_failed_step(case: Case) -> Plan:
         return replace(cure, undo=tuple(r for r in case.unhelpful if Action.LOWER_LR in r.actions))
     if _may_be_the_rate(case) and (plan := remedies.lower_lr(case)):
         return plan
+    if belongs_to_batch and case.incident.kind is not Kind.SCALE_COLLAPSE:
+        return _halt(case, "too many batches fail to skip them, and no setting will cure it")
     if case.tried(Action.LOWER_LR):
-        return remedies.halt(case, "a lower learning rate did not cure it")
-    return remedies.halt(case, "no setting will cure it")
+        return _halt(case, "a lower learning rate did not cure it")
+    return _halt(case, "no setting will cure it")
 
 
 def for_gradient_spike(case: Case) -> Plan:
@@ -65,6 +68,15 @@ def for_bad_state(case: Case) -> Plan:
     return plan or remedies.halt(case, "no restore point is older than the fault")
 
 
+def _halt(case: Case, reason: str) -> Plan:
+    # The skips were a mistake, and a run that has hardly begun loses nothing by giving them back.
+    starts = case.recent(case.overrides.skipped) if case.step < _EARLY_STEPS else []
+    # Weights that fail on the batch they were last trained on are not healthy, finite as they are.
+    starts += [case.step - 1] if case.evidence.passed(Experiment.EARLIER_BATCH) is False else []
+    reachable = [step for step in starts if case.reachable(step) is not None]
+    return remedies.halt(case, reason, min(reachable, default=None))
+
+
 def _is_isolated(case: Case) -> bool:
     next_passes = case.evidence.passed(Experiment.NEXT_BATCH)
     return bool(case.evidence.passed(Experiment.EARLIER_BATCH) if next_passes is None else next_passes)
@@ -80,6 +92,10 @@ def _retry(case: Case) -> Plan:
 def _may_be_the_rate(case: Case) -> bool:
     """Before any update the rate has had no effect, and in the first steps no trend can show that it has."""
     if case.step == 0 or case.evidence.cause in ("stale_mask", "negative_lr"):
+        return False
+    evidence = case.evidence
+    model_works = evidence.passed(Experiment.NEXT_BATCH) or evidence.passed(Experiment.EARLIER_BATCH)
+    if model_works and sum(Action.LOWER_LR in each.actions for each in case.unhelpful) >= _FRUITLESS_CUTS:
         return False
     return case.step < _EARLY_STEPS or case.cause is None or not case.cause.needs_code_change
 

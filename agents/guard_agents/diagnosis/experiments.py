@@ -1,6 +1,7 @@
 """Tests the possible causes of a failed step by running it again with one thing changed."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,19 +14,22 @@ from guard_agents.data.feed import Batch, Feed
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.rewinder import Rewinder
+from guard_agents.diagnosis.sites import Sites
 from guard_agents.remedies.masks import empty_channels
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.user_masks import user_masks
 from guard_agents.state.run_state import RunState
 from guard_agents.state.watched import Watched
-from guard_agents.step.attempt import Sighting
+from guard_agents.step.attempt import Sighting, cause_of
 from guard_agents.step.stepper import Result, Stepper
+from guard_agents.tensors.trees import tensors_in
 
 _BATCHES_AHEAD = 3
-_BLAME_ORDER = (Phase.STATE, Phase.INPUT, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD)
+_BLAME_ORDER = (Phase.STATE, Phase.INPUT, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
-class Failure(NamedTuple):
+@dataclass(frozen=True)
+class Failure:
     """A failed step as first seen, the same on every rank but for the batches."""
 
     index: int
@@ -83,7 +87,7 @@ class Experiments:
                 _ = (
                     self._try_masks(origin, emptied)
                     or unstable
-                    or self._try_optimizer()
+                    or self._try_optimizer(origin)
                     or self._try_wider(halves)
                 )
         return Findings(self._trials, origin, rank, self._suspects, emptied, bool(halves))
@@ -95,19 +99,17 @@ class Experiments:
         probe = Probe(self._stepper.watched, batch)
         found: list[Origin] = []
 
-        def probed_step() -> Any:
-            with probe.active():
-                return self._step_fn(batch)
-
         def look(result: Result) -> None:
-            attempt = result.attempt
-            origin = probe.origin_of(attempt.loss_value) or probe.in_gradient
-            origin = origin or (
-                probe.latest if attempt.error or failure.sighting.phase is Phase.BUFFER else None
-            )
-            found.extend([origin] if origin and failure.sighting.kind is not Kind.GRADIENT_SPIKE else [])
+            error = result.attempt.error
+            shows_elsewhere = error is not None or failure.sighting.phase is Phase.BUFFER
+            origin = probe.culprit(result.attempt.loss_value, or_latest=shows_elsewhere)
+            if origin is None and error is not None:
+                origin = _where_raised(error, self._stepper.watched)
+            if origin is not None and failure.sighting.kind is not Kind.GRADIENT_SPIKE:
+                found.append(_minding_size(origin, failure))
 
-        if self._passes(probed_step, look=look):  # the probe runs compiled code eagerly, so ask again without
+        # The probe runs compiled code eagerly, so a step that passes is asked again without it.
+        if self._passes(partial(probe.run, partial(self._step_fn, batch)), look=look):
             found.clear()
             self._try(Experiment.SAME_BATCH)
         else:
@@ -146,9 +148,9 @@ class Experiments:
     def _try_masks(self, origin: Origin | None, emptied: list[str]) -> bool:
         watched, pruner, settings = self._stepper.watched, self._stepper.effects.pruner, self._settings
         pruned = [*pruner.pruned, *(found.key for found in user_masks(watched))]
-        if emptied and not settings.live_channels:
-            if self._try(Experiment.LIVE_CHANNELS, settings.replace(live_channels=True)):
-                return True
+        may_revive = emptied and not settings.live_channels
+        if may_revive and self._try(Experiment.LIVE_CHANNELS, settings.replace(live_channels=True)):
+            return True
         for key in _upstream_first(emptied or pruned, origin, watched):
             dense = (*settings.dense, watched.where(key) or key)
             if self._try(Experiment.DENSE_LAYERS, settings.replace(dense=dense)):
@@ -158,11 +160,16 @@ class Experiments:
             Experiment.PREVIOUS_MASKS, before=pruner.revert
         )
 
-    def _try_optimizer(self) -> bool:
+    def _try_optimizer(self, origin: Origin | None) -> bool:
         sighting, effects = self._failure.sighting, self._stepper.effects
-        if sighting.phase is not Phase.OPTIMIZER:
+        if sighting.phase is Phase.OPTIMIZER:
+            self._suspects = list(sighting.keys)
+        elif (
+            origin is not None and origin.phase is Phase.OPTIMIZER
+        ):  # it has spoilt a second optimizer's loss
+            self._suspects = list(self._stepper.watched.parameters)
+        else:
             return False
-        self._suspects = list(sighting.keys)
         if effects.has_half_weights and not effects.uses_masters(self._settings):
             return self._try(Experiment.MASTER_WEIGHTS, self._settings.replace(master_weights=True))
         reset = partial(effects.reset_optimizers, self._suspects)
@@ -170,9 +177,9 @@ class Experiments:
 
     def _try_wider(self, halves: set[str]) -> bool:
         has_bf16 = "bf16" in available_precisions(self._stepper.watched.device)
-        if "float16" in halves and has_bf16 and self._settings.precision is None:
-            if self._try(Experiment.BF16, self._settings.replace(precision="bf16")):
-                return True
+        may_fit_bf16 = "float16" in halves and has_bf16 and self._settings.precision in (None, "fp16")
+        if may_fit_bf16 and self._try(Experiment.BF16, self._settings.replace(precision="bf16")):
+            return True
         is_widest = not halves or self._settings.precision == "fp32"
         return not is_widest and self._try(Experiment.FP32, self._settings.replace(precision="fp32"))
 
@@ -216,6 +223,30 @@ class Experiments:
         verdict = result.verdict
         self._rewinder.take_back(result._replace(verdict=verdict._replace(landed=verdict.landed or spoils)))
         return not (verdict.failed or (verdict.overflowed and kind is Kind.SCALE_COLLAPSE))
+
+
+def _where_raised(error: Exception, watched: Watched) -> Origin | None:
+    """Only for an error that is the fault itself. Others follow from an earlier one, or are the user's."""
+    cause = cause_of(error)
+    if cause not in ("too_few_samples", "singular_matrix"):
+        return None
+    site = Sites(watched).of_error(error)
+    return Origin(phase=site.phase or Phase.LOSS, key=site.key, source=site.source, value=None, cause=cause)
+
+
+def _minding_size(origin: Origin, failure: Failure) -> Origin:
+    """The short batch at the end of an epoch fails in many ways, and its size is the clue."""
+    if failure.earlier_batch is None or origin.cause == "bad_input":
+        return origin
+    size, usual = (
+        next((len(tensor) for _, tensor in tensors_in(batch.pristine) if tensor.dim()), 0)
+        for batch in (failure.batch, failure.earlier_batch)
+    )
+    if not 0 < size < usual:
+        return origin
+    clue = f"the batch has {size} row{'s' * (size > 1)}, and the one before had {usual}"
+    cause = "too_few_samples" if size == 1 or origin.cause is None else origin.cause
+    return origin.replace(cause=cause, detail="; ".join(filter(None, [origin.detail, clue])))
 
 
 def _upstream_first(keys: list[str], origin: Origin | None, watched: Watched) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from guard.errors import GuardError
@@ -97,11 +98,12 @@ class Inquiry:
                 filter(None, stepper.ranks.gather(result.attempt.error and cause_of(result.attempt.error))),
                 None,
             )
-            repeats = not findings.trials[0].passed
+            # A sound value that is refused every time is the user's bug, unless a blow-up has led to it.
+            is_a_bug = not findings.trials[0].passed and rising_since is None
             if cause == "stale_mask" and stale_masks:
-                failure = failure._replace(sighting=failure.sighting._replace(keys=tuple(stale_masks)))
+                failure = replace(failure, sighting=failure.sighting._replace(keys=tuple(stale_masks)))
             elif findings.origin is None and (
-                cause in (None, "stale_mask") or (cause == "rejected_value" and repeats)
+                cause in (None, "stale_mask") or (cause == "rejected_value" and is_a_bug)
             ):
                 raise result.attempt.error or GuardError(f"on rank {failure.rank}, {failure.sighting.text}")
             if findings.origin is None:

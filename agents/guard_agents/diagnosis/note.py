@@ -4,7 +4,7 @@ from typing import Any
 
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
 from guard_agents.diagnosis.experiments import Failure, Findings
-from guard_agents.diagnosis.origin import Origin
+from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.state.watched import Watched
 
 _PASSES = {
@@ -55,30 +55,33 @@ def write_up(
         host=host,
         phase=origin.phase if origin is not None else sighting.phase,
         where=watched.where(key),
-        operation=origin and origin.operation,
-        source=origin and origin.source,
+        operation=origin.operation if origin else None,
+        source=origin.source if origin else None,
     )
     return Fault(incident=incident, evidence=evidence.replace(cause=_cause(findings, evidence)))
 
 
 def _birth(origin: Origin, watched: Watched) -> str:
-    if origin.operation is None:
-        return f"{watched.label(origin.key)} holds {origin.value}" if origin.key else ""
-    what = (
-        f"the backward of `{origin.operation}`" if origin.phase is Phase.BACKWARD else f"`{origin.operation}`"
-    )
     outside = {Phase.INPUT: "before the model", Phase.LOSS: "in the loss"}.get(
         origin.phase, "outside the model"
     )
     place = f"in {watched.label(origin.key)}" if origin.key else outside
-    line = f" ({origin.source})" if origin.source else ""
-    return f"{what} {place}{line} gave {origin.value}"
+    if origin.phase is Phase.OPTIMIZER:
+        place = "in the update" + (f" of {watched.label(origin.key)}" if origin.key else "")
+    place += f" ({origin.source})" if origin.source else ""
+    if origin.value is None:
+        return f"it was raised {place}"
+    if origin.operation is None:
+        return f"{watched.label(origin.key)} holds {origin.value}" if origin.key else ""
+    what = "code outside PyTorch" if origin.operation == OUTSIDE_PYTORCH else f"`{origin.operation}`"
+    return f"{'the backward of ' * (origin.phase is Phase.BACKWARD)}{what} {place} gave {origin.value}"
 
 
 def _results(evidence: Evidence, findings: Findings) -> list[str]:
     same = [words for experiment, words in _FAILS_TOO.items() if evidence.passed(experiment) is False]
     passes = [words for experiment, words in _PASSES.items() if evidence.passed(experiment)]
-    precision = "" if passes or findings.ran_in_half else "the step is in fp32 already"
+    asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
+    precision = "the step is in fp32 already" if asks_for_more and not findings.ran_in_half else ""
     return [precision, "the same " + " and ".join(same) if same else "", *passes]
 
 
@@ -91,8 +94,7 @@ def _cause(findings: Findings, evidence: Evidence) -> str | None:
         return "half_optimizer"
     if evidence.cause is not None:
         return evidence.cause
+    cause = findings.origin.cause if findings.origin else None
     if evidence.passed(Experiment.BF16) or evidence.passed(Experiment.FP32):
-        return (
-            "half_overflow" if findings.origin and findings.origin.cause in (None, "half_overflow") else None
-        )
-    return "overflow" if evidence.unstable else findings.origin and findings.origin.cause
+        return "half_overflow" if cause in (None, "half_overflow", "exp_overflow") else "half_rounding"
+    return "overflow" if evidence.unstable and cause != "bad_input" else cause

@@ -5,46 +5,82 @@ origin, the tags travel with the values, and only a tag that reaches the loss or
 """
 
 import math
-import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from guard.records import Phase
-from guard_agents.diagnosis.origin import Origin, bad_rows, explain, operation_name, spelt, users_line
+from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin, bad_rows, explain, operation_name, spelt
+from guard_agents.diagnosis.sites import Site, Sites
 from guard_agents.state.watched import Watched
 from guard_agents.tensors.norms import can_be_non_finite, holds_only_minus_inf, is_finite, plain_values
 from guard_agents.tensors.trees import tensors_in
 
 _GRADIENT_SINK = "torch::autograd::AccumulateGrad"
-_UNINITIALISED = ("empty", "new_empty", "resize", "set")
+_FILLED_ELSEWHERE = ("empty", "new_empty", "resize", "set", "lift_fresh")
+"""Their memory gets its values from numpy, a custom kernel or a collective."""
+_PAST_THE_LOSS = (Phase.BACKWARD, Phase.OPTIMIZER)
 
 
-class _Site(NamedTuple):
+class _Call(NamedTuple):
+    """One operation, with its place in the user's terms."""
+
+    kernel: str
+    operation: str
     phase: Phase
     key: str | None
     source: str | None
 
+    def as_origin(self, value: str) -> Origin:
+        return Origin(
+            phase=self.phase, key=self.key, operation=self.operation, source=self.source, value=value
+        )
+
 
 class Probe(TorchDispatchMode):
     def __init__(self, watched: Watched, batch: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._watched = watched
-        self._key_of = {id(module): key for key, module in watched.modules.items()}
-        self._running: list[nn.Module] = []
+        self._sites = Sites(watched)
+        self._outermost: FrameType | None = None
         self._model_was_called = False
-        self._tags: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
-        self._sites: dict[int, _Site] = {}
+        self._tags: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self._allocations: WeakKeyDictionary[Any, _Call] = WeakKeyDictionary()
+        self._forward_sites: dict[int, Site] = {}
         """By the sequence number of the autograd node that the forward operation left."""
+        self._fed_to_the_model: set[Origin] = set()
         self._read_as_number: Origin | None = None
-        self.in_gradient: Origin | None = None
-        self.latest: Origin | None = None
+        self._in_gradient: Origin | None = None
+        self._latest: Origin | None = None
         self.dtypes: set[torch.dtype] = set()
         self._tag_what_is_there(batch)
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        self._outermost = sys._getframe()
+        try:
+            with torch.compiler.set_stance("force_eager"), self:
+                return step()
+        finally:
+            self._outermost = None
+
+    def culprit(self, loss: Any, *, or_latest: bool) -> Origin | None:
+        """The origin of what spoilt the loss or a gradient. `or_latest`: the fault showed elsewhere."""
+        origin = self._origin_of(loss) or self._in_gradient or (self._latest if or_latest else None)
+        if origin is None or origin.operation is None or origin.phase in _PAST_THE_LOSS or origin.key:
+            return origin
+        # A term of the loss may be computed first, such as the logarithm of a target.
+        went_around = self._model_was_called and origin not in self._fed_to_the_model
+        return origin.replace(phase=Phase.LOSS) if went_around else origin
+
+    def _origin_of(self, value: Any) -> Origin | None:
+        if isinstance(value, torch.Tensor):
+            return None if is_finite(value) else self._tag_of(value)
+        return None if value is None or math.isfinite(value) else self._read_as_number
 
     def _tag_what_is_there(self, batch: Any) -> None:
         for key, tensor in (*self._watched.parameters.items(), *self._watched.buffers().items()):
@@ -53,118 +89,126 @@ class Probe(TorchDispatchMode):
                 self._tag(tensor, Origin(phase=Phase.STATE, key=key, value=spelt(tensor), meant=meant))
         for path, tensor in tensors_in(batch, "batch"):
             if not is_finite(tensor):
-                detail = f"`{path}` holds {spelt(tensor)} {bad_rows(tensor)}".strip()
-                meant = holds_only_minus_inf(tensor)
-                self._tag(tensor, Origin(phase=Phase.INPUT, detail=detail, cause="bad_input", meant=meant))
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        hooks = nn.modules.module
-        with ExitStack() as stack:
-            stack.callback(hooks.register_module_forward_pre_hook(self._enter_module).remove)
-            stack.callback(hooks.register_module_forward_hook(self._leave_module, always_call=True).remove)
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(self)
-            yield
-
-    def origin_of(self, value: Any) -> Origin | None:
-        if isinstance(value, torch.Tensor):
-            return None if is_finite(value) else self._tag_of(value)
-        return None if value is None or math.isfinite(value) else self._read_as_number
-
-    def _enter_module(self, module: nn.Module, _: Any) -> None:
-        if id(module) in self._key_of:
-            self._running.append(module)
-            self._model_was_called = True
-
-    def _leave_module(self, module: nn.Module, *_: Any) -> None:
-        if self._running and self._running[-1] is module:
-            self._running.pop()
+                value, meant = spelt(tensor), holds_only_minus_inf(tensor)
+                detail = f"`{path}` holds {value} {bad_rows(tensor)}".strip()
+                origin = Origin(phase=Phase.INPUT, value=value, detail=detail, cause="bad_input", meant=meant)
+                self._tag(tensor, origin)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # it comes back as operations on plain tensors
-        kernel = operation_name(func._schema.name.partition("::")[2])
-        node = None if self._running else torch._C._current_autograd_node()
-        if node is None:
-            self._note_site()
         inputs = [tensor for _, tensor in tensors_in((args, kwargs)) if can_be_non_finite(tensor)]
-        tagged = (
-            [tag for each in inputs if (tag := self._tag_of(each)) and not is_finite(each)]
-            if self._tags
-            else []
-        )
-        if tagged:
-            self._note_arrival(_most_to_blame(tagged), kernel, node)
-        outputs = func(*args, **(kwargs or {}))
-        if func.namespace == "c10d" or func.is_view or kernel.startswith(_UNINITIALISED):
+        call = self._place(operation_name(func._schema.name.partition("::")[2]), inputs)
+        if call.kernel.startswith(_FILLED_ELSEWHERE):
+            outputs = func(*args, **(kwargs or {}))
+            if isinstance(outputs, torch.Tensor) and can_be_non_finite(outputs):
+                self._allocations[_storage(outputs)] = call
+                self._tags.pop(_storage(outputs), None)
             return outputs
-        for _, output in tensors_in(outputs):
+        is_overwritten = call.kernel in ("copy", "fill", "zero")
+        tagged = [
+            tag for each in inputs[is_overwritten:] if (tag := self._tag_of(each)) and not is_finite(each)
+        ]
+        if tagged:
+            self._note_arrival(tagged, call)
+        # An operation in place destroys the operand that would explain its result.
+        operands = list(args[is_overwritten:])
+        if func._schema.is_mutable and inputs and not is_overwritten and args[0] is inputs[0]:
+            operands[0] = args[0].clone()
+        outputs = func(*args, **(kwargs or {}))
+        if func.namespace == "c10d" or func.is_view:
+            return outputs
+        # The `_foreach` and fused operations return nothing, and write to their first argument.
+        for _, output in tensors_in(args[:1] if outputs is None and func._schema.is_mutable else outputs):
             if can_be_non_finite(output):
                 self.dtypes.add(output.dtype)
-                if not (math.isfinite(abs(plain_values(output).sum())) or is_finite(output)):
-                    self._tag(output, self._origin(kernel, node, args, inputs, tagged, output))
+                if not _is_sound(output):
+                    self._tag(output, self._origin(call, operands, tagged, output))
         return outputs
 
-    def _note_site(self) -> None:
-        number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
-        if number not in self._sites:
-            self._sites[number] = self._site()
-
-    def _site(self) -> _Site:
-        if not self._running:
-            return _Site(Phase.LOSS if self._model_was_called else Phase.INPUT, None, users_line())
-        module = self._running[-1]
-        is_loss = isinstance(module, nn.modules.loss._Loss) or "loss" in type(module).__name__.lower()
-        return _Site(Phase.LOSS if is_loss else Phase.FORWARD, self._key_of[id(module)], users_line())
-
-    def _note_arrival(self, tag: Origin, kernel: str, node: Any) -> None:
-        self.latest = self.latest if tag.meant else tag
-        if kernel == "local_scalar_dense":
-            self._read_as_number = tag
-        if node is not None and node.name() == _GRADIENT_SINK and self.in_gradient is None:
-            self.in_gradient = tag
-
-    def _origin(
-        self,
-        kernel: str,
-        node: Any,
-        args: Any,
-        inputs: list[torch.Tensor],
-        tagged: list[Origin],
-        output: torch.Tensor,
-    ) -> Origin:
-        value = spelt(output)
-        # A bad value of the forward pass that the loss never saw does its harm only here.
-        passed_on = [tag for tag in tagged if node is None or tag.phase is Phase.BACKWARD]
-        inherited = _most_to_blame(passed_on) if passed_on else None
-        if inherited is not None and (not inherited.meant or value != "NaN"):
-            return inherited
-        if inherited is not None and inherited.phase is Phase.INPUT and "softmax" not in kernel:
-            return inherited.replace(meant=False)
-        site, operation = self._site(), kernel
+    def _place(self, kernel: str, inputs: list[torch.Tensor]) -> _Call:
+        site = self._sites.of_stack(sys._getframe(), self._outermost)
+        node = None if site.key else torch._C._current_autograd_node()
         if node is not None:
-            operation = operation_name(node.name().rpartition(":")[2])
-            site = self._sites.get(node._sequence_nr(), site)._replace(phase=Phase.BACKWARD)
-        elif kernel.startswith("nll_loss"):
-            site = site._replace(phase=Phase.LOSS)
-        origin = Origin(phase=site.phase, key=site.key, operation=operation, source=site.source, value=value)
-        if tagged and node is not None:
-            return origin.replace(
-                cause="masked_branch", detail=f"the forward pass left {tagged[0].value} there"
-            )
-        unseen = not tagged and any(each is not output and not is_finite(each) for each in inputs)
-        if unseen or any(isinstance(arg, float) and not math.isfinite(arg) for arg in args):
-            return origin.replace(meant=value != "NaN" and node is None, foreign=unseen)
-        cause, detail = explain(operation, kernel, args, output, backward=node is not None)
-        return origin.replace(cause=cause or None, detail=detail)
+            forward = self._forward_sites.get(node._sequence_nr(), site)
+            source = site.source or forward.source  # a hand-written derivative has a line of its own
+            operation = node.name() if node.name() == _GRADIENT_SINK else operation_name(node.name())
+            return _Call(kernel, operation, Phase.BACKWARD, forward.key, source)
+        self._forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)  # type: ignore[attr-defined]
+        self._model_was_called |= site.key is not None
+        ahead_of_it = Phase.FORWARD if any(each.requires_grad for each in inputs) else Phase.INPUT
+        phase = site.phase or (Phase.LOSS if self._model_was_called else ahead_of_it)
+        return _Call(kernel, kernel, phase, site.key, site.source)
+
+    def _note_arrival(self, tags: list[Origin], call: _Call) -> None:
+        tag = _most_to_blame(tags)
+        self._latest = self._latest if tag.meant else tag
+        if call.phase is Phase.FORWARD and call.key:
+            self._fed_to_the_model.update(tags)
+        if call.kernel == "local_scalar_dense":
+            self._read_as_number = tag
+        if call.operation == _GRADIENT_SINK and self._in_gradient is None:
+            self._in_gradient = tag
+
+    def _origin(self, call: _Call, operands: Any, tagged: list[Origin], output: torch.Tensor) -> Origin:
+        value, backward = spelt(output), call.phase is Phase.BACKWARD
+        origin = call.as_origin(value)
+        if call.phase is Phase.OPTIMIZER and all(tag.phase is call.phase and not tag.key for tag in tagged):
+            return next(iter(tagged), origin).replace(key=self._watched.key_of.get(id(output)))
+        # A bad value of the forward pass that the loss never saw does its harm only in the backward pass.
+        if passed_on := [tag for tag in tagged if not backward or tag.phase is Phase.BACKWARD]:
+            inherited = _most_to_blame(passed_on)
+            if not inherited.meant or value != "NaN":
+                return inherited
+            if inherited.cause == "bad_input" and "softmax" not in call.kernel:
+                return inherited.replace(meant=False)
+        elif tagged:
+            return _woken(origin, _most_to_blame(tagged))
+        elif unseen := [each for _, each in tensors_in(operands) if not is_finite(each)]:
+            return self._from_elsewhere(unseen[0], call)
+        elif any(isinstance(each, float) and not math.isfinite(each) for each in operands):
+            meant = value != "NaN" and not backward
+            return origin.replace(meant=meant, cause="mask_in_arithmetic" if meant else None)
+        cause, detail = explain(call.operation, call.kernel, operands, output, backward)
+        if passed_on and cause not in ("fully_masked_row", "no_labels"):
+            return origin.replace(cause="mask_in_arithmetic", detail=f"an operand is {passed_on[0].value}")
+        return origin.replace(cause=cause, detail=detail)
+
+    def _from_elsewhere(self, tensor: torch.Tensor, reader: _Call) -> Origin:
+        value, maker = spelt(tensor), self._allocations.get(_storage(tensor))
+        call = maker or reader
+        origin = call.as_origin(value).replace(foreign=True)
+        if call.phase is Phase.BACKWARD:
+            return origin
+        if maker is None:
+            detail = f"an operand held {value} already, and is in neither the batch nor a watched object"
+            return origin.replace(meant=value != "NaN", detail=detail)
+        return origin.replace(meant=value != "NaN", operation=OUTSIDE_PYTORCH)
 
     def _tag(self, tensor: torch.Tensor, origin: Origin) -> None:
-        self._tags[plain_values(tensor).untyped_storage()] = origin
-        self.latest = self.latest if origin.meant or origin.phase is Phase.INPUT else origin
+        self._tags[_storage(tensor)] = origin
+        self._latest = self._latest if origin.meant or origin.phase is Phase.INPUT else origin
 
     def _tag_of(self, tensor: torch.Tensor) -> Origin | None:
-        return self._tags.get(plain_values(tensor).untyped_storage())
+        return self._tags.get(_storage(tensor)) if self._tags else None
+
+
+def _woken(origin: Origin, dormant: Origin) -> Origin:
+    """A derivative has met a bad value that the forward pass had got rid of."""
+    whence = dormant.detail if dormant.operation is None else ""
+    if dormant.operation and dormant.operation != origin.operation:
+        whence = f"it comes from `{dormant.operation}` ({dormant.source})"
+    detail = "; ".join(filter(None, [f"the forward pass left {dormant.value} there", whence]))
+    overflowed = dormant.cause in ("exp_overflow", "half_overflow")
+    return origin.replace(cause=dormant.cause if overflowed else "masked_branch", detail=detail)
+
+
+def _storage(tensor: torch.Tensor) -> Any:
+    return plain_values(tensor).untyped_storage()
+
+
+def _is_sound(tensor: torch.Tensor) -> bool:
+    return math.isfinite(abs(plain_values(tensor).sum())) or is_finite(tensor)
 
 
 def _most_to_blame(tags: list[Origin]) -> Origin:

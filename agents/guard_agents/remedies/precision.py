@@ -29,7 +29,7 @@ def overridden_autocast(dtype: torch.dtype) -> Iterator[None]:
     PyTorch has no hook for this. Replacing `__enter__` also reaches contexts that were built beforehand and
     those that activation checkpointing enters again, and it costs nothing per operation.
     """
-    enter = torch.autocast.__enter__
+    enter: Any = torch.autocast.__enter__
 
     def enter_overridden(region: torch.autocast) -> Any:
         entered = enter(region)

@@ -154,10 +154,11 @@ class Pruner:
 
     def _is_a_weight_matrix(self, key: str) -> bool:
         is_norm = "norm" in type(self._watched.owner(key)).__name__.lower()
-        weight = self._watched.parameters[key]
-        return (
-            weight.dim() > 1 and weight.requires_grad and "bias" not in key.rpartition(".")[2] and not is_norm
-        )
+        weight, name = self._watched.parameters[key], key.replace("/", ".").rpartition(".")[2]
+        if weight.dim() < 2 or not weight.requires_grad or "bias" in name or is_norm:
+            return False
+        # A gain is a vector that is shaped to broadcast, as in weight normalisation.
+        return name == "weight" or weight.numel() > max(weight.shape)
 
     def masks(self) -> dict[str, torch.Tensor | Shard]:
         """True where a weight stays."""

@@ -1,4 +1,4 @@
-"""Keeps DistributedDataParallel wrappers sound through faults, and sees gradients before they are averaged."""
+"""Keeps DDP wrappers sound through faults, and sees gradients before they are averaged."""
 
 import gc
 import time

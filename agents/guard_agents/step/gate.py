@@ -1,4 +1,4 @@
-"""Stands in front of each optimizer's update: vetoes a bad one, and applies the guard's settings to a good one."""
+"""Stands in front of each optimizer: vetoes a bad update, and applies the guard's settings to a good one."""
 
 import math
 from collections.abc import Callable, Sequence
