@@ -1,4 +1,8 @@
+import contextlib
+import http.client
 import math
+import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -202,3 +206,24 @@ def test_what_cannot_be_guarded_is_refused_at_once(tmp_path):
             guard.attach(thing)
     with pytest.raises(guard.ConfigError, match="mode"):
         guard.attach(make_trainer(tmp_path), config={"mode": "mend"})
+
+
+def test_the_steps_and_incidents_reach_the_metrics(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    wanted = {'guard_step{run="job"} 13.0', 'guard_incidents_total{kind="non_finite",run="job"} 1.0'}
+    lines = set()
+
+    class Scraper(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            deadline = time.monotonic() + 60  # reports travel in the background
+            while not wanted <= lines and time.monotonic() < deadline:
+                with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+                    connection.request("GET", "/metrics")
+                    lines.update(connection.getresponse().read().decode().splitlines())
+                time.sleep(0.1)
+
+    trainer = make_trainer(tmp_path, Samples([41]), kind=InOrder, callbacks=[Scraper()], max_steps=14)
+    guard.attach(trainer, "job", tmp_path, {"metrics": address})
+    trainer.train()
+    assert wanted <= lines

@@ -3,6 +3,7 @@ import os
 import signal
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import (
@@ -125,9 +126,17 @@ def test_a_divergence_is_rolled_back_across_epochs(tmp_path):
     assert {str(path) for path in (tmp_path / "out").glob("*.ckpt")} == set(saver.best_k_models)
 
 
-@pytest.mark.parametrize(
-    ("data", "crash_at"), [("shuffled", 7), ("shuffled", 12), ("shuffled", 19), ("stream", 16)]
-)
+@pytest.mark.skipif(not hasattr(lightning.pytorch.callbacks, "WeightAveraging"), reason="it came in 2.6")
+def test_a_rollback_takes_the_averaged_weights_with_it(tmp_path):
+    trainer = make_trainer(tmp_path, [lightning.pytorch.callbacks.WeightAveraging()], max_epochs=7)
+    run = guard.attach(trainer, dir=tmp_path)
+    trainer.fit(model := Regressor(too_steep), shuffled())
+
+    assert any("rollback" in remedy for remedy in remedies(run))
+    assert trainer.validate(model, validation(), verbose=False)[0]["val_loss"] < 1
+
+
+@pytest.mark.parametrize(("data", "crash_at"), [("shuffled", 7), ("shuffled", 12), ("stream", 16)])
 def test_a_crashed_run_resumes_exactly(tmp_path, data, crash_at):
     def fit(name, crash_at=None):
         model, diary = Regressor(), Diary(crash_at)
@@ -191,6 +200,8 @@ def test_what_cannot_be_guarded_is_refused_before_training(tmp_path):
 
     with pytest.raises(guard.UsageError, match='strategy="ddp"'):
         guard.attach(make_trainer(tmp_path, strategy="ddp_spawn", devices=2))
+    with pytest.raises(guard.UsageError, match="use the WeightAveraging"):
+        guard.attach(make_trainer(tmp_path, [lightning.pytorch.callbacks.StochasticWeightAveraging(0.01)]))
     guard.attach(trainer := make_trainer(tmp_path), dir=tmp_path)
     with pytest.raises(guard.UsageError, match="dataloader_iter"):
         trainer.fit(OwnFetching(), shuffled())

@@ -23,7 +23,7 @@ def attach(trainer: Any, run: AttachedRun) -> None:
     home = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
     library = importlib.import_module(home.removesuffix(".trainer.trainer"))
     require(trainer, _PRIVATE, f"Lightning {library.__version__}", "lightning 2.6")
-    _refuse_unsupported(trainer)
+    _refuse_unsupported(trainer, library)
     run_stage = trainer._run_stage
 
     def guarded() -> Any:
@@ -34,7 +34,7 @@ def attach(trainer: Any, run: AttachedRun) -> None:
     trainer._run_stage = guarded
 
 
-def _refuse_unsupported(trainer: Any) -> None:
+def _refuse_unsupported(trainer: Any, library: Any) -> None:
     for part, supported in ((trainer.strategy, _STRATEGIES), (trainer.precision_plugin, _PRECISIONS)):
         own = next(
             kind.__name__ for kind in type(part).__mro__ if "lightning" in kind.__module__.partition(".")[0]
@@ -46,4 +46,9 @@ def _refuse_unsupported(trainer: Any) -> None:
     if getattr(trainer.strategy, "_start_method", "popen") != "popen":
         raise UsageError(
             'the guard cannot follow a trainer into the processes that it spawns or forks: use strategy="ddp"'
+        )
+    if any(isinstance(each, library.callbacks.StochasticWeightAveraging) for each in trainer.callbacks):
+        raise UsageError(
+            "the guard cannot take back what StochasticWeightAveraging does to the scheduler and the loop: "
+            "use the WeightAveraging callback"
         )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch.optim.swa_utils import AveragedModel
 from torchmetrics import Metric
 
 _RUNNING = ("value", "cumulated_batch_size", "has_reset", "_forward_cache")
@@ -129,6 +130,7 @@ class History:
         trainer, loop = self._trainer, self._loop
         return {
             "callbacks": {each.state_key: each.state_dict() for each in self._rewound_callbacks()},
+            "averages": [each.state_dict() for each in self._averaged_models()],
             "datamodule": trainer.datamodule.state_dict() if trainer.datamodule else {},
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "validation": loop.val_loop.batch_progress.state_dict(),
@@ -142,11 +144,18 @@ class History:
                 callback.load_state_dict(saved)
             if hasattr(callback, "_last_global_step_saved"):
                 callback._last_global_step_saved = trainer.global_step
+        for model, saved in zip(self._averaged_models(), state["averages"], strict=False):
+            model.load_state_dict(saved)
         if state["datamodule"]:
             trainer.datamodule.load_state_dict(state["datamodule"])
         trainer._logger_connector._callback_metrics = state["metrics"]
         self._loop.val_loop.batch_progress.load_state_dict(state["validation"])
         trainer.should_stop = state["should_stop"]
+
+    def _averaged_models(self) -> list[AveragedModel]:
+        """`WeightAveraging` leaves its model out of its `state_dict`."""
+        held = (value for callback in self._trainer.callbacks for value in vars(callback).values())
+        return [value for value in held if isinstance(value, AveragedModel)]
 
     def _rewound_callbacks(self) -> list[Any]:
         """Time that was spent stays spent."""
