@@ -157,5 +157,6 @@ class Run:
             self.end(Outcome.HALTED if Action.HALT in incident.actions else Outcome.RESTARTING)
 
     def _step_of(self, incident: Incident) -> int:
-        rank = self.liveness.ranks.get(incident.rank or 0)
+        """Ranks keep in step, and the lost one's own last heartbeat may be many steps old."""
+        rank = max(self.liveness.ranks.values(), key=lambda rank: rank.heard, default=None)
         return rank.pulse.step if rank else max(incident.step, self.step)

@@ -8,7 +8,7 @@ from guard.run_folder import RunRecord
 from guard.wire import limits
 from guard.wire.messages import DecideRequest, Loss, OrderRequest, OrderState, SuperviseRequest
 from guard.wire.methods import Fenced, NameTaken, OverLimit, Refused
-from tests.support.coordinators import checkpoint, divergence, incident, step_report, worker
+from tests.support.coordinators import checkpoint, divergence, incident, pulse, step_report, worker
 
 
 def decide(bench, who=None, fault=None):
@@ -75,6 +75,15 @@ def test_a_launcher_holds_the_name_while_it_restarts_its_workers(bench):
     bench.wait(1, lambda _: bench.core.supervise(SuperviseRequest(job="job", attempt=1)))
     with pytest.raises(NameTaken):
         bench.register(worker(job="second"), dead_job="job", waited=1.0)
+
+
+def test_a_loss_is_dated_by_the_latest_heartbeat_of_any_rank(bench):
+    leader, other = (worker(rank=rank, world_size=2) for rank in (0, 1))
+    bench.register(leader)
+    bench.sync(other, pulse=pulse(step=3))
+    bench.wait(5, lambda second: bench.sync(leader, pulse=pulse(step=10 * second)))
+    loss = Loss(attempt=0, incident=incident(kind=Kind.WORKER_LOST, rank=1))
+    assert bench.core.supervise(SuperviseRequest(job="job", attempt=0, losses=(loss,))).verdict.step == 50
 
 
 def test_an_earlier_attempt_is_fenced_off(bench):
