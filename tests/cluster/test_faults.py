@@ -1,10 +1,12 @@
 """Real faults in `guard run` jobs on a Ray cluster of several nodes."""
 
-import re
 import signal
+import time
 
 import psutil
 import pytest
+from ray._raylet import GcsClient
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 from guard.errors import GuardError
 from guard.run_folder import RunFolder
@@ -14,21 +16,12 @@ from guard.wire.messages import SuperviseRequest
 from guard.wire.methods import SUPERVISE
 from tests.support import faulty_job
 from tests.support.coordinators import Served
+from tests.support.faulty_job import digests, starts
 from tests.support.launching import assert_all_end, guard_run, incidents_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # up to four starts of a job, on a busy machine
 
 JOB = faulty_job.__file__
-
-
-def digests(launch):
-    return re.findall(r"digest (\w+)", launch.output)
-
-
-def starts(launch):
-    """(host, first step) by (attempt, rank)."""
-    found = re.findall(r"attempt (\d+) rank (\d+) on (\S+) starts at (\d+)", launch.output)
-    return {(int(attempt), int(rank)): (host, int(step)) for attempt, rank, host, step in found}
 
 
 def paused_process(launch):
@@ -40,6 +33,13 @@ def node_of(cluster, process):
     return next(
         node for node in cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in ancestors
     )
+
+
+def drain(cluster, node):
+    """As an autoscaler does when the cloud announces that it will take the machine."""
+    deadline_ms = int(1000 * (time.time() + 600))
+    reason = DRAIN_NODE_REASON_PREEMPTION
+    assert GcsClient(cluster.address).drain_node(node.node_id, reason, "spot", deadline_ms)[0]
 
 
 def assert_needs_tls_and_token(variables):
@@ -60,7 +60,8 @@ def assert_needs_tls_and_token(variables):
 def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
     cluster, on_cluster, plain_digest, tmp_path
 ):
-    with on_cluster("--workers", 3, JOB, "0:1:17:kill", "1:2:38:pause") as launch:
+    """The batch is bad only the first time, so the bits also show that the skip outlives the restart."""
+    with on_cluster("--workers", 3, JOB, "0:2:16:bad_batch", "0:1:18:kill", "1:2:38:pause") as launch:
         rank_2 = paused_process(launch)
         variables = rank_2.environ()
         assert_needs_tls_and_token(variables)
@@ -68,10 +69,11 @@ def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
         cluster.add_node(num_cpus=2)
         assert launch.finish() == 0
     assert_all_end([rank_2])
-    assert digests(launch) == [plain_digest(3)] * 3
+    assert digests(launch) == [plain_digest(3, without=16)] * 3
     began = starts(launch)
-    assert 0 < began[1, 0][1] <= 17 < began[2, 0][1] <= 39
-    killed, lost = incidents_of(tmp_path / "runs")
+    assert 0 < began[1, 0][1] <= 18 < began[2, 0][1] <= 39
+    skipped, killed, lost = incidents_of(tmp_path / "runs")
+    assert (skipped["step"], skipped["rank"], skipped["actions"]) == (16, 2, ["skip"])
     assert (killed["kind"], killed["rank"], killed["host"]) == ("worker_lost", 1, began[0, 1][0])
     assert (lost["kind"], lost["host"]) == ("worker_lost", began[1, 2][0])
     assert killed["actions"] == lost["actions"] == ["restart"]
@@ -80,7 +82,8 @@ def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
 
 
 def test_hung_ranks_are_blamed_and_their_host_is_left(on_cluster, plain_digest, tmp_path):
-    faults = ["0:0:3:evaluate", "0:1:12:freeze", "1:0:27:stuck_step", "2:1:42:stuck_loader"]
+    innocent = ["0:0:3:evaluate", "0:1:6:compile"]
+    faults = [*innocent, "0:1:12:freeze", "1:0:27:stuck_step", "2:1:42:stuck_loader"]
     (tmp_path / "guard.yaml").write_text(f"hang_timeout: {faulty_job.HANG_TIMEOUT}")
     with on_cluster("--workers", 2, "--config", "guard.yaml", JOB, *faults) as launch:
         assert launch.finish() == 0
@@ -88,6 +91,7 @@ def test_hung_ranks_are_blamed_and_their_host_is_left(on_cluster, plain_digest, 
     incidents = incidents_of(tmp_path / "runs")
     hangs = [incident for incident in incidents if incident["kind"] == "hang"]
     assert [(hang["rank"], hang["actions"]) for hang in hangs] == [(rank, ["restart"]) for rank in (1, 0, 1)]
+    assert hangs[0]["step"] > 6
     assert all("wait_for_a_dead_file_server" in hang["message"] for hang in hangs[1:])
     began = starts(launch)
     assert [incident["host"] for incident in incidents if incident["kind"] == "faulty_host"] == [
@@ -125,11 +129,36 @@ def test_sigterm_saves_all_ranks_at_one_step(tmp_path):
     assert "stopped by SIGTERM" in launch.output
 
 
+def test_a_drained_node_is_left_and_the_run_later_resumes_on_more_workers_with_unequal_data(
+    cluster, on_cluster, tmp_path
+):
+    (tmp_path / "guard.yaml").write_text("max_restarts: 0\ncheckpoint.every: 1000")
+    faults = ["0:0:3:pause", "0:0:4:slow", "1:0:45:bug"]
+    with on_cluster("--config", "guard.yaml", JOB, *faults) as launch:
+        node = node_of(cluster, paused_process(launch))
+        drain(cluster, node)
+        (tmp_path / "go-3").touch()
+        assert launch.finish() == 1
+    cluster.remove_node(node, allow_graceful=False)
+    cluster.add_node(num_cpus=2)
+    (preempted,) = incidents_of(tmp_path / "runs")
+    (drained_host, _), (new_host, resumed_at) = starts(launch).values()
+    assert (preempted["kind"], preempted["step"]) == ("preempted", resumed_at)
+    assert new_host != drained_host
+
+    with on_cluster("--workers", 2, JOB, "0:1:50:no_more_data") as launch:
+        assert launch.finish() == 0
+    assert [step for _, step in starts(launch).values()] == [resumed_at] * 2
+    assert "saved by 1 worker" in launch.output
+    first, second = digests(launch)
+    assert first == second
+
+
 def test_a_job_trains_on_while_its_coordinator_is_dead_and_a_straggler_is_named(
     on_cluster, plain_digest, tmp_path
 ):
     token = {"GUARD_TOKEN": "a-secret"}
-    faults = ["0:0:3:pause", "0:0:12:pause", "0:1:13:slow"]
+    faults = ["0:0:3:pause", "0:1:8:bad_batch", "0:0:12:pause", "0:1:13:slow"]
     with (
         Served(tmp_path / "journal", env=token) as coordinator,
         on_cluster("--workers", 2, JOB, *faults, GUARD_ADDRESS=coordinator.address, **token) as launch,
@@ -142,8 +171,8 @@ def test_a_job_trains_on_while_its_coordinator_is_dead_and_a_straggler_is_named(
         (tmp_path / "go-12").touch()
         assert launch.finish() == 0
     incidents = incidents_of(tmp_path / "runs")
-    assert digests(launch) == [plain_digest(2)] * 2
-    assert [(incident["kind"], incident["rank"]) for incident in incidents] == [("straggler", 1)]
+    assert digests(launch) == [plain_digest(2, without=8)] * 2
+    assert [(each["kind"], each["rank"]) for each in incidents] == [("non_finite", 1), ("straggler", 1)]
 
 
 def test_an_error_in_the_users_code_fails_once_with_its_own_traceback(on_cluster):
