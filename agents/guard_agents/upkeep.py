@@ -140,6 +140,9 @@ class Upkeep:
         self._liaison.take_notices()
         if not self._state_is_sound():
             return False
+        if (since := monitor.high_since) is not None:
+            text = f"the run ends in a rise of the loss that began at step {since}, too soon to judge it"
+            self._liaison.warn(Kind.LOSS_SPIKE, state.index, text, topic=f"ending at {state.index}")
         if save_again or points.durable.last_step != state.index:
             points.save(wait=True)
         points.collect()

@@ -45,8 +45,13 @@ class SeriesMonitor:
         """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
         since = climbing_since(self._history)
         if since is None:
-            return self._rise.unplanned_onset(self._history)
+            return self.high_since
         return self._rise.backdate(since, self._history)
+
+    @property
+    def high_since(self) -> int | None:
+        """The onset of a clear rise of the loss that has had no verdict yet."""
+        return self._rise.unplanned_onset(self._history)
 
     @property
     def settled_before(self) -> int:

@@ -110,6 +110,14 @@ def test_the_rollback_goes_to_before_a_slow_rise_began(tmp_path):
     assert went_back_to <= onset + 10 and job.final_loss() < 0.05
 
 
+def test_a_run_that_ends_in_a_rise_says_so(tmp_path):
+    job = Job(mlp, sgd(0.002))
+    job.after_update = lambda: job.run.index == 200 and job.bare.fc2.bias.data.add_(3)
+    job.guarded(tmp_path, batches(215))
+    (warning,) = job.incidents
+    assert "ends in a rise" in warning.message and dict(states(tmp_path))[215] == "verified"
+
+
 def test_a_rise_that_belongs_to_the_data_is_let_be(tmp_path):
     data = batches(400)
     for _, targets in data[200:]:
