@@ -49,7 +49,9 @@ def lower_lr(case: Case) -> Plan | None:
     rolled = roll_back(case, plan, margin=_MARGIN_STEPS * 2 ** len(case.unhelpful))
     if rolled is None or rolled.rollback_to is None:
         return None
-    symptoms = [r for r in case.tried(Action.CHANGE_PRECISION) if r.from_step > rolled.rollback_to]
+    # An overflow after the onset was a symptom, unless it has come back at a lower rate.
+    widened = case.tried(Action.CHANGE_PRECISION)
+    symptoms = [r for r in widened if r.from_step > rolled.rollback_to and len(widened) == 1]
     return replace(rolled, undo=tuple(symptoms))
 
 
@@ -108,7 +110,8 @@ def ease_pruning(case: Case) -> Plan | None:
         )
     else:
         return None
-    plan = Plan(reason, (Action.ADJUST_PRUNING,), {"pruning": eased})
+    fruitless = tuple(remedy for remedy in case.unhelpful if Action.LOWER_LR in remedy.actions)
+    plan = Plan(reason, (Action.ADJUST_PRUNING,), {"pruning": eased}, undo=fruitless)
     if pruned_at == case.step and case.incident.kind is not Kind.DIVERGENCE:
         return plan
     return roll_back(case, plan, min(pruned_at, case.evidence.onset))

@@ -70,26 +70,30 @@ class Experiments:
         self._settings = state.overrides.settings_at(state.index)
         self._trials: list[Trial] = []
         self._suspects: list[str] = []
+        self._user_masks: dict[str, tuple[int, int]] = {}
+        """As the failed step left them."""
         # An update has to land if the fault is in it, or if a second optimizer's loss depends on it.
         self._lets_land = failure.sighting.phase is Phase.OPTIMIZER or len(stepper.watched.optimizers) > 1
 
     def conduct(self, unstable: bool) -> Findings:
         """Stops as soon as the evidence supports a remedy."""
-        failure = self._failure
+        failure, ranks = self._failure, self._stepper.ranks
+        masks_before = _survey_masks(self._stepper.watched)
         origin, rank, halves = self._trace()
-        emptied = self._emptied()
-        if not self._trials[-1].passed:
+        by_user = [key for key, (_, empty) in self._user_masks.items() if empty]
+        gathered = ranks.gather([*by_user, *self._stepper.effects.pruner.emptied])
+        emptied = list(dict.fromkeys(key for keys in gathered for key in keys))
+        # Other steps do not prune, so they would pass, and a skip would lose the user's pruning.
+        step_prunes = ranks.any(self._user_masks != masks_before)
+        if not (self._trials[-1].passed or (step_prunes and self._try_masks(origin, emptied))):
             isolated = self._try_other_batches()
             recent = [step for step in self._state.overrides.skipped if step > failure.index - RECENT_STEPS]
             will_be_skipped = isolated and len(recent) < SKIPS_BEFORE_A_CURE
             is_data = origin is not None and origin.phase is Phase.INPUT and origin.operation is None
             if not (will_be_skipped or is_data or failure.sighting.kind is Kind.GRADIENT_SPIKE):
-                _ = (
-                    self._try_masks(origin, emptied)
-                    or unstable
-                    or self._try_optimizer(origin)
-                    or self._try_wider(halves)
-                )
+                cured = not step_prunes and self._try_masks(origin, emptied)
+                if not (cured or unstable or self._try_optimizer(origin)):
+                    self._try_wider(halves)
         return Findings(self._trials, origin, rank, self._suspects, emptied, bool(halves))
 
     def _trace(self) -> tuple[Origin | None, int | None, set[str]]:
@@ -100,11 +104,14 @@ class Experiments:
         found: list[Origin] = []
 
         def look(result: Result) -> None:
+            self._user_masks = _survey_masks(self._stepper.watched)
             error = result.attempt.error
             shows_elsewhere = error is not None or failure.sighting.phase is Phase.BUFFER
             origin = probe.culprit(result.attempt.loss_value, or_latest=shows_elsewhere)
             if origin is None and error is not None:
                 origin = _where_raised(error, self._stepper.watched)
+            if origin is None and failure.sighting.keys:
+                origin = probe.written_by_hand(failure.sighting.keys[0])
             if origin is not None and failure.sighting.kind is not Kind.GRADIENT_SPIKE:
                 found.append(_minding_size(origin, failure))
 
@@ -140,14 +147,9 @@ class Experiments:
             and not looked
         )
 
-    def _emptied(self) -> list[str]:
-        by_user = [found.key for found in user_masks(self._stepper.watched) if empty_channels(found.mask)]
-        emptied = self._stepper.ranks.gather([*by_user, *self._stepper.effects.pruner.emptied])
-        return list(dict.fromkeys(key for keys in emptied for key in keys))
-
     def _try_masks(self, origin: Origin | None, emptied: list[str]) -> bool:
         watched, pruner, settings = self._stepper.watched, self._stepper.effects.pruner, self._settings
-        pruned = [*pruner.pruned, *(found.key for found in user_masks(watched))]
+        pruned = [*pruner.pruned, *self._user_masks]
         may_revive = emptied and not settings.live_channels
         if may_revive and self._try(Experiment.LIVE_CHANNELS, settings.replace(live_channels=True)):
             return True
@@ -164,9 +166,8 @@ class Experiments:
         sighting, effects = self._failure.sighting, self._stepper.effects
         if sighting.phase is Phase.OPTIMIZER:
             self._suspects = list(sighting.keys)
-        elif (
-            origin is not None and origin.phase is Phase.OPTIMIZER
-        ):  # it has spoilt a second optimizer's loss
+        elif origin is not None and origin.phase is Phase.OPTIMIZER:
+            # It showed only later, as in a second optimizer's loss.
             self._suspects = list(self._stepper.watched.parameters)
         else:
             return False
@@ -223,6 +224,14 @@ class Experiments:
         verdict = result.verdict
         self._rewinder.take_back(result._replace(verdict=verdict._replace(landed=verdict.landed or spoils)))
         return not (verdict.failed or (verdict.overflowed and kind is Kind.SCALE_COLLAPSE))
+
+
+def _survey_masks(watched: Watched) -> dict[str, tuple[int, int]]:
+    """How many weights each of the user's masks keeps, and how many channels it empties."""
+    return {
+        found.key: (int(found.mask.count_nonzero()), empty_channels(found.mask))
+        for found in user_masks(watched)
+    }
 
 
 def _where_raised(error: Exception, watched: Watched) -> Origin | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from guard.errors import GuardError
+from guard.policy.case import PROGRESS_STEPS
 from guard.records import Evidence, Fault, Incident, Kind, Phase
 from guard_agents.data.feed import Feed
 from guard_agents.diagnosis.experiments import Experiments, Failure
@@ -91,6 +92,9 @@ class Inquiry:
             return fault
         with self._rewinder.leaving_no_trace():
             findings = Experiments(failure, *self._parts).conduct(unstable=rising_since is not None)
+        has_learnt = stepper.trends.usual_grad_norm is not None or index > PROGRESS_STEPS
+        if failure.sighting.kind is Kind.SCALE_COLLAPSE and not has_learnt:
+            onset = 0  # what looked like the scaler's first search was the fault already
         known = context(min(step for step in (index, onset, rising_since) if step is not None))
         known["unstable"] = rising_since is not None
         if failure.sighting.kind is Kind.STEP_ERROR:

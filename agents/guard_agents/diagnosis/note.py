@@ -92,9 +92,12 @@ def _cause(findings: Findings, evidence: Evidence) -> str | None:
         return "empty_channel"
     if evidence.passed(Experiment.MASTER_WEIGHTS):
         return "half_optimizer"
-    if evidence.cause is not None:
-        return evidence.cause
     cause = findings.origin.cause if findings.origin else None
+    if cause == "bad_input":
+        return cause
     if evidence.passed(Experiment.BF16) or evidence.passed(Experiment.FP32):
         return "half_overflow" if cause in (None, "half_overflow", "exp_overflow") else "half_rounding"
-    return "overflow" if evidence.unstable and cause != "bad_input" else cause
+    # A jump in the learning rate may be a coincidence, unless the run has been unsteady since.
+    if evidence.cause is not None and (evidence.cause != "lr_jump" or evidence.unstable or cause is None):
+        return evidence.cause
+    return "overflow" if evidence.unstable else cause

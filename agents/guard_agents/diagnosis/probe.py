@@ -77,6 +77,14 @@ class Probe(TorchDispatchMode):
         went_around = self._model_was_called and origin not in self._fed_to_the_model
         return origin.replace(phase=Phase.LOSS) if went_around else origin
 
+    def written_by_hand(self, key: str) -> Origin | None:
+        """The user's own operation that spoilt this parameter or its gradient, after the backward pass."""
+        parameter = self._watched.parameters.get(key)
+        origin = self._origin_of(parameter) or self._origin_of(getattr(parameter, "grad", None))
+        if origin is None or origin.phase is not Phase.LOSS:
+            return None
+        return origin.replace(phase=Phase.OPTIMIZER, key=key)
+
     def _origin_of(self, value: Any) -> Origin | None:
         if isinstance(value, torch.Tensor):
             return None if is_finite(value) else self._tag_of(value)
@@ -129,12 +137,13 @@ class Probe(TorchDispatchMode):
     def _place(self, kernel: str, inputs: list[torch.Tensor]) -> _Call:
         site = self._sites.of_stack(sys._getframe(), self._outermost)
         node = None if site.key else torch._C._current_autograd_node()
+        forward = site if node is None else self._forward_sites.get(node._sequence_nr(), site)
+        # A derivative leaves nodes too, if it is to be derived again, as for a gradient penalty.
+        self._forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, forward)  # type: ignore[attr-defined]
         if node is not None:
-            forward = self._forward_sites.get(node._sequence_nr(), site)
             source = site.source or forward.source  # a hand-written derivative has a line of its own
             operation = node.name() if node.name() == _GRADIENT_SINK else operation_name(node.name())
             return _Call(kernel, operation, Phase.BACKWARD, forward.key, source)
-        self._forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, site)  # type: ignore[attr-defined]
         self._model_was_called |= site.key is not None
         ahead_of_it = Phase.FORWARD if any(each.requires_grad for each in inputs) else Phase.INPUT
         phase = site.phase or (Phase.LOSS if self._model_was_called else ahead_of_it)

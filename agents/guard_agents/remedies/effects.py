@@ -27,6 +27,7 @@ class Effects:
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
         self._last_precision: Precision | None = None
+        self._last_repairs: tuple[bool, tuple[str, ...]] = (False, ())
         self._casts_needed: dict[Precision, bool] = {}
         self._precision_was_asked_for = config.precision is not None
 
@@ -72,14 +73,15 @@ class Effects:
     @contextmanager
     def during_step(self, settings: Settings) -> Iterator[None]:
         name = self.precision(settings)
+        repairs = (settings.live_channels, settings.dense)
+        if (name, repairs) != (self._last_precision, self._last_repairs):
+            torch._dynamo.reset_code_caches()  # a compiled graph has its autocast regions and masks baked in
         if name != self._last_precision:
-            torch._dynamo.reset_code_caches()  # a compiled graph has its own autocast regions baked in
             set_fsdp_precision(self._watched.sharded_modules(), name and precision.DTYPES[name])
-        self._last_precision = name
+        self._last_precision, self._last_repairs = name, repairs
         with ExitStack() as stack:
             if settings.live_channels or settings.dense:
-                self._repairs.install(settings)
-                stack.callback(self._repairs.remove)
+                stack.enter_context(self._repairs.in_effect(settings))
             if name is not None:
                 stack.enter_context(self._in_precision(name))
             yield

@@ -39,7 +39,7 @@ def overridden_autocast(dtype: torch.dtype) -> Iterator[None]:
             torch.set_autocast_dtype(region.device, dtype)
         return entered
 
-    torch.autocast.__enter__ = enter_overridden  # type: ignore[method-assign, assignment]
+    torch.autocast.__enter__ = enter_overridden  # type: ignore[method-assign]
     try:
         yield
     finally:

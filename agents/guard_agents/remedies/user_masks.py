@@ -1,6 +1,7 @@
 """Understands and repairs the masks that the user made with `torch.nn.utils.prune`."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -63,18 +64,30 @@ class MaskRepairs:
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._handles: list[Any] = []
+        self._settings = Settings()
+        self._apply_mask: Any = prune.BasePruningMethod.apply_mask
+        # One function for the whole run, or compiled code would be compiled again on every step.
+        self._stand_in = torch.compiler.disable(lambda method, module: self._mend_and_apply(method, module))
 
-    def install(self, settings: Settings) -> None:
-        for found in list(user_masks(self._watched)):
-            dense = self._watched.where(found.key) in settings.dense
+    @contextmanager
+    def in_effect(self, settings: Settings) -> Iterator[None]:
+        """A hook would miss the modules that the step is yet to prune, so PyTorch's method is replaced."""
+        self._settings = settings
+        prune.BasePruningMethod.apply_mask = self._stand_in  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            prune.BasePruningMethod.apply_mask = self._apply_mask  # type: ignore[method-assign]
+
+    def _mend_and_apply(self, method: Any, module: nn.Module) -> Any:
+        watched, settings, name = self._watched, self._settings, method._tensor_name
+        # Pruning has renamed the parameter, perhaps since the watched objects were last indexed.
+        if key := watched.key_of.get(id(getattr(module, f"{name}_orig"))):
+            found = UserMask(child_key(watched.owner_key(key), f"{name}_orig"), module, name)
+            dense = watched.where(found.key) in settings.dense
             if dense or settings.live_channels:
-                hook = torch.compiler.disable(lambda *_, found=found, dense=dense: _repair(found, dense))
-                self._handles.append(found.module.register_forward_pre_hook(hook, prepend=True))
-
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+                _repair(found, dense)
+        return self._apply_mask(method, module)
 
 
 @torch.no_grad()
