@@ -6,6 +6,7 @@ import runpy
 import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -21,7 +22,8 @@ BOTH_FAULTS = ("--poison", "--diverge")
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # the trainers write to it
+    with mock.patch.dict(os.environ):  # the trainers write to it
+        yield
 
 
 def run(example, *arguments):

@@ -36,7 +36,8 @@ def _note(event):
     return lambda self, args, state, control, **_: self.events.append((event, state.global_step, state.epoch))
 
 
-for _event in "train_begin epoch_begin step_begin substep_end evaluate save epoch_end train_end".split():
+_EVENTS = "train_begin epoch_begin step_begin substep_end evaluate save epoch_end train_end"
+for _event in _EVENTS.split():
     setattr(Diary, f"on_{_event}", _note(_event))
 
 

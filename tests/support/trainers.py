@@ -50,9 +50,9 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.samples[place] for place in range(len(self.samples)))
 
 
-def too_steep(step):
+def too_steep(step, peak=50.0):
     """A schedule that passes the highest stable rate of plain SGD on the linear network."""
-    return 1.0 if step < TOO_STEEP_AT else 50.0
+    return 1.0 if step < TOO_STEEP_AT else peak
 
 
 class Crash(Exception):

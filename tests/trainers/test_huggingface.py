@@ -1,9 +1,11 @@
 import contextlib
 import http.client
 import math
+import os
 import socket
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import guard
 from tests.support.huggingface import Diary, InOrder, history, make_trainer
 from tests.support.trainers import TOO_STEEP_AT, Crash, Samples, Stream, bits, is_finite, remedies, too_steep
 
+UPDATES_AT_A_STREAMS_END = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 10, "save_strategy": "steps", "save_steps": 10}
 HEALTHY = {
     "plain": dict,
@@ -21,7 +24,7 @@ HEALTHY = {
     "stream": lambda: {
         "data": Stream(Samples(jitter=0.1)),
         "max_steps": 20,
-        "gradient_accumulation_steps": 3,
+        "gradient_accumulation_steps": 3 if UPDATES_AT_A_STREAMS_END else 2,
     },
     "best model": lambda: {**EVALUATED, "load_best_model_at_end": True, "save_total_limit": 2},
     "plateau by epoch": lambda: {
@@ -31,6 +34,12 @@ HEALTHY = {
         "num_train_epochs": 2.5,
     },
 }
+
+
+@pytest.fixture(autouse=True)
+def environment_kept():
+    with mock.patch.dict(os.environ):  # transformers 4 leaves its precision there
+        yield
 
 
 def saved(folder):

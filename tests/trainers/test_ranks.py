@@ -8,6 +8,8 @@ import guard
 from tests.support.ranks import on_ranks
 from tests.support.trainers import Crash, Samples, bits, is_finite, remedies, too_steep
 
+pytestmark = pytest.mark.slow
+
 
 def train_huggingface(folder, data, attach, *, schedule=None, steps=14, accumulate=2, crash_at=None):
     from tests.support.huggingface import Diary, make_trainer
@@ -82,7 +84,9 @@ def all_cases(rank, train, folder):
         "resumed": case("broken", poisoned),
         "healthy": both("healthy", Samples(jitter=0.1)),
         "poisoned": both("poisoned", poisoned),
-        "diverging": both("diverging", Samples(), schedule=too_steep, steps=150, accumulate=1),
+        "diverging": both(
+            "diverging", Samples(), schedule=lambda step: too_steep(step, peak=36.0), steps=150, accumulate=1
+        ),
     }
 
 

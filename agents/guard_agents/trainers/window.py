@@ -51,7 +51,7 @@ class Window(Batch):
         return Turn(self, [batch.copy() for batch in self.held])
 
     @property
-    def pristine(self) -> list[Any]:  # type: ignore[override]
+    def pristine(self) -> list[Any]:
         return [batch.pristine for batch in self.held]
 
     @property

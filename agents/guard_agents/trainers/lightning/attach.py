@@ -11,7 +11,7 @@ from guard_agents.trainers.patching import replaced, require
 _PRIVATE = """
     _run_stage _signal_connector._original_handlers _logger_connector._callback_metrics
     fit_loop._combined_loader fit_loop._data_fetcher fit_loop._load_combined_loader_states
-    fit_loop._last_train_dl_reload_epoch fit_loop._can_stop_early fit_loop.on_iteration_done
+    fit_loop._last_train_dl_reload_epoch fit_loop._can_stop_early fit_loop.is_resuming
     fit_loop.epoch_loop._batches_that_stepped fit_loop.epoch_loop._results.update_metrics
     fit_loop.epoch_loop.automatic_optimization.optim_progress fit_loop.epoch_loop.manual_optimization
 """

@@ -33,12 +33,12 @@ class Fit(Adapter):
 
     def run(self) -> None:
         """In place of the fit loop's."""
-        fit, data = self._fit, LightningData(self._trainer)
+        trainer, fit, data = self._trainer, self._fit, LightningData(self._trainer)
         if fit.skip:
             fit.setup_data()
             return
         # Lightning opens the loaders before any hook. In a second fit it opens them again after the hooks.
-        opens_twice = self._trainer.current_epoch > 0 and not fit.is_resuming
+        opens_twice = trainer.current_epoch > 0 and not fit.is_resuming
         index, epoch, offset = self._stand_still()
         source = data.set_up(hidden=not opens_twice)
         if fit.skip:
@@ -46,16 +46,14 @@ class Fit(Adapter):
         if offset >= fit.max_batches:
             epoch, offset = epoch + 1, 0
         with self._run.training(self) as driver, ExitStack() as stack:
-            self._checkpoints = Checkpoints(
-                self._trainer, driver.shelf, self._library.callbacks.ModelCheckpoint
-            )
+            self._checkpoints = Checkpoints(trainer, driver.shelf, self._library.callbacks.ModelCheckpoint)
             self._intercept(stack)
             if not opens_twice:
                 driver.open_data(source, index, epoch, offset, read=not data.is_restored)
             if not driver.is_resumed:
                 self._counters.stand_before_epoch(epoch)
-            if self._trainer.ckpt_path:
-                driver.shelf.validate(str(self._trainer.ckpt_path))
+            if trainer.ckpt_path:
+                driver.shelf.validate(str(trainer.ckpt_path))
             fit.on_run_start()
             if not (driver.is_resumed or self.is_done):
                 driver.begin_epoch(epoch)
