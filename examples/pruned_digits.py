@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import guard
 
-EPOCHS = 25
+EPOCHS = 15
 PRUNING = {"initial_sparsity": 0.5, "final_sparsity": 0.8, "begin_step": 0, "end_step": 200, "frequency": 20}
 
 
@@ -39,7 +39,7 @@ def main():
     images, labels = torch.tensor(pixels).float().reshape(-1, 1, 8, 8) / 16, torch.tensor(digits)
     test, train = torch.randperm(len(images)).split([360, len(images) - 360])
     loader = DataLoader(TensorDataset(images[train], labels[train]), batch_size=64, shuffle=True)
-    model = nn.Sequential(block(1, 16), block(16, 16), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(256, 10))
+    model = nn.Sequential(block(1, 32), block(32, 16), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(256, 10))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
     def train_step(batch):

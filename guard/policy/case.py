@@ -95,6 +95,13 @@ class Case:
     def tried(self, action: Action) -> tuple[Remedy, ...]:
         return tuple(remedy for remedy in self.episode if action in remedy.actions)
 
+    def replaced_by(self, remedy: Remedy) -> dict[str, Any]:
+        """The settings that this remedy changed, as they were before it."""
+        history = self.overrides.remedies
+        place = next(place for place, each in enumerate(history) if each is remedy)
+        before = history[place - 1].settings if place else Settings()
+        return {name: old for name, old in before if old != getattr(remedy.settings, name)}
+
     def recent(self, steps: tuple[int, ...]) -> list[int]:
         return [step for step in steps if self.step - RECENT_STEPS < step <= self.step]
 

@@ -131,10 +131,6 @@ def _overrides(case: Case, plan: Plan) -> Overrides:
 def _undone(case: Case, undo: tuple[Remedy, ...]) -> Settings:
     """The settings in force, less what these remedies changed."""
     settings = case.settings
-    history = case.overrides.remedies
-    before = [Settings(), *(remedy.settings for remedy in history)]
-    for remedy, previous in reversed(list(zip(history, before, strict=False))):
-        if any(remedy is unwanted for unwanted in undo):
-            changed = {name: old for name, old in previous if old != getattr(remedy.settings, name)}
-            settings = settings.replace(**changed)
+    for remedy in reversed(undo):
+        settings = settings.replace(**case.replaced_by(remedy))
     return settings

@@ -91,7 +91,7 @@ def ease_pruning(case: Case) -> Plan | None:
     schedule, pruned_at = case.pruning, case.evidence.pruned_at
     if schedule is None or pruned_at is None:
         return None
-    eased_before = sum(remedy.settings.pruning is not None for remedy in case.tried(Action.ADJUST_PRUNING))
+    eased_before = sum("pruning" in case.replaced_by(remedy) for remedy in case.episode)
     # A sparser model may bear a lower rate than a dense one, and that costs less than giving up sparsity.
     may_be_the_rate = case.incident.kind is Kind.DIVERGENCE and not case.tried(Action.LOWER_LR)
     if eased_before >= _MOST_SLOWDOWNS and may_be_the_rate and (lower := lower_lr(case)):

@@ -120,6 +120,21 @@ def test_a_layer_that_cannot_bear_any_zero_is_exempted(tmp_path):
     assert sparsities(job.model) == {"fc1.weight": 0.5}
 
 
+def test_a_step_that_only_the_previous_masks_cure_slows_the_ramp_and_then_lowers_it(tmp_path):
+    class NeedsHalf(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * ((self.weight != 0).float().mean() - 0.52).sqrt()
+
+    job = pruned(tmp_path, lambda: layers(a=NeedsHalf(6, 10), b=NeedsHalf(10, 10), c=NeedsHalf(10, 1)), 50)
+    messages = [incident.message for incident in job.incidents]
+    assert set(job.actions) == {"adjust_pruning"}
+    assert "it passes with the previous masks. Slowed pruning down" in messages[0]
+    assert sum("Slowed pruning down" in message for message in messages) == 2
+    assert "from 50% to 40%" in messages[-1]
+    assert job.indices == list(range(50))
+    assert sparsity(job.model.b.weight) == pytest.approx(0.4)
+
+
 def test_a_fault_that_pruning_did_not_cause_leaves_the_masks_alone(tmp_path):
     data, job = batches(12), Job(mlp)
     data[4][0][0] = torch.nan
