@@ -1,6 +1,7 @@
 """One worker's guard: its parts, and their life from claiming the run to letting it go."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +14,14 @@ from guard_agents.liaison import Liaison
 from guard_agents.ranks import Ranks, join_process_group
 from guard_agents.recovery import Recovery
 from guard_agents.state.restore_points import RestorePoints
-from guard_agents.state.run_state import RunState
+from guard_agents.state.run_state import RunState, Stage
 from guard_agents.state.watched import Watched
 from guard_agents.step.stepper import Stepper
 from guard_agents.upkeep import Upkeep
 from guard_agents.vitals import Vitals
 
 _unnamed_runs: dict[str, int] = {}
+_latest_agents: "weakref.WeakValueDictionary[str, Agent]" = weakref.WeakValueDictionary()
 
 
 class Agent:
@@ -46,8 +48,11 @@ class Agent:
         self.upkeep = Upkeep(
             self.config, self.stepper, self.state, self.points, self.auditor, self.recovery, self.liaison
         )
-        self.is_open = False
+        self.is_open = self.is_training = False
+        if (earlier := _latest_agents.get(self.folder.url)) and not earlier.is_training:
+            earlier.close(Outcome.STOPPED)  # a notebook's cell was run again
         self.open()
+        _latest_agents[self.folder.url] = self
         try:
             self._resumed = self.points.resume()
         except BaseException:
@@ -65,6 +70,11 @@ class Agent:
             raise
         self.is_open = True
 
+    @property
+    def resumed_stage(self) -> Stage | None:
+        """Of the checkpoint that this run was resumed from, until it trains on."""
+        return Stage(**self._resumed["run"]["stage"]) if self._resumed else None
+
     def finish_resuming(self, *, for_good: bool) -> None:
         """Restore once more: what the script did since `watch` is already part of the saved state."""
         tree = self._resumed
@@ -79,7 +89,7 @@ class Agent:
     def close(self, outcome: Outcome) -> None:
         if not self.is_open:
             return
-        self.is_open = False
+        self.is_open = self.is_training = False
         try:
             self.points.durable.close()
         finally:

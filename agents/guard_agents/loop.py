@@ -114,7 +114,11 @@ class Loop:
                 throwaway = partial(self._step_fn, batch.copy())
                 self._rewinder.take_back(stepper.run(throwaway, state.index, settings, veto_all=True))
         step = partial(self._step_fn, batch.take())
-        result = stepper.run(step, state.index, settings, limits=limits, signals=self._upkeep.signals)
+        try:
+            result = stepper.run(step, state.index, settings, limits=limits, signals=self._upkeep.signals)
+        except BaseException:
+            self._feed.cursor.put_back()  # the user may catch this, and call `train` again
+            raise
         self._upkeep.hear(result.verdict.signals)
         return result
 

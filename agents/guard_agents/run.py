@@ -19,6 +19,7 @@ from guard_agents.agent import Agent
 from guard_agents.data.cursor import Cursor
 from guard_agents.data.feed import Feed
 from guard_agents.loop import Loop
+from guard_agents.state.run_state import Stage
 from guard_agents.trainers import accelerated
 
 log = logging.getLogger("guard")
@@ -49,7 +50,7 @@ def watch(
 class Run:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._calls = 0
+        self._was_left = False
         self._loop: weakref.ref[Generator[Step]] | None = None
         weakref.finalize(self, _abandon, agent, os.getpid())
 
@@ -134,8 +135,6 @@ class Run:
                 raise UsageError(f"{name} should be a whole number of at least {least}, not {value!r}")
         if self._loop is not None and (unfinished := self._loop()) is not None:
             unfinished.close()
-        self._calls += 1
-        epochs = self._calls if steps is None and epochs is None else epochs
         cursor = Cursor(data, accumulate, self._agent.ranks, self._agent.stepper.watched.device)
         step_fn = accelerated.syncing_once(step_fn, accumulate)
         loop = self._train(step_fn, cursor, steps, epochs, on_epoch_end)
@@ -151,28 +150,61 @@ class Run:
         on_epoch_end: Callable[[int], object] | None,
     ) -> Generator[Step]:
         agent = self._agent
+        previous = agent.state.cursor
+        is_other_data = previous is not None and previous.data is not cursor.data
+        if is_other_data:
+            self._require_room(steps, epochs)
+        number, resumed = (
+            agent.state.stage.number + (is_other_data or not self._was_left),
+            agent.resumed_stage,
+        )
+        agent.state.stage = Stage(number, None)
         with opened(agent):
-            is_past = (steps is not None and self.index > steps) or (
-                epochs is not None and self.epoch >= epochs
-            )
+            is_past = self._is_past(steps, epochs, is_earlier_stage=bool(resumed and number < resumed.number))
             agent.finish_resuming(for_good=not is_past)
             if is_past:
                 return
             with guarding(agent):
-                feed = Feed(
-                    self._placed(cursor), epochs, on_epoch_end, agent.stepper.watched.device, agent.vitals
-                )
-                feed.after_epoch_end = agent.points.snapshot
+                cursor, self._was_left = self._placed(cursor), True
+                if steps is None and epochs is None:
+                    begins_epoch = previous is not None and cursor.epoch_closed
+                    epochs = (resumed and resumed.epochs) or cursor.epoch + 1 + begins_epoch
+                    agent.state.stage = Stage(number, epochs)
+                feed = Feed(cursor, epochs, on_epoch_end, agent.stepper.watched.device, agent.vitals)
+                feed.after_epoch_end = agent.upkeep.after_epoch_end
                 loop = Loop(agent, step_fn, feed, steps)
                 try:
                     yield from loop
                 except GeneratorExit:
-                    # A `break` and an exception in the loop's body look alike, and may be on one rank only.
-                    if not sys.is_finalizing() and agent.ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
-                        # Both are logged, and no one could catch them here.
-                        with contextlib.suppress(Halted, RestartRequested):
-                            loop.finish()
+                    self._leave(loop)
                     raise
+                self._was_left = False
+
+    def _require_room(self, steps: int | None, epochs: int | None) -> None:
+        for name, limit, done in (("steps", steps, self.index), ("epochs", epochs, self.epoch + 1)):
+            if limit is not None and 0 < limit <= done:
+                raise UsageError(
+                    f"{name}={limit} leaves nothing to do: {name} count from the start of the run, "
+                    f"so for {limit} more, pass {name}={done + limit}"
+                )
+
+    def _is_past(self, steps: int | None, epochs: int | None, is_earlier_stage: bool) -> bool:
+        """Whether the run is beyond this call, as it is when a script resumes in a later stage."""
+        if steps is None and epochs is None:
+            return is_earlier_stage
+        past_steps = steps is not None and (self.index > steps or (self.index == steps and is_earlier_stage))
+        return past_steps or (epochs is not None and self.epoch >= epochs)
+
+    def _leave(self, loop: Loop) -> None:
+        """A `break` and an exception in the loop's body look alike, and may be on one rank only."""
+        agent = self._agent
+        if sys.is_finalizing() or not agent.ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
+            return
+        if agent.ranks.any(agent.upkeep.weights_were_written_to):  # say, an average is swapped in
+            log.warning("step %d is not saved: the loop's body wrote to the weights and left", self.index)
+            return
+        with contextlib.suppress(Halted, RestartRequested):  # they are logged, and no one could catch them
+            loop.finish()
 
     def _placed(self, cursor: Cursor) -> Cursor:
         """The same data goes on where it stood. Other data begins a new epoch, which no rollback crosses."""
@@ -196,6 +228,7 @@ def opened(agent: Agent) -> Iterator[None]:
     """Holds the run, and tells the coordinator how it ended."""
     outcome = Outcome.FAILED
     agent.open()
+    agent.is_training = True
     try:
         yield
         outcome = Outcome.STOPPED if agent.upkeep.stopped else Outcome.FINISHED
@@ -245,5 +278,9 @@ def _noting_sigterm() -> Iterator[None]:
 
 
 def _abandon(agent: Agent, pid: int) -> None:
-    if pid == os.getpid():  # not in a forked loader worker
+    if pid != os.getpid() or not agent.is_open:  # a forked loader worker has a copy
+        return
+    if threading.current_thread() is threading.main_thread():
         agent.close(Outcome.STOPPED)
+    else:  # the garbage collector may run on a thread that closing waits for
+        threading.Thread(target=agent.close, args=(Outcome.STOPPED,), name="guard-close").start()

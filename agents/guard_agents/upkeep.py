@@ -100,6 +100,19 @@ class Upkeep:
     def after_step(self) -> None:
         self._left_as = self._stepper.write_marks()
 
+    @property
+    def weights_were_written_to(self) -> bool:
+        """Since the last step, on this rank."""
+        return bool(self._left_as) and self._left_as != self._stepper.write_marks()
+
+    def after_epoch_end(self) -> None:
+        """Keep what the user's callback did, so that it seldom has to run again."""
+        self.notice_outside_changes()
+        if self._points.durable.last_step is None:
+            self._points.save()
+        else:
+            self._points.snapshot()
+
     def before_step(self) -> None:
         """May roll the run back, or end it."""
         signals, self._heard = self._heard, None
@@ -154,16 +167,16 @@ class Upkeep:
     def notice_outside_changes(self) -> None:
         """A replay cannot repeat what the body of the user's loop did, so a snapshot has to hold it."""
         stepper = self._stepper
-        before = stepper.watched.parameters
+        before, groups = stepper.watched.parameters, stepper.watched.group_sizes
         if stepper.refresh():
             self._auditor.start_again()
             self._changed_outside_step = True
             now = stepper.watched.parameters
             self.snapshot_soon |= before.keys() != now.keys()
-            if set(map(id, before.values())) != set(map(id, now.values())):
+            are_others = set(map(id, before.values())) != set(map(id, now.values()))
+            if are_others or groups != stepper.watched.group_sizes:
                 self._points.start_afresh()
-                stepper.trends.expect_change()
-        elif self._left_as and self._left_as != stepper.write_marks():
+        elif self.weights_were_written_to:
             self._changed_outside_step = True
         self._left_as = []
         if self._changed_outside_step and stepper.ranks.size == 1:  # several ranks have to agree on it first

@@ -41,7 +41,13 @@ def checkpoints(folder):
     return sorted(Path(folder, "job", "checkpoints").glob("step-*"))
 
 
+class LoadsWholeBatches(Augmented):
+    def __getitems__(self, indices):
+        return list(zip(torch.stack([self.x[index] for index in indices]), self.y[indices], strict=True))
+
+
 LOADERS = {
+    "batched loads": lambda: DataLoader(LoadsWholeBatches(), 12, shuffle=True, num_workers=2),
     "shuffled": lambda: DataLoader(Augmented(), 12, shuffle=True),
     "own generator": lambda: DataLoader(
         Augmented(), 12, shuffle=True, generator=torch.Generator().manual_seed(5)

@@ -19,7 +19,9 @@ def optimizer_coverage(watched: Watched, passage: Passage, step: int) -> list[In
         watched.key_of[id(p)] for optimizer in watched.optimizers.values() for p in parameters_of(optimizer)
     }
     fed = {id(parameter) for reading in passage.readings.values() for parameter in reading.parameters}
-    strays = [key for key in held if not watched.in_a_model(key) and id(watched.parameters[key]) not in fed]
+    stepped = [each for place, each in enumerate(watched.optimizers.values()) if place in passage.readings]
+    unfed = [watched.key_of[id(p)] for each in stepped for p in parameters_of(each) if id(p) not in fed]
+    strays = [key for key in unfed if not watched.in_a_model(key)]
     missing = [
         key
         for key, parameter in watched.parameters.items()
@@ -41,6 +43,7 @@ class Window:
     def __init__(self, watched: Watched, with_masters: bool) -> None:
         self._watched = watched
         self._updates = [0] * len(watched.optimizers)
+        self._trainable = {id(each) for each in watched.parameters.values() if each.requires_grad}
         self._fed: set[int] = set()
         self._moved: set[int] = set()
         self._samples = {
@@ -69,6 +72,7 @@ class Window:
             for p in parameters_of(optimizer)
             if updates >= _FEWEST_UPDATES
             and p.requires_grad
+            and id(p) in self._trainable
             and self._watched.in_a_model(self._watched.key_of[id(p)])
         }
 
@@ -83,7 +87,12 @@ class Window:
         )
         found = finding(watched, step, Kind.NO_GRADIENT, unfed, f"no gradient reached {{}} {span}", advice)
         if 2 in usage.values() and not explained & {Kind.EMPTY_LAYER, Kind.LEARNING_RATE}:
-            idle = [key for key, level in usage.items() if level == 1]
+            # A bias alone may cancel out of the loss, as the last one of a Wasserstein critic does.
+            idle = [
+                key
+                for key, level in usage.items()
+                if level == 1 and usage.get(key.removesuffix("bias") + "weight") != 2
+            ]
             advice = "Look for dead activations, a layer of zeros after them, or a loss weight of 0"
             found += finding(
                 watched, step, Kind.ZERO_GRADIENT, idle, f"the gradient of {{}} was all zero {span}", advice

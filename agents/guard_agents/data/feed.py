@@ -130,7 +130,7 @@ class Batch:
 
     def __init__(self, value: Any, protect: bool) -> None:
         self._unused: list[Any] = [value]
-        self._copy = cloned if protect else same
+        self._copy = _twin if protect else same
         self.pristine = copy_tree(value, self._copy, same)
         tensors = [tensor for _, tensor in tensors_in(value) if not tensor.is_inference()] if protect else []
         self._versions = [(tensor, tensor._version) for tensor in tensors]
@@ -145,3 +145,7 @@ class Batch:
     @property
     def was_written_to(self) -> bool:
         return any(tensor._version != version for tensor, version in self._versions)
+
+
+def _twin(tensor: torch.Tensor) -> torch.Tensor:
+    return cloned(tensor).requires_grad_(tensor.requires_grad)

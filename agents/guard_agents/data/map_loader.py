@@ -117,3 +117,7 @@ class _InitWithRng:
             self._init(worker)
         if worker in self._worker_rng:
             RngState.from_plain(self._worker_rng[worker]).restore(CPU)
+        info = get_worker_info()
+        if info is not None and (load := getattr(info.dataset, "__getitems__", None)):
+            # The user's code is not to see the empty batches. This is the worker's own copy of the dataset.
+            vars(info.dataset)["__getitems__"] = lambda indices: load(indices) if len(indices) else []

@@ -92,6 +92,7 @@ class Rewinder:
         state, stepper, feed = self._state, self._stepper, self._feed
         start = state.index
         state.seek(tree)
+        state.restore_user_state(tree)
         with feed.retracing():
             while state.index < goal and (batch := feed.next(state.index)) is not None:
                 settings = stepper.effects.arrive_at(state.index, state.overrides)

@@ -37,6 +37,7 @@ class RestorePoints:
     def start_afresh(self) -> None:
         """The model has other parameters now, or the data is other data: nothing older can be restored."""
         self._state.floor, self.durable.last_step = self._state.index, None
+        self._stepper.trends.expect_change()  # so that no rise is dated to before here
 
     def snapshot_is_due(self, urgent: bool) -> bool:
         steps = self._state.index - self._last_step

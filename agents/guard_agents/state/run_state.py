@@ -1,7 +1,7 @@
 """All that a restore point holds: the watched objects, and the run's own position among them."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,15 +13,26 @@ from guard_agents.state import tree as trees
 from guard_agents.state.rng import RngState, preserved_rng
 from guard_agents.state.tree import Tree
 from guard_agents.state.undo import clear_gradients
+from guard_agents.state.unsaved import Unsaved
 from guard_agents.step.stepper import Stepper
 from guard_agents.tensors.trees import cloned, tensors_in
+
+
+class Stage(NamedTuple):
+    """A call of `train`, and those that take up where it was left."""
+
+    number: int
+    epochs: int | None
+    """Where it ends, if the user gave no limit."""
 
 
 class RunState:
     def __init__(self, stepper: Stepper) -> None:
         self._stepper = stepper
         self._watched = stepper.watched
+        self._unsaved = Unsaved(stepper.watched)
         self.overrides = Overrides()
+        self.stage = Stage(0, None)
         self.index = 0
         """The position of the next step."""
         self.updates = 0
@@ -46,10 +57,12 @@ class RunState:
                 "index": self.index,
                 "updates": self.updates,
                 "floor": self.floor,
+                "stage": self.stage._asdict(),
                 "world_size": stepper.ranks.size,
                 "rng": RngState.capture(self._watched.device).to_plain(),
                 "data": self.cursor.position() if self.cursor else self.position,
                 "state": stepper.user_state,
+                "unsaved": self._unsaved.changes(),
                 "trends": stepper.trends.state_dict(),
                 "pruning": stepper.effects.pruner.summary(),
                 "surroundings": self.surroundings and self.surroundings.state_dict(),
@@ -61,12 +74,16 @@ class RunState:
         self.restore_training(tree)
         run, stepper = tree["run"], self._stepper
         stepper.trends.load_state_dict(run["trends"])
-        saved = trees.placed_as_now(run["state"], stepper.user_state)
-        stepper.user_state.clear()
-        stepper.user_state.update(saved)
+        self.restore_user_state(tree)
         if self.surroundings and (saved := run.get("surroundings")):
             self.surroundings.load_state_dict(trees.placed_as_now(saved, self.surroundings.state_dict()))
         self.seek(tree)
+
+    def restore_user_state(self, tree: Tree) -> None:
+        user_state = self._stepper.user_state
+        saved = trees.placed_as_now(tree["run"]["state"], user_state)
+        user_state.clear()
+        user_state.update(saved)
 
     def restore_training(self, tree: Tree) -> None:
         """What steps change. The data, the detectors and `run.state` stay where they are."""
@@ -74,6 +91,9 @@ class RunState:
         stepper.refresh()
         prune_as_saved(watched, tree["models"])
         stepper.soundness.exempt.update(run["exempt"])
+        stepper.refresh()
+        self._unsaved.restore(run["unsaved"])
+        trees.add_saved_groups(watched, tree)
         stepper.refresh()
         trees.check_fit(watched, tree)
         settings = self.overrides.settings_at(run["index"])

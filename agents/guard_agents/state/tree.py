@@ -33,6 +33,20 @@ def live_tree(watched: Watched) -> Tree:
     }
 
 
+def add_saved_groups(watched: Watched, tree: Tree) -> None:
+    """Give the optimizers the parameter groups that were added on the way, as in gradual unfreezing."""
+    for name, optimizer in _by_name(watched).items():
+        free = watched.parameters.keys() - {watched.key_of[id(p)] for p in parameters_of(optimizer)}
+        saved = tree["optimizers"].get(name, {}).get("param_groups", [])
+        for group in saved[len(optimizer.param_groups) :]:
+            if free.issuperset(group["params"]):
+                parameters = [watched.parameters[key] for key in group["params"]]
+                names = group.get("param_names")
+                optimizer.add_param_group(
+                    {"params": list(zip(names, parameters, strict=True)) if names else parameters}
+                )
+
+
 def check_fit(watched: Watched, tree: Tree) -> None:
     """Raise unless `restore` can take this tree whole."""
     live = live_tree(watched)

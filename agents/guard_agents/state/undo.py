@@ -21,6 +21,7 @@ class Undo:
         self._copies: list[torch.Tensor] = []
         self._sizes: list[Any] = []
         self._light: dict[str, Any] | None = None
+        self._captures = 0
 
     def reassess(self) -> None:
         """Decide anew which objects are light enough to copy on every step."""
@@ -29,7 +30,8 @@ class Undo:
     @torch.no_grad()
     def capture(self) -> None:
         watched = self._watched
-        if self._light is None:
+        self._captures += 1
+        if self._light is None or self._captures.bit_count() == 1:  # some state appears only with use
             self._light = {name: thing for name, thing in watched.others.items() if _is_light(thing)}
         self.rng = RngState.capture(watched.device)
         self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
@@ -39,7 +41,7 @@ class Undo:
             for scaler in watched.scalers.values()
         ]
         self._user_values = copy_tree(self._user_state, cloned)
-        self._buffers = watched.buffers()
+        self._slots, self._buffers = watched.buffer_slots, watched.buffers()
         self._small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
         self._copy_small_buffers()
         large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
@@ -67,26 +69,33 @@ class Undo:
     def apply(self, *, with_rng: bool = True) -> None:
         watched = self._watched
         watched.reshard()
-        for key, buffer in self._buffers.items():
-            module, name = watched.buffer_slots[key]
-            module._buffers[name] = buffer
+        for key, (module, name) in self._slots.items():
+            if key in self._buffers or name in module._buffers:
+                module._buffers[name] = self._buffers.get(key)
         for buffer, saved in zip(self._small, self._copies, strict=True):
             if buffer.shape != saved.shape or buffer.dtype != saved.dtype:
                 buffer.data = saved.clone()
-            elif not torch.equal(buffer, saved):  # an expanded or inference tensor takes no writes
-                buffer.copy_(saved)
+            elif buffer.layout is not torch.strided or not torch.equal(buffer, saved):
+                buffer.copy_(saved)  # only if need be: an expanded or inference tensor takes no writes
         self.apply_groups(self.groups)
         for name, state in self._objects.items():
             watched.others[name].load_state_dict(copy_tree(state, cloned))
         for scaler, scales in zip(watched.scalers.values(), self._scales, strict=True):
             scaler._scale, scaler._growth_tracker = map(cloned, scales) if scales else (None, None)
-        if _differs(self._user_state, self._user_values):
-            self._user_state.clear()
-            self._user_state.update(copy_tree(self._user_values, cloned))
+        self._restore_user_state()
         clear_gradients(watched)
         if with_rng:
             self.rng.restore(watched.device)
         self.note_versions()
+
+    def _restore_user_state(self) -> None:
+        """Equal values are left in place, so that the user's references to them stay alive."""
+        state, saved = self._user_state, self._user_values
+        for key in state.keys() - saved.keys():
+            del state[key]
+        for key, value in saved.items():
+            if key not in state or _differs(state[key], value):
+                state[key] = copy_tree(value, cloned)
 
     def apply_groups(self, groups: list[Any]) -> None:
         for optimizer, saved in zip(self._watched.optimizers.values(), groups, strict=False):
@@ -114,8 +123,7 @@ def _is_light(thing: Any) -> bool:
     return sum(tensor.numel() for _, tensor in tensors_in(thing.state_dict())) <= SMALL_ELEMENTS
 
 
-def _differs(left: dict[str, Any], right: dict[str, Any]) -> bool:
-    """Equal state is left in place, so that the user's references into it stay alive."""
+def _differs(left: Any, right: Any) -> bool:
     try:
         return bool(left != right)
     except (RuntimeError, ValueError):  # tensors and arrays compare element by element

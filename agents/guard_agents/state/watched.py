@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
+from guard_agents.state.stand_ins import GeneratorState, NestedScheduler, live_parts
 from guard_agents.tensors.names import join, plain_modules
 
 
@@ -39,18 +40,33 @@ class Watched:
         if isinstance(thing, nn.Module):
             self.models[name] = thing
         elif isinstance(thing, Optimizer):
-            self.optimizers[name] = _inner_optimizer(thing)
+            self._add_optimizer(name, _inner_optimizer(thing))
         elif isinstance(thing, torch.amp.GradScaler):
             if thing.is_enabled():
                 self.scalers[name] = thing
         elif isinstance(thing, torch.Generator):
-            self.others[name] = _GeneratorState(thing)
+            self.others[name] = GeneratorState(thing)
         elif hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
-            self.others[name] = thing
+            is_nested = hasattr(thing, "optimizer") and live_parts(thing.state_dict())
+            self.others[name] = NestedScheduler(thing) if is_nested else thing
         elif thing is not None:
             raise UsageError(
                 f"cannot watch {name!r}, a {type(thing).__name__}: it has no state_dict and load_state_dict"
             )
+
+    def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        """A wrapper in the style of Lookahead takes no hooks, so the optimizer inside it is guarded."""
+        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            self.optimizers[name] = optimizer
+            return
+        inner = next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
+        if inner is None:
+            raise UsageError(
+                f"cannot watch {name!r}: {type(optimizer).__name__} never calls Optimizer.__init__"
+            )
+        self._add_optimizer(name, inner)
+        if type(optimizer).state_dict is not Optimizer.state_dict:
+            self.others[f"{name}.{type(optimizer).__name__}"] = optimizer
 
     def _index(self) -> None:
         self.modules: dict[str, nn.Module] = {}
@@ -70,8 +86,7 @@ class Watched:
         self.buffer_slots = {
             child_key(key, name): (module, name)
             for key, module in self.modules.items()
-            for name, buffer in module._buffers.items()
-            if buffer is not None
+            for name in module._buffers
         }
         self.device = next(
             (p.device for p in self.parameters.values() if p.device.type != "cpu"), torch.device("cpu")
@@ -82,6 +97,9 @@ class Watched:
         ]
         self._buffer_tables = [module._buffers for module in modules]
         self._shape = self._current_shape()
+        self.group_sizes = [
+            [len(group["params"]) for group in each.param_groups] for each in self.optimizers.values()
+        ]
 
     def _slots(self, table: str) -> Iterator[tuple[str, torch.Tensor]]:
         for key, module in self.modules.items():
@@ -183,14 +201,3 @@ def _named(objects: Sequence[Any]) -> dict[str, Any]:
         count = sum(name.partition("_")[0] == role for name in named)
         named[f"{role}_{count}" if count else role] = thing
     return named
-
-
-class _GeneratorState:
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
-
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        return {"state": self._generator.get_state()}
-
-    def load_state_dict(self, state: dict[str, torch.Tensor]) -> None:
-        self._generator.set_state(state["state"])

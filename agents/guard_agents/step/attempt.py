@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from guard.causes import CAUSES
@@ -162,7 +163,9 @@ def _scale_of(scaler: torch.amp.GradScaler) -> Any:
 
 
 def _is_scalar(value: Any) -> bool:
-    return value.numel() == 1 if isinstance(value, torch.Tensor) else isinstance(value, Real)
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1
+    return isinstance(value, Real) or (isinstance(value, np.ndarray) and isinstance(value[()], Real))
 
 
 def _scalars_of(result: Any) -> dict[str, Any]:

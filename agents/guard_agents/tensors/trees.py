@@ -1,5 +1,6 @@
 """Walks nested containers of tensors: batches, state dicts and the guard's own state."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
@@ -30,15 +31,17 @@ def copy_tree(
         return kind([copy_tree(item, on_tensor, on_other) for item in value])
     if isinstance(value, torch.Tensor | Shard):
         return on_tensor(value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*(copy_tree(item, on_tensor, on_other) for item in value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return kind._make(copy_tree(item, on_tensor, on_other) for item in value)
     if isinstance(value, dict) or (
         isinstance(value, MutableMapping) and isinstance(vars(value).get("data"), dict)
     ):
-        twin = copy.copy(value)
-        for key, item in value.items():
-            twin[key] = copy_tree(item, on_tensor, on_other)
-        return twin
+        items = {key: copy_tree(item, on_tensor, on_other) for key, item in value.items()}
+        with contextlib.suppress(TypeError, NotImplementedError, RuntimeError):  # it may be immutable
+            twin = copy.copy(value)
+            for key, item in items.items():
+                twin[key] = item
+            return twin
     return on_other(value)
 
 

@@ -1,0 +1,219 @@
+"""The first three promises, for loops whose state or data has an unusual shape."""
+
+import collections
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.fx.immutable_collections import immutable_dict
+from torch.optim import lr_scheduler
+
+from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, mse
+
+EPOCHS, LENGTH, BAD, KILLED_AT = 3, 12, 7, 18
+
+
+class Loop(Job):
+    def __init__(self):
+        super().__init__()
+        self.state = {}
+
+    def batch(self, inputs, targets):
+        return inputs, targets
+
+    def end_epoch(self, epoch):
+        pass
+
+
+class RecurrentState(Loop):
+    def __init__(self):
+        super().__init__()
+        self.loss = self.carried_loss
+
+    def carried_loss(self, model, batch):
+        self.state["carry"] = 0.5 * self.state.get("carry", 0) + batch[0]
+        return mse(model, (self.state["carry"], batch[1]))
+
+
+class MemoryInABuffer(Loop):
+    def __init__(self):
+        super().__init__()
+        self.bare.register_buffer("memory", None, persistent=False)
+        self.bare.register_buffer("graph", torch.eye(24).to_sparse())
+        self.loss = self.loss_with_memory
+
+    def loss_with_memory(self, model, batch):
+        before, model.memory = model.memory, model.graph @ batch[0]
+        return mse(model, (batch[0] + (0 if before is None else 0.1 * before), batch[1]))
+
+
+class GradualUnfreezing(Loop):
+    def __init__(self):
+        super().__init__()
+        self.bare.fc1.requires_grad_(False)
+        self.optimizer = torch.optim.AdamW([*self.bare.norm.parameters(), *self.bare.fc2.parameters()], 1e-2)
+        self.scheduler = lr_scheduler.StepLR(self.optimizer, 10, 0.9)
+
+    def end_epoch(self, epoch):
+        if epoch == 0:
+            self.bare.norm.eval()
+            self.optimizer.add_param_group({"params": self.bare.fc1.requires_grad_().parameters()})
+
+
+class WarmUp(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, then):
+        self.then = then
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (self.last_epoch + 1) / 5 for rate in self.base_lrs]
+
+    def step(self):
+        self.then.step() if self.last_epoch >= 4 else super().step()
+
+
+class NestedScheduler(Loop):
+    def __init__(self):
+        super().__init__()
+        self.scheduler = WarmUp(self.optimizer, lr_scheduler.CosineAnnealingLR(self.optimizer, 40))
+
+    def bits(self):
+        return [self.bare.state_dict(), self.optimizer.state_dict(), self.scheduler.then.state_dict()]
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As Lookahead is often written, without `Optimizer.__init__`."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups = inner, inner.param_groups
+        self.step, self.zero_grad = lambda: inner.step(), inner.zero_grad
+
+
+class WrappedOptimizer(Loop):
+    def __init__(self):
+        super().__init__()
+        self.optimizer = Wrapper(self.optimizer)
+
+    def bits(self):
+        return [self.bare.state_dict(), self.optimizer.inner.state_dict()]
+
+
+class InputsNeedGradients(Loop):
+    def __init__(self):
+        super().__init__()
+        self.loss = self.penalised_loss
+
+    def batch(self, inputs, targets):
+        return inputs.requires_grad_(), targets
+
+    def penalised_loss(self, model, batch):
+        loss = mse(model, batch)
+        return loss + torch.autograd.grad(loss, batch[0], create_graph=True)[0].square().sum()
+
+
+class Counted(collections.namedtuple("Counted", "inputs targets count")):
+    def __new__(cls, inputs, targets):
+        return super().__new__(cls, inputs, targets, len(inputs))
+
+
+class StubbornBatches(Loop):
+    def batch(self, inputs, targets):
+        return immutable_dict({0: inputs, 1: targets, 2: Counted(inputs, targets)})
+
+
+class Killed(BaseException):
+    pass
+
+
+def data_of(loop, bad):
+    data = batches(LENGTH)
+    if bad:
+        data[BAD][0][0, 0] = NAN
+    return [loop.batch(*batch) for batch in data]
+
+
+def plain(loop, bad):
+    for epoch in range(EPOCHS):
+        for place, batch in enumerate(data_of(loop, bad)):
+            if not (bad and place == BAD):
+                loop.step(batch)
+        loop.end_epoch(epoch)
+    return loop.bits()
+
+
+def guarded(loop, folder, bad, config, killed_at=None):
+    def step(batch):
+        if run.index == killed_at:
+            raise Killed
+        return loop.step(batch)
+
+    run = loop.watch(folder, config)
+    loop.state = run.state
+    with contextlib.suppress(Killed):
+        list(run.train(step, data_of(loop, bad), epochs=EPOCHS, on_epoch_end=loop.end_epoch))
+    return loop.bits()
+
+
+class TooLargeToCopy:
+    """With it, a step cannot simply be undone, and is replayed from a restore point."""
+
+    def state_dict(self):
+        return {"table": torch.zeros(100_000)}
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("kind", Loop.__subclasses__())
+@pytest.mark.parametrize("how", ["undone", "replayed"])
+def test_a_skip_leaves_no_trace(tmp_path, kind, how):
+    expected, loop = plain(kind(), bad=True), kind()
+    loop.extras = [TooLargeToCopy()] if how == "replayed" else []
+    guarded(loop, tmp_path, bad=True, config={"checkpoint.every": 5, "snapshot.memory": 0})
+    loop.extras = []
+    assert_same_bits(loop.bits(), expected)
+    assert [incident.actions for incident in loop.incidents] == [("skip",)] * EPOCHS
+
+
+@pytest.mark.parametrize("kind", Loop.__subclasses__())
+def test_a_resume_is_exact(tmp_path, kind):
+    guarded(kind(), tmp_path, bad=False, config={"checkpoint.every": 5}, killed_at=KILLED_AT)
+    loop = kind()
+    assert_same_bits(guarded(loop, tmp_path, bad=False, config=None), plain(kind(), bad=False))
+    assert loop.incidents == []
+
+
+def test_a_mended_script_keeps_what_the_run_never_changed(tmp_path):
+    def job(length):
+        made = Job(mlp)
+        made.bare.register_buffer("angles", torch.arange(length), persistent=False)
+        return made
+
+    job(8).guarded(tmp_path, batches(5))
+    mended = job(16)
+    mended.bare.fc1.requires_grad_(False)
+    assert mended.watch(tmp_path).index == 5
+    assert len(mended.bare.angles) == 16 and not mended.bare.fc1.weight.requires_grad
+
+
+def test_a_new_group_with_too_high_a_rate_is_cured(tmp_path):
+    job = Job(mlp, lambda parameters: torch.optim.SGD(list(parameters)[2:], lr=0.02))
+    job.bare.fc1.requires_grad_(False)
+
+    def unfreeze(epoch):
+        if epoch == 0:
+            job.optimizer.add_param_group({"params": job.bare.fc1.requires_grad_().parameters(), "lr": 30})
+
+    job.guarded(tmp_path, batches(100), epochs=3, on_epoch_end=unfreeze)
+    assert "lower_lr" in job.actions and job.final_loss() < 0.1
+
+
+def test_a_critics_last_bias_may_get_no_gradient(tmp_path):
+    job = Job(
+        lambda: nn.Linear(6, 1),
+        lambda parameters: torch.optim.SGD(parameters, lr=1e-3),
+        lambda model, batch: model(batch[0][:16]).mean() - model(batch[0][8:]).mean(),
+    )
+    job.guarded(tmp_path, batches(40))
+    assert job.incidents == []
