@@ -15,10 +15,12 @@ demo: .venv/.product
 test: .venv/.development
 	$(PYTEST) -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
 
-test-slow: .venv/.models .venv/.wheels
+test-slow: .venv/.models .venv/.wheels .venv/.transformers-4
 	.ci/tools
 	GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels \
 		$(PYTEST) -n 2 --dist loadfile -m "slow and not gpu"
+	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -56,4 +58,10 @@ gpu: .venv/.development
 .venv/.wheels: .venv/.development
 	cd deploy && $(BIN)/python -c "import install_coordinator as i; print(*i.coordinator_requirements(), sep='\n')" \
 		| $(BIN)/python -m pip download --quiet --dest $(CURDIR)/.tools/wheels -r /dev/stdin hatchling
+	touch $@
+
+# The Trainer of transformers 4 has another loop, and an adapter of its own.
+.venv/.transformers-4: .venv/.development
+	$(PIP) --upgrade --no-deps --target .tools/transformers-4 \
+		transformers==4.57.6 accelerate==1.4.0 "huggingface-hub<1" "tokenizers==0.22.*"
 	touch $@

@@ -3,21 +3,19 @@
 import contextlib
 import logging
 import os
-import signal
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from numbers import Integral
 from typing import Any, SupportsFloat
 
-from guard.assignment import SIGTERM_SEEN
 from guard.config import ConfigSource
-from guard.errors import Halted, Preempted, RestartRequested, UsageError
-from guard.records import Action, Incident, Kind, Outcome, Step
+from guard.errors import Halted, RestartRequested, UsageError
+from guard.records import Action, Incident, Kind, Step
 from guard_agents.agent import Agent
 from guard_agents.data.cursor import Cursor
 from guard_agents.data.feed import Feed
+from guard_agents.lifecycle import abandon, guarding, opened
 from guard_agents.loop import Loop
 from guard_agents.state.run_state import Stage
 from guard_agents.trainers import accelerated
@@ -25,12 +23,6 @@ from guard_agents.trainers import accelerated
 log = logging.getLogger("guard")
 
 _LEAVING_TOGETHER_SECONDS = 10.0
-_OUTCOMES = {
-    Halted: Outcome.HALTED,
-    RestartRequested: Outcome.RESTARTING,
-    Preempted: Outcome.PREEMPTED,
-    GeneratorExit: Outcome.STOPPED,
-}
 
 
 def watch(
@@ -52,7 +44,7 @@ class Run:
         self._agent = agent
         self._was_left = False
         self._loop: weakref.ref[Generator[Step]] | None = None
-        weakref.finalize(self, _abandon, agent, os.getpid())
+        weakref.finalize(self, abandon, agent, os.getpid())
 
     @property
     def name(self) -> str:
@@ -221,66 +213,3 @@ class Run:
         else:
             cursor.begin(0)
         return cursor
-
-
-@contextlib.contextmanager
-def opened(agent: Agent) -> Iterator[None]:
-    """Holds the run, and tells the coordinator how it ended."""
-    outcome = Outcome.FAILED
-    agent.open()
-    agent.is_training = True
-    try:
-        yield
-        outcome = Outcome.STOPPED if agent.upkeep.stopped else Outcome.FINISHED
-    except (Halted, RestartRequested, Preempted, GeneratorExit) as end:
-        outcome = _OUTCOMES[type(end)]
-        raise
-    finally:
-        agent.close(outcome)
-
-
-@contextlib.contextmanager
-def guarding(agent: Agent) -> Iterator[None]:
-    agent.vitals.follow_this_thread()
-    agent.stepper.attach()
-    try:
-        with _noting_sigterm():
-            yield
-    finally:
-        agent.stepper.detach()
-        if agent.state.cursor is not None:
-            agent.state.cursor.close()
-
-
-@contextlib.contextmanager
-def _noting_sigterm() -> Iterator[None]:
-    """The user's own handler still runs. A signal that came too late to act on takes its usual course."""
-    users = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or users in (None, signal.SIG_IGN):
-        yield
-        return
-
-    def note(number: int, frame: Any) -> None:
-        SIGTERM_SEEN.set()
-        if callable(users):
-            users(number, frame)
-
-    signal.signal(signal.SIGTERM, note)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is note:
-            signal.signal(signal.SIGTERM, users)
-        late = SIGTERM_SEEN.is_set()
-        SIGTERM_SEEN.clear()
-        if late and not callable(users):
-            signal.raise_signal(signal.SIGTERM)
-
-
-def _abandon(agent: Agent, pid: int) -> None:
-    if pid != os.getpid() or not agent.is_open:  # a forked loader worker has a copy
-        return
-    if threading.current_thread() is threading.main_thread():
-        agent.close(Outcome.STOPPED)
-    else:  # the garbage collector may run on a thread that closing waits for
-        threading.Thread(target=agent.close, args=(Outcome.STOPPED,), name="guard-close").start()

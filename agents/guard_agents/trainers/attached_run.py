@@ -10,7 +10,8 @@ from guard.config import ConfigSource
 from guard.errors import Halted, UsageError
 from guard.records import Incident
 from guard_agents.agent import Agent
-from guard_agents.run import Run, opened
+from guard_agents.lifecycle import opened
+from guard_agents.run import Run
 from guard_agents.trainers.adapter import Adapter
 from guard_agents.trainers.driver import Driver
 

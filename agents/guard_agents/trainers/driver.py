@@ -6,8 +6,8 @@ from typing import Any
 
 from guard.records import Activity
 from guard_agents.agent import Agent
+from guard_agents.lifecycle import guarding
 from guard_agents.loop import Loop
-from guard_agents.run import guarding
 from guard_agents.trainers.adapter import Adapter
 from guard_agents.trainers.shelf import Shelf
 from guard_agents.trainers.window import Turn, Window
@@ -46,11 +46,8 @@ class Driver:
 
     def begin_epoch(self, epoch: int) -> None:
         self.agent.vitals.enter(Activity.USER_CODE)
-        groups = self._group_counts()
         self._adapter.begin_epoch(epoch)
         self._epoch_entered, self.agent.upkeep.snapshot_soon = epoch, True
-        if self._group_counts() != groups:  # layers were unfrozen, and no older state fits the optimizer
-            self.agent.points.start_afresh()
 
     def drive(self) -> None:
         """To the end of training."""
@@ -139,6 +136,3 @@ class Driver:
             self._rollbacks = self.agent.recovery.rollbacks
             self.shelf.set_aside_after(self._state.index)
             self._adapter.forget_missing_checkpoints()
-
-    def _group_counts(self) -> list[int]:
-        return [len(each.param_groups) for each in self.agent.stepper.watched.optimizers.values()]
