@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _CLEAR_SECONDS = 30.0  # a large process takes a while to die
 _PATIENCE_SECONDS = 60.0
+_RECOUNT_SECONDS = 2.0
 _START_SECONDS = 1800.0
 
 
@@ -114,11 +115,16 @@ class _Job:
         self._await_room()
         avoid = self._unreachable | self._coordination.hosts_to_avoid()
         crew = self._crew = Crew(self._plan, place(self._plan.scaling, usable_nodes(), avoid))
-        began, has_warned = time.monotonic(), False
+        began, next_count, has_warned = time.monotonic(), _RECOUNT_SECONDS, False
         while not (crew.is_ready or crew.is_broken):
             crew.listen()
             self._obey_stop()
             waited = time.monotonic() - began
+            if waited > next_count:  # Ray lists a dead node as alive for a while
+                next_count = waited + _RECOUNT_SECONDS
+                if room(self._plan.scaling, usable_nodes()) < crew.size and not can_grow(self._plan.scaling):
+                    self.close()
+                    return self._gather_crew()
             if waited > _START_SECONDS:
                 raise GuardError(f"Ray did not start {crew.size} workers in {_START_SECONDS / 60:g} minutes")
             if waited > _PATIENCE_SECONDS and not has_warned:

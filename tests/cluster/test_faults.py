@@ -194,6 +194,17 @@ def test_a_worker_that_keeps_dying_ends_the_job(on_cluster, tmp_path):
     assert RunFolder(tmp_path / "kept", "doomed").read_record().incidents[-1].actions == ("halt",)
 
 
+def test_a_job_halts_when_no_node_replaces_a_lost_one(cluster, on_cluster, tmp_path):
+    (tmp_path / "guard.yaml").write_text("hang_timeout: 1")
+    (tmp_path / "train.py").write_text("import os, time\nprint('paused at', os.getpid())\ntime.sleep(900)")
+    with on_cluster("--workers", 3, "--config", "guard.yaml", "train.py") as launch:
+        cluster.remove_node(node_of(cluster, paused_process(launch)), allow_graceful=False)
+        status = launch.finish()
+    cluster.add_node(num_cpus=2)
+    assert status == 1
+    assert "room for 2 of 3 workers, and no node joined" in launch.output
+
+
 def test_gpus_that_the_cluster_lacks_are_refused(on_cluster):
     with on_cluster("--gpus-per-worker", 1, JOB) as launch:
         assert launch.finish() == 2
