@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.checkpoints.test_s3 import relay, s3  # noqa: F401
 from tests.support import faulty_job
 from tests.support.faulty_job import digests, starts
 from tests.support.launching import guard_run, incidents_of
@@ -10,7 +9,7 @@ from tests.support.launching import guard_run, incidents_of
 pytestmark = pytest.mark.slow
 
 
-def test_a_run_in_a_bucket_outlives_a_kill_and_an_outage(s3, relay, plain_digest, tmp_path):  # noqa: F811
+def test_a_run_in_a_bucket_outlives_a_kill_and_an_outage(s3, relay, plain_digest, tmp_path):
     faults = ["0:1:17:kill", "1:0:27:pause", "1:0:36:pause"]
     with guard_run(
         "--workers", 2, "--dir", "s3://runs", faulty_job.__file__, *faults, cwd=tmp_path

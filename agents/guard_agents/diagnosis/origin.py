@@ -9,7 +9,7 @@ import torch
 
 from guard.causes import CAUSES
 from guard.records import Phase, Record
-from guard_agents.tensors.norms import plain_values
+from guard_agents.tensors.norms import extremes, plain_values
 
 OUTSIDE_PYTORCH = "custom kernel"
 """Stands for an operation that the probe cannot see, such as numpy's."""
@@ -43,8 +43,8 @@ def operation_name(name: str) -> str:
 
 
 def spelt(tensor: torch.Tensor) -> str:
-    values = plain_values(tensor)
-    return "NaN" if values.isnan().any() else "inf" if values.isposinf().any() else "-inf"
+    greatest = extremes(tensor)[1]
+    return "NaN" if math.isnan(greatest) else "inf" if greatest == math.inf else "-inf"
 
 
 def bad_rows(tensor: torch.Tensor) -> str:

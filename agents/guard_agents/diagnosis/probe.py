@@ -130,7 +130,7 @@ class Probe(TorchDispatchMode):
         for _, output in tensors_in(args[:1] if outputs is None and func._schema.is_mutable else outputs):
             if can_be_non_finite(output):
                 self.dtypes.add(output.dtype)
-                if not _is_sound(output):
+                if not is_finite(output):
                     self._tag(output, self._origin(call, operands, tagged, output))
         return outputs
 
@@ -214,10 +214,6 @@ def _woken(origin: Origin, dormant: Origin) -> Origin:
 
 def _storage(tensor: torch.Tensor) -> Any:
     return plain_values(tensor).untyped_storage()
-
-
-def _is_sound(tensor: torch.Tensor) -> bool:
-    return math.isfinite(abs(plain_values(tensor).sum())) or is_finite(tensor)
 
 
 def _most_to_blame(tags: list[Origin]) -> Origin:

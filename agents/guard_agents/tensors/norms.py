@@ -52,14 +52,22 @@ def _norms_of_one_kind(tensors: list[torch.Tensor], device: torch.device) -> tor
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(device, torch.float32)
 
 
+def extremes(tensor: torch.Tensor) -> tuple[float, float]:
+    """The least and the greatest value, both NaN if any is. It takes one pass, and cannot overflow."""
+    values = plain_values(tensor).detach()
+    if not values.numel():
+        return 0.0, 0.0
+    least, greatest = torch.aminmax(values)
+    return least.item(), greatest.item()
+
+
 def is_finite(tensor: torch.Tensor) -> bool:
-    return not can_be_non_finite(tensor) or bool(plain_values(tensor).isfinite().all())
+    return not can_be_non_finite(tensor) or all(map(math.isfinite, extremes(tensor)))
 
 
 def holds_only_minus_inf(tensor: torch.Tensor) -> bool:
     """Besides finite values. That is what a mask looks like."""
-    values = plain_values(tensor)
-    return not bool((values.isnan() | values.isposinf()).any())
+    return extremes(tensor)[1] < math.inf
 
 
 def total_norm(tensors: Iterable[torch.Tensor], each: Sequence[float]) -> float:
