@@ -33,7 +33,9 @@ def test_a_distribution_that_refuses_what_the_blow_up_made(tmp_path):
     def loss(model, batch):
         mean = model(batch[0])
         spread = (-mean.detach().abs().mean()).exp()
-        torch.distributions.Normal(mean, spread)
+        torch.distributions.Normal(
+            mean, spread, validate_args=True
+        )  # any `torch.compile` turns the default off
         return F.mse_loss(mean, batch[1])
 
     job = Job(mlp, sgd(1), loss)

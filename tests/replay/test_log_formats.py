@@ -26,7 +26,7 @@ LOGS = {
     "tsv": PLAIN.replace(",", "\t"),
     "bom and crlf": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "utf-16": PLAIN.encode("utf-16"),
-    "gzip": gzip.compress(PLAIN.encode()),
+    "gzip": gzip.compress(PLAIN.encode(), mtime=0),
     "german": "sep=;\nStep;Loss\n1.000;2,5\n2.000;1,25\n3.000;0,5\n",
     "quoted commas": 'step,loss\n"1,000","2,5"\n"2,000","1,25"\n"3,000","0,5"\n',
     "title and total": f"Training loss, run 7\nExported,2024\n\n{PLAIN},\nTotal,4.25\n",
@@ -155,7 +155,7 @@ def test_a_run_is_chosen_by_name(read):
         ("\n", "empty"),
         (b"PK\x03\x04rest", "spreadsheet"),
         (bytes(range(256)) * 4, "neither text nor"),
-        (gzip.compress(PLAIN.encode())[:20], "ended before"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:20], "ended before"),
     ],
 )
 def test_a_refusal_names_its_cause(read, content, message):
