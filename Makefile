@@ -5,9 +5,11 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 # A command to run tests and benchmarks under, such as a network sandbox.
 UNDER ?=
 PYTEST := $(UNDER) $(BIN)/python -m pytest -q
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow lint bench gpu
+.PHONY: demo test test-slow test-extra lint bench gpu
 
 demo: .venv/.product
 	$(UNDER) $(BIN)/guard demo
@@ -15,10 +17,13 @@ demo: .venv/.product
 test: .venv/.development
 	$(PYTEST) -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
 
-test-slow: .venv/.models .venv/.wheels .venv/.transformers-4
+SLOW := GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels $(PYTEST) -n 2 --dist loadfile
+test-slow: .venv/.models .venv/.wheels
 	.ci/tools
-	GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels \
-		$(PYTEST) -n 2 --dist loadfile -m "slow and not gpu"
+	$(SLOW) -m "slow and not extra and not gpu"
+
+test-extra: .venv/.models .venv/.wheels .venv/.transformers-4
+	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
 

@@ -4,8 +4,6 @@ import contextlib
 import logging
 import os
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +27,7 @@ from guard.records import (
 from guard.records.base import new_id
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
+from guard_agents.mirror import Mirror
 from guard_agents.ranks import Ranks
 from guard_agents.vitals import Vitals
 
@@ -60,7 +59,7 @@ class Liaison:
         self._topics: dict[Any, str] = {}
         self._link: Link | None = None
         self._held = contextlib.ExitStack()
-        self._mirror = _Mirror(folder)
+        self.mirror = Mirror(folder)
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
@@ -97,8 +96,8 @@ class Liaison:
             record = link.register(self._config, record, _REGISTER_SECONDS, folder=folder)
         except CoordinatorUnavailable as error:
             log.warning("starting without the coordinator: %s", error)
-        self._mirror.write(record)
-        self._mirror.flush()
+        self.mirror.write(record)
+        self.mirror.flush()
         return record
 
     def _embed_coordinator(self) -> str:
@@ -124,7 +123,7 @@ class Liaison:
 
     def close(self, outcome: Outcome) -> None:
         link, self._link = self._link, None
-        self._mirror.flush()
+        self.mirror.flush()
         if link is not None:
             link.close(outcome)
         self._held.close()
@@ -188,7 +187,7 @@ class Liaison:
                 log.warning("%s", incident, extra={"incident": incident})
             if self._link is not None:
                 self._link.report(incident)
-            self._mirror.write(self._record)
+            self.mirror.write(self._record)
         return incident
 
 
@@ -202,33 +201,3 @@ def _topic_of(incident: Incident) -> Any:
         Kind.RESIZED,
     )
     return (incident.kind, incident.where) if is_warning else incident.id
-
-
-class _Mirror:
-    """Keeps the run folder's copy of the record current, without making the step wait for storage."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._writer: ThreadPoolExecutor | None = None
-        self._lock = threading.Lock()
-        self._unwritten: RunRecord | None = None
-
-    def write(self, record: RunRecord) -> None:
-        with self._lock:
-            self._unwritten = record
-        self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="guard-record")
-        self._writer.submit(self._write_latest)
-
-    def flush(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.shutdown()
-
-    def _write_latest(self) -> None:
-        with self._lock:
-            record, self._unwritten = self._unwritten, None
-        try:
-            if record is not None:
-                self._folder.write_record(record)
-        except Exception as error:  # each fsspec backend has errors of its own
-            log.warning("cannot write the run's record in %s: %s", self._folder.url, error)

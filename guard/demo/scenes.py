@@ -14,10 +14,10 @@ class Scene(NamedTuple):
 
 
 SCENES = {
-    "bad-batch": Scene("A bad batch", "One batch on rank 1 is nothing but padding.", 300),
+    "bad-batch": Scene("A bad batch", "One batch on rank 1 is nothing but padding.", 200),
     "divergence": Scene("Too high a learning rate", "The warm-up climbs past what the model can take.", 400),
-    "half-precision": Scene("Half precision", "The model is cast with .half(), and Adam follows it.", 100),
-    "pruning": Scene("Pruning", "In mid-run, the smallest 60% of all weights are pruned at once.", 300),
+    "half-precision": Scene("Half precision", "The model is cast with .half(), and Adam follows it.", 60),
+    "pruning": Scene("Pruning", "In mid-run, the smallest 60% of all weights are pruned at once.", 200),
 }
 
 

@@ -21,8 +21,8 @@ def run_demo(dir: str, console: Console) -> str:
     """Returns what the names of its runs begin with."""
     prefix = time.strftime("demo-%Y%m%d-%H%M%S")
     console.print(
-        f"A small GPT learns Python's language reference on {WORKERS} Ray workers, and meets four faults.\n"
-        "Each is trained twice from the same seed: unguarded, and guarded."
+        f"A small GPT learns Python's language reference on {WORKERS} Ray workers.\n"
+        "It meets four faults, each twice from the same seed: unguarded, and guarded."
     )
     columns = (TextColumn("  {task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True) as progress:

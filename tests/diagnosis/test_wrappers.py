@@ -62,6 +62,7 @@ def test_a_wrapped_model(tmp_path, wrap, where, activation, phase):
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_a_whole_step_that_inductor_compiled(tmp_path):
     def job():
         made = Job(around(magnitude, bias=False))

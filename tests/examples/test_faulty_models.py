@@ -23,7 +23,7 @@ def run(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", ["0", "1", "2"])
+@pytest.mark.parametrize("seed", ["0", *(pytest.param(seed, marks=pytest.mark.extra) for seed in "12")])
 def test_pruned_digits_go_nan_unguarded_and_reach_their_sparsity_guarded(run, caplog, seed):
     _, sparsity, accuracy = run("pruned_digits.py", "--seed", seed)
     assert sparsity == 80.0

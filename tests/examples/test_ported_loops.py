@@ -101,9 +101,9 @@ def test_each_fault_ruins_an_unguarded_trainer(example, fault, capsys):
     ("launcher", "example", "arguments", "loss_below"),
     [
         (with_torchrun, "huggingface_trainer.py", (), 4),
-        (with_guard_run, "huggingface_trainer.py", (), 4),
+        pytest.param(with_guard_run, "huggingface_trainer.py", (), 4, marks=pytest.mark.extra),
         (with_python, "lightning_trainer.py", ("--devices", "2"), 2),
-        (with_guard_run, "lightning_trainer.py", (), 2),
+        pytest.param(with_guard_run, "lightning_trainer.py", (), 2, marks=pytest.mark.extra),
     ],
     ids=["huggingface-torchrun", "huggingface-guard-run", "lightning-python", "lightning-guard-run"],
 )

@@ -120,6 +120,7 @@ class Durable:
             problem = f"could not be written, and the older ones are kept: {error}"
         else:
             if report.state is not CheckpointState.REJECTED:
+                self._liaison.mirror.catch_up()  # if storage was out of reach, it is back
                 return report
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
