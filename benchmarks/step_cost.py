@@ -4,6 +4,9 @@ The contestants take turns of a few steps on one model, since a machine's speed 
 effect. All the time of each turn counts, so the guard's snapshots and audits do too. A second plain loop
 shows the noise. What the guard spends once, to start and to save at the end, is given apart.
 
+Most of the noise is in the forward and backward passes, so a second column leaves those out of both sides. It
+is sharper, but blind to what a contestant does to the passes themselves.
+
 Usage: python benchmarks/step_cost.py [--gpu] [--steps N] [--ranks N ...]
 """
 
@@ -25,8 +28,11 @@ import guard
 from guard.demo.gpt import GPT, load_text
 
 TURN = 2
+GUARDS_SHARE_OF_STEPS = 1 / (3 + 1 / 4 + 1 / 16)
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
+Turns = dict[str, dict[int, tuple[float, float]]]
+"""For each contestant and round, its seconds in all and outside the passes."""
 
 
 class Training:
@@ -40,6 +46,7 @@ class Training:
             self.model = torch.nn.parallel.DistributedDataParallel(gpt)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=on_gpu or None)
         self.text, self.offsets = load_text(), torch.arange(shape["context"] + 1)
+        self.seconds_in_passes = 0.0
 
     def batches(self) -> Iterator[torch.Tensor]:
         while True:
@@ -48,9 +55,11 @@ class Training:
     def step(self, batch: torch.Tensor, check: Callable[[], None] = lambda: None) -> torch.Tensor:
         batch = batch.to(self.device, non_blocking=True)
         self.optimizer.zero_grad()
+        started = time.perf_counter()
         with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
             loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
+        self.seconds_in_passes += time.perf_counter() - started
         check()
         self.optimizer.step()
         return loss
@@ -78,7 +87,9 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
         training.step(batch)
 
     started = time.perf_counter()
-    run = guard.watch(training.model, training.optimizer, dir=folder)
+    # Snapshots take a share of the time on the clock, and here only a part of that time is the guard's.
+    config = {"snapshot.time_share": guard.GuardConfig().snapshot.time_share * GUARDS_SHARE_OF_STEPS}
+    run = guard.watch(training.model, training.optimizer, dir=folder, config=config)
     guarded = run.train(training.step, lambda epoch: training.batches())
     next(guarded)
     time.sleep(waited := 5)  # the first checkpoint is written meanwhile
@@ -92,39 +103,43 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
         "isnan per tensor": (4, lambda: training.step(next(data), training.check_each_tensor).item()),
         "detect_anomaly": (16, lambda: training.step_detecting_anomalies(next(data)).item()),
     }
-    turns: dict[str, dict[int, float]] = {name: {} for name in contestants}
+    turns: Turns = {name: {} for name in contestants}
     for round_number in range(steps // TURN):
         for name in random.Random(round_number).sample(list(contestants), len(contestants)):
             every, step = contestants[name]
             if round_number % every == 0:
-                started = time.perf_counter()
+                started, training.seconds_in_passes = time.perf_counter(), 0.0
                 for _ in range(TURN):
                     step()
-                turns[name][round_number] = time.perf_counter() - started
+                seconds = time.perf_counter() - started
+                turns[name][round_number] = seconds, seconds - training.seconds_in_passes
     started = time.perf_counter()
     guarded.close()
     once += time.perf_counter() - started
     if rank == 0:
         size = sum(parameter.numel() for parameter in training.model.parameters())
         print(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {training.device}, {steps} steps each")
-        show(turns)
+        show(turns, on_gpu)
         print(f"  the guard's start and end, once: {once:.2f} s; incidents: {len(run.incidents)}")
 
 
-def show(turns: dict[str, dict[int, float]]) -> None:
+def show(turns: Turns, on_gpu: bool) -> None:
     plain = turns.pop("plain loop")
-    usual = statistics.mean(plain.values())
-    print(f"  {'plain loop':18} {1e3 * usual / TURN:6.1f} ms a step")
+    usual = statistics.mean(whole for whole, _ in plain.values())
+    print(f"  A plain step takes {1e3 * usual / TURN:.1f} ms. Extra time, with its standard error:")
     for name, seconds in turns.items():
-        extra = [(spent - plain[number]) / usual for number, spent in seconds.items()]
-        error = statistics.stdev(extra) / len(extra) ** 0.5
-        print(f"  {name:18} {statistics.mean(extra):+7.2%} (standard error {error:.2%})")
+        cells = []
+        for column, title in enumerate(["in all"] if on_gpu else ["in all", "outside the passes"]):
+            extra = [(spent[column] - plain[number][column]) / usual for number, spent in seconds.items()]
+            error = statistics.stdev(extra) / len(extra) ** 0.5
+            cells.append(f"{statistics.mean(extra):+7.2%} ± {error:.2%} {title}")
+        print(f"  {name:18}", *cells, sep="  ")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true", help="GPT-2 124M in bf16, 8 x 1,024 tokens, one GPU")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"

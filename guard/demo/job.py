@@ -46,7 +46,7 @@ class Training:
             self.gpt.half() if scene == "half-precision" else self.gpt
         )
         self.optimizer = (
-            torch.optim.SGD(self.model.parameters(), lr=3, momentum=0.9)
+            torch.optim.SGD(self.model.parameters(), lr=4, momentum=0.9)
             if scene == "divergence"
             else torch.optim.AdamW(self.model.parameters(), lr=5e-3)
         )
