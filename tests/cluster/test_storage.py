@@ -9,7 +9,6 @@ from tests.support.launching import guard_run, incidents_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.extra
 def test_a_run_in_a_bucket_outlives_a_kill_and_an_outage(s3, relay, plain_digest, tmp_path):
     faults = ["0:1:17:kill", "1:0:27:pause", "1:0:36:pause"]
     with guard_run(
@@ -27,7 +26,6 @@ def test_a_run_in_a_bucket_outlives_a_kill_and_an_outage(s3, relay, plain_digest
     assert not (tmp_path / "runs").exists()
 
 
-@pytest.mark.extra
 def test_a_folder_that_the_workers_do_not_share_is_refused_at_the_start(on_cluster, tmp_path):
     script = "import os, torch, guard\nguard.watch(torch.nn.Linear(1, 1), dir='disk-' + os.environ['RANK'])"
     (tmp_path / "train.py").write_text(script)

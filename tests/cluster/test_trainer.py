@@ -37,7 +37,6 @@ def fit(session, tmp_path):
     return fit
 
 
-@pytest.mark.extra
 def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_digest, tmp_path):
     def train(config):
         model, optimizer = faulty_job.build()
@@ -108,7 +107,6 @@ def test_a_halt_is_raised_with_its_incident(fit):
     assert (halt.value.incident.step, halt.value.incident.actions) == (1, ("halt",))
 
 
-@pytest.mark.extra
 def test_an_error_in_the_function_is_not_retried(fit, tmp_path):
     def train():
         if ray.train.get_context().get_world_rank() == 1:
