@@ -10,15 +10,15 @@ from guard.config import ConfigSource, load_config
 from guard.records import Outcome
 from guard.run_folder import RunFolder, new_run_name
 from guard_agents.audits.auditor import Auditor
-from guard_agents.liaison import Liaison
-from guard_agents.ranks import Ranks, join_process_group
+from guard_agents.comm.collectives import Collectives, join_process_group
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.recovery import Recovery
 from guard_agents.state.restore_points import RestorePoints
 from guard_agents.state.run_state import RunState, Stage
 from guard_agents.state.watched import Watched
 from guard_agents.step.stepper import Stepper
 from guard_agents.upkeep import Upkeep
-from guard_agents.vitals import Vitals
 
 _unnamed_runs: dict[str, int] = {}
 _latest_agents: "weakref.WeakValueDictionary[str, Agent]" = weakref.WeakValueDictionary()
@@ -36,17 +36,17 @@ class Agent:
         self.config = load_config(config, assignment.config if assignment else None)
         watched = Watched(objects)
         join_process_group()
-        self.ranks = Ranks(watched.device, assignment.host if assignment else None)
+        self.ranks = Collectives(watched.device, assignment.host if assignment else None)
         self.folder = _run_folder(name, dir, assignment, self.ranks)
-        self.vitals = Vitals(self.ranks, self.config.hang_timeout)
-        self.stepper = Stepper(watched, self.config, self.ranks, self.vitals)
+        self.heartbeat = Heartbeat(self.ranks, self.config.hang_timeout)
+        self.stepper = Stepper(watched, self.config, self.ranks, self.heartbeat)
         self.state = RunState(self.stepper)
-        self.liaison = Liaison(self.folder, self.config, assignment, self.ranks, self.vitals)
-        self.points = RestorePoints(self.state, self.stepper, self.config, self.liaison)
-        self.auditor = Auditor(self.stepper, self.config, self.liaison)
-        self.recovery = Recovery(self.stepper, self.state, self.points, self.liaison, self.vitals)
+        self.coordinator = CoordinatorClient(self.folder, self.config, assignment, self.ranks, self.heartbeat)
+        self.points = RestorePoints(self.state, self.stepper, self.config, self.coordinator)
+        self.auditor = Auditor(self.stepper, self.config, self.coordinator)
+        self.recovery = Recovery(self.stepper, self.state, self.points, self.coordinator, self.heartbeat)
         self.upkeep = Upkeep(
-            self.config, self.stepper, self.state, self.points, self.auditor, self.recovery, self.liaison
+            self.config, self.stepper, self.state, self.points, self.auditor, self.recovery, self.coordinator
         )
         self.is_open = self.is_training = False
         if (earlier := _latest_agents.get(self.folder.url)) and not earlier.is_training:
@@ -62,11 +62,11 @@ class Agent:
     def open(self) -> None:
         if self.is_open:
             return
-        self.state.overrides = self.liaison.open()
+        self.state.overrides = self.coordinator.open()
         try:
             self.points.durable.open()
         except BaseException:
-            self.liaison.close(Outcome.FAILED)
+            self.coordinator.close(Outcome.FAILED)
             raise
         self.is_open = True
 
@@ -93,11 +93,11 @@ class Agent:
         try:
             self.points.durable.close()
         finally:
-            self.liaison.close(outcome)
+            self.coordinator.close(outcome)
 
 
 def _run_folder(
-    name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Ranks
+    name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Collectives
 ) -> RunFolder:
     if assignment is None:
         return RunFolder(dir, ranks.gather(new_run_name())[0] if name is None else name)

@@ -38,7 +38,7 @@ def opened(agent: Agent) -> Iterator[None]:
 
 @contextlib.contextmanager
 def guarding(agent: Agent) -> Iterator[None]:
-    agent.vitals.follow_this_thread()
+    agent.heartbeat.follow_this_thread()
     agent.stepper.attach()
     try:
         with _noting_sigterm():

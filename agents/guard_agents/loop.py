@@ -35,23 +35,23 @@ class Loop:
         self._step_fn = step_fn
         self._feed = feed
         self._steps = steps
-        self._rewinder = Rewinder(step_fn, feed, agent.stepper, agent.state, agent.points, agent.vitals)
+        self._rewinder = Rewinder(step_fn, feed, agent.stepper, agent.state, agent.points, agent.heartbeat)
         self._inquiry = Inquiry(step_fn, feed, agent.stepper, agent.state, self._rewinder)
         self._earlier_batch: Batch | None = None
         self._observes_only = agent.config.mode == "observe"
         self._first_update = agent.state.updates
 
     def __iter__(self) -> Iterator[Step]:
-        state, vitals = self._state, self._agent.vitals
+        state, heartbeat = self._state, self._agent.heartbeat
         while True:
-            started, vitals.step = time.monotonic(), state.index
-            vitals.enter(Activity.SAVING)
+            started, heartbeat.step = time.monotonic(), state.index
+            heartbeat.enter(Activity.SAVING)
             batch = self._next_batch()
             if batch is None:
                 if self.finish():
                     return
             elif (step := self.take(batch, started)) is not None:
-                vitals.enter(Activity.USER_CODE)
+                heartbeat.enter(Activity.USER_CODE)
                 yield step
 
     def take(self, batch: Batch, started: float) -> Step | None:
@@ -65,7 +65,7 @@ class Loop:
 
     def finish(self, *, save_again: bool = False) -> bool:
         """False if the last audit has rolled the run back."""
-        self._agent.vitals.enter(Activity.SAVING)
+        self._agent.heartbeat.enter(Activity.SAVING)
         has_trained = self._state.updates != self._first_update
         return self._upkeep.finish(save_again=has_trained and (save_again or self._feed.has_callback))
 
@@ -140,14 +140,14 @@ class Loop:
             revision=state.overrides.revision,
             time=time.time(),
             seconds=seconds,
-            guard_seconds=max(0.0, seconds - attempt.seconds - agent.vitals.fetch_seconds),
+            guard_seconds=max(0.0, seconds - attempt.seconds - agent.heartbeat.fetch_seconds),
             loss=verdict.loss,
             grad_norm=verdict.grad_norm,
             lr=verdict.lr and verdict.lr * attempt.passage.settings.lr_factor,
             loss_scale=verdict.scale,
             sparsity=verdict.sparsity,
         )
-        agent.liaison.report(report)
+        agent.coordinator.report(report)
         step = Step(index, self._feed.cursor.epoch, verdict.loss, attempt.metrics)
         return None if alarm is not None and agent.recovery.answer_alarm(alarm) else step
 
@@ -167,7 +167,7 @@ class Loop:
 
     def _recover(self, batch: Batch, result: Result, alarm: Alarm | None) -> Directive:
         agent, index = self._agent, self._state.index
-        agent.vitals.enter(Activity.RECOVERING)
+        agent.heartbeat.enter(Activity.RECOVERING)
         if alarm is None:
             sighting, rank = first_sight(result, self._stepper)
         else:

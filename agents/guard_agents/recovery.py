@@ -7,12 +7,12 @@ from guard import policy
 from guard.detectors import Alarm
 from guard.errors import Halted, RestartRequested
 from guard.records import Action, Activity, Directive, Fault, Incident, Kind
-from guard_agents.liaison import Liaison
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.state.restore_points import RestorePoints
 from guard_agents.state.run_state import RunState
 from guard_agents.step.stepper import Stepper
-from guard_agents.vitals import Vitals
 
 _RESTART_EXIT_CODE = 75
 _STREAM_GOES_ON = (
@@ -22,13 +22,18 @@ _STREAM_GOES_ON = (
 
 class Recovery:
     def __init__(
-        self, stepper: Stepper, state: RunState, points: RestorePoints, liaison: Liaison, vitals: Vitals
+        self,
+        stepper: Stepper,
+        state: RunState,
+        points: RestorePoints,
+        coordinator: CoordinatorClient,
+        heartbeat: Heartbeat,
     ) -> None:
         self._stepper = stepper
         self._state = state
         self._points = points
-        self._liaison = liaison
-        self._vitals = vitals
+        self._coordinator = coordinator
+        self._heartbeat = heartbeat
         self.rollbacks = 0
         """In this process. Whoever holds something that a rollback outdates compares this count."""
 
@@ -43,7 +48,7 @@ class Recovery:
             "earliest_restore": self._points.earliest(),
             "adversarial": len(stepper.watched.optimizers) > 1,
             "wrapped_half_weights": stepper.effects.has_half_weights and bool(stepper.ddp.wrappers),
-            "supervised": self._liaison.supervised,
+            "supervised": self._coordinator.supervised,
             "precisions": available_precisions(stepper.watched.device),
         }
 
@@ -52,20 +57,22 @@ class Recovery:
     ) -> Directive | None:
         """Raises if the run is to end here. `put_back` returns a fetched batch, before the state is saved."""
         state = self._state
-        self._vitals.enter(Activity.RECOVERING)
-        directive = self._liaison.decide(fault, state.overrides, essential=essential)
+        self._heartbeat.enter(Activity.RECOVERING)
+        directive = self._coordinator.decide(fault, state.overrides, essential=essential)
         if directive is None:
             return None
         state.overrides = directive.overrides
-        incident = self._liaison.note(self._as_carried_out(directive, put_back is not None), state.overrides)
+        incident = self._coordinator.note(
+            self._as_carried_out(directive, put_back is not None), state.overrides
+        )
         if directive.rollback_to is not None:
             if self._points.go_back(directive.rollback_to) is None:
                 self.halt_with_no_way_back(incident)
             self._points.durable.passed(state.index)
-            self._vitals.step, put_back = state.index, None
+            self._heartbeat.step, put_back = state.index, None
             self.rollbacks += 1
         self._points.durable.review(state.overrides, self._stepper.trends.monitor.settled_before)
-        self._liaison.confirm(directive, state.index)
+        self._coordinator.confirm(directive, state.index)
         if Action.RESTART in incident.actions:
             self._save_for_exit(put_back)
             raise RestartRequested(_RESTART_EXIT_CODE, str(incident))
@@ -89,7 +96,7 @@ class Recovery:
         halt = Incident(**incident.model_dump(exclude={"id", "time"})).replace(
             message=text, actions=(Action.HALT,)
         )
-        raise Halted(self._liaison.note(self._stepper.ranks.share(Incident, [halt])[0]))
+        raise Halted(self._coordinator.note(self._stepper.ranks.share(Incident, [halt])[0]))
 
     def _as_carried_out(self, directive: Directive, mid_step: bool) -> Incident:
         incident, state = directive.incident, self._state
@@ -109,7 +116,7 @@ class Recovery:
         if put_back is not None:
             put_back()
             stepper.effects.pruner.revert()  # the next start may need the weights that this step pruned
-        self._vitals.enter(Activity.SAVING)
+        self._heartbeat.enter(Activity.SAVING)
         unsound = stepper.ranks.any(bool(stepper.soundness.unsound(stepper.soundness.model_tensors())))
         if state.updates and not unsound:
             self._points.save(wait=True)

@@ -69,7 +69,7 @@ class Run:
     @property
     def incidents(self) -> list[Incident]:
         """Oldest first, those of earlier starts included."""
-        return list(self._agent.liaison.incidents)
+        return list(self._agent.coordinator.incidents)
 
     def report(self, **metrics: SupportsFloat) -> None:
         """Give validation results, from any rank. While they are not finite, no checkpoint is healthy."""
@@ -95,7 +95,7 @@ class Run:
         agent.stepper.effects.reset_optimizers(watched.keys_at(names or ["*"]))
         agent.upkeep.snapshot_soon = agent.upkeep.expects_change = True
         text = f"the script reset the optimizer's state for {', '.join(names) or 'all parameters'}"
-        agent.liaison.warn(Kind.COMMAND, self.index, text, actions=(Action.RESET_OPTIMIZER,))
+        agent.coordinator.warn(Kind.COMMAND, self.index, text, actions=(Action.RESET_OPTIMIZER,))
 
     def probe(self, outputs: Callable[[], Any]) -> None:
         """Record `outputs()` with each checkpoint, and refuse a restore after which it gives other tensors.
@@ -162,7 +162,7 @@ class Run:
                     begins_epoch = previous is not None and cursor.epoch_closed
                     epochs = (resumed and resumed.epochs) or cursor.epoch + 1 + begins_epoch
                     agent.state.stage = Stage(number, epochs)
-                feed = Feed(cursor, epochs, on_epoch_end, agent.stepper.watched.device, agent.vitals)
+                feed = Feed(cursor, epochs, on_epoch_end, agent.stepper.watched.device, agent.heartbeat)
                 feed.after_epoch_end = agent.upkeep.after_epoch_end
                 loop = Loop(agent, step_fn, feed, steps)
                 try:

@@ -11,8 +11,8 @@ from guard.policy.case import PROGRESS_STEPS
 from guard.records import Action, Command, Evidence, Fault, Incident, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import Replicas
+from guard_agents.control.client import CoordinatorClient
 from guard_agents.diagnosis.inquiry import bad_state
-from guard_agents.liaison import Liaison
 from guard_agents.recovery import Recovery
 from guard_agents.state.restore_points import RestorePoints
 from guard_agents.state.run_state import RunState
@@ -35,7 +35,7 @@ class Upkeep:
         points: RestorePoints,
         auditor: Auditor,
         recovery: Recovery,
-        liaison: Liaison,
+        coordinator: CoordinatorClient,
     ) -> None:
         self._config = config
         self._stepper = stepper
@@ -43,7 +43,7 @@ class Upkeep:
         self._points = points
         self._auditor = auditor
         self._recovery = recovery
-        self._liaison = liaison
+        self._coordinator = coordinator
         self._replicas = Replicas(stepper)
         self._heard: Signals | None = None
         self._left_as: list[int] = []
@@ -62,7 +62,7 @@ class Upkeep:
                 "Each carries on at the same batch number of its new share, "
                 "so in this epoch some samples are seen twice and some not at all"
             )
-            self._liaison.warn(Kind.RESIZED, step, text)
+            self._coordinator.warn(Kind.RESIZED, step, text)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """A lone NaN may be an empty class's score. A NaN loss, or nothing but NaN, is the model's."""
@@ -75,7 +75,7 @@ class Upkeep:
         """This rank's news for the next collective."""
         points, leads, urgent = self._points, self._stepper.ranks.rank == 0, self._changed_outside_step
         news = Signals(
-            command=leads and self._liaison.command_waiting,
+            command=leads and self._coordinator.command_waiting,
             preempted=SIGTERM_SEEN.is_set(),
             snapshot_due=(leads or urgent) and points.snapshot_is_due(urgent),
             checkpoint_due=leads and points.durable.time_is_up,
@@ -95,7 +95,7 @@ class Upkeep:
             self._points.durable.note_validation(step, passed=not signals.bad_metric)
         if signals.bad_metric:
             text = "a validation result is not finite, so no checkpoint since the last good one is healthy"
-            self._liaison.warn(Kind.BAD_METRIC, step, text)
+            self._coordinator.warn(Kind.BAD_METRIC, step, text)
 
     def after_step(self) -> None:
         self._left_as = self._stepper.write_marks()
@@ -130,7 +130,7 @@ class Upkeep:
         if (wants_checkpoint or audit_is_due) and not self._state_is_sound():
             return
         if audit_is_due:
-            self._liaison.take_notices()
+            self._coordinator.take_notices()
             with_masters = self._stepper.effects.uses_masters(state.overrides.settings_at(state.index))
             self._auditor.open_window(state.index, with_masters)
         if wants_checkpoint:
@@ -150,12 +150,12 @@ class Upkeep:
         self.hear(Signals(*map(bool, self._stepper.ranks.sum(self.signals()))))
         self._heard = None
         self._auditor.close_window(state.index)
-        self._liaison.take_notices()
+        self._coordinator.take_notices()
         if not self._state_is_sound():
             return False
         if (since := monitor.high_since) is not None:
             text = f"the run ends in a rise of the loss that began at step {since}, too soon to judge it"
-            self._liaison.warn(Kind.LOSS_SPIKE, state.index, text, topic=f"ending at {state.index}")
+            self._coordinator.warn(Kind.LOSS_SPIKE, state.index, text, topic=f"ending at {state.index}")
         if save_again or points.durable.last_step != state.index:
             points.save(wait=True)
         points.collect()
@@ -195,14 +195,14 @@ class Upkeep:
     def _act_on(self, signals: Signals) -> None:
         if not signals.saving:
             self._points.collect()
-        if signals.command and (command := self._liaison.take_command()):
+        if signals.command and (command := self._coordinator.take_command()):
             self._obey(command)
         if signals.preempted:
             SIGTERM_SEEN.clear()
             step = self._state.index
             saved = self._state_is_sound() and self._points.save(wait=True)
             text = f"all ranks saved at step {step}" if saved else f"step {step} could not be saved"
-            self._liaison.warn(Kind.PREEMPTED, step, f"a worker got SIGTERM, and {text}", topic=str(step))
+            self._coordinator.warn(Kind.PREEMPTED, step, f"a worker got SIGTERM, and {text}", topic=str(step))
             raise Preempted(_PREEMPTED_EXIT_CODE, text)
 
     def _obey(self, command: Command) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 import guard
 from guard.records import CheckpointState as State
 from guard_agents.checkpoints import sharing
-from guard_agents.checkpoints.exchange import gather_json
+from guard_agents.comm.exchange import gather_json
 from guard_agents.tensors.shards import Shard
 from tests.support.checkpoints import (
     adam,

@@ -5,17 +5,17 @@ from guard.records import Incident, Kind
 from guard_agents.audits import masks, training
 from guard_agents.audits.finding import finding
 from guard_agents.audits.learning_rate import LearningRates
-from guard_agents.liaison import Liaison
+from guard_agents.control.client import CoordinatorClient
 from guard_agents.step.stepper import Result, Stepper
 
 _WINDOW_STEPS = 25
 
 
 class Auditor:
-    def __init__(self, stepper: Stepper, config: GuardConfig, liaison: Liaison) -> None:
+    def __init__(self, stepper: Stepper, config: GuardConfig, coordinator: CoordinatorClient) -> None:
         self._stepper = stepper
         self._watched = stepper.watched
-        self._liaison = liaison
+        self._coordinator = coordinator
         self._every = config.audit_every
         self._rates = LearningRates()
         self._regrowth = masks.Regrowth(stepper.watched)
@@ -80,10 +80,10 @@ class Auditor:
         self._tell(stale + training.optimizer_coverage(watched, passage, step))
 
     def _tell(self, found: list[Incident]) -> None:
-        told = {(incident.kind, incident.where) for incident in self._liaison.incidents}
+        told = {(incident.kind, incident.where) for incident in self._coordinator.incidents}
         for part in self._stepper.ranks.gather_records(Incident, found):
             for incident in part:
                 self._kinds_told.add(incident.kind)
                 if (incident.kind, incident.where) not in told:
                     told.add((incident.kind, incident.where))
-                    self._liaison.note(incident)
+                    self._coordinator.note(incident)

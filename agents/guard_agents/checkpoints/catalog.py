@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
-from guard_agents.checkpoints.exchange import CheckpointUnreachable
 from guard_agents.checkpoints.manifest import (
     MANIFEST,
     STATE,
@@ -16,6 +15,7 @@ from guard_agents.checkpoints.manifest import (
     write_sealed,
 )
 from guard_agents.checkpoints.storage import Folder, MissingFile
+from guard_agents.comm.exchange import CheckpointUnreachable
 
 # The serial number orders checkpoints, since steps go back in a rollback and clocks differ between hosts.
 NAME = re.compile(r"step-(?P<step>\d+)-rev(?P<revision>\d+)-(?P<serial>\d+)")

@@ -9,8 +9,8 @@ from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError, UsageError
 from guard.records.base import new_id
-from guard_agents.checkpoints.exchange import gather_json
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.exchange import gather_json
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.errors import CheckpointError, UsageError
-from guard_agents.checkpoints.exchange import CheckpointUnreachable
+from guard_agents.comm.exchange import CheckpointUnreachable
 
 
 class MissingFile(CheckpointError):

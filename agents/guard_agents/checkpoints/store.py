@@ -12,12 +12,12 @@ from torch.distributed import ProcessGroup
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
-from guard_agents.checkpoints.exchange import CheckpointUnreachable, on_rank_zero, together
 from guard_agents.checkpoints.keeper import Keeper
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.sharing import require_shared
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.checkpoints.writer import CheckpointWriter
+from guard_agents.comm.exchange import CheckpointUnreachable, on_rank_zero, together
 
 __all__ = ["CheckpointStore", "CheckpointUnreachable"]
 

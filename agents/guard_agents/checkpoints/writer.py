@@ -9,7 +9,6 @@ from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints import dcp_files
-from guard_agents.checkpoints.exchange import CheckpointUnreachable, on_rank_zero, together
 from guard_agents.checkpoints.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -22,6 +21,7 @@ from guard_agents.checkpoints.manifest import (
 from guard_agents.checkpoints.placement import Inventory, Offer, Placement
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.exchange import CheckpointUnreachable, on_rank_zero, together
 
 
 class CheckpointWriter:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from guard.errors import UsageError
+from guard_agents.comm.collectives import Collectives
 from guard_agents.data.epochs import Epochs
-from guard_agents.ranks import Ranks
 from guard_agents.state.rng import RngState, preserved_rng
 
 Position = dict[str, Any]
@@ -27,7 +27,7 @@ class _Ahead(NamedTuple):
 class Cursor:
     """All ranks move their cursors together, and an epoch ends for all when it ends for one."""
 
-    def __init__(self, data: Any, accumulate: int, ranks: Ranks, device: torch.device) -> None:
+    def __init__(self, data: Any, accumulate: int, ranks: Collectives, device: torch.device) -> None:
         self.data = data
         self.accumulate = accumulate
         self._epochs = Epochs(data, device)

@@ -8,10 +8,10 @@ import torch
 
 from guard.errors import UsageError
 from guard.records import Activity
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.cursor import Cursor
 from guard_agents.state.rng import RngState
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
-from guard_agents.vitals import Vitals
 
 _TRAIL_LENGTH = 1100
 _STEPS_TO_TRUST = 3
@@ -24,13 +24,13 @@ class Feed:
         epochs: int | None,
         on_epoch_end: Callable[[int], object] | None,
         device: torch.device,
-        vitals: Vitals,
+        heartbeat: Heartbeat,
     ) -> None:
         self.cursor = cursor
         self._epochs = epochs
         self._on_epoch_end = on_epoch_end
         self._device = device
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._trail: dict[tuple[int, int], RngState] = {}
         """The generators before each recent fetch, by step and epoch. The user's loop may draw from them."""
         self._python_rng: Any = None
@@ -48,7 +48,7 @@ class Feed:
             if cursor.epoch_closed and not self._begin_epoch(index):
                 return None
             self._mark(index)
-            self._vitals.enter(Activity.FETCHING)
+            self._heartbeat.enter(Activity.FETCHING)
             if batches := cursor.fetch():
                 return self._held(batches)
             self.close_epoch()
@@ -70,7 +70,7 @@ class Feed:
     def close_epoch(self) -> None:
         self.cursor.epoch_closed = True
         if self._on_epoch_end is not None and (self.cursor.can_rewind or self.cursor.batches_read):
-            self._vitals.enter(Activity.USER_CODE)
+            self._heartbeat.enter(Activity.USER_CODE)
             self._on_epoch_end(self.cursor.epoch)
 
     def _begin_epoch(self, index: int) -> bool:
@@ -85,7 +85,7 @@ class Feed:
                 f"the data was exhausted at step {index}, and an iterator cannot start again: "
                 "pass an iterable, or a function of the epoch that returns one"
             )
-        self._vitals.enter(Activity.FETCHING)
+        self._heartbeat.enter(Activity.FETCHING)
         cursor.begin(cursor.epoch + 1)
         if self._on_epoch_end is not None:
             self.after_epoch_end()

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from guard.records import Activity
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.feed import Feed
 from guard_agents.state.restore_points import MOST_STEPS_BETWEEN_SNAPSHOTS, RestorePoints
 from guard_agents.state.run_state import RunState
 from guard_agents.state.tree import Tree
 from guard_agents.step.stepper import Result, Stepper
 from guard_agents.tensors.fingerprint import fingerprints
-from guard_agents.vitals import Vitals
 
 
 class NoWayBack(Exception):
@@ -27,14 +27,14 @@ class Rewinder:
         stepper: Stepper,
         state: RunState,
         points: RestorePoints,
-        vitals: Vitals,
+        heartbeat: Heartbeat,
     ) -> None:
         self._step_fn = step_fn
         self._feed = feed
         self._stepper = stepper
         self._state = state
         self._points = points
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._has_side_effects = False
         """The step writes to weights behind autograd's back, as an EMA through `.data` does."""
         self._groups_at: dict[int, list[Any]] = {}
@@ -47,7 +47,7 @@ class Rewinder:
     def take_back(self, result: Result) -> None:
         """After a veto this is cheap. With a one-shot stream it may end at an earlier step."""
         stepper = self._stepper
-        self._vitals.enter(Activity.RECOVERING)
+        self._heartbeat.enter(Activity.RECOVERING)
         if stepper.ranks.any(self._has_side_effects or not stepper.can_undo(result)):
             self._rewind()
         else:
@@ -107,9 +107,9 @@ class Rewinder:
                     stepper.undo.apply_groups(self._groups_at.get(state.index, []))
                     stepper.run(partial(self._step_fn, batch.take()), state.index, settings)
                     state.updates += 1
-                state.index = self._vitals.step = state.index + 1
+                state.index = self._heartbeat.step = state.index + 1
             state.index = goal
             stepper.undo.apply(with_rng=False)
             self._points.snapshot()  # so that the next experiment's way back is short
             feed.next(goal)
-        self._vitals.enter(Activity.RECOVERING)
+        self._heartbeat.enter(Activity.RECOVERING)

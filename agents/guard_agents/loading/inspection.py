@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from guard.errors import CheckpointError
-from guard_agents.checkpoints.exchange import CheckpointUnreachable
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.loading.contents import Contents
 from guard_agents.loading.findings import Finding, Inspection, error, info, warning
 from guard_agents.loading.formats.detect import NoCheckpoint, open_checkpoint

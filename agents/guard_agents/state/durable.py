@@ -7,8 +7,8 @@ from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
-from guard_agents.liaison import Liaison
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
+from guard_agents.control.client import CoordinatorClient
 from guard_agents.state.tree import Tree
 
 _USABLE = (CheckpointState.WRITTEN, CheckpointState.VERIFIED, CheckpointState.HEALTHY)
@@ -20,10 +20,10 @@ _MOST_VALIDATIONS = 1000
 class Durable:
     """Rank 0 keeps the books, and tells the others when they need to know."""
 
-    def __init__(self, config: CheckpointConfig, ranks: Ranks, liaison: Liaison) -> None:
+    def __init__(self, config: CheckpointConfig, ranks: Collectives, coordinator: CoordinatorClient) -> None:
         self._config = config
         self._ranks = ranks
-        self._liaison = liaison
+        self._coordinator = coordinator
         self._group = ranks.new_gloo_group()
         self._known: dict[str, CheckpointReport] = {}
         self._saving: Future[CheckpointReport] | None = None
@@ -34,7 +34,7 @@ class Durable:
         self._last_time = time.monotonic()
 
     def open(self) -> None:
-        url = self._liaison.folder.checkpoints_url
+        url = self._coordinator.folder.checkpoints_url
         self._store = CheckpointStore(
             url, keep=self._config.keep, group=self._group, on_report=self._on_report
         )
@@ -56,7 +56,7 @@ class Durable:
             self._known.pop(report.name, None)
         else:
             self._known[report.name] = report
-        self._liaison.report(report)
+        self._coordinator.report(report)
 
     def usable(self, overrides: Overrides) -> list[CheckpointReport]:
         """Newest first, the same on every rank."""
@@ -70,7 +70,7 @@ class Durable:
 
     def warn_of_unreadable(self) -> None:
         """The store lists a checkpoint with a damaged manifest as rejected, though no incident says so."""
-        told = " ".join(incident.message for incident in self._liaison.incidents)
+        told = " ".join(incident.message for incident in self._coordinator.incidents)
         unreadable = [
             report
             for report in list(self._known.values())
@@ -120,11 +120,11 @@ class Durable:
             problem = f"could not be written, and the older ones are kept: {error}"
         else:
             if report.state is not CheckpointState.REJECTED:
-                self._liaison.mirror.catch_up()  # if storage was out of reach, it is back
+                self._coordinator.record_writer.catch_up()  # if storage was out of reach, it is back
                 return report
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
-        self._liaison.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
+        self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
         return None
 
     def read(self, report: CheckpointReport, like: Tree) -> Tree | None:
@@ -141,7 +141,7 @@ class Durable:
 
     def _warn_of_damage(self, report: CheckpointReport, reason: str) -> None:
         text = f"checkpoint {report.name} is damaged, so an older one is used: {reason}"
-        self._liaison.warn(Kind.CHECKPOINT_DAMAGED, report.step, text, topic=report.name)
+        self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, report.step, text, topic=report.name)
 
     def review(self, overrides: Overrides, settled_before: int) -> None:
         """Reject what a rollback abandoned, and call healthy what training has stayed well after."""

@@ -7,7 +7,7 @@ from guard.config import GuardConfig
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Kind
 from guard_agents.checkpoints.store import CheckpointUnreachable
-from guard_agents.liaison import Liaison
+from guard_agents.control.client import CoordinatorClient
 from guard_agents.state.durable import Durable
 from guard_agents.state.run_state import RunState
 from guard_agents.state.snapshots import Snapshot, Snapshots, host_copy, size_of
@@ -24,14 +24,16 @@ _URGENT_TIME_SHARE = 0.05
 
 
 class RestorePoints:
-    def __init__(self, state: RunState, stepper: Stepper, config: GuardConfig, liaison: Liaison) -> None:
+    def __init__(
+        self, state: RunState, stepper: Stepper, config: GuardConfig, coordinator: CoordinatorClient
+    ) -> None:
         self._state = state
         self._stepper = stepper
         self._ranks = stepper.ranks
-        self._liaison = liaison
+        self._coordinator = coordinator
         self._time_share = config.snapshot.time_share
         self._snapshots = Snapshots(config.snapshot.memory)
-        self.durable = Durable(config.checkpoint, stepper.ranks, liaison)
+        self.durable = Durable(config.checkpoint, stepper.ranks, coordinator)
         self._last_step, self._last_time, self._cost = 0, time.monotonic(), 0.0
 
     def start_afresh(self) -> None:
@@ -63,7 +65,7 @@ class RestorePoints:
             text = (
                 f"the checkpoint of step {state.index} was left out, as the one before is still being written"
             )
-            self._liaison.warn(Kind.CHECKPOINT_FAILED, state.index, text, topic="stalled")
+            self._coordinator.warn(Kind.CHECKPOINT_FAILED, state.index, text, topic="stalled")
             return None
         self.collect()
         probe = {
@@ -103,11 +105,12 @@ class RestorePoints:
                 self._state.restore(tree)
             except CheckpointError as error:
                 raise CheckpointError(
-                    f"cannot resume {self._liaison.folder.url}, since {error}. Give a new run another name."
+                    f"cannot resume {self._coordinator.folder.url}, since {error}. "
+                    "Give a new run another name."
                 ) from None
             self.durable.passed(report.step)
             if self._ranks.rank == 0:
-                log.info("resuming %s from step %d", self._liaison.folder.name, report.step)
+                log.info("resuming %s from step %d", self._coordinator.folder.name, report.step)
             return tree
         return None
 
@@ -135,7 +138,9 @@ class RestorePoints:
         try:
             return point.tree if isinstance(point, Snapshot) else self._read(point)
         except CheckpointUnreachable as error:
-            self._liaison.warn(Kind.CHECKPOINT_FAILED, point.step, f"a checkpoint is out of reach: {error}")
+            self._coordinator.warn(
+                Kind.CHECKPOINT_FAILED, point.step, f"a checkpoint is out of reach: {error}"
+            )
             return None
 
     def _read(self, report: CheckpointReport) -> Tree | None:

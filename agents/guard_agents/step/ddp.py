@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
 from guard_agents.state.watched import Watched
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import norms
 
 
 class DdpWrappers:
-    def __init__(self, watched: Watched, ranks: Ranks) -> None:
+    def __init__(self, watched: Watched, ranks: Collectives) -> None:
         self._watched = watched
         self._ranks = ranks
         self.wrappers = _find_wrappers(watched, search_the_heap=ranks.size > 1)

@@ -10,7 +10,7 @@ import torch
 from torch.optim import LBFGS, Optimizer
 
 from guard.records import Settings
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
 from guard_agents.remedies.effects import Effects
 from guard_agents.state.watched import Watched, parameters_of
 from guard_agents.tensors.norms import norms, plain_values, total_norm
@@ -42,7 +42,7 @@ class Passage:
 
 
 class Gate:
-    def __init__(self, watched: Watched, effects: Effects, ranks: Ranks) -> None:
+    def __init__(self, watched: Watched, effects: Effects, ranks: Collectives) -> None:
         self._watched = watched
         self._effects = effects
         self._ranks = ranks

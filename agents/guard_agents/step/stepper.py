@@ -8,7 +8,8 @@ import torch
 
 from guard.config import GuardConfig
 from guard.records import Activity, Settings
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.remedies.effects import Effects
 from guard_agents.remedies.user_masks import user_masks
 from guard_agents.state.undo import Undo, versions
@@ -19,7 +20,6 @@ from guard_agents.step.gate import Gate, Passage
 from guard_agents.step.soundness import Soundness
 from guard_agents.step.trends import Trends
 from guard_agents.step.verdict import Signals, Verdict, agree
-from guard_agents.vitals import Vitals
 
 
 class Result(NamedTuple):
@@ -30,10 +30,12 @@ class Result(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, watched: Watched, config: GuardConfig, ranks: Ranks, vitals: Vitals) -> None:
+    def __init__(
+        self, watched: Watched, config: GuardConfig, ranks: Collectives, heartbeat: Heartbeat
+    ) -> None:
         self.watched = watched
         self.ranks = ranks
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._observes_only = config.mode == "observe"
         self.user_state: dict[str, Any] = {}
         self.shown_index: int | None = None
@@ -80,13 +82,13 @@ class Stepper:
         if limits is None or settings.clip_norm is not None:
             limits = [math.inf] * len(self.watched.optimizers)
         passage = Passage(settings, None if self._observes_only else limits, veto_all)
-        self._vitals.enter(Activity.STEPPING)
+        self._heartbeat.enter(Activity.STEPPING)
         self.shown_index = index
         try:
             attempt = self._runner.run(step, passage)
         finally:
             self.shown_index = None
-        self._vitals.reach_agreement(self.ddp.backward_done_at)
+        self._heartbeat.reach_agreement(self.ddp.backward_done_at)
         verdict = agree(attempt, self.ranks, limits, self._sparsity(), signals())
         if verdict.raised:
             self.ddp.rebuild()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
 from guard_agents.step.attempt import Attempt
 
 
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 def agree(
-    attempt: Attempt, ranks: Ranks, limits: Sequence[float], sparsity: float | None, signals: Signals
+    attempt: Attempt, ranks: Collectives, limits: Sequence[float], sparsity: float | None, signals: Signals
 ) -> Verdict:
     passage = attempt.passage
     means = (attempt.loss, attempt.lr, attempt.scale, sparsity)

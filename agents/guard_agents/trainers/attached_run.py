@@ -60,7 +60,7 @@ class AttachedRun(Run):
 
     def _note_step(self, index: int, global_step: int) -> None:
         if index != global_step:  # Lightning counts each optimizer's step under manual optimisation
-            for incident in self._agent.liaison.incidents[len(self._global_steps) :]:
+            for incident in self._agent.coordinator.incidents[len(self._global_steps) :]:
                 self._global_steps[incident.id] = self._in_trainers_steps(incident, (index, global_step)).step
         self._standing = (index, global_step)
 

@@ -45,7 +45,7 @@ class Driver:
             self._cursor.pass_over(offset, read=read)
 
     def begin_epoch(self, epoch: int) -> None:
-        self.agent.vitals.enter(Activity.USER_CODE)
+        self.agent.heartbeat.enter(Activity.USER_CODE)
         self._adapter.begin_epoch(epoch)
         self._epoch_entered, self.agent.upkeep.snapshot_soon = epoch, True
 
@@ -74,7 +74,7 @@ class Driver:
             return self.agent.recovery.rollbacks == self._rollbacks and self._loop.finish(save_again=True)
         if cursor.epoch_closed:
             self.begin_epoch(cursor.epoch + 1)
-            self.agent.vitals.enter(Activity.FETCHING)
+            self.agent.heartbeat.enter(Activity.FETCHING)
             cursor.begin(cursor.epoch + 1)
         elif self._epoch_entered != cursor.epoch:
             self._enter_epoch_midway()
@@ -83,9 +83,9 @@ class Driver:
 
     def _take_step(self) -> None:
         agent, adapter, index = self.agent, self._adapter, self._state.index
-        started, agent.vitals.step = time.monotonic(), index
+        started, agent.heartbeat.step = time.monotonic(), index
         self._step_seen(index, adapter.global_step)
-        agent.vitals.enter(Activity.SAVING)
+        agent.heartbeat.enter(Activity.SAVING)
         agent.upkeep.before_step()
         if agent.upkeep.stopped or agent.recovery.rollbacks != self._rollbacks:
             return
@@ -107,7 +107,7 @@ class Driver:
             self._adapter.is_first_attempt = False
 
     def _follow_step(self, window: Window, *, skipped: bool) -> None:
-        self.agent.vitals.enter(Activity.USER_CODE)
+        self.agent.heartbeat.enter(Activity.USER_CODE)
         if skipped:
             window.complete()
             self._adapter.skip(window)
@@ -120,7 +120,7 @@ class Driver:
 
     def _end_epoch(self) -> None:
         if self._epoch_entered is not None:
-            self.agent.vitals.enter(Activity.USER_CODE)
+            self.agent.heartbeat.enter(Activity.USER_CODE)
             self._epoch_entered = None
             self._adapter.end_epoch()
 

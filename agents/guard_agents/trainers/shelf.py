@@ -43,7 +43,7 @@ class Shelf:
         problem = agent.ranks.gather(_problem_of(path) if self._leads else None)[0]
         if problem is not None:
             text = f"the trainer's checkpoint {path} is not healthy: {problem}"
-            agent.liaison.warn(Kind.CHECKPOINT_DAMAGED, agent.state.index, text, topic=path)
+            agent.coordinator.warn(Kind.CHECKPOINT_DAMAGED, agent.state.index, text, topic=path)
         return problem is None
 
     def release(self, *paths: str) -> None:

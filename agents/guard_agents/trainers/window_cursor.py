@@ -133,12 +133,12 @@ class WindowFeed(Feed):
     cursor: WindowCursor
 
     def __init__(self, cursor: WindowCursor, device: torch.device, agent: Agent) -> None:
-        super().__init__(cursor, None, None, device, agent.vitals)
+        super().__init__(cursor, None, None, device, agent.heartbeat)
 
     def next_in_epoch(self, index: int) -> Window | None:
         self._epochs = self.cursor.epoch + 1
         self._mark(index)
-        self._vitals.enter(Activity.FETCHING)
+        self._heartbeat.enter(Activity.FETCHING)
         windows = self.cursor.fetch()
         return self._held(windows) if windows else None
 

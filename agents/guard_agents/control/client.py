@@ -27,9 +27,9 @@ from guard.records import (
 from guard.records.base import new_id
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
-from guard_agents.mirror import Mirror
-from guard_agents.ranks import Ranks
-from guard_agents.vitals import Vitals
+from guard_agents.comm.collectives import Collectives
+from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.control.record_writer import RecordWriter
 
 log = logging.getLogger("guard")
 
@@ -37,7 +37,7 @@ _REGISTER_SECONDS = 6.0
 _MOST_HEARTBEAT_SECONDS = 5.0
 
 
-class Liaison:
+class CoordinatorClient:
     """Rank 0 speaks for the run. The methods that change the record are collectives."""
 
     def __init__(
@@ -45,21 +45,21 @@ class Liaison:
         folder: RunFolder,
         config: GuardConfig,
         assignment: Assignment | None,
-        ranks: Ranks,
-        vitals: Vitals,
+        ranks: Collectives,
+        heartbeat: Heartbeat,
     ) -> None:
         self.folder = folder
         self.supervised = assignment is not None
         self._config = config
         self._ranks = ranks
-        self._vitals = vitals
+        self._heartbeat = heartbeat
         self._job = assignment.job if assignment else ranks.gather(new_id())[0]
         self._attempt = assignment.attempt if assignment else 0
         self._record = RunRecord()
         self._topics: dict[Any, str] = {}
         self._link: Link | None = None
         self._held = contextlib.ExitStack()
-        self.mirror = Mirror(folder)
+        self.record_writer = RecordWriter(folder)
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
@@ -96,8 +96,8 @@ class Liaison:
             record = link.register(self._config, record, _REGISTER_SECONDS, folder=folder)
         except CoordinatorUnavailable as error:
             log.warning("starting without the coordinator: %s", error)
-        self.mirror.write(record)
-        self.mirror.flush()
+        self.record_writer.write(record)
+        self.record_writer.flush()
         return record
 
     def _embed_coordinator(self) -> str:
@@ -117,13 +117,13 @@ class Liaison:
             pid=os.getpid(),
             supervised=self.supervised,
         )
-        heartbeat = min(self._config.hang_timeout / 8, _MOST_HEARTBEAT_SECONDS)
-        self._link = Link(address, worker, self._vitals.pulse, heartbeat=heartbeat)
+        interval = min(self._config.hang_timeout / 8, _MOST_HEARTBEAT_SECONDS)
+        self._link = Link(address, worker, self._heartbeat.pulse, heartbeat=interval)
         return self._link
 
     def close(self, outcome: Outcome) -> None:
         link, self._link = self._link, None
-        self.mirror.flush()
+        self.record_writer.flush()
         if link is not None:
             link.close(outcome)
         self._held.close()
@@ -187,7 +187,7 @@ class Liaison:
                 log.warning("%s", incident, extra={"incident": incident})
             if self._link is not None:
                 self._link.report(incident)
-            self.mirror.write(self._record)
+            self.record_writer.write(self._record)
         return incident
 
 

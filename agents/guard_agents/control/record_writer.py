@@ -9,7 +9,7 @@ from guard.run_folder import RunFolder, RunRecord
 log = logging.getLogger("guard")
 
 
-class Mirror:
+class RecordWriter:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._writer: ThreadPoolExecutor | None = None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from guard.errors import GuardError
 from guard.records import Record
-from guard_agents.checkpoints.exchange import gather_json
+from guard_agents.comm.exchange import gather_json
 
 R = TypeVar("R", bound=Record)
 
@@ -33,7 +33,7 @@ def local_device() -> torch.device:
     return torch.device(kind.type, torch.accelerator.current_device_index())
 
 
-class Ranks:
+class Collectives:
     """Every method is a collective: all ranks call it, in the same order."""
 
     def __init__(self, device: torch.device, host: str | None = None) -> None:

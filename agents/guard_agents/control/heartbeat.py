@@ -7,17 +7,17 @@ import traceback
 from types import FrameType
 
 from guard.records import Activity, Pulse
-from guard_agents.ranks import Ranks
+from guard_agents.comm.collectives import Collectives
 
 _SMOOTHING = 0.1
 _STACK_DEPTH = 12
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
 
 
-class Vitals:
+class Heartbeat:
     """Written by the training thread and read by the link's."""
 
-    def __init__(self, ranks: Ranks, hang_timeout: float) -> None:
+    def __init__(self, ranks: Collectives, hang_timeout: float) -> None:
         self._ranks = ranks
         self._suspicious_after = min(hang_timeout / 4, 10.0)
         self._now = (Activity.STARTING, time.monotonic())
