@@ -21,6 +21,7 @@ class Heartbeat:
         self._ranks = ranks
         self._suspicious_after = min(hang_timeout / 4, 10.0)
         self._now = (Activity.STARTING, time.monotonic())
+        self._progressed = 0.0
         self._thread = threading.get_ident()
         self.fetch_seconds = 0.0
         self._own_seconds = 0.0
@@ -36,6 +37,10 @@ class Heartbeat:
             self.fetch_seconds = now - since
         self._now = (activity, now)
 
+    def progress(self) -> None:
+        """Long work is getting on: the time towards `hang_timeout` starts again. From any thread."""
+        self._progressed = time.monotonic()
+
     def reach_agreement(self, backward_done_at: float | None) -> None:
         """From the end of its own backward pass on, a rank mostly waits for the others."""
         own = (backward_done_at or time.monotonic()) - self._now[1] + self.fetch_seconds
@@ -45,7 +50,7 @@ class Heartbeat:
 
     def pulse(self) -> Pulse:
         activity, since = self._now
-        seconds = time.monotonic() - since
+        seconds = time.monotonic() - max(since, self._progressed)
         frame = sys._current_frames().get(self._thread) if seconds > self._suspicious_after else None
         return Pulse(
             step=self.step,
