@@ -10,7 +10,8 @@ from guard.config import ConfigSource, load_config
 from guard.records import Outcome
 from guard.run_folder import RunFolder, new_run_name
 from guard_agents.audits.auditor import Auditor
-from guard_agents.comm.collectives import Collectives, join_process_group
+from guard_agents.comm.collectives import Collectives
+from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.recovery import Recovery

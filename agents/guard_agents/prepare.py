@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from guard.assignment import Assignment
 from guard.config import Precision
 from guard.run_folder import RunFolder
-from guard_agents.comm.collectives import join_process_group, local_device
+from guard_agents.comm.devices import join_process_group, local_device
 from guard_agents.remedies.half_weights import cast_half_weights
 from guard_agents.remedies.precision import DTYPES
 from guard_agents.tensors.shards import is_sharded
