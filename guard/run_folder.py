@@ -3,12 +3,12 @@
 import os
 import re
 import time
-from pathlib import Path
 
 import fsspec
 from pydantic import Field, ValidationError
 
 from guard.errors import GuardError, UsageError
+from guard.paths import user_path
 from guard.records import Incident, Overrides, Record
 from guard.records.base import new_id
 
@@ -43,11 +43,11 @@ class RunFolder:
     def __init__(self, dir: str | os.PathLike[str] | None, name: str) -> None:
         self.name = check_run_name(name)
         root = DEFAULT_DIR if dir is None else os.fspath(dir).removeprefix("file://")
-        self.local_path = None if "://" in root else Path(root).expanduser().absolute() / name
+        self.local_path = None if "://" in root else user_path(root).absolute() / name
         self.url = str(self.local_path or f"{root.rstrip('/')}/{name}")
         try:
             self.fs, self.path = fsspec.url_to_fs(self.url, use_listings_cache=False)
-        except (ImportError, ValueError) as error:
+        except Exception as error:  # each fsspec backend has errors of its own
             raise UsageError(f"cannot use {root} as a run folder: {error}") from None
 
     @property
