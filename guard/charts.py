@@ -30,6 +30,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Marker:
+    """A vertical line at one step, such as an incident's."""
+
     x: float
     label: str = ""
     """Left out where it would cover another. Earlier markers come first."""
@@ -42,6 +44,8 @@ class Marker:
 
 @dataclass(frozen=True)
 class Chart:
+    """One panel: its lines and its markers."""
+
     title: str
     series: Sequence[Series]
     markers: Sequence[Marker] = ()

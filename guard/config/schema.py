@@ -36,10 +36,14 @@ _Number = Annotated[float, BeforeValidator(_not_boolean)]
 
 
 class Section(BaseModel):
+    """A group of config keys. An unknown key is refused."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class CheckpointConfig(Section):
+    """When checkpoints are written to storage, and how many are kept."""
+
     every: _Count | None = Field(None, ge=1)
     """Steps between durable checkpoints. Unset, `minutes` decides."""
     minutes: _Number = Field(10.0, gt=0)
@@ -49,6 +53,8 @@ class CheckpointConfig(Section):
 
 
 class SnapshotConfig(Section):
+    """The budget for restore points in host memory."""
+
     memory: ByteSize = ByteSize(8 * 2**30)
     """Host memory for snapshots, per rank, such as `8GiB`. With 0 only durable checkpoints are used."""
     time_share: _Number = Field(0.002, gt=0, le=1)
@@ -56,6 +62,8 @@ class SnapshotConfig(Section):
 
 
 class ReproConfig(Section):
+    """What is saved to reproduce a failed step."""
+
     max_size: ByteSize = ByteSize(256 * 2**20)
     """The most that a run's saved reproductions may take together. With 0 none is saved."""
     include_data: bool = True
@@ -63,6 +71,8 @@ class ReproConfig(Section):
 
 
 class PruningConfig(Section):
+    """A schedule of gradual magnitude pruning."""
+
     initial_sparsity: _Number = Field(0.0, ge=0, lt=1)
     """The share of weights removed at `begin_step`."""
     final_sparsity: _Number = Field(0.5, ge=0, lt=1)
@@ -103,6 +113,8 @@ class PruningConfig(Section):
 
 
 class GuardConfig(Section):
+    """Everything that a user can configure. The defaults are meant to need no tuning."""
+
     mode: Annotated[Literal["repair", "halt", "observe"], _AnyCase] = "repair"
     """What a fault leads to: a remedy, a halt, or only a report."""
     on_loss_rise: Annotated[Literal["repair", "warn"] | None, _AnyCase] = None

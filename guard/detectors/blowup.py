@@ -7,6 +7,7 @@ from guard.detectors.history import BLOCK, SMALL_LOSS, History
 from guard.detectors.robust import median, noise
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
+from guard.horizons import SAME_EPISODE_POINTS
 from guard.records import Kind
 
 EXPLOSION = 100.0
@@ -16,7 +17,6 @@ EARLY_POINTS = (25, 40, 55, 100)
 """When the start of a run is reviewed."""
 _WINDOW = 20
 _LONGEST_CLIMB = 60
-_EPISODE_GAP = 100
 
 
 @dataclass
@@ -33,14 +33,14 @@ class Explosion(Stateful):
             return None
         self._streak += 1
         if history.count < self._quiet_from:
-            self._quiet_from = history.count + _EPISODE_GAP
+            self._quiet_from = history.count + SAME_EPISODE_POINTS
             return None
         if not EXPLOSION_POINTS <= self._streak <= _WINDOW:
             return None
         usual = median(history.losses[: -self._streak] or [history.first])
         if loss <= EXPLOSION * max(abs(usual), history.surrogate):
             return None
-        self._quiet_from = history.count + _EPISODE_GAP
+        self._quiet_from = history.count + SAME_EPISODE_POINTS
         since = climbing_since(history)
         onset = history.step_ago(self._streak + 1) if since is None else since
         before = history.first if history.baseline is None else history.baseline

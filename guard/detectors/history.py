@@ -5,10 +5,10 @@ from itertools import pairwise
 
 from guard.detectors.robust import median
 from guard.detectors.state import Stateful
+from guard.horizons import HISTORY_POINTS
 
 BLOCK = 5
 """The loss is judged once per this many points."""
-KEPT = 200
 OPENING = 10
 SMALL_LOSS = 0.1
 """A first loss below this may be one easy batch, and says little about the loss's scale."""
@@ -44,7 +44,8 @@ class History(Stateful):
     def close_block(self) -> None:
         self.blocks.append(median(self.losses[-BLOCK:]))
         self._blocks_seen += 1
-        del self.steps[:-KEPT], self.losses[:-KEPT], self.norms[:-KEPT], self.blocks[:-_LONGEST_BASELINE]
+        del self.steps[:-HISTORY_POINTS], self.losses[:-HISTORY_POINTS], self.norms[:-HISTORY_POINTS]
+        del self.blocks[:-_LONGEST_BASELINE]
         if len(self.blocks) < _SHORTEST_BASELINE:
             return
         # The window grows with the run: short enough for the first descent, then too long for easy data.

@@ -13,11 +13,10 @@ from guard.detectors.signals import Alarm, Sample
 from guard.detectors.stalls import DeadRun, NonFiniteLoss, ScaleCollapse
 from guard.detectors.state import Stateful
 from guard.errors import GuardError
+from guard.horizons import PROBATION_POINTS, SAME_EPISODE_POINTS
 from guard.records import Kind
 
 STATE_VERSION = 1
-PROBATION = 100
-"""Points after which a step is settled, unless an episode is open."""
 _LARGEST = 1e300  # keeps sums of losses finite
 
 
@@ -96,7 +95,7 @@ class SeriesMonitor:
     def _once(self, alarm: Alarm) -> Alarm | None:
         """A loss that goes on climbing after its alarm is the same episode."""
         history = self._history
-        is_repeat = self._last_report is not None and history.count - self._last_report <= PROBATION
+        is_repeat = self._last_report is not None and history.count - self._last_report <= SAME_EPISODE_POINTS
         if alarm.kind is Kind.LOSS_SPIKE:
             return None if is_repeat else alarm
         self._last_report = history.count
@@ -116,9 +115,9 @@ class SeriesMonitor:
         return alarm if since is None else dataclasses.replace(alarm, onset=min(since, alarm.onset))
 
     def _settle(self, alarm: Alarm | None) -> None:
-        if self._history.count < PROBATION:
+        if self._history.count < PROBATION_POINTS:
             return
         dying = self._dead.since if self._dead.is_imminent else None
         doubts = (self._rise.doubtful_since(self._history), dying, alarm.onset if alarm else None)
-        bounds = [self._history.step_ago(PROBATION), *(step for step in doubts if step is not None)]
+        bounds = [self._history.step_ago(PROBATION_POINTS), *(step for step in doubts if step is not None)]
         self._settled = max(self._settled, min(bounds))

@@ -6,16 +6,13 @@ from guard.detectors.history import BLOCK, History
 from guard.detectors.robust import median, swing
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
+from guard.horizons import RECOVERY_POINTS, RISE_POINTS
 from guard.records import Kind
 
 SIGMAS = 4.0
 SHARE_OF_BASELINE = 0.2
 SHARE_OF_OPENING = 0.02
 SURROGATE_MARGIN = 0.5
-WINDOW = 20
-"""Points for which the loss must stay up."""
-PATIENCE = 60
-"""The same for a loss that is on its way back, or that follows a planned change."""
 _NOISE_POINTS = 100
 
 
@@ -45,11 +42,11 @@ class Rise(Stateful):
         self._age += BLOCK
         self._peak = max(self._peak, history.blocks[-1])
         threshold = self._baseline + self._margin
-        is_up, has_been_up = history.blocks[-1] > threshold, history.level(WINDOW) > threshold
-        if not is_up and not has_been_up and self._age >= WINDOW:
+        is_up, has_been_up = history.blocks[-1] > threshold, history.level(RISE_POINTS) > threshold
+        if not is_up and not has_been_up and self._age >= RISE_POINTS:
             return self._close(history, self.onset)
         if is_up and has_been_up and self._age >= self._wait(history):
-            level = history.level(WINDOW)
+            level = history.level(RISE_POINTS)
             message = (
                 f"the loss rose from {self._baseline:.3g} to {level:.3g} "
                 f"and has stayed up since step {self.onset}"
@@ -86,9 +83,9 @@ class Rise(Stateful):
             margin = max(margin, (history.first - baseline) / 2, abs(baseline) / 2)
         if latest <= baseline + margin:
             return
-        before = history.losses[-_NOISE_POINTS : max(len(history.losses) - 2 * BLOCK, WINDOW)]
+        before = history.losses[-_NOISE_POINTS : max(len(history.losses) - 2 * BLOCK, RISE_POINTS)]
         if history.count >= self._sigma_expires:
-            self._sigma, self._sigma_expires = swing(before), history.count + WINDOW
+            self._sigma, self._sigma_expires = swing(before), history.count + RISE_POINTS
         margin = max(margin, SIGMAS * self._sigma)
         if latest > baseline + margin:
             self._age, self._baseline, self._margin, self._planned = BLOCK, baseline, margin, planned
@@ -98,7 +95,9 @@ class Rise(Stateful):
     def _find_onset(self, history: History) -> int:
         # A run may have drifted up long ago and done well since; then only the new rise counts.
         losses = history.losses
-        lately = min(median(losses[start : start + WINDOW]) for start in range(0, len(losses), WINDOW))
+        lately = min(
+            median(losses[start : start + RISE_POINTS]) for start in range(0, len(losses), RISE_POINTS)
+        )
         is_new = history.blocks[-1] - lately > self._margin
         calm = (max(lately, self._baseline) if is_new else self._baseline) + self._margin / 4
         for end in range(len(history.losses) - BLOCK, BLOCK - 1, -BLOCK):
@@ -109,23 +108,29 @@ class Rise(Stateful):
 
     def _wait(self, history: History) -> int:
         height = history.level(2 * BLOCK) - self._baseline
-        earlier_height = median(history.losses[-WINDOW : -2 * BLOCK]) - self._baseline
+        earlier_height = median(history.losses[-RISE_POINTS : -2 * BLOCK]) - self._baseline
         is_modest = height < 3 * self._margin
         regained = 1 - height / (self._peak - self._baseline)
         is_recovering = regained > 1 / 3 and (is_modest or height < 0.9 * earlier_height)
         if self._planned:
-            return 3 * PATIENCE if is_recovering else PATIENCE
+            return 3 * RECOVERY_POINTS if is_recovering else RECOVERY_POINTS
         # Contrastive and adversarial losses often begin by rising a little.
-        is_settling = is_modest and history.count <= 2 * PATIENCE and self._baseline > 0.8 * history.first
+        is_settling = (
+            is_modest and history.count <= 2 * RECOVERY_POINTS and self._baseline > 0.8 * history.first
+        )
         is_slight = height < history.opening / 20
-        return PATIENCE if is_recovering or is_settling or (is_modest and is_slight) else WINDOW + BLOCK
+        return (
+            RECOVERY_POINTS
+            if is_recovering or is_settling or (is_modest and is_slight)
+            else RISE_POINTS + BLOCK
+        )
 
     def _close(self, history: History, onset: int) -> Alarm | None:
         self.onset = None
         height = self._peak - self._baseline
         ordinary = max(self._margin, 2 * (self._earlier_peak - self._baseline), history.opening / 10)
         if not self._planned and height > 2 * self._margin and history.count >= self._spike_counts_until:
-            self._spike_onset, self._spike_counts_until = onset, history.count + PATIENCE
+            self._spike_onset, self._spike_counts_until = onset, history.count + RECOVERY_POINTS
         if self._planned or height <= ordinary:
             return None
         message = (
@@ -136,7 +141,7 @@ class Rise(Stateful):
 
 def _follows_burst(losses: list[float], calm: float, margin: float) -> bool:
     """An unstable run dips back to its baseline between bursts, and is not sound in such a dip."""
-    recent = losses[-WINDOW - 2 * BLOCK :]
+    recent = losses[-RISE_POINTS - 2 * BLOCK :]
     levels = [median(recent[start : start + BLOCK]) for start in range(0, len(recent), BLOCK)]
     return any(
         level > max(calm, min(levels[:index])) + margin / 2 for index, level in enumerate(levels) if index

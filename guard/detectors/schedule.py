@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from guard.detectors.signals import Sample
 from guard.detectors.state import Stateful
+from guard.horizons import PLANNED_CHANGE_POINTS
 
-GRACE = 60
-"""Points for which the loss may answer a planned change."""
 _SPARSITY_STEP = 1e-3
 
 
@@ -24,7 +23,7 @@ class Schedule(Stateful):
         reheated = sample.lr is not None and self._reheats(sample.lr)
         pruned = sample.sparsity is not None and self._prunes(sample.sparsity)
         if reheated or pruned:
-            self.grace, self.changed = GRACE, True
+            self.grace, self.changed = PLANNED_CHANGE_POINTS, True
         elif self.grace:
             self.grace -= 1
 

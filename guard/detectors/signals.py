@@ -21,6 +21,8 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Alarm:
+    """A detector's suspicion that the run has gone wrong, and since when."""
+
     kind: Kind
     step: int
     onset: int

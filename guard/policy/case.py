@@ -7,13 +7,11 @@ from typing import Any
 
 from guard.causes import CAUSES, Cause
 from guard.config import GuardConfig, PruningConfig
+from guard.horizons import PROGRESS_STEPS as PROGRESS_STEPS
+from guard.horizons import RECENT_STEPS as RECENT_STEPS
+from guard.horizons import SAME_FAULT_STEPS
 from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides, Remedy, Settings
 
-PROGRESS_STEPS = 100
-"""Training this far past every earlier fault refills the budget of remedies."""
-RECENT_STEPS = 200
-"""The window over which skips and retries are counted."""
-_SAME_PLACE_STEPS = 10
 _LEAST_SKIP_ALLOWANCE = 5
 
 
@@ -34,6 +32,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Case:
+    """A fault, with the remedies that were already tried and the config: all that a rule may look at."""
+
     fault: Fault
     overrides: Overrides
     config: GuardConfig
@@ -84,12 +84,12 @@ class Case:
             remedy
             for remedy in self.episode
             if not remedy.tolerates
-            and (self.step <= remedy.seen_at + _SAME_PLACE_STEPS or self.began_like(remedy))
+            and (self.step <= remedy.seen_at + SAME_FAULT_STEPS or self.began_like(remedy))
         )
 
     def began_like(self, remedy: Remedy) -> bool:
         return (
-            remedy.kind is self.incident.kind and abs(remedy.onset - self.evidence.onset) <= _SAME_PLACE_STEPS
+            remedy.kind is self.incident.kind and abs(remedy.onset - self.evidence.onset) <= SAME_FAULT_STEPS
         )
 
     def tried(self, action: Action) -> tuple[Remedy, ...]:

@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from guard.config import GuardConfig
+from guard.horizons import RECENT_STEPS
 from guard.policy import command_rules, remedies, series_rules, step_rules
-from guard.policy.case import RECENT_STEPS, Case, Plan
+from guard.policy.case import Case, Plan
 from guard.records import (
     Action,
     Directive,

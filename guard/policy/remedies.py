@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from guard.config import PruningConfig
+from guard.horizons import ROLLBACK_MARGIN_STEPS
 from guard.policy.case import Case, Plan
 from guard.records import Action, Kind
 
-_MARGIN_STEPS = 10
 _CLIP_TIMES_USUAL = 5
 _MOST_SLOWDOWNS = 2
 _SPARSITY_CUT = 0.1
@@ -46,7 +46,7 @@ def lower_lr(case: Case) -> Plan | None:
         f"lowered the learning rate to {factor:.3g} of yours", (Action.LOWER_LR,), {"lr_factor": factor}
     )
     # A fault that comes back may have begun earlier than it seemed.
-    rolled = roll_back(case, plan, margin=_MARGIN_STEPS * 2 ** len(case.unhelpful))
+    rolled = roll_back(case, plan, margin=ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful))
     if rolled is None or rolled.rollback_to is None:
         return None
     # An overflow after the onset was a symptom, unless it has come back at a lower rate.

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
+from guard.horizons import NO_BASELINE_STEPS, PROGRESS_STEPS, PRUNING_LAG_STEPS
 from guard.policy import remedies
-from guard.policy.case import PROGRESS_STEPS, Case, Plan
+from guard.policy.case import Case, Plan
 from guard.records import Action, Kind, Remedy
 
 _TRIES_BEFORE_BLAMING_DATA = 2
 _SAME_LEVEL_RATIO = 2.0
-_START_STEPS = 10
-_PRUNING_LAG_STEPS = 20
 _MOST_CUTS_FOR_MARGIN = 2
 
 
@@ -58,13 +57,13 @@ def _only_warns(case: Case) -> bool:
 
 def _follows_pruning(case: Case) -> bool:
     pruned_at = case.evidence.pruned_at
-    return pruned_at is not None and pruned_at >= case.evidence.onset - _PRUNING_LAG_STEPS
+    return pruned_at is not None and pruned_at >= case.evidence.onset - PRUNING_LAG_STEPS
 
 
 def _calm_the_optimizer(case: Case) -> Plan | None:
     """Lower the rate. Add clipping if that alone changed nothing, and at the floor try fresh moments."""
     lower = remedies.lower_lr(case)
-    if case.evidence.onset < _START_STEPS:  # there is no usual gradient yet, and the moments are fresh
+    if case.evidence.onset < NO_BASELINE_STEPS:  # there is no usual gradient yet, and the moments are fresh
         return lower
     clip = remedies.clip_gradients(case) if case.unhelpful or lower is None else None
     if lower and clip:
@@ -82,7 +81,7 @@ def _calm_the_optimizer(case: Case) -> Plan | None:
 def _same_rise_before(case: Case) -> list[Remedy]:
     """The remedies that neither moved this rise nor changed its height."""
     level = case.evidence.level
-    if not level or case.evidence.onset < _START_STEPS or case.evidence.cause == "lr_jump":
+    if not level or case.evidence.onset < NO_BASELINE_STEPS or case.evidence.cause == "lr_jump":
         return []
     if _follows_pruning(case):
         return []

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from guard.horizons import NO_TREND_STEPS
 from guard.policy import remedies
 from guard.policy.case import Case, Plan
 from guard.records import Action, Experiment, Kind, Phase
 
 SKIPS_BEFORE_A_CURE = 2
 """After this many recent skips, a setting that cures the fault beats skipping again."""
-_EARLY_STEPS = 20
 _FRUITLESS_CUTS = 2
 _MOST_RETRIES_OF_A_STEP = 3
 _MOST_RECENT_RETRIES = 20
@@ -70,7 +70,7 @@ def for_bad_state(case: Case) -> Plan:
 
 def _halt(case: Case, reason: str) -> Plan:
     # The skips were a mistake, and a run that has hardly begun loses nothing by giving them back.
-    starts = case.recent(case.overrides.skipped) if case.step < _EARLY_STEPS else []
+    starts = case.recent(case.overrides.skipped) if case.step < NO_TREND_STEPS else []
     # Weights that fail on the batch they were last trained on are not healthy, finite as they are.
     starts += [case.step - 1] if case.evidence.passed(Experiment.EARLIER_BATCH) is False else []
     reachable = [step for step in starts if case.reachable(step) is not None]
@@ -97,7 +97,7 @@ def _may_be_the_rate(case: Case) -> bool:
     model_works = evidence.passed(Experiment.NEXT_BATCH) or evidence.passed(Experiment.EARLIER_BATCH)
     if model_works and sum(Action.LOWER_LR in each.actions for each in case.unhelpful) >= _FRUITLESS_CUTS:
         return False
-    return case.step < _EARLY_STEPS or case.cause is None or not case.cause.needs_code_change
+    return case.step < NO_TREND_STEPS or case.cause is None or not case.cause.needs_code_change
 
 
 def _cure(case: Case) -> Plan | None:

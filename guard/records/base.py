@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
+    """An immutable value that can be sent and stored as JSON."""
+
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
     def replace(self, **changes: Any) -> Self:

@@ -24,11 +24,15 @@ class Experiment(StrEnum):
 
 
 class Trial(Record):
+    """One run of an experiment, and whether the step then passed."""
+
     experiment: Experiment
     passed: bool
 
 
 class Evidence(Record):
+    """What diagnosis found out about a fault, for the policy to decide on."""
+
     onset: int
     """The first step that may be affected. The state before it is sound."""
     trials: tuple[Trial, ...] = ()
@@ -62,6 +66,8 @@ class Evidence(Record):
 
 
 class Fault(Record):
+    """An incident that awaits the policy's decision."""
+
     incident: Incident
     evidence: Evidence
     command: Command | None = None

@@ -9,6 +9,8 @@ from guard.records.base import Record, new_id
 
 
 class Phase(StrEnum):
+    """The part of a step in which a bad value first appeared."""
+
     STATE = "state"
     INPUT = "input"
     FORWARD = "forward"
@@ -19,6 +21,8 @@ class Phase(StrEnum):
 
 
 class Action(StrEnum):
+    """Something that the guard did about an incident."""
+
     RETRY = "retry"
     SKIP = "skip"
     ROLLBACK = "rollback"
@@ -31,6 +35,8 @@ class Action(StrEnum):
 
 
 class Kind(StrEnum):
+    """What sort of thing an incident is."""
+
     # One step failed.
     NON_FINITE = "non_finite"
     STEP_ERROR = "step_error"
@@ -69,6 +75,8 @@ class Kind(StrEnum):
 
 
 class Incident(Record):
+    """One thing that went wrong in a run, and what was done about it."""
+
     step: int
     kind: Kind
     message: str

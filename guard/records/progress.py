@@ -43,6 +43,8 @@ class StepReport:
 
 
 class CheckpointState(StrEnum):
+    """How far a checkpoint is trusted: written, then verified, then healthy."""
+
     WRITTEN = "written"
     VERIFIED = "verified"
     HEALTHY = "healthy"
@@ -51,6 +53,8 @@ class CheckpointState(StrEnum):
 
 
 class CheckpointReport(Record):
+    """A checkpoint's latest state, as the coordinator is told it."""
+
     name: str
     step: int
     """The first step that it does not hold."""
@@ -81,6 +85,8 @@ class Worker(Record):
 
 
 class Activity(StrEnum):
+    """What a rank is doing, which tells a hung rank from one that waits for it."""
+
     STARTING = "starting"
     FETCHING = "fetching"
     STEPPING = "stepping"

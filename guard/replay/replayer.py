@@ -14,8 +14,8 @@ from guard.config import GuardConfig
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
 from guard.detectors.robust import median
 from guard.detectors.stalls import NON_FINITE_STREAK
+from guard.horizons import RECENT_STEPS
 from guard.policy import decide, fault_from_alarm
-from guard.policy.case import RECENT_STEPS
 from guard.records import Action, Experiment, Incident, Kind, Overrides, Trial
 from guard.replay.logs import Log
 
@@ -29,6 +29,8 @@ _STEP = attrgetter("step")
 
 @dataclass(frozen=True)
 class Finding:
+    """An incident that the guard would have raised, and the step at which its fault began."""
+
     incident: Incident
     onset: int
 

@@ -18,18 +18,24 @@ VERSION = 1
 
 
 class ExplainedIncident(Incident):
+    """An incident with the evidence for it and the target of its rollback."""
+
     evidence: Evidence | None = None
     """What the coordinator decided on. A skip, a retry or a warning has it in its message only."""
     rollback_to: int | None = None
 
 
 class TimeSpent(Totals):
+    """A run's totals, with the time that faults cost it."""
+
     lost_seconds: float
     """In recoveries, and in steps that were trained again."""
     useful_ratio: float | None
 
 
 class Report(Record):
+    """All that a report shows of a run."""
+
     version: int = VERSION
     name: str
     run_id: str

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from guard import policy
 from guard.causes import CAUSES
 from guard.config import GuardConfig, PruningConfig
-from guard.policy.case import RECENT_STEPS
+from guard.horizons import RECENT_STEPS
 from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Overrides, Phase, Trial
 
 TROUBLE = [

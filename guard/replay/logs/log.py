@@ -20,6 +20,8 @@ _LARGEST_STEP = 2**62
 
 @dataclass(frozen=True)
 class Log:
+    """The training points of a log file, and how they were read."""
+
     format: str
     points: int
     """How many training losses were read."""
