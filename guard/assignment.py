@@ -14,6 +14,8 @@ SIGTERM_SEEN = threading.Event()
 
 
 class Assignment(Record):
+    """One worker's share of a launch: the run, the attempt, and where the worker is."""
+
     name: str | None = None
     """Wins over the script's name."""
     default_name: str

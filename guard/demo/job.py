@@ -1,4 +1,4 @@
-"""The demo's training script. Each scene is trained twice from the same seed: plain, and guarded."""
+"""The demo's training script. Each scenario is trained twice from the same seed: plain, and guarded."""
 
 import logging
 import sys
@@ -12,11 +12,11 @@ from torch.nn.utils import prune
 
 import guard
 from guard.demo.gpt import GPT, UnitRowHead, load_text
-from guard.demo.scenes import SCENES, News
+from guard.demo.scenarios import SCENARIOS, Update
 
 BATCH, CONTEXT, PADDING = 16, 32, 0
 BAD_BATCH_AT, PRUNE_AT = 120, 100
-NEWS_EVERY = 5
+UPDATE_EVERY = 5
 
 
 def windows(text: torch.Tensor, count: int, seed: int) -> torch.Tensor:
@@ -32,28 +32,28 @@ def next_character_loss(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
 
 
 class Training:
-    """Ordinary PyTorch, with one mistake for each scene."""
+    """Ordinary PyTorch, with one mistake for each scenario."""
 
-    def __init__(self, scene: str, text: torch.Tensor) -> None:
+    def __init__(self, scenario: str, text: torch.Tensor) -> None:
         torch.manual_seed(0)
-        self.scene, self.steps, self.rank = scene, SCENES[scene].steps, dist.get_rank()
+        self.scenario, self.steps, self.rank = scenario, SCENARIOS[scenario].steps, dist.get_rank()
         text, self.held_out = text.split(len(text) * 9 // 10 + 1)
         self.batches = list(windows(text, self.steps * BATCH, seed=self.rank).split(BATCH))
-        if scene == "bad-batch" and self.rank == 1:
+        if scenario == "bad-batch" and self.rank == 1:
             self.batches[BAD_BATCH_AT].fill_(PADDING)
-        self.gpt = GPT(context=CONTEXT, head=UnitRowHead if scene == "pruning" else nn.Linear)
+        self.gpt = GPT(context=CONTEXT, head=UnitRowHead if scenario == "pruning" else nn.Linear)
         self.model = nn.parallel.DistributedDataParallel(
-            self.gpt.half() if scene == "half-precision" else self.gpt
+            self.gpt.half() if scenario == "half-precision" else self.gpt
         )
         self.optimizer = (
             torch.optim.SGD(self.model.parameters(), lr=4, momentum=0.9)
-            if scene == "divergence"
+            if scenario == "divergence"
             else torch.optim.AdamW(self.model.parameters(), lr=5e-3)
         )
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: self.lr_factor(step))
 
     def lr_factor(self, step: int) -> float:
-        warm_up = 200 if self.scene == "divergence" else 20
+        warm_up = 200 if self.scenario == "divergence" else 20
         return min((step + 1) / warm_up, (self.steps - step) / (self.steps - warm_up))
 
     def step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,7 @@ class Training:
         return loss
 
     def after_step(self, index: int) -> None:
-        if self.scene == "pruning" and index == PRUNE_AT:
+        if self.scenario == "pruning" and index == PRUNE_AT:
             weights = [(layer, "weight") for layer in self.gpt.modules() if isinstance(layer, nn.Linear)]
             prune.global_unstructured(weights, prune.L1Unstructured, amount=0.6)
 
@@ -91,32 +91,37 @@ def guarded(training: Training, name: str) -> Iterator[tuple[int, float, list[gu
         yield step.index, step.loss, run.incidents
 
 
-def play(scene: str, text: torch.Tensor, name: str | None) -> None:
-    training, told = Training(scene, text), 0
+def train(scenario: str, text: torch.Tensor, name: str | None) -> None:
+    training, reported = Training(scenario, text), 0
 
-    def tell(step: int, loss: float, incidents: list[guard.Incident], is_final: bool = False) -> None:
-        news = News(
-            scene=scene, guarded=bool(name), step=step, loss=loss, incidents=incidents, is_final=is_final
+    def report(step: int, loss: float, incidents: list[guard.Incident], is_final: bool = False) -> None:
+        update = Update(
+            scenario=scenario,
+            guarded=bool(name),
+            step=step,
+            loss=loss,
+            incidents=incidents,
+            is_final=is_final,
         )
         if training.rank == 0:
-            print(news.model_dump_json(), flush=True)
+            print(update.model_dump_json(), flush=True)
 
     for index, loss, incidents in guarded(training, name) if name else plain(training):
         training.after_step(index)
-        if index % NEWS_EVERY == 0 or len(incidents) > told:
-            tell(index, loss, incidents[told:])
-            told = len(incidents)
-    tell(training.steps, training.held_out_loss(), [], is_final=True)
+        if index % UPDATE_EVERY == 0 or len(incidents) > reported:
+            report(index, loss, incidents[reported:])
+            reported = len(incidents)
+    report(training.steps, training.held_out_loss(), [], is_final=True)
 
 
 def main(prefix: str) -> None:
-    logging.getLogger("guard").addHandler(logging.NullHandler())  # the incidents go out as news
+    logging.getLogger("guard").addHandler(logging.NullHandler())  # the incidents go out as updates
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     text = load_text()
-    for scene in SCENES:
-        play(scene, text, None)
-        play(scene, text, f"{prefix}-{scene}")
+    for scenario in SCENARIOS:
+        train(scenario, text, None)
+        train(scenario, text, f"{prefix}-{scenario}")
     dist.destroy_process_group()
 
 

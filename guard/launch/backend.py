@@ -24,6 +24,8 @@ def _catch_sigterm() -> None:
 
 
 class _GuardBackend(Backend):
+    """Shares a node's GPUs among its workers, and installs their SIGTERM handler."""
+
     share_cuda_visible_devices = True  # NCCL needs it, and LOCAL_RANK then picks the device
 
     def on_start(self, worker_group: Any, backend_config: BackendConfig) -> None:
@@ -31,6 +33,8 @@ class _GuardBackend(Backend):
 
 
 class GuardBackendConfig(BackendConfig):
+    """Selects the guard's backend in place of Ray's `TorchConfig`."""
+
     @property
     def backend_cls(self) -> type[Backend]:
         return _GuardBackend

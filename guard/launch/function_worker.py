@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from guard.assignment import SIGTERM_SEEN
 from guard.launch.backend import on_sigterm
-from guard.launch.endings import Ending, How, ending_of_exception
+from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import Ended, Order, Signal, Start
+from guard.launch.messages import Exited, Order, Signal, Start
 from guard.launch.rendezvous import Rendezvous
 
 
@@ -29,10 +29,10 @@ def call_function(function: Callable[[], Any], backend: str, timeout: float, mai
     try:
         _join_process_group(rendezvous, start, backend, timeout)
         result = function()
-        ending = Ending(rank=rendezvous.rank, how=How.FINISHED)
+        ended = WorkerExit(rank=rendezvous.rank, kind=ExitKind.FINISHED)
     except BaseException as error:
-        ending = ending_of_exception(rendezvous.rank, error)
-    mailbox.post(Ended(ending))
+        ended = exit_of_exception(rendezvous.rank, error)
+    mailbox.post(Exited(ended))
     listener.join()  # the store and the connections stay up until the launcher has heard from every rank
     return result
 

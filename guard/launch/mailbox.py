@@ -11,12 +11,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from guard.launch.messages import Event, Leave, Order
+from guard.launch.messages import Event, Order, Shutdown
 
 _MAX_EVENTS = 1024
 
 
 class _Box:
+    """The actor: a queue of the workers' events, and a log of the launcher's orders."""
+
     def __init__(self) -> None:
         # Bounded, so that a script which prints faster than the terminal reads waits as it would on a pipe.
         self._events: asyncio.Queue[Event] = asyncio.Queue(_MAX_EVENTS)
@@ -45,9 +47,11 @@ class _Box:
 
 
 class Mailbox:
+    """A handle on the actor, held by the launcher and by each worker."""
+
     def __init__(self, workers: int) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        calls = 4 * workers + 8  # each worker can wait for an order, and with two streams and an ending
+        calls = 4 * workers + 8  # each worker can wait for an order, and with two streams and an exit
         box: Any = ray.remote(_Box)
         self._box = box.options(num_cpus=0, max_concurrency=calls, scheduling_strategy=here).remote()
 
@@ -64,7 +68,7 @@ class Mailbox:
 
     def orders(self) -> Iterator[Order]:
         index = 0
-        while not isinstance(order := ray.get(self._box.await_order.remote(index)), Leave):
+        while not isinstance(order := ray.get(self._box.await_order.remote(index)), Shutdown):
             yield order
             index += 1
 

@@ -1,6 +1,6 @@
 """What the launcher and its workers say to each other.
 
-A worker says `Ready` and is told to `Start`. It sends `Output` until it has `Ended`. After `Clear` it is
+A worker says `Ready` and is told to `Start`. It sends `Output` until it has `Exited`. After `Reset` it is
 `Ready` again.
 """
 
@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from guard.assignment import Assignment
-from guard.launch.endings import Ending
+from guard.launch.exits import WorkerExit
 
 
 @dataclass(frozen=True)
 class Ready:
+    """A worker waits for `Start`."""
+
     rank: int
     node_id: str
     node_rank: int
@@ -23,23 +25,31 @@ class Ready:
 
 @dataclass(frozen=True)
 class Output:
+    """Whole lines of a rank's stdout or stderr."""
+
     rank: int
     is_stderr: bool
     lines: bytes
 
 
 @dataclass(frozen=True)
-class Ended:
-    ending: Ending
+class Exited:
+    """A rank's attempt is over."""
+
+    exit: WorkerExit
 
 
 @dataclass(frozen=True)
 class ControllerUp:
+    """Ray Train's controller has started, and can be told to abort."""
+
     actor: Any
 
 
 @dataclass(frozen=True, repr=False)  # the variables hold the coordinator's token
 class Start:
+    """Begin an attempt."""
+
     assignment: Assignment
     variables: dict[str, str]
     store: tuple[str, int]
@@ -50,18 +60,20 @@ class Start:
 
 @dataclass(frozen=True)
 class Signal:
+    """Pass this signal on to the training code."""
+
     number: int
 
 
 @dataclass(frozen=True)
-class Clear:
+class Reset:
     """Kill what is left of the attempt."""
 
 
 @dataclass(frozen=True)
-class Leave:
+class Shutdown:
     """The job is over."""
 
 
-Event = Ready | Output | Ended | ControllerUp
-Order = Start | Signal | Clear | Leave
+Event = Ready | Output | Exited | ControllerUp
+Order = Start | Signal | Reset | Shutdown

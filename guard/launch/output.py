@@ -9,7 +9,7 @@ from guard.launch.messages import Output
 _REMEMBERED_BYTES = 2**16
 
 
-class Echo:
+class TerminalOutput:
     """Writes to this process's stdout and stderr."""
 
     def __init__(self) -> None:

@@ -15,6 +15,8 @@ from guard.errors import UsageError
 
 @dataclass(frozen=True)
 class Node:
+    """A live Ray node, under a host name that no other node has."""
+
     id: str
     host: str
     resources: Mapping[str, float]
@@ -90,8 +92,8 @@ def place(scaling: ScalingConfig, nodes: Collection[Node], avoid: Collection[str
     selectors = scaling.label_selector
     if not isinstance(selectors, list):
         selectors = [selectors or {}] * workers
-    if shunned := [node.id for node in nodes if node not in others]:
-        selectors = [{"ray.io/node-id": f"!in({','.join(shunned)})"} | selector for selector in selectors]
+    if excluded := [node.id for node in nodes if node not in others]:
+        selectors = [{"ray.io/node-id": f"!in({','.join(excluded)})"} | selector for selector in selectors]
     return dataclasses.replace(
         scaling, num_workers=workers, label_selector=selectors[:workers] if any(selectors) else None
     )

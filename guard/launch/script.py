@@ -8,9 +8,9 @@ from pathlib import Path
 
 from guard.config import ConfigSource
 from guard.errors import UsageError
-from guard.launch.assign import new_assignment
+from guard.launch.arguments import new_assignment
 from guard.launch.connection import connect_to_ray
-from guard.launch.output import Echo, by_line
+from guard.launch.output import TerminalOutput, by_line
 
 
 def launch_script(
@@ -24,11 +24,11 @@ def launch_script(
     dir: str | os.PathLike[str] | None = None,
     config: ConfigSource = None,
     on_line: Callable[[int, str], None] | None = None,
-    echo: Echo | None = None,
+    terminal: TerminalOutput | None = None,
 ) -> None:
     """Run a script to its end, as `guard run` does.
 
-    `on_line(rank, line)` takes the workers' output, which otherwise goes to the terminal through `echo`.
+    `on_line(rank, line)` takes the workers' output, which otherwise goes to the terminal through `terminal`.
     Raises `Halted`, `WorkerFailed` for an error in the script, `UsageError`, and `Preempted` after SIGTERM.
     """
     if not (Path(script).is_file() or Path(script, "__main__.py").is_file()):
@@ -42,15 +42,15 @@ def launch_script(
         import ray
         from ray.train.v2.api.config import RunConfig, ScalingConfig
 
-        from guard.launch.crew import Plan
-        from guard.launch.script_worker import Script, keep_script
+        from guard.launch.script_worker import Script, run_script
         from guard.launch.supervision import supervise
+        from guard.launch.worker_group import JobSpec
 
         gpus = int("GPU" in ray.cluster_resources()) if gpus_per_worker is None else gpus_per_worker
         command = (os.fspath(script), *arguments)
         work = Script(command, str(Path.cwd()), environment if is_private else None, uses_gpus=gpus > 0)
-        plan = Plan(
-            work=functools.partial(keep_script, work),
+        spec = JobSpec(
+            work=functools.partial(run_script, work),
             scaling=ScalingConfig(
                 num_workers=workers,
                 use_gpu=gpus > 0,
@@ -59,6 +59,6 @@ def launch_script(
             run_config=RunConfig(name=assignment.job, storage_path=scratch),
             is_private=is_private,
             reusable=True,
-            on_output=by_line(on_line) if on_line else echo or Echo(),
+            on_output=by_line(on_line) if on_line else terminal or TerminalOutput(),
         )
-        supervise(plan, assignment)
+        supervise(spec, assignment)

@@ -47,17 +47,17 @@ class _Report:
     def exception(self, error: BaseException) -> None:
         if os.getpid() != self._pid:  # a fork of the script
             raise error
-        from guard.launch.endings import ending_of_exception
+        from guard.launch.exits import exit_of_exception
 
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
-        self._send(ending_of_exception(self._rank, error.with_traceback(frames)).model_dump_json())
+        self._send(exit_of_exception(self._rank, error.with_traceback(frames)).model_dump_json())
 
     def at_exit(self) -> None:
         """gloo's threads can abort an interpreter that is shutting down. That must not repeat the job."""
         if self.is_success and os.getpid() == self._pid:
-            self._send(json.dumps({"rank": self._rank, "how": "finished"}))
+            self._send(json.dumps({"rank": self._rank, "kind": "finished"}))
 
     def _send(self, line: str) -> None:
         with os.fdopen(self._descriptor, "w", encoding="utf-8") as pipe:

@@ -1,4 +1,4 @@
-"""One attempt of the user's script on one rank: a child process, with its output and its ending."""
+"""One attempt of the user's script on one rank: a child process, with its output and its exit."""
 
 import contextlib
 import os
@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO
 
-from guard.launch.endings import Ending, ending_of_status
-from guard.launch.messages import Ended, Event, Output
+from guard.launch.exits import WorkerExit, exit_of_status
+from guard.launch.messages import Event, Exited, Output
 
 EXIT_SECONDS = 10.0
 """How long a script's exit handlers may take after an uncaught exception."""
@@ -18,6 +18,8 @@ _MAX_LINE_BYTES = 2**20
 
 
 class ScriptProcess:
+    """Runs the script in a process group of its own, and posts its output and its exit."""
+
     def __init__(
         self,
         rank: int,
@@ -28,7 +30,7 @@ class ScriptProcess:
     ) -> None:
         self._rank = rank
         self._post = post
-        self._reported: Ending | None = None
+        self._reported: WorkerExit | None = None
         self._over = threading.Event()
         # The leader of the script's process group. It kills the group when its input closes, so even a
         # Ray worker that dies by SIGKILL leaves nothing behind.
@@ -73,13 +75,13 @@ class ScriptProcess:
         self._leader.communicate()
         for reader in self._readers:
             reader.join(timeout=5)  # a daemon that left the process group may hold the pipe open
-        self._post(Ended(self._reported or ending_of_status(self._rank, status)))
+        self._post(Exited(self._reported or exit_of_status(self._rank, status)))
 
     def _read_report(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as pipe:
             line = pipe.readline()
         if line.endswith(b"\n"):
-            self._reported = Ending.model_validate_json(line)
+            self._reported = WorkerExit.model_validate_json(line)
             if not self._over.wait(EXIT_SECONDS):
                 self._process.kill()
 

@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from guard.launch.backend import on_sigterm
-from guard.launch.endings import Ending, How
+from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import Clear, Ended, Signal, Start
+from guard.launch.messages import Exited, Reset, Signal, Start
 from guard.launch.rendezvous import Rendezvous
 from guard.launch.script_process import ScriptProcess
 
 
 @dataclass(frozen=True, repr=False)
 class Script:
+    """The user's command, and where to run it."""
+
     command: tuple[str, ...]
     cwd: str
     environment: dict[str, str] | None
@@ -27,7 +29,7 @@ class Script:
     uses_gpus: bool
 
 
-def keep_script(script: Script, mailbox: Mailbox) -> None:
+def run_script(script: Script, mailbox: Mailbox) -> None:
     process: ScriptProcess | None = None
     on_sigterm(lambda: process.signal(signal.SIGTERM) if process else None)
     rendezvous = Rendezvous()
@@ -39,7 +41,7 @@ def keep_script(script: Script, mailbox: Mailbox) -> None:
                 rendezvous.serve()
             case Signal() if process:
                 process.signal(order.number)
-            case Clear():
+            case Reset():
                 if process:
                     process.kill()
                 rendezvous = Rendezvous()
@@ -54,7 +56,7 @@ def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbo
             f"{script.command[0]} is not on {socket.gethostname()}: put it on a folder that all nodes share, "
             "or ship it with `ray job submit --working-dir`"
         )
-        mailbox.post(Ended(Ending(rank=rendezvous.rank, how=How.MISUSED, reason=reason)))
+        mailbox.post(Exited(WorkerExit(rank=rendezvous.rank, kind=ExitKind.USAGE_ERROR, reason=reason)))
         return None
     environment = (
         rendezvous.defaults() | (script.environment or dict(os.environ)) | rendezvous.variables(start)

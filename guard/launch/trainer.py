@@ -15,12 +15,12 @@ from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 from guard.config import ConfigSource
 from guard.errors import UsageError
-from guard.launch.assign import new_assignment
+from guard.launch.arguments import new_assignment
 from guard.launch.connection import connect_to_ray
-from guard.launch.crew import Plan
-from guard.launch.endings import WorkerFailed
+from guard.launch.exits import WorkerFailed
 from guard.launch.function_worker import call_function
 from guard.launch.supervision import supervise
+from guard.launch.worker_group import JobSpec
 from guard.records.base import new_id
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class GuardedTrainer(TorchTrainer):
         """Raises `guard.Halted`, or Ray's `WorkerGroupError` for an error in the function."""
         torch_config: Any = self.backend_config
         with connect_to_ray(None, quiet=False) as is_private:
-            plan = Plan(
+            spec = JobSpec(
                 work=functools.partial(
                     call_function, self._get_train_func(), torch_config.backend, torch_config.timeout_s
                 ),
@@ -70,9 +70,9 @@ class GuardedTrainer(TorchTrainer):
                 },
             )
             try:
-                return supervise(plan, self._assignment.replace(job=new_id()))
+                return supervise(spec, self._assignment.replace(job=new_id()))
             except WorkerFailed as error:
-                raise WorkerGroupError(str(error), {error.ending.rank: error}) from None
+                raise WorkerGroupError(str(error), {error.exit.rank: error}) from None
 
 
 def _name_and_dir(run_config: RunConfig) -> tuple[str | None, str | None]:

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard.launch import script_process
-from guard.launch.endings import How
-from guard.launch.messages import Ended
+from guard.launch.exits import ExitKind
+from guard.launch.messages import Exited
 from guard.launch.script_process import ScriptProcess, whole_lines
 from tests.support.launching import assert_all_end
 
@@ -30,9 +30,9 @@ class Child:
 
     def finish(self):
         output = ""
-        while not isinstance(event := self.events.get(timeout=60), Ended):
+        while not isinstance(event := self.events.get(timeout=60), Exited):
             output += event.lines.decode()
-        return event.ending, output
+        return event.exit, output
 
 
 def test_a_script_sees_what_it_would_under_python(tmp_path):
@@ -55,25 +55,25 @@ def test_a_script_sees_what_it_would_under_python(tmp_path):
     (tmp_path / "code" / "sibling.py").write_text("VALUE = 7")
     (tmp_path / "data.txt").write_text("rows")
     (tmp_path / "pkgutil.py").write_text("raise ImportError('the working directory is not on the path')")
-    ending, output = Child(tmp_path, source, "--name", "a b").finish()
-    assert ending.how is How.FINISHED
+    ended, output = Child(tmp_path, source, "--name", "a b").finish()
+    assert ended.kind is ExitKind.FINISHED
     assert output == "['code/train.py', '--name', 'a b'] 7 rows [4]\nConfig\n"
 
 
 @pytest.mark.parametrize("source", ["def f():\n    1 / 0\nf()", "def f(:"])
 def test_a_traceback_holds_only_the_users_frames_and_is_not_printed(tmp_path, source):
-    ending, output = Child(tmp_path, source).finish()
-    assert (ending.rank, ending.how, output) == (3, How.FAILED, "")
-    assert "train.py" in ending.traceback
-    assert "script_main" not in ending.traceback
+    ended, output = Child(tmp_path, source).finish()
+    assert (ended.rank, ended.kind, output) == (3, ExitKind.FAILED, "")
+    assert "train.py" in ended.traceback
+    assert "script_main" not in ended.traceback
 
 
 def test_a_script_that_cannot_exit_after_its_error_is_ended(tmp_path, monkeypatch):
     monkeypatch.setattr(script_process, "EXIT_SECONDS", 0.1)
     source = "import threading\nthreading.Thread(target=threading.Event().wait).start()\nraise KeyError('k')"
-    ending, _ = Child(tmp_path, source).finish()
-    assert ending.how is How.FAILED
-    assert "KeyError" in ending.traceback
+    ended, _ = Child(tmp_path, source).finish()
+    assert ended.kind is ExitKind.FAILED
+    assert "KeyError" in ended.traceback
 
 
 def test_a_crash_while_the_interpreter_shuts_down_is_no_lost_worker(tmp_path):
@@ -87,8 +87,8 @@ def test_a_crash_while_the_interpreter_shuts_down_is_no_lost_worker(tmp_path):
 
         crash = Crash()
     """
-    ending, output = Child(tmp_path, source).finish()
-    assert (ending.how, output) == (How.FINISHED, "crashing\n")
+    ended, output = Child(tmp_path, source).finish()
+    assert (ended.kind, output) == (ExitKind.FINISHED, "crashing\n")
 
 
 def test_signals_reach_the_script_although_its_parent_blocks_them(tmp_path):
@@ -99,8 +99,8 @@ def test_signals_reach_the_script_although_its_parent_blocks_them(tmp_path):
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     child.next_output()
     child.process.signal(signal.SIGTERM)
-    ending, _ = child.finish()
-    assert (ending.how, ending.reason) == (How.LOST, "it was killed by SIGTERM")
+    ended, _ = child.finish()
+    assert (ended.kind, ended.reason) == (ExitKind.LOST, "it was killed by SIGTERM")
 
 
 def test_a_frozen_script_is_killed_with_what_it_started(tmp_path):

@@ -9,7 +9,7 @@ from rich.console import Console
 
 def demo(dir: Annotated[str, typer.Option(help="The folder that holds runs.")] = "runs") -> None:
     """Train a small GPT through four faults on two Ray workers, with the guard and without."""
-    from guard.demo.show import run_demo
+    from guard.demo.terminal import run_demo
 
     console = Console(highlight=False)
     try:

@@ -29,10 +29,10 @@ def run(
 ) -> None:
     """Run a training script on Ray workers, and restart them when one dies or hangs."""
     from guard.errors import GuardError, Halted, Preempted
-    from guard.launch.output import Echo
+    from guard.launch.output import TerminalOutput
     from guard.launch.script import launch_script
 
-    logger, echo = _log_to_stderr(), Echo()
+    logger, terminal = _log_to_stderr(), TerminalOutput()
     try:
         launch_script(
             script,
@@ -43,10 +43,10 @@ def run(
             name=name,
             dir=dir,
             config=config,
-            echo=echo,
+            terminal=terminal,
         )
     except Halted as halt:
-        is_known = echo.has_just_shown(halt.incident.message)  # rank 0 logs its own incidents
+        is_known = terminal.has_just_shown(halt.incident.message)  # rank 0 logs its own incidents
         detail = f"step {halt.incident.step}" if is_known else halt.incident
         raise GuardError(f"the run halted at {detail}") from None
     except Preempted as preemption:

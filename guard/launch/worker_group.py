@@ -19,9 +19,9 @@ from ray.train.v2.api.result import Result
 from guard.assignment import Assignment
 from guard.errors import GuardError
 from guard.launch.backend import GuardBackendConfig
-from guard.launch.endings import Ending, How
+from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import Clear, ControllerUp, Ended, Leave, Output, Ready, Signal, Start
+from guard.launch.messages import ControllerUp, Exited, Output, Ready, Reset, Shutdown, Signal, Start
 from guard.launch.placement import Node, usable_nodes
 
 _ABORT_SECONDS = 10.0
@@ -29,7 +29,7 @@ _PING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class JobSpec:
     """What the workers are to do."""
 
     work: Callable[[Mailbox], Any]
@@ -43,12 +43,14 @@ class Plan:
     trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Crew:
-    def __init__(self, plan: Plan, scaling: ScalingConfig) -> None:
+class WorkerGroup:
+    """The launcher's handle on one set of Ray Train workers, which may serve several attempts."""
+
+    def __init__(self, spec: JobSpec, scaling: ScalingConfig) -> None:
         self.size: int = scaling.max_workers
-        self.endings: dict[int, Ending] = {}
+        self.exits: dict[int, WorkerExit] = {}
         self.nodes: dict[int, Node] = {}
-        self._plan = plan
+        self._spec = spec
         self._ready: dict[int, Ready] = {}
         self._actors: dict[int, Any] = {}
         self._lost: set[int] = set()
@@ -56,7 +58,7 @@ class Crew:
         self._mailbox = Mailbox(self.size)
         self._fit: Future[Result] = Future()
         # On a thread, because `fit` blocks, and on the main one it would turn Ctrl-C into exit code 0.
-        trainer = _Trainer(plan, scaling, self._mailbox)
+        trainer = _Trainer(spec, scaling, self._mailbox)
         threading.Thread(target=self._run, args=(trainer,), daemon=True).start()
 
     @property
@@ -76,7 +78,7 @@ class Crew:
     def unready_hosts(self) -> set[str]:
         return {node.host for rank, node in self.nodes.items() if rank not in self._ready}
 
-    def listen(self) -> None:
+    def poll(self) -> None:
         """Take in what has happened, waiting a moment if nothing has."""
         self._collect()
         if self._fit.done() and (failure := self._fit.exception()):
@@ -92,17 +94,17 @@ class Crew:
         node_count = len({ready.node_rank for ready in self._ready.values()})
         store = self._ready[0].store
         assert store is not None
-        self.endings, self._ready = {}, {}
+        self.exits, self._ready = {}, {}
         self._mailbox.order(Start(assignment, dict(variables), store, hosts, node_count))
 
     def signal(self, number: int) -> None:
         self._mailbox.order(Signal(number))
 
-    def clear(self) -> None:
+    def reset(self) -> None:
         """Kill the attempt's processes. The workers become ready again."""
-        self._mailbox.order(Clear())
+        self._mailbox.order(Reset())
 
-    def roll_call(self) -> None:
+    def check_health(self) -> None:
         """Count as lost the ranks whose Ray worker is dead, frozen or cut off. Ray takes longer to notice."""
         pings = {actor.__ray_ready__.remote(): rank for rank, actor in self._actors.items()}
         answers, _ = ray.wait(list(pings), num_returns=len(pings), timeout=_PING_SECONDS)
@@ -114,10 +116,10 @@ class Crew:
             self._note_lost(rank, "its Ray worker or its node stopped answering")
 
     def finish(self) -> Result:
-        self._mailbox.order(Leave())
+        self._mailbox.order(Shutdown())
         return self._fit.result()
 
-    def disband(self) -> None:
+    def shutdown(self) -> None:
         """End the group, whatever state it is in, and free its resources."""
         while not self._fit.done() and self._controller is None:
             self._collect()
@@ -135,9 +137,9 @@ class Crew:
         for event in self._mailbox.collect(timeout=0.1):
             match event:
                 case Output():
-                    self._plan.on_output(event)
-                case Ended():
-                    self.endings.setdefault(event.ending.rank, event.ending)
+                    self._spec.on_output(event)
+                case Exited():
+                    self.exits.setdefault(event.exit.rank, event.exit)
                 case Ready():
                     self._ready[event.rank] = event
                     self._actors[event.rank] = event.actor
@@ -152,7 +154,7 @@ class Crew:
 
     def _note_lost(self, rank: int, reason: str) -> None:
         self._lost.add(rank)
-        self.endings.setdefault(rank, Ending(rank=rank, how=How.LOST, reason=reason))
+        self.exits.setdefault(rank, WorkerExit(rank=rank, kind=ExitKind.LOST, reason=reason))
 
     def _note_failure(self, failure: BaseException) -> None:
         """Workers catch the user's errors, so Ray Train gives a group up only for its own reasons."""
@@ -175,19 +177,21 @@ class _AnnounceController(ControllerCallback):
 
 
 class _Trainer(DataParallelTrainer):
-    def __init__(self, plan: Plan, scaling: ScalingConfig, mailbox: Mailbox) -> None:
+    """Ray Train's trainer, with its own retries switched off."""
+
+    def __init__(self, spec: JobSpec, scaling: ScalingConfig, mailbox: Mailbox) -> None:
         announcer: Any = _AnnounceController(mailbox)
         run_config: Any = dataclasses.replace(
-            plan.run_config,
+            spec.run_config,
             failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # restarts are ours
-            callbacks=[*(plan.run_config.callbacks or ()), announcer],
+            callbacks=[*(spec.run_config.callbacks or ()), announcer],
         )
         super().__init__(
-            functools.partial(plan.work, mailbox),
+            functools.partial(spec.work, mailbox),
             backend_config=GuardBackendConfig(),
             scaling_config=scaling,
             run_config=run_config,
-            **plan.trainer_arguments,
+            **spec.trainer_arguments,
         )
 
     def _create_default_callbacks(self) -> list[Any]:

@@ -1,4 +1,4 @@
-"""How a rank's attempt ended, and which of several endings caused the others."""
+"""How a rank's attempt ended, and which of several exits caused the others."""
 
 import re
 import signal
@@ -19,11 +19,11 @@ _PEER_IS_GONE = re.compile(
 )
 
 
-class How(StrEnum):
+class ExitKind(StrEnum):
     """Ordered so that an earlier one explains a later one."""
 
     HALTED = "halted"
-    MISUSED = "misused"
+    USAGE_ERROR = "usage_error"
     FAILED = "failed"
     """An error in the user's code."""
     RESTART_REQUESTED = "restart_requested"
@@ -35,9 +35,11 @@ class How(StrEnum):
     FINISHED = "finished"
 
 
-class Ending(Record):
+class WorkerExit(Record):
+    """How one rank's attempt ended."""
+
     rank: int
-    how: How
+    kind: ExitKind
     reason: str = ""
     traceback: str = ""
     incident: Incident | None = None
@@ -47,53 +49,53 @@ class Ending(Record):
 class WorkerFailed(GuardError):
     """The user's code failed, so new workers would not help."""
 
-    def __init__(self, ending: Ending) -> None:
-        super().__init__(ending)
-        self.ending = ending
+    def __init__(self, ended: WorkerExit) -> None:
+        super().__init__(ended)
+        self.exit = ended
 
     def __str__(self) -> str:
-        return f"rank {self.ending.rank} {self.ending.reason}\n{self.ending.traceback}".rstrip()
+        return f"rank {self.exit.rank} {self.exit.reason}\n{self.exit.traceback}".rstrip()
 
 
-def ending_of_exception(rank: int, error: BaseException) -> Ending:
+def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
     match error:
         case Halted():
-            return Ending(rank=rank, how=How.HALTED, incident=error.incident)
+            return WorkerExit(rank=rank, kind=ExitKind.HALTED, incident=error.incident)
         case RestartRequested():
-            return Ending(rank=rank, how=How.RESTART_REQUESTED, reason=error.reason)
+            return WorkerExit(rank=rank, kind=ExitKind.RESTART_REQUESTED, reason=error.reason)
         case Preempted():
-            return Ending(rank=rank, how=How.PREEMPTED, reason=error.reason)
+            return WorkerExit(rank=rank, kind=ExitKind.PREEMPTED, reason=error.reason)
         case UsageError():
-            return Ending(rank=rank, how=How.MISUSED, reason=str(error))
+            return WorkerExit(rank=rank, kind=ExitKind.USAGE_ERROR, reason=str(error))
         case SystemExit(code=None | int() as code):
-            return ending_of_status(rank, (code or 0) % 256)
+            return exit_of_status(rank, (code or 0) % 256)
     text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
     if any(map(_is_broken_collective, _chain(error))):
-        return Ending(rank=rank, how=How.DISCONNECTED, reason="a collective failed", traceback=text)
-    return Ending(rank=rank, how=How.FAILED, reason="failed:", traceback=text)
+        return WorkerExit(rank=rank, kind=ExitKind.DISCONNECTED, reason="a collective failed", traceback=text)
+    return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text)
 
 
-def ending_of_status(rank: int, status: int) -> Ending:
+def exit_of_status(rank: int, status: int) -> WorkerExit:
     """`status` is an exit code, or a signal's number with a minus."""
     if status == 0:
-        return Ending(rank=rank, how=How.FINISHED)
+        return WorkerExit(rank=rank, kind=ExitKind.FINISHED)
     if status < 0:
-        return Ending(rank=rank, how=How.LOST, reason=f"it was killed by {_signal_name(-status)}")
+        return WorkerExit(rank=rank, kind=ExitKind.LOST, reason=f"it was killed by {_signal_name(-status)}")
     if status == 128 + signal.SIGTERM:  # the script's own handler
-        return Ending(rank=rank, how=How.LOST, reason="it exited on SIGTERM")
+        return WorkerExit(rank=rank, kind=ExitKind.LOST, reason="it exited on SIGTERM")
     if status == 2:  # what argparse and click mean by it
-        return Ending(rank=rank, how=How.MISUSED, reason="the script exited with code 2")
-    return Ending(rank=rank, how=How.FAILED, reason=f"exited with code {status}")
+        return WorkerExit(rank=rank, kind=ExitKind.USAGE_ERROR, reason="the script exited with code 2")
+    return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason=f"exited with code {status}")
 
 
-def origin(endings: Collection[Ending]) -> Ending:
-    """The ending that explains the others."""
-    first = min(endings, key=lambda ending: (list(How).index(ending.how), ending.time))
-    if first.how is How.DISCONNECTED:
-        for early in endings:
-            if early.how is How.FINISHED:
+def root_cause(exits: Collection[WorkerExit]) -> WorkerExit:
+    """The exit that explains the others."""
+    first = min(exits, key=lambda ended: (list(ExitKind).index(ended.kind), ended.time))
+    if first.kind is ExitKind.DISCONNECTED:
+        for early in exits:
+            if early.kind is ExitKind.FINISHED:
                 reason = f"waited in a collective for rank {early.rank}, which had already finished:"
-                return first.replace(how=How.FAILED, reason=reason)
+                return first.replace(kind=ExitKind.FAILED, reason=reason)
     return first
 
 

@@ -1,0 +1,72 @@
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard.errors import ConfigError, Halted, Preempted, RestartRequested
+from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception, exit_of_status, root_cause
+from guard.records import Incident, Kind
+
+PEER_GONE = "[../third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321"
+
+
+def raised_from(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (Halted(Incident(step=3, kind=Kind.NON_FINITE, message="no remedy")), ExitKind.HALTED),
+        (RestartRequested(75, "new precision"), ExitKind.RESTART_REQUESTED),
+        (Preempted(143, "saved"), ExitKind.PREEMPTED),
+        (ConfigError("unknown key"), ExitKind.USAGE_ERROR),
+        (SystemExit(), ExitKind.FINISHED),
+        (SystemExit(0), ExitKind.FINISHED),
+        (SystemExit(75), ExitKind.FAILED),
+        (SystemExit("no data"), ExitKind.FAILED),
+        (ValueError("bad shape"), ExitKind.FAILED),
+        (ConnectionResetError("Connection reset by peer"), ExitKind.FAILED),
+        (RuntimeError("the database said: Connection refused"), ExitKind.FAILED),
+        (RuntimeError(PEER_GONE), ExitKind.DISCONNECTED),
+        (raised_from(ValueError("step failed"), RuntimeError(PEER_GONE)), ExitKind.DISCONNECTED),
+    ],
+)
+def test_exceptions_are_told_apart(error, kind):
+    assert exit_of_exception(0, error).kind is kind
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"),
+    [
+        (0, ExitKind.FINISHED),
+        (1, ExitKind.FAILED),
+        (2, ExitKind.USAGE_ERROR),
+        (143, ExitKind.LOST),
+        (-signal.SIGSEGV, ExitKind.LOST),
+    ],
+)
+def test_exit_statuses_are_told_apart(status, kind):
+    assert exit_of_status(0, status).kind is kind
+
+
+@given(
+    st.sampled_from([ExitKind.FAILED, ExitKind.LOST, ExitKind.HALTED, ExitKind.USAGE_ERROR]),
+    st.permutations(range(4)),
+)
+def test_the_origin_is_found_whatever_came_first(kind, times):
+    exits = [
+        WorkerExit(rank=rank, kind=kind if rank == 2 else ExitKind.DISCONNECTED, time=times[rank])
+        for rank in range(4)
+    ]
+    assert root_cause(exits).rank == 2
+
+
+def test_a_rank_that_finishes_while_others_wait_for_it_is_the_users_error():
+    ended = root_cause(
+        [WorkerExit(rank=0, kind=ExitKind.DISCONNECTED), WorkerExit(rank=1, kind=ExitKind.FINISHED)]
+    )
+    assert ended.kind is ExitKind.FAILED
+    assert "rank 1" in ended.reason
