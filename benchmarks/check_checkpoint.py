@@ -16,7 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from guard_agents.checkpoints.store import CheckpointStore
-from guard_agents.state.snapshots import Snapshots, size_of
+from guard_agents.restore.snapshots import Snapshots, size_of
 
 REPEATS = 3
 BLOCK = {"qkv": (3072, 1024), "out": (1024, 1024), "up": (4096, 1024), "down": (1024, 4096)}

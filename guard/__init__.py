@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from guard.config import GuardConfig
     from guard.launch.trainer import GuardedTrainer
     from guard.records import Incident, Step
+    from guard_agents.frontends.attach import attach
+    from guard_agents.frontends.prepare import prepare
+    from guard_agents.frontends.run import Run, watch
     from guard_agents.loading.export import export
     from guard_agents.loading.load import load
-    from guard_agents.prepare import prepare
-    from guard_agents.run import Run, watch
-    from guard_agents.trainers.attach import attach
 
 __all__ = [
     "CheckpointError",
@@ -38,13 +38,13 @@ _HOMES = {
     "GuardConfig": "guard.config",
     "GuardedTrainer": "guard.launch.trainer",
     "Incident": "guard.records",
-    "Run": "guard_agents.run",
+    "Run": "guard_agents.frontends.run",
     "Step": "guard.records",
-    "attach": "guard_agents.trainers.attach",
+    "attach": "guard_agents.frontends.attach",
     "export": "guard_agents.loading.export",
     "load": "guard_agents.loading.load",
-    "prepare": "guard_agents.prepare",
-    "watch": "guard_agents.run",
+    "prepare": "guard_agents.frontends.prepare",
+    "watch": "guard_agents.frontends.run",
 }
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from guard_agents.state.snapshots import Snapshots, size_of
+from guard_agents.restore.snapshots import Snapshots, size_of
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches
 

@@ -6,7 +6,7 @@ from guard_agents.audits import masks, training
 from guard_agents.audits.finding import finding
 from guard_agents.audits.learning_rate import LearningRates
 from guard_agents.control.client import CoordinatorClient
-from guard_agents.step.stepper import Result, Stepper
+from guard_agents.step.runner import Result, Stepper
 
 _WINDOW_STEPS = 25
 

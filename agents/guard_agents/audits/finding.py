@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from guard.records import Incident, Kind
-from guard_agents.state.watched import Watched
+from guard_agents.model.watched import Watched
 
 
 def finding(

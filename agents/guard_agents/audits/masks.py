@@ -5,9 +5,9 @@ from torch import nn
 
 from guard.records import Incident, Kind
 from guard_agents.audits.finding import finding
+from guard_agents.model.user_masks import user_masks
+from guard_agents.model.watched import Watched, child_key
 from guard_agents.remedies.pruner import Pruner
-from guard_agents.remedies.user_masks import user_masks
-from guard_agents.state.watched import Watched, child_key
 from guard_agents.tensors.shards import local
 
 _SPARSE_FROM = 0.1

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from guard.records import Incident, Kind
-from guard_agents.remedies.user_masks import user_masks
-from guard_agents.step.stepper import Stepper
+from guard_agents.model.user_masks import user_masks
+from guard_agents.step.runner import Stepper
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import is_sharded
 

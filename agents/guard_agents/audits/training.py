@@ -4,7 +4,7 @@ import torch
 
 from guard.records import Incident, Kind
 from guard_agents.audits.finding import finding
-from guard_agents.state.watched import Watched, parameters_of
+from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.gate import Passage
 from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.shards import local

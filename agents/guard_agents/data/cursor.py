@@ -10,7 +10,7 @@ import torch
 from guard.errors import UsageError
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.epochs import Epochs
-from guard_agents.state.rng import RngState, preserved_rng
+from guard_agents.tensors.rng import RngState, preserved_rng
 
 Position = dict[str, Any]
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from guard.errors import UsageError
 from guard_agents.data.map_loader import MapLoader, is_map_loader
-from guard_agents.state.rng import RngState, from_bytes, to_bytes
+from guard_agents.tensors.rng import RngState, from_bytes, to_bytes
 from guard_agents.tensors.trees import cloned, copy_tree
 
 

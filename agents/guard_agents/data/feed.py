@@ -10,7 +10,7 @@ from guard.errors import UsageError
 from guard.records import Activity
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.cursor import Cursor
-from guard_agents.state.rng import RngState
+from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 
 _TRAIL_LENGTH = 1100

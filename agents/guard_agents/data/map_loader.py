@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from guard_agents.state.rng import CPU, RngState
+from guard_agents.tensors.rng import CPU, RngState
 
 
 def is_map_loader(data: Any) -> bool:

@@ -13,15 +13,15 @@ from guard.records import Experiment, Kind, Phase, Settings, Trial
 from guard_agents.data.feed import Batch, Feed
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
-from guard_agents.diagnosis.rewinder import Rewinder
+from guard_agents.diagnosis.replayer import Rewinder
 from guard_agents.diagnosis.sites import Sites
+from guard_agents.model.user_masks import user_masks
+from guard_agents.model.watched import Watched
 from guard_agents.remedies.masks import empty_channels
 from guard_agents.remedies.precision import available_precisions
-from guard_agents.remedies.user_masks import user_masks
-from guard_agents.state.run_state import RunState
-from guard_agents.state.watched import Watched
-from guard_agents.step.attempt import Sighting, cause_of
-from guard_agents.step.stepper import Result, Stepper
+from guard_agents.restore.run_state import RunState
+from guard_agents.step.checks import Sighting, cause_of
+from guard_agents.step.runner import Result, Stepper
 from guard_agents.tensors.trees import tensors_in
 
 _BATCHES_AHEAD = 3

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from guard.records import Phase
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin, bad_rows, explain, operation_name, spelt
 from guard_agents.diagnosis.sites import Site, Sites
-from guard_agents.state.watched import Watched
+from guard_agents.model.watched import Watched
 from guard_agents.tensors.norms import can_be_non_finite, holds_only_minus_inf, is_finite, plain_values
 from guard_agents.tensors.trees import tensors_in
 

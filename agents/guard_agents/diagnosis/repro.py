@@ -10,7 +10,7 @@ import torch
 from guard.config.schema import ReproConfig
 from guard.records import Incident, Settings
 from guard.run_folder import RunFolder
-from guard_agents.state.rng import RngState
+from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.trees import tensors_in
 

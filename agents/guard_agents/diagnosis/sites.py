@@ -10,7 +10,7 @@ import torch
 
 import guard_agents
 from guard.records import Phase
-from guard_agents.state.watched import Watched
+from guard_agents.model.watched import Watched
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(guard_agents.__file__).parent), "<frozen")
 _LOSS_WORDS = ("loss", "criterion", "cross_entropy", "kl_div")

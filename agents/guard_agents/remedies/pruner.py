@@ -8,8 +8,8 @@ import torch
 from guard.config import PruningConfig
 from guard.errors import ConfigError
 from guard.records import Settings
+from guard_agents.model.watched import Watched
 from guard_agents.remedies import masks
-from guard_agents.state.watched import Watched
 from guard_agents.tensors.shards import Shard, is_sharded, local
 
 

@@ -11,8 +11,8 @@ from torch.optim import LBFGS, Optimizer
 
 from guard.records import Settings
 from guard_agents.comm.collectives import Collectives
-from guard_agents.remedies.effects import Effects
-from guard_agents.state.watched import Watched, parameters_of
+from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.remedies.settings import Effects
 from guard_agents.tensors.norms import norms, plain_values, total_norm
 from guard_agents.tensors.shards import is_sharded
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guard_agents.comm.collectives import Collectives
-from guard_agents.step.attempt import Attempt
+from guard_agents.step.checks import Attempt
 
 
 class Signals(NamedTuple):

@@ -1,0 +1,103 @@
+"""Writes what the experiments found as one fault: an incident for people, and evidence for the policy."""
+
+from typing import Any
+
+from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
+from guard_agents.diagnosis.experiments import Failure, Findings
+from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
+from guard_agents.model.watched import Watched
+
+_PASSES = {
+    Experiment.SAME_BATCH: "the same batch passes when run again",
+    Experiment.NEXT_BATCH: "other batches pass",
+    Experiment.EARLIER_BATCH: "the batch before still passes",
+    Experiment.BF16: "it passes in bf16",
+    Experiment.FP32: "it passes in fp32",
+    Experiment.MASTER_WEIGHTS: "it passes with fp32 master weights",
+    Experiment.FRESH_OPTIMIZER: "it passes with fresh optimizer state",
+    Experiment.LIVE_CHANNELS: "it passes when every channel keeps a weight",
+    Experiment.DENSE_LAYERS: "it passes with that layer dense",
+    Experiment.PREVIOUS_MASKS: "it passes with the previous masks",
+}
+_FAILS_TOO = {
+    Experiment.FP32: "in fp32",
+    Experiment.NEXT_BATCH: "on other batches",
+    Experiment.LIVE_CHANNELS: "with every channel alive",
+    Experiment.PREVIOUS_MASKS: "with the previous masks",
+    Experiment.FRESH_OPTIMIZER: "with fresh optimizer state",
+}
+
+
+def write_up(
+    failure: Failure, findings: Findings, watched: Watched, host: str | None, **context: Any
+) -> Fault:
+    sighting, origin = failure.sighting, findings.origin
+    suspects = tuple(watched.where(key) or key for key in findings.suspects)
+    evidence = Evidence(trials=tuple(findings.trials), parameters=suspects, **context)
+    clauses = [] if origin is not None and sighting.kind is Kind.NON_FINITE else [sighting.text]
+    if sighting.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
+        clauses = [f"{sighting.text}, against a usual {evidence.grad_norm:.3g}"]
+    if origin is not None:
+        clauses += [_birth(origin, watched), origin.detail]
+    masks_cure = any(map(evidence.passed, (Experiment.LIVE_CHANNELS, Experiment.DENSE_LAYERS)))
+    if masks_cure and (blamed := findings.suspects or findings.emptied):
+        emptied = blamed[0] in findings.emptied
+        clauses.append(
+            f"pruning has {'emptied channels of' if emptied else 'thinned'} {watched.label(blamed[0])}"
+        )
+    clauses += _results(evidence, findings)
+    key = origin.key if origin is not None else next(iter(sighting.keys), None)
+    incident = Incident(
+        step=failure.index,
+        kind=sighting.kind,
+        message="; ".join(filter(None, clauses)),
+        rank=findings.rank,
+        host=host,
+        phase=origin.phase if origin is not None else sighting.phase,
+        where=watched.where(key),
+        operation=origin.operation if origin else None,
+        source=origin.source if origin else None,
+    )
+    return Fault(incident=incident, evidence=evidence.replace(cause=_cause(findings, evidence)))
+
+
+def _birth(origin: Origin, watched: Watched) -> str:
+    outside = {Phase.INPUT: "before the model", Phase.LOSS: "in the loss"}.get(
+        origin.phase, "outside the model"
+    )
+    place = f"in {watched.label(origin.key)}" if origin.key else outside
+    if origin.phase is Phase.OPTIMIZER:
+        place = "in the update" + (f" of {watched.label(origin.key)}" if origin.key else "")
+    place += f" ({origin.source})" if origin.source else ""
+    if origin.value is None:
+        return f"it was raised {place}"
+    if origin.operation is None:
+        return f"{watched.label(origin.key)} holds {origin.value}" if origin.key else ""
+    what = "code outside PyTorch" if origin.operation == OUTSIDE_PYTORCH else f"`{origin.operation}`"
+    return f"{'the backward of ' * (origin.phase is Phase.BACKWARD)}{what} {place} gave {origin.value}"
+
+
+def _results(evidence: Evidence, findings: Findings) -> list[str]:
+    same = [words for experiment, words in _FAILS_TOO.items() if evidence.passed(experiment) is False]
+    passes = [words for experiment, words in _PASSES.items() if evidence.passed(experiment)]
+    asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
+    precision = "the step is in fp32 already" if asks_for_more and not findings.ran_in_half else ""
+    return [precision, "the same " + " and ".join(same) if same else "", *passes]
+
+
+def _cause(findings: Findings, evidence: Evidence) -> str | None:
+    if evidence.passed(Experiment.SAME_BATCH):
+        return "transient"
+    if evidence.passed(Experiment.LIVE_CHANNELS):
+        return "empty_channel"
+    if evidence.passed(Experiment.MASTER_WEIGHTS):
+        return "half_optimizer"
+    cause = findings.origin.cause if findings.origin else None
+    if cause == "bad_input":
+        return cause
+    if evidence.passed(Experiment.BF16) or evidence.passed(Experiment.FP32):
+        return "half_overflow" if cause in (None, "half_overflow", "exp_overflow") else "half_rounding"
+    # A jump in the learning rate may be a coincidence, unless the run has been unsteady since.
+    if evidence.cause is not None and (evidence.cause != "lr_jump" or evidence.unstable or cause is None):
+        return evidence.cause
+    return "overflow" if evidence.unstable else cause

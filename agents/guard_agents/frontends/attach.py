@@ -1,0 +1,42 @@
+"""`guard.attach`."""
+
+import importlib
+import os
+import weakref
+from typing import Any
+
+from guard.config import ConfigSource, load_config
+from guard.errors import UsageError
+from guard_agents.frontends.run import Run
+from guard_agents.frontends.trainers.attached_run import AttachedRun
+
+_ADAPTERS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def attach(
+    trainer: Any,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    config: ConfigSource = None,
+) -> Run:
+    """Guard a Hugging Face or Lightning `Trainer`, and then call `train()` or `fit()` as usual.
+
+    The same `name` and `dir` resume a run; with no name a run is new. Every rank calls this.
+    """
+    libraries = [
+        kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"
+    ]
+    library = next((library for library in libraries if library in _ADAPTERS), None)
+    if library is None:
+        raise UsageError(
+            f"guard.attach takes a Hugging Face or Lightning Trainer, not {type(trainer).__name__}: "
+            "for a loop of your own, use guard.watch"
+        )
+    if trainer in _attached:
+        raise UsageError("this trainer is under guard already")
+    load_config(config)  # a wrong key is told now, and not after the data has been prepared
+    run = AttachedRun(name, dir, config)
+    importlib.import_module(f"guard_agents.frontends.{_ADAPTERS[library]}.attach").attach(trainer, run)
+    _attached.add(trainer)
+    return run

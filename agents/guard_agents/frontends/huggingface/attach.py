@@ -1,0 +1,79 @@
+"""Takes over a trainer's epochs, or says why it cannot."""
+
+import inspect
+from functools import wraps
+from typing import Any
+
+import transformers
+
+from guard.errors import UsageError
+from guard_agents.frontends.accelerate import refuse_unsupported
+from guard_agents.frontends.huggingface import old_loop
+from guard_agents.frontends.huggingface.step import unheard
+from guard_agents.frontends.huggingface.training import Training
+from guard_agents.frontends.trainers.attached_run import AttachedRun
+from guard_agents.frontends.trainers.patching import replaced, require
+
+_TESTED = "transformers 4.57 to 5.27"
+_PRIVATE = """
+    _inner_training_loop _maybe_log_save_evaluate _evaluate _save_checkpoint _get_output_dir _load_rng_state
+    _get_learning_rate get_batch_samples accelerator.state state.best_global_step
+"""
+_EPOCH_ARGUMENTS = {
+    *("model", "epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch", "trial"),
+    *("ignore_keys_for_eval", "start_time", "resume_from_checkpoint", "steps_trained_in_current_epoch"),
+}
+_UPDATE_IN_BACKWARD = ("lomo", "layerwise")
+
+
+def attach(trainer: Any, run: AttachedRun) -> None:
+    is_old = not hasattr(transformers.Trainer, "_run_epoch")
+    _refuse_unknown_version(trainer, is_old)
+    _refuse_unsupported(trainer)
+    train = trainer._inner_training_loop
+
+    @wraps(train)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if is_old:
+            with old_loop.taken_over(trainer, run, kwargs):
+                return train(*args, **kwargs)
+        with (
+            replaced(trainer, _run_epoch=Training(trainer, run, trainer._run_epoch).run_all_epochs),
+            replaced(trainer.callback_handler, on_epoch_begin=unheard),
+        ):
+            return train(*args, **kwargs)
+
+    trainer._inner_training_loop = guarded
+
+
+def _refuse_unknown_version(trainer: Any, is_old: bool) -> None:
+    library = f"transformers {transformers.__version__}"
+    require(trainer, _PRIVATE, library, _TESTED)
+    if is_old:
+        old_loop.refuse_unsupported(trainer.args)
+    elif missing := _EPOCH_ARGUMENTS - inspect.signature(transformers.Trainer._run_epoch).parameters.keys():
+        raise UsageError(
+            f"the guard cannot attach to {library}, whose epoch has no {min(missing)}: install {_TESTED}"
+        )
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    if trainer.args.deepspeed or trainer.is_deepspeed_enabled:
+        raise UsageError("the guard cannot protect training with DeepSpeed, which owns the update: use DDP")
+    refuse_unsupported(trainer.accelerator.state)
+    for name in ("train", "_inner_training_loop"):
+        if _has_own_loop(type(trainer), name):
+            raise UsageError(
+                f"{type(trainer).__name__} has a training loop of its own in `{name}`, "
+                "which the guard cannot reach: use guard.watch in that loop"
+            )
+    if any(part in str(trainer.args.optim).lower() for part in _UPDATE_IN_BACKWARD):
+        raise UsageError(f"the guard cannot veto {trainer.args.optim}, which updates in the backward pass")
+
+
+def _has_own_loop(kind: type, name: str) -> bool:
+    """An override that never calls the trainer's loop would train without any protection."""
+    if (method := getattr(kind, name)) is getattr(transformers.Trainer, name):
+        return False
+    calls = inspect.unwrap(method).__code__.co_names
+    return not {"super", "Trainer", "_inner_training_loop", "_run_epoch"}.intersection(calls)

@@ -1,0 +1,66 @@
+"""One update: the trainer's own epoch, given only that update's batches and left before it logs."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from guard_agents.data.window import Turn, Window
+from guard_agents.frontends.trainers.patching import replaced
+
+
+def unheard(args: Any, state: Any, control: Any, **_: Any) -> Any:
+    """Stands in for an event of the callback handler."""
+    return control
+
+
+class _Updated(BaseException):
+    pass
+
+
+class HuggingFaceStep:
+    def __init__(self, trainer: Any, run_epoch: Callable[..., None], arguments: dict[str, Any]) -> None:
+        self._trainer, self._run_epoch, self._arguments = trainer, run_epoch, arguments
+        self.grad_norm: Any = None
+        self.learning_rate: Any = None
+
+    def run(self, turn: Turn, index: int, *, is_seen: bool) -> Any:
+        trainer, losses = self._trainer, []
+        training_step = trainer.training_step
+
+        def noting_loss(*args: Any, **kwargs: Any) -> Any:
+            losses.append(training_step(*args, **kwargs))
+            return losses[-1]
+
+        events = ["on_step_begin", "on_step_end", "on_epoch_end"] + ([] if is_seen else ["on_substep_end"])
+        one_update = {"train_dataloader": turn, "steps_in_epoch": len(turn), "num_update_steps_per_epoch": 1}
+        trainer.state.global_step = index
+        with (
+            replaced(trainer, training_step=noting_loss, _maybe_log_save_evaluate=self._leave),
+            replaced(trainer.callback_handler, **dict.fromkeys(events, unheard)),
+        ):
+            try:
+                self._run_epoch(**{**self._arguments, **one_update, "resume_from_checkpoint": None})
+            except _Updated:
+                self._stand_after(turn.window, index)
+        return sum(losses[1:], losses[0])
+
+    def skip(self, window: Window) -> None:
+        trainer = self._trainer
+        self._stand_after(window, trainer.state.global_step)
+        self.grad_norm, self.learning_rate = None, trainer._get_learning_rate()
+        if "metrics" not in inspect.signature(trainer.lr_scheduler.step).parameters:
+            trainer.lr_scheduler.step()
+        trainer.model.zero_grad()
+        # The logged losses are means over the steps since these.
+        trainer._globalstep_last_logged += 1
+        if hasattr(trainer, "_initial_global_step"):
+            trainer._initial_global_step += 1
+
+    def _leave(self, _: Any, grad_norm: Any, *__: Any, learning_rate: Any = None, **___: Any) -> None:
+        self.grad_norm, self.learning_rate = grad_norm, learning_rate
+        raise _Updated
+
+    def _stand_after(self, window: Window, index: int) -> None:
+        state = self._trainer.state
+        state.global_step = index + 1
+        state.epoch = window.epoch + (window.offset + len(window.held)) / self._arguments["steps_in_epoch"]

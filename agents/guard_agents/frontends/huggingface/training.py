@@ -1,0 +1,144 @@
+"""One call of `train()`, with the trainer's events in their usual order."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from guard_agents.data.window import Turn, Window
+from guard_agents.data.window_cursor import Source
+from guard_agents.frontends.huggingface.checkpoints import Checkpoints
+from guard_agents.frontends.huggingface.state import Counters, History
+from guard_agents.frontends.huggingface.step import HuggingFaceStep
+from guard_agents.frontends.trainers.adapter import Adapter
+from guard_agents.frontends.trainers.attached_run import AttachedRun
+from guard_agents.frontends.trainers.driver import Driver
+from guard_agents.frontends.trainers.patching import replaced
+
+
+class Training(Adapter):
+    def __init__(self, trainer: Any, run: AttachedRun, run_epoch: Callable[..., None]) -> None:
+        self._trainer, self._run, self._run_epoch = trainer, run, run_epoch
+        self._on_epoch_begin = trainer.callback_handler.on_epoch_begin
+        self._history = History(trainer)
+
+    def run_all_epochs(self, **arguments: Any) -> None:
+        """In place of the first, since the trainer's `for epoch in range` cannot follow a rollback."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        self._arguments = arguments
+        self._epoch = self._next_epoch = arguments["epoch"]
+        self._step = HuggingFaceStep(trainer, self._run_epoch, arguments)
+        with self._run.training(self) as driver:
+            self._checkpoints = Checkpoints(trainer, driver.shelf)
+            with (
+                replaced(handler, on_log=partial(self._on_log, handler.on_log)),
+                replaced(trainer, _evaluate=partial(self._evaluate, trainer._evaluate)),
+                replaced(trainer, _save_checkpoint=self._checkpoints.save),
+            ):
+                self._start(driver)
+                driver.drive()
+        trainer.control.should_training_stop = True
+
+    def _start(self, driver: Driver) -> None:
+        """The trainer restores its generators before it opens an epoch, but after it has skipped batches."""
+        checkpoint = None if driver.is_resumed else self._arguments["resume_from_checkpoint"]
+        offset = self._arguments["steps_trained_in_current_epoch"] if checkpoint else 0
+        if not driver.is_resumed:
+            driver.begin_epoch(self._epoch)
+        if checkpoint:
+            driver.shelf.validate(str(checkpoint))
+        if checkpoint and not offset:
+            self._trainer._load_rng_state(checkpoint)
+        driver.open_data(self._source(), self.global_step, self._epoch, offset)
+        if offset:
+            self._trainer._load_rng_state(checkpoint)
+
+    def _source(self) -> Source:
+        loader, length = self._arguments["train_dataloader"], self._arguments["steps_in_epoch"]
+        inner_sampler: Any = getattr(getattr(loader, "batch_sampler", None), "batch_sampler", None)
+
+        def loader_of(epoch: int) -> Any:
+            if hasattr(inner_sampler, "set_epoch"):
+                inner_sampler.set_epoch(epoch)
+            return loader
+
+        accumulate = self._trainer.args.gradient_accumulation_steps
+        return Source(loader_of, lambda offset: offset >= length, lambda: accumulate, lazy=False)
+
+    def objects(self) -> Sequence[Any]:
+        trainer = self._trainer
+        scaler = getattr(trainer.accelerator, "scaler", None)
+        return [self._arguments["model"], trainer.optimizer, trainer.lr_scheduler, scaler, Counters(trainer)]
+
+    @property
+    def global_step(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    @property
+    def is_done(self) -> bool:
+        state = self._trainer.state
+        is_past = state.global_step >= state.max_steps or self._next_epoch >= state.num_train_epochs
+        return bool(is_past or self._trainer.control.should_training_stop)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._epoch = self._next_epoch = epoch
+        self._call(self._on_epoch_begin)
+
+    def before_step(self, window: Window) -> None:
+        self._call(self._trainer.callback_handler.on_step_begin)
+
+    def step(self, turn: Turn, index: int) -> Any:
+        return self._step.run(turn, index, is_seen=self.is_first_attempt)
+
+    def skip(self, window: Window) -> None:
+        self._step.skip(window)
+
+    def after_step(self, *, skipped: bool) -> bool:
+        self._call(self._trainer.callback_handler.on_step_end)
+        self._log_save_evaluate()
+        return bool(self._trainer.control.should_epoch_stop)
+
+    def end_epoch(self) -> None:
+        state = self._trainer.state
+        is_cut_short = state.global_step >= state.max_steps
+        self._next_epoch = self._epoch + (not is_cut_short)
+        self._call(self._trainer.callback_handler.on_epoch_end)
+        self._log_save_evaluate()
+
+    def forget_missing_checkpoints(self) -> None:
+        self._checkpoints.forget_missing()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._history.state_dict(), "next_epoch": self._next_epoch}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._history.load_state_dict(saved)
+        self._next_epoch = saved["next_epoch"]
+
+    def _call(self, event: Any) -> None:
+        trainer = self._trainer
+        trainer.control = event(trainer.args, trainer.state, trainer.control)
+
+    def _log_save_evaluate(self) -> None:
+        trainer, given = self._trainer, self._arguments
+        trainer._maybe_log_save_evaluate(
+            trainer._tr_loss,
+            self._step.grad_norm,
+            given["model"],
+            given["trial"],
+            self._epoch,
+            given["ignore_keys_for_eval"],
+            given["start_time"],
+            learning_rate=self._step.learning_rate,
+        )
+
+    def _on_log(self, on_log: Any, args: Any, state: Any, control: Any, *logs: Any, **kwargs: Any) -> Any:
+        if self.may_log(state.global_step):
+            return on_log(args, state, control, *logs, **kwargs)
+        control.should_log = False
+        return control
+
+    def _evaluate(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
+        metrics = evaluate(*args, **kwargs)
+        self._run.report(**{name: value for name, value in metrics.items() if isinstance(value, Real)})
+        return metrics

@@ -1,0 +1,192 @@
+"""One call of `fit()`, made of the parts of Lightning's fit loop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from guard_agents.data.window import Turn, Window
+from guard_agents.frontends.lightning.checkpoints import Checkpoints
+from guard_agents.frontends.lightning.data import LightningData
+from guard_agents.frontends.lightning.state import CollectedOutputs, Counters, History, RunningMetrics
+from guard_agents.frontends.lightning.step import LightningStep
+from guard_agents.frontends.trainers.adapter import Adapter
+from guard_agents.frontends.trainers.attached_run import AttachedRun
+from guard_agents.frontends.trainers.patching import do_nothing, replaced
+
+
+class Fit(Adapter):
+    def __init__(self, trainer: Any, run: AttachedRun, library: Any) -> None:
+        self._trainer, self._run, self._library = trainer, run, library
+        self._fit, self._loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._is_automatic = trainer.lightning_module.automatic_optimization
+        self._counters, self._metrics = Counters(trainer), RunningMetrics(trainer)
+        self._step = LightningStep(trainer, self._counters, library.Callback)
+        self._outputs = CollectedOutputs(trainer.lightning_module)
+        self._steps_per_batch = len(trainer.optimizers)
+        self._history = History(trainer, library.callbacks.Timer)
+        self._is_replaying = False
+
+    def run(self) -> None:
+        """In place of the fit loop's."""
+        trainer, fit, data = self._trainer, self._fit, LightningData(self._trainer)
+        if fit.skip:
+            fit.setup_data()
+            return
+        # Lightning opens the loaders before any hook. In a second fit it opens them again after the hooks.
+        opens_twice = trainer.current_epoch > 0 and not fit.is_resuming
+        index, epoch, offset = self._stand_still()
+        source = data.set_up(hidden=not opens_twice)
+        if fit.skip:
+            return
+        if offset >= fit.max_batches:
+            epoch, offset = epoch + 1, 0
+        with self._run.training(self) as driver, ExitStack() as stack:
+            self._checkpoints = Checkpoints(trainer, driver.shelf, self._library.callbacks.ModelCheckpoint)
+            self._intercept(stack)
+            if not opens_twice:
+                driver.open_data(source, index, epoch, offset, read=not data.is_restored)
+            if not driver.is_resumed:
+                self._counters.stand_before_epoch(epoch)
+            if trainer.ckpt_path:
+                driver.shelf.validate(str(trainer.ckpt_path))
+            fit.on_run_start()
+            if not (driver.is_resumed or self.is_done):
+                driver.begin_epoch(epoch)
+            if opens_twice:
+                driver.open_data(source, index, epoch, offset)
+            driver.drive()
+        fit.on_run_end()
+
+    def _stand_still(self) -> tuple[int, int, int]:
+        """The step, epoch and batch at which a checkpoint or an earlier fit left Lightning's loops."""
+        fit, loop = self._fit, self._loop
+        epochs, batches = fit.epoch_progress.current, loop.batch_progress
+        is_midway = epochs.started > epochs.processed
+        has_ended = is_midway and batches.is_last_batch
+        offset = batches.current.processed if is_midway and not has_ended else 0
+        index = loop._batches_that_stepped = (
+            self.global_step if self._is_automatic else batches.total.processed
+        )
+        for each in (fit, loop, loop.val_loop):
+            each.on_iteration_done()
+        torch.set_grad_enabled(True)
+        return index, epochs.processed + has_ended, offset
+
+    def _intercept(self, stack: ExitStack) -> None:
+        trainer, loop = self._trainer, self._loop
+        parts: list[tuple[Any, dict[str, Any]]] = [
+            (trainer, {"save_checkpoint": self._checkpoints.save}),
+            (trainer.strategy, {"remove_checkpoint": self._checkpoints.remove}),
+            (loop, {"_broadcast_sigterm_tensor": do_nothing}),
+            (loop.val_loop, {"run": partial(self._validate, loop.val_loop.run)}),
+            (loop._results, {"update_metrics": self._metrics.update_metrics}),
+            *((each, {"log_metrics": partial(self._log, each.log_metrics)}) for each in trainer.loggers),
+        ]
+        for part, attributes in parts:
+            stack.enter_context(replaced(part, **attributes))
+        # On SIGTERM the guard has all ranks save at one step. Lightning's handler would leave before that.
+        users = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        if users is not None and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, users))
+
+    def objects(self) -> Sequence[Any]:
+        trainer = self._trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        optimizers = [each for each in trainer.optimizers if type(each).__name__ != "_MockOptimizer"]
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        return [trainer.model, *optimizers, *schedulers, scaler, self._counters, self._metrics]
+
+    @property
+    def global_step(self) -> int:
+        return int(self._trainer.global_step)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._fit.done)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._counters.stand_before_epoch(epoch)
+        self._fit.on_advance_start()
+        self._loop.reset()
+
+    def before_step(self, window: Window) -> None:
+        self._counters.stand_before_batch(window.epoch, window.offset)
+        self._step_before, self._outputs_before = self.global_step, self._outputs.lengths()
+
+    def step(self, turn: Turn, index: int) -> Any:
+        if self._is_automatic:
+            self._counters.set_global_step(index)
+        self._outputs.cut_back(self._outputs_before)
+        self._is_replaying = not self.is_first_attempt
+        try:
+            return self._step.run(turn, is_seen=self.is_first_attempt)
+        finally:
+            self._is_replaying = False
+
+    def skip(self, window: Window) -> None:
+        loop = self._loop
+        self._outputs.cut_back(self._outputs_before)
+        loop.batch_progress.increment_by(len(window.held), is_last_batch=window.ends_epoch)
+        self._counters.set_global_step(self.global_step + self._steps_per_batch)
+        loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if window.ends_epoch:
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        self._trainer.lightning_module.zero_grad()
+
+    def after_step(self, *, skipped: bool) -> bool:
+        """What is left of the epoch loop's `advance`."""
+        trainer, loop, call = self._trainer, self._loop, self._library.trainer.call
+        if skipped:
+            self._end_skipped_batch()
+        elif (end := self._step.end) is None:
+            return True
+        else:
+            self._steps_per_batch = self.global_step - self._step_before
+            call._call_callback_hooks(trainer, "on_train_batch_end", *end)
+            call._call_lightning_module_hook(trainer, "on_train_batch_end", *end)
+            trainer._logger_connector.on_batch_end()
+            loop.batch_progress.increment_completed()
+            trainer._logger_connector.update_train_step_metrics()
+        loop.on_advance_end(self._fit._data_fetcher)
+        return False
+
+    def _end_skipped_batch(self) -> None:
+        """It has no outputs, so only the callbacks that go by the clock and the count hear of it."""
+        trainer, kinds = self._trainer, self._library.callbacks
+        trainer._logger_connector.on_batch_start(None)
+        for callback in trainer.callbacks:
+            if isinstance(callback, kinds.Checkpoint | kinds.ProgressBar | kinds.Timer):
+                callback.on_train_batch_end(trainer, trainer.lightning_module, {}, None, self._loop.batch_idx)
+
+    def end_epoch(self) -> None:
+        self._fit.on_advance_end()
+        self._metrics.end_epoch()
+
+    def _log(self, log_metrics: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._is_replaying and self.may_log(self._loop._batches_that_stepped):
+            log_metrics(*args, **kwargs)
+
+    def _validate(self, validate: Callable[[], Any]) -> Any:
+        outputs = validate()
+        self._run.report(**dict(_numbers(outputs or ())))
+        return outputs
+
+    def forget_missing_checkpoints(self) -> None:
+        self._checkpoints.forget_missing()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._history.state_dict(), "outputs": self._outputs.lengths()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._history.load_state_dict(saved)
+        self._outputs.cut_back(saved["outputs"])
+
+
+def _numbers(outputs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, float]]:
+    for metrics in outputs:
+        yield from ((name, value) for name, value in metrics.items() if torch.as_tensor(value).numel() == 1)

@@ -1,0 +1,67 @@
+"""What the guard needs to know of one call of a trainer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from guard_agents.data.window import Turn, Window
+
+
+class Adapter(ABC):
+    """Its `state_dict` is what changes between steps: callbacks, logs and the best checkpoint."""
+
+    is_first_attempt = False
+    """Only then may the step be seen by loggers and by hooks that follow a batch."""
+    _last_logged = _logged_up_to = -1
+
+    def may_log(self, step: int) -> bool:
+        """Loggers cannot take back what they have been told, so they hear of each step once."""
+        self._last_logged = max(self._last_logged, step)
+        return step > self._logged_up_to
+
+    def note_restore(self) -> None:
+        self._logged_up_to = self._last_logged
+
+    @abstractmethod
+    def objects(self) -> Sequence[Any]:
+        """To be watched. One of them holds the counters and running sums that a step changes."""
+
+    @property
+    @abstractmethod
+    def global_step(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def begin_epoch(self, epoch: int) -> None: ...
+
+    @abstractmethod
+    def before_step(self, window: Window) -> None:
+        """Once for each position, however often the step runs."""
+
+    @abstractmethod
+    def step(self, turn: Turn, index: int) -> Any:
+        """Run the trainer's own code from the first forward pass to the scheduler, and return the loss."""
+
+    @abstractmethod
+    def skip(self, window: Window) -> None:
+        """Move the counters and the scheduler past a step that did not happen."""
+
+    @abstractmethod
+    def after_step(self, *, skipped: bool) -> bool:
+        """Log, evaluate and save. Returns whether the epoch has to end here."""
+
+    @abstractmethod
+    def end_epoch(self) -> None: ...
+
+    @abstractmethod
+    def forget_missing_checkpoints(self) -> None:
+        """After a restore, the best checkpoint of that time may be gone."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...

@@ -1,0 +1,1 @@
+"""The user's models, optimizers and other watched objects, and their state as one tree."""

@@ -1,0 +1,222 @@
+"""The watched objects' state as one tree, keyed by name, and the way back from it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from guard.errors import CheckpointError
+from guard_agents.model.user_masks import rebuild_masked_weights
+from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.tensors.fingerprint import fingerprints
+from guard_agents.tensors.names import plain_key, unwrap
+from guard_agents.tensors.shards import Shard, is_sharded, local
+from guard_agents.tensors.trees import copy_tree, same, tensors_in
+
+Tree = dict[str, Any]
+
+
+def live_tree(watched: Watched) -> Tree:
+    """Its tensors are the live ones, not copies."""
+    objects = {name: thing.state_dict() for name, thing in _self_saving(watched).items()}
+    if loose := {key: tensor for key, tensor in watched.parameters.items() if not watched.in_a_model(key)}:
+        objects["/parameters"] = loose
+    return {
+        "models": {name: dict(_model_state(model)) for name, model in watched.models.items()},
+        "optimizers": {
+            name: _optimizer_state(watched, optimizer) for name, optimizer in _by_name(watched).items()
+        },
+        "objects": objects,
+    }
+
+
+def add_saved_groups(watched: Watched, tree: Tree) -> None:
+    """Give the optimizers the parameter groups that were added on the way, as in gradual unfreezing."""
+    for name, optimizer in _by_name(watched).items():
+        free = watched.parameters.keys() - {watched.key_of[id(p)] for p in parameters_of(optimizer)}
+        saved = tree["optimizers"].get(name, {}).get("param_groups", [])
+        for group in saved[len(optimizer.param_groups) :]:
+            if free.issuperset(group["params"]):
+                parameters = [watched.parameters[key] for key in group["params"]]
+                names = group.get("param_names")
+                optimizer.add_param_group(
+                    {"params": list(zip(names, parameters, strict=True)) if names else parameters}
+                )
+
+
+def check_fit(watched: Watched, tree: Tree) -> None:
+    """Raise unless `restore` can take this tree whole."""
+    live = live_tree(watched)
+    for part in ("models", "optimizers", "objects"):
+        _same_names(
+            f"the watched {part}",
+            set(live[part]) - set(watched.scalers),
+            set(tree[part]) - set(watched.scalers),
+        )
+    for name, state in live["models"].items():
+        _same_names(f"the tensors of `{name}`", set(state), set(tree["models"][name]))
+        for key, value in state.items():
+            saved = tree["models"][name][key]
+            if isinstance(value, nn.Parameter):
+                shape = saved.full_shape if isinstance(saved, Shard) else tuple(saved.shape)
+                if shape != tuple(value.shape):
+                    raise CheckpointError(
+                        f"`{key}` was saved with shape {shape} and now has {tuple(value.shape)}"
+                    )
+    for name, state in live["optimizers"].items():
+        groups = (state["param_groups"], tree["optimizers"][name]["param_groups"])
+        now, then = (
+            {f"{key} in group {n}" for n, g in enumerate(side) for key in g["params"]} for side in groups
+        )
+        _same_names(f"the parameters of `{name}`", now, then)
+
+
+@torch.no_grad()
+def restore(watched: Watched, tree: Tree) -> None:
+    """Copy a tree into the watched objects, which share no memory with it afterwards."""
+    watched.reshard()
+    for key, (module, name) in watched.buffer_slots.items():
+        model_name, _, buffer_name = key.partition("/")
+        saved, buffer = tree["models"][model_name].get(buffer_name), module._buffers.get(name)
+        if isinstance(saved, torch.Tensor) and buffer is not None and saved.shape != buffer.shape:
+            module._buffers[name] = buffer.new_empty(saved.shape)
+    for name, model in watched.models.items():
+        _restore_model(model, tree["models"][name])
+    for key, saved in tree["objects"].get("/parameters", {}).items():
+        watched.parameters[key].copy_(placed_like(saved, watched.parameters[key]))
+    for name, optimizer in _by_name(watched).items():
+        _restore_optimizer(watched, optimizer, tree["optimizers"][name])
+    for name, thing in _self_saving(watched).items():
+        if name in tree["objects"]:
+            thing.load_state_dict(placed_as_now(tree["objects"][name], thing.state_dict()))
+    with torch.enable_grad():
+        rebuild_masked_weights(watched)
+
+
+def first_difference(watched: Watched, tree: Tree) -> str | None:
+    """The first tensor of the models and optimizers whose live bits are not the tree's."""
+    parts = ("models", "optimizers")
+    live = dict(tensors_in({part: state for part, state in live_tree(watched).items() if part in parts}))
+    saved = {
+        path: tensor
+        for path, tensor in tensors_in({part: tree[part] for part in parts})
+        if path in live and live[path].dtype == tensor.dtype  # a change of precision casts on purpose
+    }
+    pairs = zip(saved, fingerprints(saved.values()), fingerprints(live[path] for path in saved), strict=True)
+    return next((path for path, then, now in pairs if then != now), None)
+
+
+def placed_like(saved: torch.Tensor | Shard, like: torch.Tensor) -> torch.Tensor:
+    """A copy of a saved tensor on the device, and the mesh, of a live one."""
+    values = saved.values if isinstance(saved, Shard) else saved
+    values = values.to(local(like).device, copy=True)
+    if not (isinstance(saved, Shard) and is_sharded(like)):
+        return values
+    sharded: Any = like
+    result: torch.Tensor = type(sharded.detach()).from_local(
+        values, sharded.device_mesh, sharded.placements, shape=like.shape, stride=like.stride()
+    )
+    return result
+
+
+def placed_as_now(saved: Any, now: Any) -> Any:
+    """A copy of a saved value whose tensors are where those of the present value are."""
+    present = dict(tensors_in(now))
+    like = {id(tensor): present.get(path, tensor) for path, tensor in tensors_in(saved)}
+    return copy_tree(
+        saved, lambda leaf: placed_like(leaf, like[id(leaf.values if isinstance(leaf, Shard) else leaf)])
+    )
+
+
+def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    return [
+        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+
+
+def restore_group_settings(optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+    for group, settings in zip(optimizer.param_groups, saved, strict=False):
+        for key in group.keys() - settings.keys() - {"params"}:
+            del group[key]
+        for key, value in settings.items():
+            if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
+                group[key].copy_(value)  # a captured or compiled step holds on to this very tensor
+            elif key != "params":
+                group[key] = copy_tree(value, torch.clone, same)
+
+
+def _saves_itself(optimizer: Optimizer) -> bool:
+    return type(optimizer).state_dict is not Optimizer.state_dict and not hasattr(optimizer, "optim")
+
+
+def _self_saving(watched: Watched) -> dict[str, Any]:
+    custom = {name: optimizer for name, optimizer in watched.optimizers.items() if _saves_itself(optimizer)}
+    return {**custom, **watched.scalers, **watched.others}
+
+
+def _by_name(watched: Watched) -> dict[str, Optimizer]:
+    """The optimizers whose state is keyed by parameter name. ZeRO keeps its share in an inner one."""
+    found = {
+        name: optimizer for name, optimizer in watched.optimizers.items() if not _saves_itself(optimizer)
+    }
+    return found | {f"{name}.optim": outer.optim for name, outer in found.items() if hasattr(outer, "optim")}
+
+
+def _model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    model = unwrap(model)
+    for key, value in model.state_dict(keep_vars=True).items():
+        yield plain_key(model, key), value
+
+
+def _restore_model(model: nn.Module, saved: dict[str, Any]) -> None:
+    model = unwrap(model)
+    state: Any = model.state_dict()
+    loading: Any = OrderedDict()
+    loading._metadata = getattr(state, "_metadata", None)
+    for key, now in state.items():
+        value = saved[plain_key(model, key)]
+        loading[key] = value if isinstance(value, torch.Tensor) else placed_as_now(value, now)
+    model.load_state_dict(loading)
+
+
+def _optimizer_state(watched: Watched, optimizer: Optimizer) -> dict[str, Any]:
+    key_of = watched.key_of
+    return {
+        "state": {
+            key_of[id(p)]: optimizer.state[p] for p in parameters_of(optimizer) if p in optimizer.state
+        },
+        "param_groups": [
+            {**group, "params": [key_of[id(p)] for p in group["params"]]} for group in optimizer.param_groups
+        ],
+    }
+
+
+def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """Not through `load_state_dict`, which would cast fp32 moments to a half-precision parameter's type."""
+    restore_group_settings(optimizer, saved["param_groups"])
+    for group in optimizer.param_groups:
+        counts_on_device = group.get("fused") or group.get("capturable")
+        for parameter in group["params"]:
+            state = saved["state"].get(watched.key_of[id(parameter)])
+            if state is None:
+                optimizer.state.pop(parameter, None)
+                continue
+            optimizer.state[parameter] = {
+                name: copy_tree(value, torch.clone)
+                if name == "step" and not counts_on_device
+                else copy_tree(value, lambda leaf, like=parameter: placed_like(leaf, like))  # type: ignore[misc]
+                for name, value in state.items()
+            }
+
+
+def _same_names(what: str, now: set[str], then: set[str]) -> None:
+    differences = [
+        f"{side} {', '.join(sorted(names)[:3])}{' and more' if len(names) > 3 else ''}"
+        for side, names in (("not saved:", now - then), ("saved but missing now:", then - now))
+        if names
+    ]
+    if differences:
+        raise CheckpointError(f"{what} differ ({'; '.join(differences)})")

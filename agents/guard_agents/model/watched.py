@@ -1,0 +1,203 @@
+"""The user's objects, sorted by what they are, with a stable key for each tensor."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from guard.errors import UsageError
+from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
+from guard_agents.tensors.names import join, plain_modules
+
+
+class Watched:
+    """A tensor's key is `<object's name>/<its name in the unwrapped model>`."""
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._prefixed = len(objects) == 1 and isinstance(objects[0], Mapping)
+        self.models: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.scalers: dict[str, torch.amp.GradScaler] = {}
+        self.others: dict[str, Any] = {}
+        for name, thing in (objects[0] if self._prefixed else _named(objects)).items():
+            self._add(name, thing)
+        if not (self.models or self.optimizers):
+            raise UsageError("guard.watch needs at least a model or an optimizer")
+        self._index()
+        for key, parameter in self.parameters.items():
+            if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+                raise UsageError(
+                    f"{self.label(key)} has no values yet: materialise the model, "
+                    "or run a lazy module once, before guard.watch"
+                )
+
+    def _add(self, name: str, thing: Any) -> None:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise UsageError(f"a watched object's name is a string without '/', not {name!r}")
+        if isinstance(thing, nn.Module):
+            self.models[name] = thing
+        elif isinstance(thing, Optimizer):
+            self._add_optimizer(name, _inner_optimizer(thing))
+        elif isinstance(thing, torch.amp.GradScaler):
+            if thing.is_enabled():
+                self.scalers[name] = thing
+        elif isinstance(thing, torch.Generator):
+            self.others[name] = GeneratorState(thing)
+        elif hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict"):
+            is_nested = hasattr(thing, "optimizer") and live_parts(thing.state_dict())
+            self.others[name] = NestedScheduler(thing) if is_nested else thing
+        elif thing is not None:
+            raise UsageError(
+                f"cannot watch {name!r}, a {type(thing).__name__}: it has no state_dict and load_state_dict"
+            )
+
+    def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        """A wrapper in the style of Lookahead takes no hooks, so the optimizer inside it is guarded."""
+        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+            self.optimizers[name] = optimizer
+            return
+        inner = next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
+        if inner is None:
+            raise UsageError(
+                f"cannot watch {name!r}: {type(optimizer).__name__} never calls Optimizer.__init__"
+            )
+        self._add_optimizer(name, inner)
+        if type(optimizer).state_dict is not Optimizer.state_dict:
+            self.others[f"{name}.{type(optimizer).__name__}"] = optimizer
+
+    def _index(self) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        seen: set[int] = set()
+        for model_name, model in self.models.items():
+            for name, module in plain_modules(model):
+                if id(module) not in seen:
+                    seen.add(id(module))
+                    self.modules[f"{model_name}/{name}"] = module
+        self.reshard()
+        self.parameters: dict[str, torch.Tensor] = {}
+        self.key_of: dict[int, str] = {}
+        for key, parameter in chain(self._slots("_parameters"), self._optimized()):
+            if id(parameter) not in self.key_of:
+                self.key_of[id(parameter)] = key
+                self.parameters[key] = parameter
+        self.buffer_slots = {
+            child_key(key, name): (module, name)
+            for key, module in self.modules.items()
+            for name in module._buffers
+        }
+        self.device = next(
+            (p.device for p in self.parameters.values() if p.device.type != "cpu"), torch.device("cpu")
+        )
+        modules = self.modules.values()
+        self._tables: list[Any] = [
+            table for module in modules for table in (module._parameters, module._modules)
+        ]
+        self._buffer_tables = [module._buffers for module in modules]
+        self._shape = self._current_shape()
+        self.group_sizes = [
+            [len(group["params"]) for group in each.param_groups] for each in self.optimizers.values()
+        ]
+
+    def _slots(self, table: str) -> Iterator[tuple[str, torch.Tensor]]:
+        for key, module in self.modules.items():
+            for name, tensor in getattr(module, table).items():
+                if tensor is not None:
+                    yield child_key(key, name), tensor
+
+    def _optimized(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, optimizer in self.optimizers.items():
+            for place, parameter in enumerate(parameters_of(optimizer)):
+                yield f"{name}/{place}", parameter
+
+    def _current_shape(self) -> tuple[Any, ...]:
+        members = list(map(id, chain.from_iterable([table.values() for table in self._tables if table])))
+        groups = [
+            len(group["params"]) for optimizer in self.optimizers.values() for group in optimizer.param_groups
+        ]
+        return members, groups, sum(map(len, self._buffer_tables))
+
+    def refresh(self) -> bool:
+        """Catch up with layers that were added, replaced or pruned. Returns whether there were any."""
+        if self._current_shape() == self._shape:
+            return False
+        before = self._shape
+        self._index()
+        return self._shape != before
+
+    def reshard(self) -> None:
+        """A forward pass with no backward leaves FSDP2's gathered parameters in place of the real ones."""
+        for module in self.sharded_modules():
+            module.reshard()
+
+    def sharded_modules(self) -> list[Any]:
+        return [
+            module for module in self.modules.values() if hasattr(type(module), "set_requires_gradient_sync")
+        ]
+
+    def buffers(self) -> dict[str, torch.Tensor]:
+        """Looked up anew, since a module may assign another tensor to a buffer in any step."""
+        found = {key: module._buffers.get(name) for key, (module, name) in self.buffer_slots.items()}
+        return {key: buffer for key, buffer in found.items() if buffer is not None}
+
+    def owner_key(self, key: str) -> str:
+        """Of the module that holds this tensor."""
+        model_name, _, name = key.partition("/")
+        return f"{model_name}/{name.rpartition('.')[0]}"
+
+    def owner(self, key: str) -> nn.Module | None:
+        return self.modules.get(self.owner_key(key))
+
+    def in_a_model(self, key: str) -> bool:
+        return key.partition("/")[0] in self.models
+
+    def where(self, key: str | None) -> str | None:
+        """A module's or tensor's name as the user knows it."""
+        if key is None or not self.in_a_model(key):
+            return None
+        model_name, _, name = key.partition("/")
+        return join(model_name, name) if self._prefixed else name
+
+    def label(self, key: str) -> str:
+        """For a message."""
+        owner, _, name = key.partition("/")
+        if not self.in_a_model(key):
+            return f"parameter {name} of `{owner}`"
+        return f"`{self.where(key)}`" if self.where(key) else "the model's own `forward`"
+
+    def keys_at(self, wheres: Sequence[str]) -> list[str]:
+        """The parameters that these names, or the modules with these names, stand for."""
+        return [
+            key
+            for key in self.parameters
+            if "*" in wheres or any(f"{self.where(key) or key}.".startswith(f"{where}.") for where in wheres)
+        ]
+
+
+def child_key(module_key: str, name: str) -> str:
+    return module_key + name if module_key.endswith("/") else f"{module_key}.{name}"
+
+
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _inner_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Accelerate's and Lightning's wrappers pass everything on to the optimizer that they hold."""
+    is_wrapper = type(optimizer).__name__ in ("AcceleratedOptimizer", "LightningOptimizer")
+    return _inner_optimizer(optimizer.optimizer) if is_wrapper else optimizer  # type: ignore[attr-defined]
+
+
+def _named(objects: Sequence[Any]) -> dict[str, Any]:
+    roles = {nn.Module: "model", Optimizer: "optimizer", torch.amp.GradScaler: "scaler"}
+    named: dict[str, Any] = {}
+    for thing in objects:
+        if thing is None:
+            continue
+        fallback = "scheduler" if hasattr(thing, "get_last_lr") else "object"
+        role = next((role for kind, role in roles.items() if isinstance(thing, kind)), fallback)
+        count = sum(name.partition("_")[0] == role for name in named)
+        named[f"{role}_{count}" if count else role] = thing
+    return named

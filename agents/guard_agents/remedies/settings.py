@@ -1,0 +1,103 @@
+"""Turns `Settings` into their effect on the model and on one run of the step."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from guard.config import GuardConfig, Precision
+from guard.records import Action, Kind, Overrides, Settings
+from guard_agents.model.user_masks import MaskRepairs, rebuild_masked_weights
+from guard_agents.model.watched import Watched
+from guard_agents.parallel.ddp import DdpWrappers
+from guard_agents.remedies import half_weights, precision
+from guard_agents.remedies.pruner import Pruner
+from guard_agents.tensors.names import unwrap
+from guard_agents.torch_internals.fsdp import set_fsdp_precision
+
+
+class Effects:
+    def __init__(self, watched: Watched, config: GuardConfig, ddp: DdpWrappers) -> None:
+        self._watched = watched
+        self._config = config
+        self._ddp = ddp
+        self.pruner = Pruner(watched, config.pruning)
+        self.masters = half_weights.MasterWeights()
+        self.has_half_weights = any(map(half_weights.has_half_weights, watched.models.values()))
+        self._repairs = MaskRepairs(watched)
+        self._weights_as: tuple[Precision | None, bool] | None = None
+        self._last_precision: Precision | None = None
+        self._last_repairs: tuple[bool, tuple[str, ...]] = (False, ())
+        self._casts_needed: dict[Precision, bool] = {}
+        self._precision_was_asked_for = config.precision is not None
+
+    def precision(self, settings: Settings) -> Precision | None:
+        return settings.precision or self._config.precision
+
+    def uses_masters(self, settings: Settings) -> bool:
+        """Weights that were cast from fp16 to bf16 lose bits, and small updates would round away."""
+        return settings.master_weights or (self.has_half_weights and settings.precision == "bf16")
+
+    def arrive_at(self, step: int, overrides: Overrides) -> Settings:
+        """Make the lasting changes that are due before this step."""
+        settings = overrides.settings_at(step)
+        self.cast_weights(settings)
+        self.pruner.update(step, settings)
+        for revision, remedy in enumerate(overrides.remedies, 1):
+            if remedy.reset and remedy.from_step == step and not overrides.abandons(step + 1, revision):
+                self.reset_optimizers(self._watched.keys_at(remedy.reset))
+            if remedy.kind is Kind.COMMAND and Action.CHANGE_PRECISION in remedy.actions:
+                self._precision_was_asked_for = True
+        return settings
+
+    def cast_weights(self, settings: Settings, *, again: bool = False) -> None:
+        wanted = name, with_masters = self.precision(settings), self.uses_masters(settings)
+        if not self.has_half_weights or (wanted == self._weights_as and not (again and any(wanted))):
+            return
+        had_masters, self._weights_as = self._weights_as and self._weights_as[1], wanted
+        dtype = name and precision.DTYPES[name]
+        changed = [half_weights.cast_half_weights(model, dtype) for model in self._watched.models.values()]
+        if any(changed):
+            rebuild_masked_weights(self._watched)
+            self._ddp.rebuild()
+        for optimizer in self._watched.optimizers.values() if any((*changed, *wanted, had_masters)) else ():
+            half_weights.cast_optimizer_state(optimizer, with_masters)
+        if not with_masters:
+            self.masters.copies.clear()
+
+    def reset_optimizers(self, keys: list[str]) -> None:
+        for optimizer in self._watched.optimizers.values():
+            for key in keys:
+                optimizer.state.pop(self._watched.parameters[key], None)
+
+    @contextmanager
+    def during_step(self, settings: Settings) -> Iterator[None]:
+        name = self.precision(settings)
+        repairs = (settings.live_channels, settings.dense)
+        if (name, repairs) != (self._last_precision, self._last_repairs):
+            torch._dynamo.reset_code_caches()  # a compiled graph has its autocast regions and masks baked in
+        if name != self._last_precision:
+            set_fsdp_precision(self._watched.sharded_modules(), name and precision.DTYPES[name])
+        self._last_precision, self._last_repairs = name, repairs
+        with ExitStack() as stack:
+            if settings.live_channels or settings.dense:
+                stack.enter_context(self._repairs.in_effect(settings))
+            if name is not None:
+                stack.enter_context(self._in_precision(name))
+            yield
+
+    @contextmanager
+    def _in_precision(self, name: Precision) -> Iterator[None]:
+        dtype, watched = precision.DTYPES[name], self._watched
+        with ExitStack() as stack:
+            stack.enter_context(precision.overridden_autocast(dtype))
+            if self._precision_was_asked_for and name != "fp32" and not self.has_half_weights:
+                for model in watched.models.values():
+                    stack.callback(precision.impose_autocast(unwrap(model), dtype, watched.device))
+            # It costs time on every operation, so it is dropped once a whole step has not needed it.
+            needed = self._casts_needed.get(name, not watched.sharded_modules())
+            casts = precision.OverriddenCasts(dtype) if needed else None
+            if casts is not None:
+                stack.enter_context(casts)
+            yield
+        self._casts_needed[name] = casts is not None and (casts.was_needed or self.has_half_weights)

@@ -1,0 +1,171 @@
+"""The run's side of durable checkpoints: when one is written, and when it is healthy or rejected."""
+
+import time
+from concurrent.futures import Future, wait
+
+from guard.config.schema import CheckpointConfig
+from guard.errors import CheckpointError
+from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
+from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
+from guard_agents.comm.collectives import Collectives
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.model.state_tree import Tree
+
+_USABLE = (CheckpointState.WRITTEN, CheckpointState.VERIFIED, CheckpointState.HEALTHY)
+_PATIENCE_SECONDS = 30.0
+_ABANDONED = "a rollback went to before it"
+_MOST_VALIDATIONS = 1000
+
+
+class Durable:
+    """Rank 0 keeps the books, and tells the others when they need to know."""
+
+    def __init__(self, config: CheckpointConfig, ranks: Collectives, coordinator: CoordinatorClient) -> None:
+        self._config = config
+        self._ranks = ranks
+        self._coordinator = coordinator
+        self._group = ranks.new_gloo_group()
+        self._known: dict[str, CheckpointReport] = {}
+        self._saving: Future[CheckpointReport] | None = None
+        self._saving_step = 0
+        self._validations: list[tuple[int, bool]] = []
+        self._waited_in_vain = False
+        self.last_step: int | None = None
+        self._last_time = time.monotonic()
+
+    def open(self) -> None:
+        url = self._coordinator.folder.checkpoints_url
+        self._store = CheckpointStore(
+            url, keep=self._config.keep, group=self._group, on_report=self._on_report
+        )
+        self._known = {}
+        problem = None
+        try:
+            for report in self._store.list() if self._ranks.rank == 0 else ():
+                self._on_report(report)
+        except CheckpointUnreachable as error:
+            problem = str(error)
+        if problem := self._ranks.gather(problem)[0]:  # starting afresh would bury the run that is there
+            raise CheckpointUnreachable(f"cannot list the checkpoints in {url}: {problem}")
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _on_report(self, report: CheckpointReport) -> None:
+        if report.state is CheckpointState.DELETED:
+            self._known.pop(report.name, None)
+        else:
+            self._known[report.name] = report
+        self._coordinator.report(report)
+
+    def usable(self, overrides: Overrides) -> list[CheckpointReport]:
+        """Newest first, the same on every rank."""
+        reports = [
+            report
+            for report in list(self._known.values())
+            if report.state in _USABLE and not overrides.abandons(report.step, report.revision)
+        ]
+        reports.sort(key=lambda report: (report.step, report.time), reverse=True)
+        return self._ranks.share(CheckpointReport, reports)
+
+    def warn_of_unreadable(self) -> None:
+        """The store lists a checkpoint with a damaged manifest as rejected, though no incident says so."""
+        told = " ".join(incident.message for incident in self._coordinator.incidents)
+        unreadable = [
+            report
+            for report in list(self._known.values())
+            if report.state is CheckpointState.REJECTED
+            and report.reason != _ABANDONED
+            and report.name not in told
+        ]
+        for report in self._ranks.share(CheckpointReport, unreadable):
+            self._warn_of_damage(report, report.reason)
+
+    def is_due(self, step: int) -> bool:
+        every = self._config.every
+        return self.last_step is None or (every is not None and step // every > self.last_step // every)
+
+    @property
+    def time_is_up(self) -> bool:
+        return self._config.every is None and time.monotonic() - self._last_time > 60 * self._config.minutes
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def make_way(self) -> bool:
+        """Wait for the save in flight, but for a stalled store only once. Returns whether it has ended."""
+        if self._saving is not None:
+            wait([self._saving], timeout=0 if self._waited_in_vain else _PATIENCE_SECONDS)
+            self._waited_in_vain = self._ranks.any(self.is_saving)
+        return not (self._saving is not None and self._waited_in_vain)
+
+    def start(self, tree: Tree, step: int, revision: int, exempt: set[str]) -> None:
+        self._saving = self._store.save(tree, step=step, revision=revision, may_be_non_finite=sorted(exempt))
+        self._saving_step, self._waited_in_vain = step, False
+        self.passed(step)
+
+    def passed(self, step: int) -> None:
+        """The next checkpoint is counted from here."""
+        self.last_step, self._last_time = step, time.monotonic()
+
+    def collect(self) -> CheckpointReport | None:
+        """Wait for the save in flight, and warn if it failed. Returns it if it was verified."""
+        saving, self._saving = self._saving, None
+        if saving is None:
+            return None
+        try:
+            report = saving.result()
+        except CheckpointError as error:
+            problem = f"could not be written, and the older ones are kept: {error}"
+        else:
+            if report.state is not CheckpointState.REJECTED:
+                self._coordinator.record_writer.catch_up()  # if storage was out of reach, it is back
+                return report
+            problem = f"({report.name}) was rejected: {report.reason}"
+        step = self._saving_step
+        self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
+        return None
+
+    def read(self, report: CheckpointReport, like: Tree) -> Tree | None:
+        """None, with a warning, for a damaged one."""
+        try:
+            tree: Tree = self._store.read(report.name, like)
+        except CheckpointUnreachable:
+            raise
+        except CheckpointError as error:
+            self._mark(report, CheckpointState.REJECTED, str(error))
+            self._warn_of_damage(report, str(error))
+            return None
+        return tree
+
+    def _warn_of_damage(self, report: CheckpointReport, reason: str) -> None:
+        text = f"checkpoint {report.name} is damaged, so an older one is used: {reason}"
+        self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, report.step, text, topic=report.name)
+
+    def review(self, overrides: Overrides, settled_before: int) -> None:
+        """Reject what a rollback abandoned, and call healthy what training has stayed well after."""
+        for report in list(self._known.values()):
+            if report.state in _USABLE and overrides.abandons(report.step, report.revision):
+                self._mark(report, CheckpointState.REJECTED, _ABANDONED)
+            elif (
+                report.state is CheckpointState.VERIFIED
+                and report.step <= settled_before
+                and not self._is_in_doubt(report.step)
+            ):
+                self._mark(report, CheckpointState.HEALTHY)
+
+    def note_validation(self, step: int, passed: bool) -> None:
+        """A failed one casts doubt on all checkpoints since the last good one. They still serve a resume."""
+        self._validations = [each for each in self._validations[-_MOST_VALIDATIONS:] if each[0] < step]
+        self._validations.append((step, passed))
+
+    def _is_in_doubt(self, step: int) -> bool:
+        """Going by the first validation of that state or a later one, or else by the latest."""
+        later = (passed for validated, passed in self._validations if validated >= step)
+        return bool(self._validations) and not next(later, self._validations[-1][1])
+
+    def _mark(self, report: CheckpointReport, state: CheckpointState, reason: str = "") -> None:
+        if self._ranks.rank == 0:
+            self._known[report.name] = report.replace(state=state, reason=reason)
+            self._store.mark(report.name, state, reason)

@@ -1,0 +1,90 @@
+"""Finds non-finite values in weights, buffers and optimizer state, sparing those that are meant."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.step.undo import SMALL_ELEMENTS, versions
+from guard_agents.tensors.norms import can_be_non_finite, holds_only_minus_inf, is_finite, norms, plain_values
+
+Keyed = list[tuple[str, torch.Tensor]]
+
+
+class Soundness:
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self.exempt: set[str] = set()
+        """Masks and observers hold inf from the start."""
+        self._known: set[str] = set()
+        self._large_versions: dict[str, tuple[int, int]] = {}
+        self.reindex()
+
+    def reindex(self) -> None:
+        watched = self._watched
+        unseen = [(key, tensor) for key, tensor in self.model_tensors() if key not in self._known]
+        self._known.update(key for key, _ in unseen)
+        self.exempt.update(key for key, tensor in self._not_finite(unseen) if self._is_meant(key, tensor))
+        optimized = {id(p) for optimizer in watched.optimizers.values() for p in parameters_of(optimizer)}
+        self._trained = [
+            (key, parameter)
+            for key, parameter in self._checkable(list(watched.parameters.items()))
+            if id(parameter) in optimized or (parameter.requires_grad and not optimized)
+        ]
+
+    def _is_meant(self, key: str, tensor: torch.Tensor) -> bool:
+        if key in self._watched.parameters:
+            return not plain_values(tensor).isnan().any()
+        return not key.endswith(("running_mean", "running_var"))
+
+    def _checkable(self, tensors: Keyed) -> Keyed:
+        return [
+            (key, tensor) for key, tensor in tensors if can_be_non_finite(tensor) and key not in self.exempt
+        ]
+
+    def model_tensors(self) -> Keyed:
+        return self._checkable([*self._watched.parameters.items(), *self._watched.buffers().items()])
+
+    def moments(self) -> Keyed:
+        """Optimizer state, under its parameter's key."""
+        key_of = self._watched.key_of
+        return self._checkable(
+            [
+                (key_of[id(parameter)], value)
+                for optimizer in self._watched.optimizers.values()
+                for parameter, state in optimizer.state.items()
+                if id(parameter) in key_of
+                for value in state.values()
+                if isinstance(value, torch.Tensor) and value.dim()
+            ]
+        )
+
+    def changed_by_a_step(self) -> Keyed:
+        """Frozen weights and large constant buffers wait for the audit."""
+        buffers = [
+            (key, buffer)
+            for key, buffer in self._watched.buffers().items()
+            if buffer.numel() <= SMALL_ELEMENTS or self._has_changed(key, buffer)
+        ]
+        return self._trained + self._checkable(buffers) if buffers else self._trained
+
+    def _has_changed(self, key: str, buffer: torch.Tensor) -> bool:
+        before, self._large_versions[key] = self._large_versions.get(key), (id(buffer), *versions([buffer]))  # type: ignore[assignment]
+        return before != self._large_versions[key]
+
+    def unsound(self, tensors: Keyed, measured: Sequence[float] | None = None) -> list[str]:
+        """The keys of the tensors that hold NaN or inf. A buffer of -inf is a mask, whenever it is made."""
+        found = self._not_finite(tensors, measured)
+        is_mask = [
+            key in self._watched.buffer_slots and holds_only_minus_inf(tensor) for key, tensor in found
+        ]
+        return list(dict.fromkeys(key for (key, _), mask in zip(found, is_mask, strict=True) if not mask))
+
+    def _not_finite(self, tensors: Keyed, measured: Sequence[float] | None = None) -> Keyed:
+        if measured is None:
+            measured = norms([tensor for _, tensor in tensors], self._watched.device).tolist()
+        if math.isfinite(sum(measured)):
+            return []
+        suspects = (keyed for keyed, norm in zip(tensors, measured, strict=True) if not math.isfinite(norm))
+        return [(key, tensor) for key, tensor in suspects if not is_finite(tensor)]

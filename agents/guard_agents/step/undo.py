@@ -1,0 +1,130 @@
+"""Takes back a step whose update was vetoed. The weights are never copied for this."""
+
+from typing import Any
+
+import torch
+
+from guard_agents.model.state_tree import group_settings, restore_group_settings
+from guard_agents.model.watched import Watched
+from guard_agents.tensors.rng import RngState
+from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
+
+SMALL_ELEMENTS = 2**16
+
+
+class Undo:
+    """Holds what is cheap to copy, as it was before the current step."""
+
+    def __init__(self, watched: Watched, user_state: dict[str, Any]) -> None:
+        self._watched = watched
+        self._user_state = user_state
+        self._copies: list[torch.Tensor] = []
+        self._sizes: list[Any] = []
+        self._light: dict[str, Any] | None = None
+        self._captures = 0
+
+    def reassess(self) -> None:
+        """Decide anew which objects are light enough to copy on every step."""
+        self._light = None
+
+    @torch.no_grad()
+    def capture(self) -> None:
+        watched = self._watched
+        self._captures += 1
+        if self._light is None or self._captures.bit_count() == 1:  # some state appears only with use
+            self._light = {name: thing for name, thing in watched.others.items() if _is_light(thing)}
+        self.rng = RngState.capture(watched.device)
+        self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
+        self._objects = {name: copy_tree(thing.state_dict(), cloned) for name, thing in self._light.items()}
+        self._scales = [
+            scaler._scale is not None and (scaler._scale.clone(), scaler._growth_tracker.clone())  # type: ignore[union-attr]
+            for scaler in watched.scalers.values()
+        ]
+        self._user_values = copy_tree(self._user_state, cloned)
+        self._slots, self._buffers = watched.buffer_slots, watched.buffers()
+        self._small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
+        self._copy_small_buffers()
+        large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
+        self._uncopied = [*watched.parameters.values(), *large]
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        """Take the guard's own writes so far as given."""
+        self._versions = versions(self._uncopied)
+
+    def _copy_small_buffers(self) -> None:
+        sizes = [(buffer.shape, buffer.dtype, buffer.layout) for buffer in self._small]
+        if sizes != self._sizes:
+            self._copies, self._sizes = [cloned(buffer) for buffer in self._small], sizes
+        elif self._small:
+            torch._foreach_copy_(self._copies, self._small)
+
+    @property
+    def suffices(self) -> bool:
+        """Whether the step left alone all that was not copied, as far as PyTorch's version counters tell."""
+        all_light = self._light is not None and len(self._light) == len(self._watched.others)
+        return all_light and versions(self._uncopied) == self._versions
+
+    @torch.no_grad()
+    def apply(self, *, with_rng: bool = True) -> None:
+        watched = self._watched
+        watched.reshard()
+        for key, (module, name) in self._slots.items():
+            if key in self._buffers or name in module._buffers:
+                module._buffers[name] = self._buffers.get(key)
+        for buffer, saved in zip(self._small, self._copies, strict=True):
+            if buffer.shape != saved.shape or buffer.dtype != saved.dtype:
+                buffer.data = saved.clone()
+            elif buffer.layout is not torch.strided or not torch.equal(buffer, saved):
+                buffer.copy_(saved)  # only if need be: an expanded or inference tensor takes no writes
+        self.apply_groups(self.groups)
+        for name, state in self._objects.items():
+            watched.others[name].load_state_dict(copy_tree(state, cloned))
+        for scaler, scales in zip(watched.scalers.values(), self._scales, strict=True):
+            scaler._scale, scaler._growth_tracker = map(cloned, scales) if scales else (None, None)
+        self._restore_user_state()
+        clear_gradients(watched)
+        if with_rng:
+            self.rng.restore(watched.device)
+        self.note_versions()
+
+    def _restore_user_state(self) -> None:
+        """Equal values are left in place, so that the user's references to them stay alive."""
+        state, saved = self._user_state, self._user_values
+        for key in state.keys() - saved.keys():
+            del state[key]
+        for key, value in saved.items():
+            if key not in state or _differs(state[key], value):
+                state[key] = copy_tree(value, cloned)
+
+    def apply_groups(self, groups: list[Any]) -> None:
+        for optimizer, saved in zip(self._watched.optimizers.values(), groups, strict=False):
+            restore_group_settings(optimizer, saved)
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # tensors made in inference mode count no versions
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+@torch.no_grad()
+def clear_gradients(watched: Watched) -> None:
+    """Zeroed and not dropped, as code that uses `set_to_none=False` would have left them."""
+    for parameter in watched.parameters.values():
+        if parameter.grad is not None:
+            parameter.grad = None if parameter.grad.is_sparse else parameter.grad.detach().zero_()
+    for scaler in watched.scalers.values():
+        scaler._per_optimizer_states.clear()
+
+
+def _is_light(thing: Any) -> bool:
+    return sum(tensor.numel() for _, tensor in tensors_in(thing.state_dict())) <= SMALL_ELEMENTS
+
+
+def _differs(left: Any, right: Any) -> bool:
+    try:
+        return bool(left != right)
+    except (RuntimeError, ValueError):  # tensors and arrays compare element by element
+        return True
