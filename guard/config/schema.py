@@ -1,8 +1,9 @@
 """Every config key, with its default and its limits."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 
 def _lower(value: Any) -> Any:
@@ -28,11 +29,27 @@ def _whole(value: Any) -> Any:
     return _not_boolean(value)
 
 
+def _whole_characters(text: str) -> str:
+    """An escaped character beyond 16 bits is read as two halves."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError("should be a finite number")
+    return _not_boolean(value)
+
+
+_FOR_EVER = 30 * 86400.0
+"""In seconds. Timers overflow on what people write for "never", such as 1e300."""
+
 Precision = Literal["fp16", "bf16", "fp32"]
 _AnyCase = BeforeValidator(_lower)
-_Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+_Patterns = Annotated[tuple[Annotated[str, AfterValidator(_whole_characters)], ...], BeforeValidator(_listed)]
 _Count = Annotated[int, BeforeValidator(_whole)]
 _Number = Annotated[float, BeforeValidator(_not_boolean)]
+_Seconds = Annotated[_Number, AfterValidator(lambda seconds: min(seconds, _FOR_EVER))]
+_Bytes = Annotated[ByteSize, BeforeValidator(_finite)]
 
 
 class Section(BaseModel):
@@ -55,7 +72,7 @@ class CheckpointConfig(Section):
 class SnapshotConfig(Section):
     """The budget for restore points in host memory."""
 
-    memory: ByteSize = ByteSize(8 * 2**30)
+    memory: _Bytes = ByteSize(8 * 2**30)
     """Host memory for snapshots, per rank, such as `8GiB`. With 0 only durable checkpoints are used."""
     time_share: _Number = Field(0.002, gt=0, le=1)
     """The share of training time that snapshots may take."""
@@ -64,7 +81,7 @@ class SnapshotConfig(Section):
 class ReproConfig(Section):
     """What is saved to reproduce a failed step."""
 
-    max_size: ByteSize = ByteSize(256 * 2**20)
+    max_size: _Bytes = ByteSize(256 * 2**20)
     """The most that a run's saved reproductions may take together. With 0 none is saved."""
     include_data: bool = True
     """Whether a reproduction holds the failing batch. Turn it off to keep your data out of the run folder."""
@@ -135,11 +152,11 @@ class GuardConfig(Section):
     """Restarts of dead or hung workers that may follow one another before the run has made progress."""
     restart_for: Annotated[tuple[Literal["precision", "pruning"], ...], BeforeValidator(_listed)] = ()
     """Remedies that always restart the workers under `guard run`, for code that cannot take them live."""
-    hang_timeout: _Number = Field(300.0, gt=0)
+    hang_timeout: _Seconds = Field(300.0, gt=0)
     """Seconds without progress after which a rank is hung."""
-    decision_timeout: _Number = Field(60.0, gt=0)
+    decision_timeout: _Seconds = Field(60.0, gt=0)
     """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
-    preemption_grace: _Number = Field(60.0, gt=0)
+    preemption_grace: _Seconds = Field(60.0, gt=0)
     """Seconds that the launcher waits for the workers to save after SIGTERM."""
     check_replicas: bool = True
     """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""

@@ -1,7 +1,6 @@
 """Reads config from a mapping or a YAML, JSON or TOML file, and explains what is wrong with it."""
 
 import difflib
-import json
 import os
 import re
 import tomllib
@@ -16,7 +15,8 @@ from pydantic_core import ErrorDetails
 
 from guard.config.schema import GuardConfig, Section
 from guard.errors import ConfigError
-from guard.text_files import decode_text, mend_json, without_wrapping
+from guard.paths import user_path
+from guard.text_files import decode_text, without_preamble
 
 ConfigSource = GuardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -43,7 +43,7 @@ def read_keys(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return _nested(source)
     if isinstance(source, str | os.PathLike):
-        return _nested(_read_file(Path(source).expanduser()))
+        return _nested(_read_file(user_path(source)))
     raise ConfigError(f"config should be a GuardConfig, a mapping or a path, not {type(source).__name__}")
 
 
@@ -95,9 +95,11 @@ def _read_file(path: Path) -> Mapping[Any, Any]:
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config file")
     try:
-        text = without_wrapping(decode_text(raw)).replace("\xa0", " ")  # as pasted from a web page
+        text = without_preamble(decode_text(raw)).replace("\xa0", " ")  # as pasted from a web page
         keys = parsers[path.suffix.lower()](text) if text.strip() else None
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
+    except RecursionError:
+        raise ConfigError(f"cannot parse config {path}: it is nested too deeply") from None
+    except (ValueError, yaml.YAMLError) as error:
         raise ConfigError(f"cannot parse config {path}: {error}") from None
     if not isinstance(keys, Mapping | None):
         raise ConfigError(f"{path} should hold keys and values, not a {type(keys).__name__}")
@@ -114,13 +116,26 @@ def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _parse_json(text: str) -> Any:
-    return json.loads(mend_json(text), object_pairs_hook=_once_each)
+    import json5  # for comments and trailing commas
+
+    try:
+        return json5.loads(text, object_pairs_hook=_once_each)
+    except ValueError as error:
+        raise ValueError(str(error).replace("<string>:", "line ")) from None
 
 
 class _StrictYaml(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _once_each((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+        if isinstance(node, yaml.MappingNode):  # a tag can call anything a mapping
+            _once_each((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (LookupError, AttributeError, TypeError, OverflowError):  # PyYAML trusts a tag such as !!bool
+            kind = node.tag.rpartition(":")[2]
+            raise ValueError(f"line {node.start_mark.line + 1}: {node.value!r:.60} is no {kind}") from None
 
 
 def _parse_yaml(text: str) -> Any:
@@ -151,7 +166,7 @@ def _explain(error: ErrorDetails) -> str:
         return f"unknown key {key!r}{_suggestion(key, _known_keys(GuardConfig))}"
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     value = error["input"]
-    if not isinstance(value, str | int | float | None):
+    if not isinstance(value, str | int | float | None) or (isinstance(value, int) and abs(value) > 1e60):
         return f"{key}: {problem}"
     choices = problem.split("'")[1::2] if error["type"] == "literal_error" else []
     return f"{key}: {problem}, not {value!r:.60}{_suggestion(str(value), choices)}"

@@ -67,6 +67,15 @@ def test_a_refusal_names_its_cause(load, suffix, content, message):
         load(suffix, content)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_name_keeps_its_letters_in_every_encoding(load, encoding):
+    assert load("yaml", "pruning:\n  exclude: [tête]\n".encode(encoding)).pruning.exclude == ("tête",)
+
+
+def test_a_character_escaped_in_two_halves_is_one(load):
+    assert load("json", json.dumps({"pruning": {"exclude": "\U0001f680"}})).pruning.exclude == ("\U0001f680",)
+
+
 def test_a_later_source_wins_key_by_key():
     config = load_config({"checkpoint": {"every": 5, "keep": 2}}, GuardConfig(**KEYS), None)
     assert (config.mode, config.checkpoint.every, config.checkpoint.keep) == ("halt", 1000, 2)

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from guard.errors import UsageError
@@ -10,12 +11,11 @@ from guard.replay.logs.table import Table
 
 _HEADER = struct.Struct("<8sI")
 _CHECKSUM_BYTES = 4
-_CRC32C_POLYNOMIAL = 0x82F63B78
-_CRC_MASK = 0xA282EAD8
 
 
-def is_event_file(content: bytes) -> bool:
-    return len(content) >= _HEADER.size and _length_at(content, 0) is not None
+def is_event_file(path: Path, content: bytes) -> bool:
+    """By the version that a writer puts first, or by its name and the high bytes of a record's length."""
+    return b"brain.Event:" in content[:64] or ("tfevents" in path.name and content[4:8] == bytes(4))
 
 
 def read_events(files: Iterable[bytes], table: Table) -> None:
@@ -61,13 +61,9 @@ def _length_at(content: bytes, position: int) -> int | None:
 
 @lru_cache(maxsize=1024)
 def _masked_crc(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = (crc >> 1) ^ (_CRC32C_POLYNOMIAL * (crc & 1))
-    crc ^= 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF
+    from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
+
+    return int(masked_crc32c(data))
 
 
 def _scalar(value: Any) -> float | None:

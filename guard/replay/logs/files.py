@@ -12,7 +12,7 @@ from guard.replay.logs.delimited import find_layout, read_delimited
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
 from guard.replay.logs.table import Table
-from guard.text_files import decode_text, without_wrapping
+from guard.text_files import decode_text, without_preamble
 
 MAX_BYTES = 2**30
 _EVENT_FILES = "*tfevents*"
@@ -25,25 +25,25 @@ _BINARY = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"PAR1": "Parquet", 
 def read_table(path: Path, table: Table) -> None:
     paths = _logs_in(path, table) if path.is_dir() else [path]
     content = _read_bytes(paths[0])
-    if len(paths) > 1 or is_event_file(content):
+    if len(paths) > 1 or is_event_file(paths[0], content):
         read_events([content, *map(_read_bytes, paths[1:])], table)
         return
     for magic, kind in _BINARY.items():
         if content.startswith(magic):
             raise UsageError(f"it is {kind}; export the log as CSV or JSON Lines")
-    text = decode_text(content)
+    text = decode_text(content).replace("\0", "")  # a crash can leave a hole of zeros in a file
     if not text.strip():
         raise UsageError("the file is empty")
     if len(_CONTROL.findall(text, 0, 1000)) > 20:
         raise UsageError("it is neither text nor a TensorBoard event file")
-    _read_text(text.replace("\0", ""), table)  # a crash can leave a hole of zeros in a file
+    _read_text(text, table)
 
 
 def _read_text(text: str, table: Table) -> None:
     lines = text.split("\n")
     if is_json_lines(lines):
         read_json_lines(lines, table)
-    elif _JSON_START.match(document := without_wrapping(text)):
+    elif _JSON_START.match(document := without_preamble(text)):
         read_json(document, table)
     elif layout := find_layout(lines):
         read_delimited(lines, layout, table)

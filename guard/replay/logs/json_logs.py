@@ -1,17 +1,18 @@
 """Reads JSON Lines and JSON documents: Hugging Face's trainer state, and exports by row or by column."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import json_repair
+
 from guard.errors import UsageError
 from guard.replay.logs.names import Role, classify, is_evaluation
 from guard.replay.logs.table import Table, long_form
-from guard.text_files import mend_json
 
 _OBJECT_LINE = re.compile(r'\s*\{\s*".*\},?')
 _BETWEEN_OBJECTS = re.compile(r"\}\s*\{")
+_CLOSED = re.compile(r"[\]}]\s*+(?://.*+\s*+)*+$")
 _DEEPEST = 4
 
 
@@ -22,7 +23,7 @@ def read_json_lines(lines: Sequence[str], table: Table) -> None:
     for number, line in enumerate(lines, 1):
         if line := line.strip("\ufeff\0 \t,"):
             try:
-                record = _loads(line)
+                record = _loads(_whole(line)) if line[0] == "{" else None
             except (ValueError, RecursionError):
                 record = None
             if isinstance(record, dict):
@@ -42,20 +43,25 @@ def is_json_lines(lines: Sequence[str]) -> bool:
 def read_json(text: str, table: Table) -> None:
     table.format, table.row_word = "JSON", "entry"
     try:
-        document = _loads(text)
-    except (ValueError, RecursionError) as error:
-        try:
-            document = _loads("[" + _BETWEEN_OBJECTS.sub("},{", text) + "]")  # one dump after another
-        except (ValueError, RecursionError):
-            raise UsageError(f"not valid JSON: {error}") from None
-    _read_document(document, table)
+        # One dump may follow another.
+        documents = _loads("[" + _BETWEEN_OBJECTS.sub("},{", _whole(text)) + "\n]")
+    except RecursionError:
+        raise UsageError("not valid JSON: it is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"not valid JSON: {error}") from None
+    _read_document(documents[0] if len(documents) == 1 else documents, table)
 
 
 def _loads(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        return json.loads(mend_json(text))
+    """JSON as scripts write it by hand, with a bare `nan`, comments or trailing commas."""
+    return json_repair.loads(text, strict=True)
+
+
+def _whole(text: str) -> str:
+    """The library would complete a text that was cut off, and with it a number that was cut in two."""
+    if not text.endswith("}") and not _CLOSED.search(text[-1000:]):
+        raise ValueError("it is cut short")
+    return text
 
 
 def _read_document(document: Any, table: Table) -> None:

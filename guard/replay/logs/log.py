@@ -7,6 +7,7 @@ from pathlib import Path
 
 from guard.detectors import Sample
 from guard.errors import UsageError
+from guard.paths import user_path
 from guard.replay.logs.columns import Selection, candidates, choose_columns, listed
 from guard.replay.logs.files import read_table
 from guard.replay.logs.names import RUN_SEPARATOR, Role, is_adversarial, is_evaluation
@@ -38,10 +39,12 @@ def read_log(path: Path, selection: Selection | None = None) -> Log:
     try:
         if selection.decimal not in (None, ".", ","):
             raise UsageError("--decimal is either . or ,")
-        read_table(path, table)
+        read_table(user_path(path), table)
         return _Join(table, selection).log()
     except UsageError as error:
         raise UsageError(f"cannot replay {path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"cannot replay {path}: {error.strerror or error}") from None
 
 
 class _Join:
