@@ -17,3 +17,7 @@ def user_path(typed: str | os.PathLike[str]) -> Path:
         home = Path(text).parts[0]
         hint = f": did you mean ~/{text[1:]}?" if home != "~" else ""
         raise UsageError(f"cannot expand {text}, since {home} is no known user's home folder{hint}") from None
+
+
+def user_path_or_url(typed: str) -> str:
+    return str(user_path(typed)) if typed.startswith("~") else typed

@@ -1,5 +1,7 @@
 """Assembles the subcommands and turns the guard's errors into exit codes."""
 
+import io
+import logging
 import sys
 
 import typer
@@ -18,6 +20,7 @@ from guard.cli.commands.serve import serve
 from guard.cli.commands.set import set_
 from guard.cli.commands.status import status
 from guard.cli.commands.stop import stop
+from guard.display import printable
 from guard.errors import GuardError, UsageError
 
 
@@ -40,8 +43,27 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    _make_output_safe()
     try:
         build_app()(prog_name="guard")
     except GuardError as error:
-        Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), str(error)))
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        _fail(str(error), 2 if isinstance(error, UsageError) else 1)
+    except OSError as error:  # such as a full disk or a denied folder: the message has the cause and the path
+        _fail(str(error), 1)
+
+
+def _fail(message: str, code: int) -> None:
+    Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), printable(message)))
+    sys.exit(code)
+
+
+class _PrintableLogRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
+def _make_output_safe() -> None:
+    """Log lines quote users' text, and a terminal may lack some of its letters."""
+    logging.setLogRecordFactory(_PrintableLogRecord)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

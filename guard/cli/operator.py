@@ -8,7 +8,7 @@ from pathlib import Path
 
 import typer
 
-from guard.cli.run_tables import plain, terminal
+from guard.cli.output import plain, terminal, to_json
 from guard.coordinator.history import last_status, load_history, no_such_run, run_names
 from guard.errors import CoordinatorUnavailable, GuardError
 from guard.records import Command
@@ -78,6 +78,8 @@ def _find_in(folder: RunFolder) -> tuple[Endpoint, RunStatus] | None:
 
 
 class LiveRun:
+    """A run whose coordinator answers, and so can be given orders."""
+
     def __init__(self, dir: str | None, name: str) -> None:
         self._dir = dir
         folder = RunFolder(dir, name)
@@ -96,7 +98,7 @@ class LiveRun:
         """Give the order and tell what came of it. Exits 1 unless it took effect."""
         order = self._see_through(command, time.monotonic() + timeout)
         if as_json:
-            typer.echo(order.model_dump_json(indent=2))
+            typer.echo(to_json(order, indent=2))
         else:
             terminal().print(plain(_account(order, timeout)))
         if order.state is not OrderState.APPLIED:

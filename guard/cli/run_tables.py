@@ -1,8 +1,6 @@
 """Shows runs, ranks and incidents in a terminal."""
 
 import contextlib
-import json
-import re
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,28 +9,14 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from guard.cli.output import plain, terminal, to_json
+from guard.display import date_and_time, is_date, one_line
 from guard.errors import GuardError
-from guard.records import Action, Incident, Record
+from guard.records import Action, Incident
 from guard.wire.messages import RunStatus
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STATE_STYLES = {"running": "green", "restarting": "yellow", "lost": "red", "halted": "red", "failed": "red"}
 _RANKS_SHOWN = 16
-
-
-def terminal() -> Console:
-    """Into a pipe, lines are not wrapped, so that `grep` finds them whole."""
-    console = Console(highlight=False)
-    return console if console.is_terminal else Console(highlight=False, width=10_000)
-
-
-def plain(value: object, style: str = "") -> Text:
-    """Users' text, with no markup and no escape sequence taken as such."""
-    return Text("-" if value is None else _CONTROL.sub("?", str(value)), style)
-
-
-def json_list(records: Sequence[Record], indent: int | None = None) -> str:
-    return json.dumps([json.loads(record.model_dump_json()) for record in records], indent=indent)
 
 
 def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]], as_json: bool) -> None:
@@ -47,7 +31,7 @@ def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]],
             elif problem:
                 Console(stderr=True).print(plain(problem))
             elif as_json:
-                print(json_list(runs), flush=True)
+                print(to_json(runs), flush=True)
             else:
                 console.print(runs_view(runs))
             time.sleep(1.0)
@@ -100,7 +84,7 @@ def incidents_view(incidents: Sequence[Incident]) -> RenderableType:
     for incident in incidents:
         style = "red" if Action.HALT in incident.actions else "green" if incident.actions else "yellow"
         facts = [
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(incident.time)),
+            date_and_time(incident.time),
             incident.kind,
             None if incident.rank is None else f"rank {incident.rank}",
             incident.host,
@@ -112,7 +96,7 @@ def incidents_view(incidents: Sequence[Incident]) -> RenderableType:
         heading = Text.assemble(
             (f"step {incident.step}  ", "bold"),
             (f"{', '.join(incident.actions) or 'warning'}  ", style),
-            plain("  ".join(filter(None, facts)), "dim"),
+            (one_line("  ".join(filter(None, facts))), "dim"),
         )
         lines += [heading, plain("  " + incident.message.replace("\n", "\n  "))]
     return Group(*lines)
@@ -142,6 +126,8 @@ def _overrides(run: RunStatus) -> str:
 
 
 def _ago(then: float) -> str:
+    if not is_date(then):
+        return date_and_time(then)
     seconds = max(0.0, time.time() - then)
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:

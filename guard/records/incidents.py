@@ -3,8 +3,9 @@
 from enum import StrEnum
 from time import time as now
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
+from guard.display import printable
 from guard.records.base import Record, new_id
 
 
@@ -96,6 +97,11 @@ class Incident(Record):
     id: str = Field(default_factory=new_id)
     time: float = Field(default_factory=now)
 
+    @field_serializer("message", "where", "operation", "source", "host", when_used="json-unless-none")
+    def _as_utf8(self, text: str) -> str:
+        """A file name that is not UTF-8 brings lone surrogates, which could be neither sent nor stored."""
+        return text.encode(errors="backslashreplace").decode()
+
     def __str__(self) -> str:
         rank = "" if self.rank is None else f", rank {self.rank}"
-        return f"step {self.step}{rank}: {self.message}"
+        return f"step {self.step}{rank}: {printable(self.message)}"

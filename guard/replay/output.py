@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from guard.charts import Chart, Marker, Series, render_svg
+from guard.display import one_line
 from guard.replay.logs import Log
 from guard.replay.replayer import Finding
 
@@ -36,7 +37,7 @@ def _lines(log: Log, findings: Sequence[Finding]) -> Iterator[Text]:
     first, last = log.stretches[0].samples[0].step, log.stretches[-1].samples[-1].step
     yield Text(f"{log.format}: {log.points:,} points, steps {first} to {last}", style="bold")
     yield Text("Columns: " + ", ".join(f"{role} {name!r}" for role, name in log.columns.items()), style="dim")
-    yield from (Text(note, style="dim") for note in log.notes)
+    yield from (Text(one_line(note), style="dim") for note in log.notes)
     yield Text()
     for finding in findings:
         incident = finding.incident

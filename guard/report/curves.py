@@ -13,6 +13,8 @@ from guard.report.summary import ExplainedIncident, Report
 _PLACES_FOR_MINOR_MARKERS = 60
 _MOST_GRAVE_MARKERS = 200
 _LONGEST_DETAIL = 300
+_LARGEST_STEP = 2**63
+"""Only a damaged record has a larger one, which no axis could hold."""
 
 
 def draw_curves(report: Report) -> str | None:
@@ -53,13 +55,12 @@ def _cut_off(values: Sequence[float], ceiling: float) -> list[float]:
 
 def _markers(report: Report) -> list[Marker]:
     """The gravest come first, and so get the room for labels. Of minor ones that would overlap, one stays."""
-    grave = [each for each in reversed(report.incidents) if gravity_of(each) in ("halt", "remedy")]
+    incidents = [each for each in report.incidents if abs(each.step) < _LARGEST_STEP]
+    grave = [each for each in reversed(incidents) if gravity_of(each) in ("halt", "remedy")]
     first = min(branch.step[0] for branch in report.branches)
-    last = max(*(branch.step[-1] for branch in report.branches), *(each.step for each in report.incidents), 0)
+    last = max(*(branch.step[-1] for branch in report.branches), *(each.step for each in incidents), 0)
     gap = max(1.0, (last - first) / _PLACES_FOR_MINOR_MARKERS)
-    minor = {
-        each.step // gap: each for each in report.incidents if gravity_of(each) in ("routine", "warning")
-    }
+    minor = {each.step // gap: each for each in incidents if gravity_of(each) in ("routine", "warning")}
     for incident in grave:
         minor.pop(incident.step // gap, None)
     return [_marker(incident) for incident in (*grave[:_MOST_GRAVE_MARKERS], *minor.values())]
@@ -72,5 +73,5 @@ def _marker(incident: ExplainedIncident) -> Marker:
         label=", ".join(wording.action_names(incident)),
         detail=str(incident)[:_LONGEST_DETAIL],
         tone="note" if gravity == "routine" else "action" if gravity == "halt" else "warning",
-        since=incident.rollback_to,
+        since=incident.rollback_to and min(max(incident.rollback_to, 0), incident.step),
     )

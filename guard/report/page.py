@@ -2,6 +2,7 @@
 
 import jinja2
 
+from guard.display import printable
 from guard.records import CheckpointState
 from guard.report import wording
 from guard.report.curves import draw_curves
@@ -24,7 +25,7 @@ def render_page(report: Report) -> str:
     )
     entries = entries_of(report.incidents)
     kept = [each for each in report.checkpoints if each.state is not CheckpointState.DELETED]
-    return templates.get_template("report.html").render(
+    page = templates.get_template("report.html").render(
         report=report,
         say=wording,
         tone="bad" if halting_incident(report) else _TONES.get(report.state, "plain"),
@@ -35,6 +36,7 @@ def render_page(report: Report) -> str:
         checkpoints_left_out=max(0, len(kept) - MOST_ROWS),
         checkpoints_deleted=len(report.checkpoints) - len(kept),
     )
+    return printable(page)  # it may be written to a terminal
 
 
 def _most_important(entries: list[Entry]) -> list[Entry]:

@@ -1,10 +1,9 @@
 """Puts a report's facts into words."""
 
-import math
-import time
 from collections import Counter
 from collections.abc import Iterator
 
+from guard.display import date_and_time
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
@@ -178,9 +177,7 @@ def duration(seconds: float) -> str:
 
 
 def moment(unix_time: float) -> str:
-    if not math.isfinite(unix_time):
-        return "at an unknown time"
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(unix_time))
+    return date_and_time(unix_time, utc=True)
 
 
 def _some(names: list[str]) -> str:

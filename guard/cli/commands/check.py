@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from guard.display import one_line
+from guard.paths import user_path_or_url
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -28,7 +31,7 @@ def check(
     """Check checkpoints of any format for damage and bad values. Exits 1 if one is unhealthy."""
     from rich.console import Console
 
-    checks = _run_checks(paths, against)
+    checks = _run_checks(list(map(user_path_or_url, paths)), against and user_path_or_url(against))
     inspections = [inspection for each in checks for inspection in each.inspections]
     if as_json:
         typer.echo(json.dumps(_document(checks, inspections), indent=1))
@@ -56,7 +59,7 @@ def _run_checks(paths: list[str], against: str | None) -> list[Check]:
         task = bar.add_task("opening", total=None)
 
         def advance(name: str, done: int, total: int) -> None:
-            bar.update(task, description=_printable(name), completed=done, total=total)
+            bar.update(task, description=one_line(name), completed=done, total=total)
 
         return [checking.check(path, against, advance) for path in paths]
 
@@ -77,7 +80,7 @@ def _show(console: Console, inspection: Inspection) -> None:
     from rich.filesize import decimal
     from rich.text import Text
 
-    heading = Text(_printable(inspection.path), style="bold")
+    heading = Text(one_line(inspection.path), style="bold")
     if not inspection.healthy:
         heading.append(": unhealthy", _STYLES["error"])
     elif inspection.format:
@@ -92,14 +95,9 @@ def _show(console: Console, inspection: Inspection) -> None:
         errors[finding.code] += finding.severity == "error"
         if errors[finding.code] <= _MOST_PROBLEMS_OF_A_KIND:
             label = (f"  {finding.severity:<8}", _STYLES[finding.severity])
-            console.print(Text.assemble(label, _printable(str(finding))))
+            console.print(Text.assemble(label, one_line(str(finding))))
     for code, count in errors.items():
         if count > _MOST_PROBLEMS_OF_A_KIND:
             console.print(
                 Text(f"  and {count - _MOST_PROBLEMS_OF_A_KIND} more of the kind {code}: see --json")
             )
-
-
-def _printable(text: str) -> str:
-    """Keys come from the file, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

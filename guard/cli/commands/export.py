@@ -4,6 +4,9 @@ from typing import Annotated
 
 import typer
 
+from guard.display import one_line
+from guard.paths import user_path_or_url
+
 
 def export(
     source: Annotated[
@@ -15,5 +18,5 @@ def export(
     """Write a checkpoint's weights as plain safetensors: wrappers removed, pruning made permanent."""
     from guard_agents.loading.export import export_checkpoint
 
-    checkpoint, file = export_checkpoint(source, path, part)
-    typer.echo(f"exported {checkpoint} to {file}")
+    checkpoint, file = export_checkpoint(user_path_or_url(source), user_path_or_url(path), part)
+    typer.echo(one_line(f"exported {checkpoint} to {file}"))

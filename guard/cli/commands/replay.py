@@ -8,6 +8,9 @@ from typing import Annotated
 
 import typer
 
+from guard.display import one_line
+from guard.paths import user_path
+
 
 def _hint(text: str, metavar: str = "NAME") -> object:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="When the log is ambiguous")
@@ -55,11 +58,11 @@ def replay(
     if as_json:
         typer.echo(output.as_json(points, findings))
         for note in points.notes:
-            typer.echo(note, err=True)
+            typer.echo(one_line(note), err=True)
     else:
         Console(soft_wrap=True).print(output.as_text(points, findings))
     if plot is not None:
         try:
-            plot.write_text(output.as_svg(points, findings), encoding="utf-8")
+            user_path(plot).write_text(output.as_svg(points, findings), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot write the plot to {plot}: {error.strerror}") from None

@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from guard.cli.run_options import AsJson, Dir, Name
+from guard.display import one_line
 from guard.errors import GuardError, UsageError
+from guard.paths import user_path
 
 _STDOUT = Path("-")
 
@@ -22,19 +24,20 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's curves, incidents and checkpoints as one HTML file. It needs no coordinator."""
+    from guard.cli.output import to_json
     from guard.coordinator.history import load_history
     from guard.report.page import render_page
     from guard.report.summary import summarise
 
     history = load_history(dir, name)
     summary = summarise(history, None if history.outcome else _live_state(dir, name))
-    text = summary.model_dump_json() if as_json else render_page(summary)
-    content = f"{text}\n".encode(errors="replace")
+    text = to_json(summary) if as_json else render_page(summary)
+    content = f"{text}\n".encode()
     target = output or (_STDOUT if as_json else Path(f"{name}-report.html"))
     if target == _STDOUT:
         sys.stdout.buffer.write(content)
     else:
-        typer.echo(_write(target.expanduser(), content))
+        typer.echo(one_line(str(_write(user_path(target), content))))
 
 
 def _live_state(dir: str | None, name: str) -> str | None:

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from guard.paths import user_path
+
 
 def serve(
     dir: Annotated[Path, typer.Option(help="The folder for the journal.")] = Path("runs"),
@@ -26,4 +28,7 @@ def serve(
     """
     from guard.coordinator import standalone
 
-    standalone.serve(dir, listen, metrics, standalone.access_for(listen, tls_cert, tls_key, allow_anonymous))
+    cert, key = (path and user_path(path) for path in (tls_cert, tls_key))
+    standalone.serve(
+        user_path(dir), listen, metrics, standalone.access_for(listen, cert, key, allow_anonymous)
+    )

@@ -14,11 +14,12 @@ def status(
     """Show runs: their ranks, step, loss, overrides and last healthy checkpoint."""
     from guard.cli import run_tables
     from guard.cli.operator import statuses
+    from guard.cli.output import terminal, to_json
 
     runs = statuses(dir, name)
     if watch:
         run_tables.watch(runs, lambda: statuses(dir, name), as_json)
     elif as_json:
-        typer.echo(run_tables.json_list(runs, indent=2))
+        typer.echo(to_json(runs, indent=2))
     else:
-        run_tables.terminal().print(run_tables.runs_view(runs))
+        terminal().print(run_tables.runs_view(runs))
