@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import guard
 from guard.records import CheckpointState as State
-from guard_agents.checkpoints import sharing
+from guard_agents.checkpoints import shared_folder
 from guard_agents.comm.exchange import gather_json
 from guard_agents.tensors.shards import Shard
 from tests.support.checkpoints import (
@@ -132,7 +132,7 @@ def test_a_killed_write_is_ignored_and_cleaned(tmp_path):
 
 
 def open_own_folder(rank, folder):
-    sharing.PATIENCE = 0.2
+    shared_folder.PATIENCE = 0.2
     return failure_of(lambda: open_store(folder / f"node{rank}"))
 
 

@@ -1,5 +1,6 @@
 """The folder that holds a run's checkpoints: their names, their states, and their removal."""
 
+import contextlib
 import re
 from dataclasses import dataclass, field
 
@@ -31,6 +32,8 @@ class Listing:
 
 
 class Catalog:
+    """Names, lists and removes the checkpoints in a folder, and records their states."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self._last_serial = 0
@@ -77,26 +80,33 @@ class Catalog:
             name=name, step=int(parts["step"]), revision=int(parts["revision"]), state=CheckpointState.WRITTEN
         )
         try:
-            verdict = read_verdict(folder)  # first, since it is written after the manifest
-            try:
-                header = read_sealed(folder, MANIFEST, Header)
-            except MissingFile:
-                if verdict is None or read_verdict(folder) is None:
-                    return None, False
-                raise
+            verdict, header = _read_records(folder)
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:
             rejected = report.replace(state=CheckpointState.REJECTED, reason=str(error))
             return rejected, isinstance(error, NewerFormat)
+        if header is None:
+            return None, False
         if verdict is not None:
             report = report.replace(state=verdict.state, reason=verdict.reason, seconds=verdict.seconds)
-        return report.replace(**header.model_dump(exclude={"version"})), False
+        return report.replace(**header.model_dump(exclude={"version", "final"})), False
+
+
+def _read_records(folder: Folder) -> tuple[Verdict | None, Header | None]:
+    """No header for debris. Listings say which files exist, since a failed `open` may be a passing error."""
+    for _ in range(2):  # a live run may be deleting this checkpoint
+        names = folder.names()
+        with contextlib.suppress(MissingFile):
+            verdict = read_sealed(folder, STATE, Verdict) if STATE in names else None
+            if MANIFEST in names or MANIFEST in folder.names():
+                return verdict, read_sealed(folder, MANIFEST, Header)
+            if verdict is None:
+                return None, None
+            raise CheckpointError(f"{MANIFEST} is missing")
+    raise CheckpointUnreachable(f"{folder} lists files that cannot be opened")
 
 
 def read_verdict(folder: Folder) -> Verdict | None:
     """None for a checkpoint that has not been read back yet."""
-    try:
-        return read_sealed(folder, STATE, Verdict)
-    except MissingFile:
-        return None
+    return read_sealed(folder, STATE, Verdict) if STATE in folder.names() else None

@@ -24,10 +24,10 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from guard_agents.checkpoints.atoms import torch_constant
 from guard_agents.checkpoints.manifest import Extent, Region, StoredTensor
-from guard_agents.checkpoints.storage import Folder
+from guard_agents.checkpoints.storage import BYTES_PER_CALL, Folder
+from guard_agents.checkpoints.worker import storage_call
 
 DCP_METADATA = ".metadata"
-_WRITE_AT_ONCE = 16 << 20
 
 
 def write_tensors(folder: Folder, rank: int, tensors: Iterable[torch.Tensor]) -> list[Extent]:
@@ -99,9 +99,10 @@ class _ChecksummedStream(io.RawIOBase):
         self._length += len(view)
         if self._error is None:
             try:
-                for start in range(0, len(view), _WRITE_AT_ONCE):
-                    self._digest.update(view[start : start + _WRITE_AT_ONCE])
-                    self._file.write(view[start : start + _WRITE_AT_ONCE])
+                for start in range(0, len(view), BYTES_PER_CALL):
+                    self._digest.update(view[start : start + BYTES_PER_CALL])
+                    with storage_call():
+                        self._file.write(view[start : start + BYTES_PER_CALL])
             except Exception as error:  # torch's zip writer would replace it with "unexpected pos"
                 self._error = error
         return len(view)

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, ValidationError
 from guard.errors import CheckpointError
 from guard.records import CheckpointState, Record
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.exchange import CheckpointUnreachable
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -36,11 +37,14 @@ class Extent(Record):
     sha256: str
 
     def read(self, folder: Folder) -> bytes:
-        content = folder.read_range(self.file, self.start, self.length)
-        if hashlib.sha256(content).hexdigest() != self.sha256:
-            end = self.start + self.length
-            raise CheckpointError(f"{self.file} is damaged: bytes {self.start} to {end} fail their checksum")
-        return content
+        for _ in range(2):  # bytes that went wrong on the way say nothing against the file
+            content = folder.read_range(self.file, self.start, self.length)
+            if hashlib.sha256(content).hexdigest() == self.sha256:
+                return content
+        end = self.start + self.length
+        if len(content) < self.length and folder.size(self.file) >= end:
+            raise CheckpointUnreachable(f"a read of {folder / self.file} ended early")
+        raise CheckpointError(f"{self.file} is damaged: bytes {self.start} to {end} fail their checksum")
 
 
 class Region(Record):
@@ -72,6 +76,8 @@ class Header(Versioned):
     revision: int
     time: float
     size: int
+    final: bool = False
+    """The run ended in this state: it finished, halted, or was stopped or preempted."""
 
 
 class Manifest(Header):
@@ -112,8 +118,11 @@ def write_sealed(folder: Folder, name: str, record: Versioned) -> None:
 
 
 def read_sealed(folder: Folder, name: str, kind: type[R]) -> R:
-    seal = _SEAL.fullmatch(folder.read(name))
-    if seal is None or hashlib.sha256(seal[2]).hexdigest().encode() != seal[1]:
+    for _ in range(2):  # as for an extent
+        seal = _SEAL.fullmatch(folder.read(name))
+        if seal is not None and hashlib.sha256(seal[2]).hexdigest().encode() == seal[1]:
+            break
+    else:
         raise CheckpointError(f"{name} is damaged or truncated: it fails its checksum")
     try:
         version = Versioned.model_validate_json(seal[2]).version

@@ -1,8 +1,9 @@
 """Reads one of our checkpoints. No byte is used before its checksum has been verified."""
 
+import contextlib
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,14 +11,43 @@ import torch
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.atoms import torch_constant
 from guard_agents.checkpoints.finiteness import count_non_finite
-from guard_agents.checkpoints.manifest import MANIFEST, Chunk, Extent, Manifest, Region, read_sealed
+from guard_agents.checkpoints.manifest import (
+    MANIFEST,
+    Chunk,
+    Extent,
+    Manifest,
+    NewerFormat,
+    Region,
+    read_sealed,
+)
 from guard_agents.checkpoints.regions import assemble
-from guard_agents.checkpoints.storage import Folder
+from guard_agents.checkpoints.storage import Folder, MissingFile
 from guard_agents.checkpoints.values import Decoder, TreePath
+from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.tensors.shards import Shard
 
 
+class Undecodable(CheckpointError):
+    """The bytes are as they were written, but this process cannot make values of them."""
+
+
+@contextlib.contextmanager
+def only_proven_damage(folder: Folder) -> Iterator[None]:
+    """Turns each error that does not prove the checkpoint unfit into CheckpointUnreachable."""
+    try:
+        yield
+    except MissingFile as error:
+        names = folder.names()
+        if names and error.name not in names:
+            raise
+        raise CheckpointUnreachable(f"cannot find {folder / error.name}") from error  # as with a lost mount
+    except (Undecodable, NewerFormat) as error:
+        raise CheckpointUnreachable(str(error)) from error
+
+
 class CheckpointReader:
+    """Gives the tensors and trees of one checkpoint, in any sharding."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
         self.manifest = read_sealed(folder, MANIFEST, Manifest)
@@ -79,7 +109,7 @@ class CheckpointReader:
 
             return Decoder(fetch_by_index, realize).decode(document["tree"], like)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-            raise CheckpointError(f"{extent.file} is malformed: {error!r}") from error
+            raise Undecodable(f"{extent.file} is malformed: {error!r}") from error
 
     def tree(self, like: Any, rank: int = 0, world_size: int = 1) -> Any:
         """What `rank` saved, with its tensors sharded as those of `like` are."""

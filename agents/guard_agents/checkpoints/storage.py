@@ -1,24 +1,40 @@
 """A folder on a file system or at an fsspec URL, whose errors tell damage from an outage."""
 
 import contextlib
+import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.errors import CheckpointError, UsageError
+from guard_agents.checkpoints.worker import storage_call
 from guard_agents.comm.exchange import CheckpointUnreachable
+
+T = TypeVar("T")
+
+BYTES_PER_CALL = 16 << 20
+"""Bounded, so that a call that takes long is a stall and not a big tensor."""
 
 
 class MissingFile(CheckpointError):
     """The storage answered, and the file is not there."""
 
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.name} is missing"
+
 
 class Folder:
+    """A path on any storage. Its methods raise MissingFile or CheckpointUnreachable, and nothing else."""
+
     def __init__(self, fs: Any, path: str) -> None:
         self.fs = fs
         self.path = path.rstrip("/") or "/"
@@ -80,8 +96,16 @@ class Folder:
 
     def read_range(self, name: str, offset: int, length: int) -> bytes:
         """Fewer bytes than asked for come back if the file ends early."""
-        with self._reaching(name):
-            return bytes(self.fs.cat_file(self._path_of(name), start=offset, end=offset + length))
+        content, end = io.BytesIO(), offset + length
+        for start in range(offset, end, BYTES_PER_CALL):
+            with self._reaching(name):
+                part = self.fs.cat_file(
+                    self._path_of(name), start=start, end=min(start + BYTES_PER_CALL, end)
+                )
+            if length <= BYTES_PER_CALL:
+                return bytes(part)
+            content.write(part)
+        return content.getvalue()
 
     def open(self, name: str) -> IO[bytes]:
         with self._reaching(name):
@@ -91,16 +115,19 @@ class Folder:
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[IO[bytes]]:
-        """A new file, which is on the disk or in the object store once the block has ended."""
+        """A new file, which is on the disk or in the object store once the block has ended.
+
+        Each write to it belongs inside `storage_call`.
+        """
         create = self._create_local if self.is_local else self._create_remote
-        with self._reaching(name, writing=True), create(self._path_of(name)) as file:
+        with self._translating_errors(name, writing=True), create(self._path_of(name)) as file:
             yield file
 
     def replace(self, name: str, content: bytes) -> None:
         """Write a file that readers see whole or not at all."""
         with self._reaching(name, writing=True):
             if not self.is_local:  # an object store shows an upload only when it is complete
-                self.fs.pipe_file(self._path_of(name), content)
+                self._in_new_folder(lambda: self.fs.pipe_file(self._path_of(name), content))
                 return
             draft = self._path_of(f".{name}.draft")
             with self._create_local(draft) as file:
@@ -126,25 +153,40 @@ class Folder:
 
     @contextlib.contextmanager
     def _create_local(self, path: str) -> Iterator[IO[bytes]]:
-        if not Path(self.path).is_dir():
-            Path(self.path).mkdir(parents=True, exist_ok=True)
-            _sync_directory(self.parent.path)
-        with Path(path).open("wb") as file:
+        with storage_call():
+            if not Path(self.path).is_dir():
+                Path(self.path).mkdir(parents=True, exist_ok=True)
+                _sync_directory(self.parent.path)
+            file = Path(path).open("wb")  # noqa: SIM115
+        try:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if hasattr(os, "posix_fadvise"):  # so that reading back reads the disk, not the page cache
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            with storage_call():
+                file.flush()
+                os.fsync(file.fileno())
+                if hasattr(os, "posix_fadvise"):  # so that reading back reads the disk, not the page cache
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        finally:
+            with contextlib.closing(file), storage_call():
+                file.close()
+
+    def _in_new_folder(self, write: Callable[[], T]) -> T:
+        """Object stores need no folders, and making one asks for rights on the whole bucket."""
+        try:
+            return write()
+        except FileNotFoundError:
+            self.fs.makedirs(self.path, exist_ok=True)
+            return write()
 
     @contextlib.contextmanager
     def _create_remote(self, path: str) -> Iterator[IO[bytes]]:
-        self.fs.makedirs(self.path, exist_ok=True)
-        file = self.fs.open(path, "wb")
+        with storage_call():
+            file = self._in_new_folder(lambda: self.fs.open(path, "wb"))
         try:
             yield file
-            file.close()
+            with storage_call():
+                file.close()
         except BaseException:
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(Exception), storage_call():
                 file.discard()
             with contextlib.suppress(AttributeError):
                 file.closed = True  # or its finalizer would try the upload again
@@ -152,16 +194,21 @@ class Folder:
 
     @contextlib.contextmanager
     def _reaching(self, name: str, *, writing: bool = False) -> Iterator[None]:
+        with self._translating_errors(name, writing=writing), storage_call():
+            yield
+
+    @contextlib.contextmanager
+    def _translating_errors(self, name: str, *, writing: bool) -> Iterator[None]:
         try:
             yield
         except CheckpointError:
             raise
         except Exception as error:  # each fsspec backend has exceptions of its own
             if not writing and isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError):
-                raise MissingFile(f"{name or self} is missing") from None
+                raise MissingFile(name or str(self)) from None
             verb = "write" if writing else "reach"
             raise CheckpointUnreachable(
-                f"cannot {verb} {self / name}: {error or type(error).__name__}"
+                f"cannot {verb} {self / name}: {str(error) or type(error).__name__}"
             ) from error
 
 

@@ -1,33 +1,51 @@
 """A run's durable checkpoints: written in the background, committed atomically, proved by reading back."""
 
+import atexit
+import builtins
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
-from guard_agents.checkpoints.keeper import Keeper
-from guard_agents.checkpoints.reader import CheckpointReader
-from guard_agents.checkpoints.sharing import require_shared
+from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
+from guard_agents.checkpoints.retention_manager import RetentionManager, Review
+from guard_agents.checkpoints.shared_folder import require_shared
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.checkpoints.worker import POLL_SECONDS, Job, StorageWorker
 from guard_agents.checkpoints.writer import CheckpointWriter
-from guard_agents.comm.exchange import CheckpointUnreachable, on_rank_zero, together
+from guard_agents.comm.exchange import CheckpointUnreachable, together
 
 __all__ = ["CheckpointStore", "CheckpointUnreachable"]
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+# Each limit is on one call to storage, not on a whole save or read.
+STALL_SECONDS = 15.0
+"""Then training goes on without the save in flight."""
+ESSENTIAL_SECONDS = 60.0
+"""Then a listing, a read or a run's last save fails."""
+BACKGROUND_SECONDS = 300.0
+"""Then any job fails: well before the ranks that wait for it would time out, which breaks their group."""
+_STILL_STALLED_SECONDS = 2.0
+_RETRY_PAUSES = (0.2, 1.0)
+
 
 class CheckpointStore:
-    """Making one, `save` and `read` are collectives on `group`, a gloo group that nothing else uses.
+    """Saves, lists and reads one run's checkpoints, and never waits for storage without a limit.
 
-    `on_report` is called on rank 0, from any thread, at each change of a checkpoint's state.
+    Making one, `save`, `wait_for_save` and `read` are collectives. `group` is a gloo group that nothing else
+    uses, and `all_reduce` sums numbers over the ranks from the caller's thread. `on_report` is called on
+    rank 0, from any thread, at each change of a checkpoint's state. CheckpointUnreachable says nothing
+    against a checkpoint; any other CheckpointError from `read` is proof of damage.
     """
 
     def __init__(
@@ -37,108 +55,201 @@ class CheckpointStore:
         keep: int,
         group: ProcessGroup | None,
         on_report: Callable[[CheckpointReport], None],
+        all_reduce: Callable[[Sequence[float]], Sequence[float]] = lambda values: values,
     ) -> None:
         self._folder = Folder.at(url)
-        self._group = group
+        self._group, self._all_reduce = group, all_reduce
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
-        # One thread does all the work, so the collectives come in the same order on every rank.
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="guard-checkpoints")
+        self._worker = StorageWorker()
         self._catalog = Catalog(self._folder)
-        self._keeper = Keeper(self._catalog, keep, self._worker, on_report)
-        self._latest_save: Future[CheckpointReport] | None = None
-        self._has_written = False
+        self._retention = RetentionManager(self._catalog, keep, on_report, self._request_flush)
+        self._saving: Future[CheckpointReport] | None = None
+        self._save_job = self._awaited_job = Job(0)
+        self._stall_seconds = STALL_SECONDS
+        self._flush_is_queued = False
+        self._may_hold_debris = True
         self._warned_of: set[str] = set()
         if group is not None and self._world_size > 1:
-            require_shared(self._folder, group)
+            self._run(lambda: require_shared(self._folder, group, self._worker.io))
+        atexit.register(self.close)
 
-    def list(self) -> list[CheckpointReport]:
-        """The committed checkpoints, oldest first. Raises CheckpointUnreachable in an outage."""
-        return self._keeper.reports()
+    def list(self) -> builtins.list[CheckpointReport]:
+        """The committed checkpoints on storage, oldest first."""
+        self._run(lambda: self._worker.io(lambda: _with_retries(self._retention.scan)))
+        return self._retention.reports()
+
+    def pin(self) -> builtins.list[CheckpointReport]:
+        """On rank 0: the checkpoints, from memory. None is deleted before the next `save` or `review`."""
+        return self._retention.pin()
 
     def save(
-        self, tree: Any, *, step: int, revision: int, may_be_non_finite: Collection[str] = ()
+        self,
+        tree: Any,
+        *,
+        step: int,
+        revision: int,
+        may_be_non_finite: Collection[str] = (),
+        final: bool = False,
     ) -> Future[CheckpointReport]:
-        """Leave `tree` alone until the future is done. It gives the same report or error on every rank."""
-        self._latest_save = self._worker.submit(self._save, tree, step, revision, may_be_non_finite)
-        return self._latest_save
+        """Leave `tree` alone until the future is done. It gives the same report or error on every rank.
+
+        `final` says that the run ends in this state, which makes it the one to load from the run's folder.
+        """
+        # Storage whose calls are always slow, such as an fsync of gigabytes, is given longer.
+        self._stall_seconds = min(max(STALL_SECONDS, 2 * self._save_job.slowest_call), BACKGROUND_SECONDS / 2)
+        self._save_job = Job(BACKGROUND_SECONDS)
+        header = {"step": step, "revision": revision, "final": final}
+        self._retention.save_began()
+        self._saving = self._worker.submit(
+            self._save_job, lambda: self._save(tree, header, may_be_non_finite)
+        )
+        return self._saving
+
+    @property
+    def is_stalled(self) -> bool:
+        """On this rank."""
+        return self._worker.is_stalled(self._stall_seconds)
+
+    def wait_for_save(self) -> bool:
+        """Waits while the save in flight makes progress. False, on every rank, if storage is stalled."""
+        while True:
+            is_saving = self._saving is not None and not self._saving.done()
+            saving, stalled = self._all_reduce([is_saving, self.is_stalled])
+            if stalled or not saving:
+                return not stalled
+            if self._saving is not None:
+                wait([self._saving], POLL_SECONDS)
+
+    def finish_save(self, *, abandon: bool = False) -> None:
+        """Ends the save in flight, which fails if storage does not answer. Then its tree is free again."""
+        if self._saving is None or self._saving.done():
+            return
+        if abandon:
+            self._save_job.abandon()
+        else:
+            self._awaited_job = self._save_job
+        self._worker.wait(self._saving, 0 if abandon else max(ESSENTIAL_SECONDS, self._stall_seconds))
 
     def read(self, name: str, like: Any) -> Any:
         """The tree that this rank saved, sharded as `like` is."""
-        return self._worker.submit(self._read, name, like).result()
+        trees = []
+
+        def read_and_verify() -> Any:
+            with only_proven_damage(self._folder / name):
+                reader = CheckpointReader(self._folder / name)
+                tree = reader.tree(like, self._rank, self._world_size)
+                reader.verify_unread(self._rank, self._world_size)
+            return tree
+
+        self._run(lambda: self._on_each_rank(lambda: trees.append(_with_retries(read_and_verify))))
+        return trees[0]
 
     def mark(self, name: str, state: CheckpointState, reason: str = "") -> None:
-        """On rank 0. Marking a checkpoint that retention has deleted does nothing."""
-        self._keeper.mark(name, state, reason)
+        """For a checkpoint that was listed or saved. Storage is told in the background, by rank 0."""
+        if self._rank == 0:
+            self._retention.mark(name, state, reason)
+
+    def review(self, review: Review) -> None:
+        """Sets the state of each checkpoint, that of the save in flight too once it has ended."""
+        if self._rank == 0:
+            self._retention.review(review)
 
     def close(self) -> None:
-        if self._latest_save is not None:
-            self._latest_save.exception()  # it queues its own tidying, which shutting down would refuse
-        self._worker.shutdown()
+        """Finishes what is under way, unless storage is stalled."""
+        atexit.unregister(self.close)
+        if not self._worker.is_running:
+            return
+        if self._saving is not None:
+            self._worker.wait(self._saving, self._patience())
+        self._retention.review(lambda report: report)  # ends a pin
+        self._run(lambda: None)
+        self._worker.stop()
+
+    def _patience(self) -> float:
+        """One stall is waited for once."""
+        if self._awaited_job.abandoned_because and self._awaited_job.blocked_for:
+            return _STILL_STALLED_SECONDS
+        return max(ESSENTIAL_SECONDS, self._stall_seconds)
+
+    def _run(self, work: Callable[[], T]) -> T:
+        patience, job = self._patience(), Job(BACKGROUND_SECONDS)
+        future = self._worker.submit(job, work)
+        self._worker.wait(future, patience)
+        self._awaited_job = job
+        return future.result()
+
+    def _on_each_rank(self, work: Callable[[], Any]) -> builtins.list[Any]:
+        return together(lambda: self._worker.io(work), self._group)
+
+    def _on_rank_zero(self, work: Callable[[], Any]) -> Any:
+        return together(lambda: self._worker.io(work) if self._rank == 0 else None, self._group)[0]
+
+    def _request_flush(self) -> None:
+        def flush() -> None:
+            self._flush_is_queued = False
+            try:
+                self._worker.io(self._retention.flush)
+            except CheckpointUnreachable as error:
+                logger.warning("could not update the checkpoints in %s: %s", self._folder, error)
+
+        if not self._flush_is_queued:
+            self._flush_is_queued = True
+            self._worker.submit(Job(BACKGROUND_SECONDS), flush)
 
     def _save(
-        self, tree: Any, step: int, revision: int, may_be_non_finite: Collection[str]
+        self, tree: Any, header: dict[str, Any], may_be_non_finite: Collection[str]
     ) -> CheckpointReport:
-        started = time.monotonic()
-        name = self._on_rank_zero(lambda: self._begin(step, revision))
-        writer = CheckpointWriter(self._folder / name, self._group)
+        started, name, report = time.monotonic(), None, None
         try:
-            writer.write(tree, step, revision, may_be_non_finite)
+            name = self._on_rank_zero(lambda: self._begin(header["step"], header["revision"]))
+            writer = CheckpointWriter(self._folder / name, self._rank, self._world_size)
+            offers = self._on_each_rank(lambda: writer.take_inventory(tree, may_be_non_finite))
+            extents = self._on_each_rank(lambda: writer.write_share(offers))
             self._warn_once(writer.left_out)
+            self._on_rank_zero(lambda: writer.commit(extents, **header))
             written = CheckpointReport(**self._on_rank_zero(lambda: self._announce_written(name)))
-            reason = writer.verify()
+            reason = next(filter(None, self._on_each_rank(lambda: _with_retries(writer.verify_share))), "")
             state = CheckpointState.REJECTED if reason else CheckpointState.VERIFIED
             judged = written.replace(state=state, reason=reason, seconds=time.monotonic() - started)
             report = CheckpointReport(**self._on_rank_zero(lambda: self._record(judged)))
         except CheckpointError:
-            if self._rank == 0:
-                self._discard(name)
+            self._may_hold_debris = True
+            if self._rank == 0 and name is not None:
+                with contextlib.suppress(CheckpointError):
+                    self._worker.io(lambda: self._discard(name))
             raise
+        finally:
+            self._retention.save_ended(report if self._rank == 0 else None)
         return report
 
     def _begin(self, step: int, revision: int) -> str:
-        name = self._catalog.new_name(step, revision)
-        if not self._has_written:
-            self._keeper.clear_debris()
-            self._has_written = True
-        return name
+        if self._may_hold_debris:  # this write may need the room that a killed or failed one took
+            for name in self._retention.scan().debris:
+                with contextlib.suppress(CheckpointError):
+                    self._catalog.remove(name)
+            self._may_hold_debris = False
+        return self._catalog.new_name(step, revision)
 
     def _announce_written(self, name: str) -> dict[str, Any]:
-        report = self._catalog.report(name)
+        report = _with_retries(lambda: self._catalog.report(name))
         if report is None:
             raise CheckpointError(f"checkpoint {name} vanished right after it was written")
-        self._keeper.announce(report)
+        self._retention.announce(report)
         return report.model_dump(mode="json")
 
     def _record(self, report: CheckpointReport) -> dict[str, Any]:
         self._catalog.record(report)
-        self._keeper.remember(report)
-        self._keeper.announce(report)
-        self._keeper.tidy_soon()
+        self._retention.announce(report)
         return report.model_dump(mode="json")
 
     def _discard(self, name: str) -> None:
-        """Remove a failed write. What an outage leaves behind goes after the next save."""
-        with contextlib.suppress(CheckpointError):
-            report = self._catalog.report(name)
-            if report is not None and report.state is CheckpointState.VERIFIED:
-                return  # only the last exchange failed, and retention may be counting on it already
-            self._catalog.remove(name)
-            if report is not None:
-                self._keeper.announce(report.replace(state=CheckpointState.DELETED))
-
-    def _read(self, name: str, like: Any) -> Any:
-        trees = []
-
-        def read_and_verify() -> None:
-            reader = CheckpointReader(self._folder / name)
-            trees.append(reader.tree(like, self._rank, self._world_size))
-            reader.verify_unread(self._rank, self._world_size)
-
-        together(read_and_verify, self._group)
-        return trees[0]
-
-    def _on_rank_zero(self, work: Callable[[], Any]) -> Any:
-        return on_rank_zero(work, self._group)
+        """Remove a failed write. What an outage leaves behind goes before the next one."""
+        report = self._catalog.report(name)
+        if report is not None and report.state is CheckpointState.VERIFIED:
+            return  # only the last exchange failed
+        self._catalog.remove(name)
+        if report is not None:
+            self._retention.announce(report.replace(state=CheckpointState.DELETED))
 
     def _warn_once(self, left_out: dict[str, str]) -> None:
         for path in sorted(left_out.keys() - self._warned_of):
@@ -148,3 +259,11 @@ class CheckpointStore:
                 left_out[path],
             )
         self._warned_of.update(left_out)
+
+
+def _with_retries(read: Callable[[], T]) -> T:
+    for pause in _RETRY_PAUSES:
+        with contextlib.suppress(CheckpointUnreachable):
+            return read()
+        time.sleep(pause)
+    return read()

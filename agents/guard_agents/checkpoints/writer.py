@@ -5,8 +5,6 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from torch.distributed import ProcessGroup
-
 from guard.errors import CheckpointError
 from guard_agents.checkpoints import dcp_files
 from guard_agents.checkpoints.manifest import (
@@ -19,39 +17,32 @@ from guard_agents.checkpoints.manifest import (
     write_sealed,
 )
 from guard_agents.checkpoints.placement import Inventory, Offer, Placement
-from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.comm.exchange import CheckpointUnreachable, on_rank_zero, together
+from guard_agents.comm.exchange import CheckpointUnreachable
 
 
 class CheckpointWriter:
-    """Each method is a collective, and raises on every rank if it fails on one."""
+    """One rank's part in a save. The store calls the stages in order, and exchanges what they return."""
 
-    def __init__(self, folder: Folder, group: ProcessGroup | None) -> None:
-        self._folder, self._group = folder, group
-        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+    def __init__(self, folder: Folder, rank: int, world_size: int) -> None:
+        self._folder, self._rank, self._world_size = folder, rank, world_size
+        self._placement: Placement
         self._inventory: Inventory
 
     @property
     def left_out(self) -> dict[str, str]:
         return self._inventory.left_out
 
-    def write(self, tree: Any, step: int, revision: int, may_be_non_finite: Collection[str]) -> None:
-        offers = together(lambda: self._take_inventory(tree, may_be_non_finite), self._group)
-        placement = Placement([[Offer.model_validate(offer) for offer in held] for held in offers])
-        written = together(lambda: self._write_share(placement), self._group)
-        on_rank_zero(lambda: self._commit(placement, written, step, revision), self._group)
-
-    def verify(self) -> str:
-        """Why the checkpoint is unfit; empty when it is sound."""
-        return next(filter(None, together(self._verify_share, self._group)), "")
-
-    def _take_inventory(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
+    def take_inventory(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
         self._inventory = Inventory(tree, may_be_non_finite, compared=self._world_size > 1)
         return [offer.model_dump() for offer in self._inventory.offers]
 
-    def _write_share(self, placement: Placement) -> list[Any]:
+    def write_share(self, offers: list[Any]) -> list[Any]:
         """Returns the extent of this rank's tree, then those of the pieces that it wrote."""
+        placement = self._placement = Placement(
+            [[Offer.model_validate(each) for each in held] for held in offers]
+        )
         rank, inventory = self._rank, self._inventory
         references = [
             {"key": key, "region": offer.region.model_dump() if offer.sharded else None}
@@ -64,7 +55,7 @@ class CheckpointWriter:
             extents += dcp_files.write_tensors(self._folder, rank, mine)
         return [extent.model_dump() for extent in extents]
 
-    def _commit(self, placement: Placement, written: list[Any], step: int, revision: int) -> None:
+    def commit(self, written: list[Any], step: int, revision: int, final: bool) -> None:
         extents = [map(Extent.model_validate, share) for share in written]
         trees = tuple(next(share) for share in extents)
         tensors = {
@@ -79,13 +70,14 @@ class CheckpointWriter:
                     for region, piece in variant.pieces.items()
                 ),
             )
-            for key, variant in placement.variants.items()
+            for key, variant in self._placement.variants.items()
         }
         metadata = dcp_files.write_metadata(self._folder, tensors)
         size = metadata.length + sum(extent["length"] for share in written for extent in share)
         manifest = Manifest(
             step=step,
             revision=revision,
+            final=final,
             time=time.time(),
             size=size,
             tensors=tensors,
@@ -94,9 +86,11 @@ class CheckpointWriter:
         )
         write_sealed(self._folder, MANIFEST, manifest)
 
-    def _verify_share(self) -> str:
+    def verify_share(self) -> str:
+        """Why the checkpoint is unfit; empty when this rank's share of it is sound."""
         try:
-            CheckpointReader(self._folder).verify(self._rank, self._world_size)
+            with only_proven_damage(self._folder):
+                CheckpointReader(self._folder).verify(self._rank, self._world_size)
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:

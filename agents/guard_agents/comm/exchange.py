@@ -11,7 +11,7 @@ from guard.errors import CheckpointError
 
 
 class CheckpointUnreachable(CheckpointError):
-    """The storage or a peer did not answer. This says nothing against the checkpoint."""
+    """Storage, a peer or memory failed. This says nothing against the checkpoint."""
 
 
 def gather_json(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
@@ -25,14 +25,18 @@ def gather_json(value: Any, group: dist.ProcessGroup | None) -> list[Any]:
 
 
 def together(work: Callable[[], Any], group: dist.ProcessGroup | None) -> list[Any]:
-    """Every rank's JSON result of `work`. If it fails on any rank, all raise the same CheckpointError."""
+    """Every rank's JSON result of `work`. If it fails on any rank, all raise the same error.
+
+    That is CheckpointUnreachable, unless `work` itself raised another CheckpointError.
+    """
     cause = None
     try:
         mine = {"result": work()}
     except Exception as error:
         cause = error
         message = str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"
-        mine = {"error": message, "outage": isinstance(error, CheckpointUnreachable)}
+        is_damage = isinstance(error, CheckpointError) and not isinstance(error, CheckpointUnreachable)
+        mine = {"error": message, "outage": not is_damage}
     try:
         replies = gather_json(mine, group)
     except RuntimeError as error:
@@ -45,12 +49,7 @@ def together(work: Callable[[], Any], group: dist.ProcessGroup | None) -> list[A
     raise (CheckpointUnreachable if outage else CheckpointError)(message) from cause
 
 
-def on_rank_zero(work: Callable[[], Any], group: dist.ProcessGroup | None) -> Any:
-    """Rank 0 does the work, and every rank gets its result or its error."""
-    return together(work if group is None or group.rank() == 0 else lambda: None, group)[0]
-
-
 def _gather(tensor: torch.Tensor, group: dist.ProcessGroup) -> list[torch.Tensor]:
-    parts = [torch.empty_like(tensor) for _ in range(group.size())]
+    parts = [torch.empty_like(tensor, device="cpu") for _ in range(group.size())]
     dist.all_gather(parts, tensor, group=group)
     return parts

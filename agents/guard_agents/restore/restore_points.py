@@ -58,14 +58,10 @@ class RestorePoints:
         return snapshot
 
     def save(self, *, wait: bool = False) -> CheckpointReport | None:
-        """Begin a durable checkpoint. With `wait`, return it once it is verified."""
+        """Begin a durable checkpoint. With `wait` it is the run's last, and is returned once verified."""
         state, durable = self._state, self.durable
         if not wait and not durable.make_way():
-            durable.passed(state.index)
-            text = (
-                f"the checkpoint of step {state.index} was left out, as the one before is still being written"
-            )
-            self._coordinator.warn(Kind.CHECKPOINT_FAILED, state.index, text, topic="stalled")
+            durable.leave_out(state.index)
             return None
         self.collect()
         probe = {
@@ -75,8 +71,12 @@ class RestorePoints:
         snapshot = self._snapshots.lent = self.snapshot()
         tree = snapshot.tree if snapshot else host_copy(state.capture(), share_host_memory=True)
         tree = {**tree, "run": {**tree["run"], **probe}}
-        durable.start(tree, state.index, state.overrides.revision, self._stepper.soundness.exempt)
-        return self.collect() if wait or snapshot is None else None
+        durable.start(tree, state.index, state.overrides.revision, self._stepper.soundness.exempt, final=wait)
+        if wait:
+            return self.collect()
+        if snapshot is None:  # the tree shares memory with the model, so training cannot go on beside it
+            return durable.collect(abandon=not durable.make_way())
+        return None
 
     def collect(self) -> CheckpointReport | None:
         report = self.durable.collect()

@@ -1,7 +1,7 @@
 """The run's side of durable checkpoints: when one is written, and when it is healthy or rejected."""
 
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
 from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
@@ -12,9 +12,10 @@ from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.state_tree import Tree
 
 _USABLE = (CheckpointState.WRITTEN, CheckpointState.VERIFIED, CheckpointState.HEALTHY)
-_PATIENCE_SECONDS = 30.0
 _ABANDONED = "a rollback went to before it"
 _MOST_VALIDATIONS = 1000
+_UNSAVED = -1
+"""As `last_step`: equal to no step, so that a run which ends now saves again."""
 
 
 class Durable:
@@ -25,24 +26,25 @@ class Durable:
         self._ranks = ranks
         self._coordinator = coordinator
         self._group = ranks.new_gloo_group()
-        self._known: dict[str, CheckpointReport] = {}
         self._saving: Future[CheckpointReport] | None = None
         self._saving_step = 0
         self._validations: list[tuple[int, bool]] = []
-        self._waited_in_vain = False
         self.last_step: int | None = None
-        self._last_time = time.monotonic()
+        self._counted_from, self._last_time = 0, time.monotonic()
 
     def open(self) -> None:
         url = self._coordinator.folder.checkpoints_url
         self._store = CheckpointStore(
-            url, keep=self._config.keep, group=self._group, on_report=self._on_report
+            url,
+            keep=self._config.keep,
+            group=self._group,
+            on_report=self._coordinator.report,
+            all_reduce=self._ranks.sum,
         )
-        self._known = {}
         problem = None
         try:
             for report in self._store.list() if self._ranks.rank == 0 else ():
-                self._on_report(report)
+                self._coordinator.report(report)
         except CheckpointUnreachable as error:
             problem = str(error)
         if problem := self._ranks.gather(problem)[0]:  # starting afresh would bury the run that is there
@@ -51,18 +53,12 @@ class Durable:
     def close(self) -> None:
         self._store.close()
 
-    def _on_report(self, report: CheckpointReport) -> None:
-        if report.state is CheckpointState.DELETED:
-            self._known.pop(report.name, None)
-        else:
-            self._known[report.name] = report
-        self._coordinator.report(report)
-
     def usable(self, overrides: Overrides) -> list[CheckpointReport]:
-        """Newest first, the same on every rank."""
+        """Newest first, the same on every rank. None is deleted before the next `start` or `review`."""
+        self.make_way()
         reports = [
             report
-            for report in list(self._known.values())
+            for report in self._store.pin()
             if report.state in _USABLE and not overrides.abandons(report.step, report.revision)
         ]
         reports.sort(key=lambda report: (report.step, report.time), reverse=True)
@@ -73,7 +69,7 @@ class Durable:
         told = " ".join(incident.message for incident in self._coordinator.incidents)
         unreadable = [
             report
-            for report in list(self._known.values())
+            for report in self._store.pin()
             if report.state is CheckpointState.REJECTED
             and report.reason != _ABANDONED
             and report.name not in told
@@ -83,37 +79,48 @@ class Durable:
 
     def is_due(self, step: int) -> bool:
         every = self._config.every
-        return self.last_step is None or (every is not None and step // every > self.last_step // every)
+        return self.last_step is None or (every is not None and step // every > self._counted_from // every)
 
     @property
     def time_is_up(self) -> bool:
-        return self._config.every is None and time.monotonic() - self._last_time > 60 * self._config.minutes
+        if self._config.every is not None or (self.is_saving and not self._store.is_stalled):
+            return False
+        return time.monotonic() - self._last_time > 60 * self._config.minutes
 
     @property
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
     def make_way(self) -> bool:
-        """Wait for the save in flight, but for a stalled store only once. Returns whether it has ended."""
-        if self._saving is not None:
-            wait([self._saving], timeout=0 if self._waited_in_vain else _PATIENCE_SECONDS)
-            self._waited_in_vain = self._ranks.any(self.is_saving)
-        return not (self._saving is not None and self._waited_in_vain)
+        """A collective. Waits for the save in flight while it makes progress; False if storage is stalled."""
+        return self._store.wait_for_save()
 
-    def start(self, tree: Tree, step: int, revision: int, exempt: set[str]) -> None:
-        self._saving = self._store.save(tree, step=step, revision=revision, may_be_non_finite=sorted(exempt))
-        self._saving_step, self._waited_in_vain = step, False
+    def start(self, tree: Tree, step: int, revision: int, exempt: set[str], *, final: bool = False) -> None:
+        """`final`: the run ends here, so `guard.load` of its folder is to give this state."""
+        final = final and not _is_in_doubt(step, self._validations)
+        self._saving = self._store.save(
+            tree, step=step, revision=revision, may_be_non_finite=sorted(exempt), final=final
+        )
+        self._saving_step = step
         self.passed(step)
 
     def passed(self, step: int) -> None:
         """The next checkpoint is counted from here."""
-        self.last_step, self._last_time = step, time.monotonic()
+        self.last_step, self._counted_from, self._last_time = step, step, time.monotonic()
 
-    def collect(self) -> CheckpointReport | None:
-        """Wait for the save in flight, and warn if it failed. Returns it if it was verified."""
+    def leave_out(self, step: int) -> None:
+        """A collective, for a checkpoint that is due while storage is stalled."""
+        self.passed(step)
+        self.last_step = _UNSAVED
+        text = f"the checkpoint of step {step} was left out, as the storage has stopped answering"
+        self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="stalled")
+
+    def collect(self, *, abandon: bool = False) -> CheckpointReport | None:
+        """End the save in flight, and warn if it failed. Returns it if it was verified."""
         saving, self._saving = self._saving, None
         if saving is None:
             return None
+        self._store.finish_save(abandon=abandon)
         try:
             report = saving.result()
         except CheckpointError as error:
@@ -124,6 +131,7 @@ class Durable:
                 return report
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
+        self.last_step = _UNSAVED if self.last_step == step else self.last_step
         self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
         return None
 
@@ -134,7 +142,7 @@ class Durable:
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:
-            self._mark(report, CheckpointState.REJECTED, str(error))
+            self._store.mark(report.name, CheckpointState.REJECTED, str(error))
             self._warn_of_damage(report, str(error))
             return None
         return tree
@@ -145,27 +153,28 @@ class Durable:
 
     def review(self, overrides: Overrides, settled_before: int) -> None:
         """Reject what a rollback abandoned, and call healthy what training has stayed well after."""
-        for report in list(self._known.values()):
+        validations = self._validations  # as they are now: the store may call back after the save in flight
+
+        def reviewed(report: CheckpointReport) -> CheckpointReport:
             if report.state in _USABLE and overrides.abandons(report.step, report.revision):
-                self._mark(report, CheckpointState.REJECTED, _ABANDONED)
-            elif (
+                return report.replace(state=CheckpointState.REJECTED, reason=_ABANDONED)
+            if (
                 report.state is CheckpointState.VERIFIED
                 and report.step <= settled_before
-                and not self._is_in_doubt(report.step)
+                and not _is_in_doubt(report.step, validations)
             ):
-                self._mark(report, CheckpointState.HEALTHY)
+                return report.replace(state=CheckpointState.HEALTHY)
+            return report
+
+        self._store.review(reviewed)
 
     def note_validation(self, step: int, passed: bool) -> None:
         """A failed one casts doubt on all checkpoints since the last good one. They still serve a resume."""
         self._validations = [each for each in self._validations[-_MOST_VALIDATIONS:] if each[0] < step]
         self._validations.append((step, passed))
 
-    def _is_in_doubt(self, step: int) -> bool:
-        """Going by the first validation of that state or a later one, or else by the latest."""
-        later = (passed for validated, passed in self._validations if validated >= step)
-        return bool(self._validations) and not next(later, self._validations[-1][1])
 
-    def _mark(self, report: CheckpointReport, state: CheckpointState, reason: str = "") -> None:
-        if self._ranks.rank == 0:
-            self._known[report.name] = report.replace(state=state, reason=reason)
-            self._store.mark(report.name, state, reason)
+def _is_in_doubt(step: int, validations: list[tuple[int, bool]]) -> bool:
+    """Going by the first validation of that state or a later one, or else by the latest."""
+    later = (passed for validated, passed in validations if validated >= step)
+    return bool(validations) and not next(later, validations[-1][1])
