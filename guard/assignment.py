@@ -28,6 +28,10 @@ class Assignment(Record):
     attempt: int = 0
     host: str | None = None
     """The launcher's name for this node, since several nodes may share a hostname."""
+    gpus: float | None = None
+    """How many GPUs this worker was given. None where the launcher does not hand them out."""
+    device_index: int | None = None
+    """The first of them, among the node's visible devices."""
 
     @classmethod
     def from_environment(cls) -> Self | None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from guard.launch.coordination import Coordination
-from guard.launch.exits import ExitKind, WorkerExit, root_cause
+from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, root_cause
 from guard.launch.placement import draining_node_ids
 from guard.launch.script_process import EXIT_SECONDS
 from guard.launch.worker_group import WorkerGroup
@@ -50,40 +50,48 @@ class Attempt:
         self._group.signal(number)
         self._wait(self._grace if number == signal.SIGTERM else _HANDLER_SECONDS, self._all_ended)
         if not self._all_ended():
-            late = min(set(range(self._group.size)) - set(self._group.exits))
+            late = min(self._running_ranks())
             return WorkerExit(rank=late, kind=ExitKind.LOST, reason="it did not end within the grace period")
         return self._root_cause()
 
     def _settle(self) -> WorkerExit:
         """One rank's end takes the others with it, and their errors can arrive first."""
-        if self._root_cause().kind is ExitKind.DISCONNECTED:
+        if self._root_cause().kind in COLLECTIVE_FAILURES:
             self._find_lost_rank()
         ended = self._root_cause()
         if ended.kind in (ExitKind.FAILED, ExitKind.USAGE_ERROR):
             self._wait(1, self._all_ended)  # most such errors are on every rank
             self._group.signal(signal.SIGTERM)
             self._wait(_HANDLER_SECONDS, self._all_ended)
-        elif ended.kind in (ExitKind.HALTED, ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):
+            return self._root_cause()  # a failed device may have reported meanwhile
+        if ended.kind is ExitKind.TIMED_OUT and 0 < len(self._running_ranks()) <= len(self._group.exits):
+            # A watchdog ends the ranks that wait, and not the one that they wait for.
+            reason = f"rank {ended.rank} waited for it in vain, and {ended.reason}"
+            return WorkerExit(rank=min(self._running_ranks()), kind=ExitKind.LOST, reason=reason)
+        if ended.kind in (ExitKind.HALTED, ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):
             self._wait(self._grace, self._all_ended)
         return ended
 
     def _find_lost_rank(self) -> None:
         def is_explained() -> bool:
-            return self._all_ended() or self._root_cause().kind is not ExitKind.DISCONNECTED
+            return self._all_ended() or self._root_cause().kind not in COLLECTIVE_FAILURES
 
         deadline = time.monotonic() + EXIT_SECONDS + _HANDLER_SECONDS
         while time.monotonic() < deadline and not self._stops and not self._wait(0.5, is_explained):
             self._group.check_health()
 
     def _wait(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        """A further signal to the launcher cuts the wait short."""
-        deadline, stops = time.monotonic() + seconds, len(self._stops)
-        while not condition() and time.monotonic() < deadline and len(self._stops) == stops:
+        """A further Ctrl-C cuts the wait short. SIGTERM does not: schedulers and wrappers repeat it."""
+        deadline, seen = time.monotonic() + seconds, len(self._stops)
+        while not condition() and time.monotonic() < deadline and signal.SIGINT not in self._stops[seen:]:
             self._group.poll()
         return condition()
 
     def _root_cause(self) -> WorkerExit:
         return root_cause(self._group.exits.values())
+
+    def _running_ranks(self) -> set[int]:
+        return set(range(self._group.size)) - set(self._group.exits)
 
     def _has_trouble(self) -> bool:
         return any(ended.kind is not ExitKind.FINISHED for ended in self._group.exits.values())

@@ -1,22 +1,17 @@
 """How a rank's attempt ended, and which of several exits caused the others."""
 
-import re
 import signal
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from enum import StrEnum
 from time import time as now
 
 from pydantic import Field
 
+from guard.assignment import Assignment
+from guard.device_errors import Cause, DeviceError, device_error, device_error_in
 from guard.errors import GuardError, Halted, Preempted, RestartRequested, UsageError
 from guard.records import Incident, Record
-
-_PEER_IS_GONE = re.compile(
-    r"gloo.*(Connection (closed|reset|refused)|Broken pipe|Timed out|Socket (unexpectedly )?closed)"
-    r"|NCCL.*(remote process exited|aborted)|ncclRemoteError",
-    re.IGNORECASE | re.DOTALL,
-)
 
 
 class ExitKind(StrEnum):
@@ -24,15 +19,33 @@ class ExitKind(StrEnum):
 
     HALTED = "halted"
     USAGE_ERROR = "usage_error"
+    DEVICE_FAILED = "device_failed"
     FAILED = "failed"
     """An error in the user's code."""
     RESTART_REQUESTED = "restart_requested"
     PREEMPTED = "preempted"
     HUNG = "hung"
     LOST = "lost"
+    LINK_FAILED = "link_failed"
+    """An NCCL error. It counts against the rank that reported it first, unless another rank died."""
+    TIMED_OUT = "timed_out"
+    """NCCL's watchdog gave up waiting for other ranks."""
     DISCONNECTED = "disconnected"
     """A collective failed, which is what the end of another rank looks like."""
     FINISHED = "finished"
+
+
+COLLECTIVE_FAILURES = (ExitKind.LINK_FAILED, ExitKind.TIMED_OUT, ExitKind.DISCONNECTED)
+"""Each may be only the echo of another rank's end."""
+
+_KINDS = {
+    Cause.HARDWARE: ExitKind.DEVICE_FAILED,
+    Cause.PROGRAM: ExitKind.FAILED,
+    Cause.NO_GPU: ExitKind.DEVICE_FAILED,
+    Cause.TIMEOUT: ExitKind.TIMED_OUT,
+    Cause.LINK: ExitKind.LINK_FAILED,
+    Cause.PEER: ExitKind.DISCONNECTED,
+}
 
 
 class WorkerExit(Record):
@@ -67,16 +80,21 @@ def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
             return WorkerExit(rank=rank, kind=ExitKind.PREEMPTED, reason=error.reason)
         case UsageError():
             return WorkerExit(rank=rank, kind=ExitKind.USAGE_ERROR, reason=str(error))
-        case SystemExit(code=None | int() as code):
+        case SystemExit(code=None | int() as code) if not (code and device_error(error)):
             return exit_of_status(rank, (code or 0) % 256)
     text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
-    if any(map(_is_broken_collective, _chain(error))):
-        return WorkerExit(rank=rank, kind=ExitKind.DISCONNECTED, reason="a collective failed", traceback=text)
-    return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text)
+    found = device_error(error)
+    if found and found.cause is Cause.NO_GPU and not _was_given_gpus():
+        found = None
+    return _exit_of_error(rank, found, text)
 
 
-def exit_of_status(rank: int, status: int) -> WorkerExit:
-    """`status` is an exit code, or a signal's number with a minus."""
+def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
+    """`status` is an exit code, or a signal's number with a minus. `stderr` is the end of that stream."""
+    # NCCL's watchdog throws on its own thread, also for the script's CUDA errors, and C++ then aborts.
+    _, mark, thrown = stderr.rpartition("terminate called after throwing")
+    if status == -signal.SIGABRT and mark and (found := device_error_in(thrown)):
+        return _exit_of_error(rank, found, mark + thrown)
     if status == 0:
         return WorkerExit(rank=rank, kind=ExitKind.FINISHED)
     if status < 0:
@@ -91,7 +109,7 @@ def exit_of_status(rank: int, status: int) -> WorkerExit:
 def root_cause(exits: Collection[WorkerExit]) -> WorkerExit:
     """The exit that explains the others."""
     first = min(exits, key=lambda ended: (list(ExitKind).index(ended.kind), ended.time))
-    if first.kind is ExitKind.DISCONNECTED:
+    if first.kind in COLLECTIVE_FAILURES:
         for early in exits:
             if early.kind is ExitKind.FINISHED:
                 reason = f"waited in a collective for rank {early.rank}, which had already finished:"
@@ -106,16 +124,14 @@ def _signal_name(number: int) -> str:
         return f"signal {number}"
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
+def _exit_of_error(rank: int, found: DeviceError | None, text: str) -> WorkerExit:
+    if found is None or (kind := _KINDS[found.cause]) is ExitKind.FAILED:
+        return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text)
+    what = "its GPU" if kind is ExitKind.DEVICE_FAILED else "a collective"
+    summary = found.summary.encode(errors="backslashreplace").decode()
+    return WorkerExit(rank=rank, kind=kind, reason=f"{what} failed: {summary}", traceback=text)
 
 
-def _is_broken_collective(error: BaseException) -> bool:
-    # By name, because this runs before and after a script that may never import torch.
-    if type(error).__name__ in ("DistNetworkError", "DistStoreError"):
-        return True
-    return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)[:2000]))
+def _was_given_gpus() -> bool:
+    assignment = Assignment.from_environment()
+    return bool(assignment and assignment.gpus)

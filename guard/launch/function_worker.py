@@ -1,12 +1,14 @@
 """What a Ray Train worker does under `GuardedTrainer`: it calls the user's function, once."""
 
 import datetime
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray.train.torch
+import torch
 import torch.distributed as dist
 
 from guard.assignment import SIGTERM_SEEN
@@ -15,6 +17,8 @@ from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception
 from guard.launch.mailbox import Mailbox
 from guard.launch.messages import Exited, Order, Signal, Start
 from guard.launch.rendezvous import Rendezvous
+
+logger = logging.getLogger(__name__)
 
 
 def call_function(function: Callable[[], Any], backend: str, timeout: float, mailbox: Mailbox) -> Any:
@@ -38,8 +42,13 @@ def call_function(function: Callable[[], Any], backend: str, timeout: float, mai
 
 
 def _join_process_group(rendezvous: Rendezvous, start: Start, backend: str, timeout: float) -> None:
-    os.environ.update(rendezvous.defaults() | dict(os.environ) | rendezvous.variables(start))
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(ray.train.torch.get_device())
+    device = ray.train.torch.get_device()
+    os.environ.update(rendezvous.defaults() | dict(os.environ) | rendezvous.variables(start, device.index))
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    if start.assignment.gpus and not torch.accelerator.is_available():
+        logger.warning(
+            "rank %d was given a GPU, but torch %s sees no GPU", rendezvous.rank, torch.__version__
+        )
     rendezvous.serve()
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
 

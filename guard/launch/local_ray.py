@@ -29,6 +29,7 @@ _SETTINGS = {
     "RAY_enable_worker_prestart": "0",  # Ray Train cannot use idle workers, and they slow the start
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # or any other busy process on the machine starves the script
+    "RAY_memory_monitor_refresh_ms": "0",  # it kills workers at 95% of the memory, where they would go on
     "GRPC_DNS_RESOLVER": "native",
 }
 _PR_SET_CHILD_SUBREAPER = 36

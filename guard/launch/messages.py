@@ -18,6 +18,7 @@ class Ready:
     rank: int
     node_id: str
     node_rank: int
+    gpus: tuple[str, ...]
     actor: Any
     store: tuple[str, int] | None
     """From rank 0: where the next attempt's ranks meet."""
@@ -55,6 +56,8 @@ class Start:
     store: tuple[str, int]
     hosts: tuple[str, ...]
     """By rank."""
+    gpus: tuple[tuple[str, ...], ...]
+    """By rank: the ids that Ray gave it on its node."""
     node_count: int
 
 

@@ -24,6 +24,8 @@ class TerminalOutput:
             stream.flush()
         except BrokenPipeError:  # `guard run ... | head` is no reason to end a job
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        except OSError:  # nor is a closed terminal, or a full disk under the log, which may have room later
+            pass
 
     def has_just_shown(self, text: str) -> bool:
         return text.encode() in self._tail

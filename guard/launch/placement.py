@@ -61,6 +61,12 @@ def can_grow(scaling: ScalingConfig) -> bool:
     )
 
 
+def offers_gpus() -> bool:
+    """Now, or once an autoscaler has added nodes."""
+    limits = cluster_state.get_max_resources_from_cluster_config() or {}
+    return bool(ray.cluster_resources().get("GPU") or limits.get("GPU"))
+
+
 def check_room(scaling: ScalingConfig, *, is_private: bool, spare_cpus: int = 0) -> None:
     nodes = usable_nodes()
     place = "this machine" if is_private else "the Ray cluster"

@@ -22,6 +22,7 @@ class Rendezvous:
         self._context = ray.train.get_context()
         self._ip: str = ray.util.get_node_ip_address()
         self.rank: int = self._context.get_world_rank()
+        self.local_rank: int = self._context.get_local_rank()
         # Left to itself torch's store listens on every interface, so it is handed a bound socket.
         self._listener: socket.socket | None = None
         if self.rank == 0:
@@ -34,6 +35,7 @@ class Rendezvous:
             rank=self.rank,
             node_id=runtime.get_node_id(),
             node_rank=self._context.get_node_rank(),
+            gpus=tuple(map(str, ray.get_gpu_ids())),
             actor=runtime.current_actor,
             store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
         )
@@ -50,13 +52,13 @@ class Rendezvous:
             self._name, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
 
-    def variables(self, start: Start) -> dict[str, str]:
+    def variables(self, start: Start, device_index: int | None) -> dict[str, str]:
         context = self._context
-        assignment = start.assignment.replace(host=start.hosts[self.rank])
+        assignment = start.assignment.replace(host=start.hosts[self.rank], device_index=device_index)
         variables = {
             "RANK": self.rank,
             "WORLD_SIZE": context.get_world_size(),
-            "LOCAL_RANK": context.get_local_rank(),
+            "LOCAL_RANK": self.local_rank,
             "LOCAL_WORLD_SIZE": context.get_local_world_size(),
             "GROUP_RANK": context.get_node_rank(),
             "NODE_RANK": context.get_node_rank(),

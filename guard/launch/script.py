@@ -1,6 +1,7 @@
 """Launches a training script on Ray workers."""
 
 import functools
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,7 +11,10 @@ from guard.config import ConfigSource
 from guard.errors import UsageError
 from guard.launch.arguments import new_assignment
 from guard.launch.connection import connect_to_ray
+from guard.launch.gpus import why_torch_sees_no_gpu
 from guard.launch.output import TerminalOutput, by_line
+
+logger = logging.getLogger(__name__)
 
 
 def launch_script(
@@ -18,7 +22,7 @@ def launch_script(
     arguments: Sequence[str] = (),
     *,
     workers: int = 1,
-    gpus_per_worker: int | None = None,
+    gpus_per_worker: float | None = None,
     ray_address: str | None = None,
     name: str | None = None,
     dir: str | os.PathLike[str] | None = None,
@@ -35,20 +39,21 @@ def launch_script(
         raise UsageError(f"there is no script {script}")
     if workers < 1 or (gpus_per_worker or 0) < 0:
         raise UsageError("a job needs at least one worker, and no worker can have fewer than 0 GPUs")
+    if gpus_per_worker and not (gpus_per_worker < 1 or float(gpus_per_worker).is_integer()):
+        raise UsageError(f"a worker takes whole GPUs or a fraction of one, not {gpus_per_worker:g}")
     assignment = new_assignment(name, dir, config)
     environment = dict(os.environ)
     with connect_to_ray(ray_address, quiet=True) as is_private, tempfile.TemporaryDirectory() as scratch:
         # Imported late, so that wrong input is refused at once and Ray starts meanwhile.
-        import ray
         from ray.train.v2.api.config import RunConfig, ScalingConfig
 
         from guard.launch.script_worker import Script, run_script
         from guard.launch.supervision import supervise
         from guard.launch.worker_group import JobSpec
 
-        gpus = int("GPU" in ray.cluster_resources()) if gpus_per_worker is None else gpus_per_worker
+        gpus = _default_gpus(is_private) if gpus_per_worker is None else gpus_per_worker
         command = (os.fspath(script), *arguments)
-        work = Script(command, str(Path.cwd()), environment if is_private else None, uses_gpus=gpus > 0)
+        work = Script(command, str(Path.cwd()), environment if is_private else None)
         spec = JobSpec(
             work=functools.partial(run_script, work),
             scaling=ScalingConfig(
@@ -62,3 +67,14 @@ def launch_script(
             on_output=by_line(on_line) if on_line else terminal or TerminalOutput(),
         )
         supervise(spec, assignment)
+
+
+def _default_gpus(is_private: bool) -> int:
+    from guard.launch.placement import offers_gpus
+
+    if not offers_gpus():
+        return 0
+    if is_private and (problem := why_torch_sees_no_gpu(os.environ)):
+        logger.warning("training on the CPU: this machine has a GPU, but %s", problem)
+        return 0
+    return 1

@@ -14,6 +14,7 @@ import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+from guard.device_errors import device_error
 from guard.errors import Interrupted
 
 
@@ -31,6 +32,8 @@ def main() -> None:
         raise
     except SystemExit as error:
         report.is_success = error.code in (None, 0)
+        if not report.is_success and device_error(error):  # Hydra, for one, turns exceptions into exit(1)
+            report.exception(error)
         raise
     except BaseException as error:
         report.exception(error)

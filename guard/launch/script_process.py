@@ -15,6 +15,7 @@ from guard.launch.messages import Event, Exited, Output
 EXIT_SECONDS = 10.0
 """How long a script's exit handlers may take after an uncaught exception."""
 _MAX_LINE_BYTES = 2**20
+_STDERR_TAIL_BYTES = 2**16
 
 
 class ScriptProcess:
@@ -31,6 +32,7 @@ class ScriptProcess:
         self._rank = rank
         self._post = post
         self._reported: WorkerExit | None = None
+        self._stderr_tail = b""
         self._over = threading.Event()
         # The leader of the script's process group. It kills the group when its input closes, so even a
         # Ray worker that dies by SIGKILL leaves nothing behind.
@@ -75,7 +77,8 @@ class ScriptProcess:
         self._leader.communicate()
         for reader in self._readers:
             reader.join(timeout=5)  # a daemon that left the process group may hold the pipe open
-        self._post(Exited(self._reported or exit_of_status(self._rank, status)))
+        stderr = self._stderr_tail.decode(errors="replace")
+        self._post(Exited(self._reported or exit_of_status(self._rank, status, stderr)))
 
     def _read_report(self, descriptor: int) -> None:
         with os.fdopen(descriptor, "rb") as pipe:
@@ -88,6 +91,8 @@ class ScriptProcess:
     def _forward(self, pipe: IO[bytes], is_stderr: bool) -> None:
         with pipe:
             for lines in whole_lines(iter(lambda: os.read(pipe.fileno(), 2**16), b"")):
+                if is_stderr:
+                    self._stderr_tail = (self._stderr_tail + lines)[-_STDERR_TAIL_BYTES:]
                 self._post(Output(self._rank, is_stderr, lines))
 
 

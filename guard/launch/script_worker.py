@@ -12,8 +12,9 @@ from pathlib import Path
 
 from guard.launch.backend import on_sigterm
 from guard.launch.exits import ExitKind, WorkerExit
+from guard.launch.gpus import visible_gpus, why_torch_sees_no_gpu
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import Exited, Reset, Signal, Start
+from guard.launch.messages import Exited, Output, Reset, Signal, Start
 from guard.launch.rendezvous import Rendezvous
 from guard.launch.script_process import ScriptProcess
 
@@ -26,7 +27,6 @@ class Script:
     cwd: str
     environment: dict[str, str] | None
     """The launcher's, when the workers are on its machine. On a cluster each node's own is used."""
-    uses_gpus: bool
 
 
 def run_script(script: Script, mailbox: Mailbox) -> None:
@@ -58,10 +58,15 @@ def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbo
         )
         mailbox.post(Exited(WorkerExit(rank=rendezvous.rank, kind=ExitKind.USAGE_ERROR, reason=reason)))
         return None
-    environment = (
-        rendezvous.defaults() | (script.environment or dict(os.environ)) | rendezvous.variables(start)
-    )
-    environment["CUDA_VISIBLE_DEVICES"] = (
-        os.environ.get("CUDA_VISIBLE_DEVICES", "") if script.uses_gpus else ""
-    )
+    rank, host = rendezvous.rank, start.hosts[rendezvous.rank]
+    visible = visible_gpus(gpus for gpus, at in zip(start.gpus, start.hosts, strict=True) if at == host)
+    variables = rendezvous.variables(start, visible.index(start.gpus[rank][0]) if visible else None)
+    environment = rendezvous.defaults() | (script.environment or dict(os.environ)) | variables
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+    if "HIP_VISIBLE_DEVICES" in environment:  # it wins on ROCm
+        environment["HIP_VISIBLE_DEVICES"] = ",".join(visible)
+    is_first = rendezvous.local_rank == 0 and start.assignment.attempt == 0
+    if visible and is_first and (problem := why_torch_sees_no_gpu(environment)):
+        warning = f"guard: the workers on {host} were given GPUs, but {problem}\n"
+        mailbox.post(Output(rank, True, warning.encode()))
     return ScriptProcess(rendezvous.rank, script.command, cwd, environment, mailbox.post)

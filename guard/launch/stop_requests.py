@@ -1,4 +1,4 @@
-"""Notes Ctrl-C and SIGTERM, so that the launcher can end its workers in order."""
+"""Notes Ctrl-C, SIGTERM and a hang-up, so that the launcher can end its workers in order."""
 
 import contextlib
 import signal
@@ -12,7 +12,12 @@ def stop_requests() -> Iterator[list[int]]:
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, lambda number, _: received.append(number))
+            meanings = {signal.SIGINT: signal.SIGINT, signal.SIGTERM: signal.SIGTERM}
+            if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # and not under nohup
+                meanings[signal.SIGHUP] = signal.SIGTERM
+            for number in meanings:
+                previous = signal.signal(
+                    number, lambda got, _: received.append(meanings[signal.Signals(got)])
+                )
                 stack.callback(signal.signal, number, previous or signal.SIG_DFL)
         yield received

@@ -11,7 +11,7 @@ from ray.train.v2.api.result import Result
 
 from guard.assignment import Assignment
 from guard.config import GuardConfig, load_config
-from guard.errors import GuardError, Halted, Preempted, UsageError
+from guard.errors import Halted, Preempted, UsageError
 from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import ExitKind, WorkerExit, WorkerFailed, root_cause
@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 _RESET_SECONDS = 30.0  # a large process takes a while to die
 _SLOW_START_SECONDS = 60.0
 _RECOUNT_SECONDS = 2.0
-_START_SECONDS = 1800.0
+_REMINDER_SECONDS = 600.0
+_HOST_FAULTS = (ExitKind.DEVICE_FAILED, ExitKind.LINK_FAILED, ExitKind.TIMED_OUT)
 
 
 def supervise(spec: JobSpec, assignment: Assignment) -> Result:
@@ -38,7 +39,7 @@ def supervise(spec: JobSpec, assignment: Assignment) -> Result:
         coordinate(assignment, config, host) as coordination,
         contextlib.closing(_Job(spec, config, coordination, stops)) as job,
     ):
-        return job.run(assignment)
+        return job.run(assignment.replace(gpus=spec.scaling.num_gpus_per_worker))
 
 
 class _Job:
@@ -52,11 +53,12 @@ class _Job:
         self._coordination = coordination
         self._stops = stops
         self._group: WorkerGroup | None = None
-        self._unreachable: set[str] = set()
+        self._suspects: set[str] = set()
+        """Hosts that the next attempt leaves if it can, although they have too few strikes to be faulty."""
 
     def run(self, assignment: Assignment) -> Result:
         while True:
-            group = self._group or self._start_group()
+            group = self._group or self._start_group(self._hosts_to_avoid())
             if group.is_broken:  # a node went away during the start
                 ended = root_cause(group.exits.values())
             else:
@@ -69,6 +71,8 @@ class _Job:
             self._obey_stop(ended)
             self._allow_restart(ended, group)
             self._coordination.attempt += 1
+            is_broken_device = ended.kind is ExitKind.DEVICE_FAILED  # it would fail the new process too
+            self._suspects = {group.nodes[ended.rank].host} if is_broken_device else set()
             if not self._make_ready_again(group):
                 self.close()
 
@@ -84,13 +88,12 @@ class _Job:
             raise UsageError(ended.reason)
         if ended.kind is ExitKind.FAILED:
             raise WorkerFailed(ended)
-        if ended.kind is ExitKind.LOST:
+        reason = f"{ended.reason}\n{ended.traceback[-4000:]}".rstrip()
+        if ended.kind in (ExitKind.LOST, *_HOST_FAULTS):
             node = group.nodes.get(ended.rank)
-            incident = self._coordination.worker_lost(ended.rank, node.host if node else None, ended.reason)
+            incident = self._coordination.worker_lost(ended.rank, node.host if node else None, reason)
         if ended.kind is ExitKind.DISCONNECTED:  # no rank ended first, so none is to blame
-            incident = self._coordination.worker_lost(
-                None, None, f"{ended.reason}\n{ended.traceback[-4000:]}"
-            )
+            incident = self._coordination.worker_lost(None, None, reason)
         if incident and (ended.kind is ExitKind.HALTED or Action.RESTART not in incident.actions):
             raise Halted(incident)
         if ended.kind is ExitKind.RESTART_REQUESTED:  # rank 0 has told the incident
@@ -101,37 +104,46 @@ class _Job:
     def _make_ready_again(self, group: WorkerGroup) -> bool:
         """Keep the Ray workers if all of them answer and none is on a host to leave."""
         if not self._spec.reusable or group.is_broken:
-            self._unreachable = group.lost_hosts
+            self._suspects |= group.lost_hosts
             return False
         group.reset()
         group.check_health()
         deadline = time.monotonic() + _RESET_SECONDS
         while not (group.is_ready or group.is_broken) and time.monotonic() < deadline:
             group.poll()
-        self._unreachable = group.lost_hosts or group.unready_hosts
-        preferred = preferred_nodes(self._spec.scaling, usable_nodes(), self._coordination.hosts_to_avoid())
+        self._suspects |= group.lost_hosts or group.unready_hosts
+        preferred = preferred_nodes(self._spec.scaling, usable_nodes(), self._hosts_to_avoid())
         is_well_placed = {node.id for node in group.nodes.values()} <= {node.id for node in preferred}
         return group.is_ready and not group.is_broken and is_well_placed
 
-    def _start_group(self) -> WorkerGroup:
+    def _hosts_to_avoid(self) -> set[str]:
+        return self._suspects | self._coordination.hosts_to_avoid()
+
+    def _start_group(self, avoid: set[str]) -> WorkerGroup:
+        """Like Ray Train, it waits as long as other jobs hold the cluster or an autoscaler may add to it."""
         self._await_room()
-        avoid = self._unreachable | self._coordination.hosts_to_avoid()
-        group = self._group = WorkerGroup(self._spec, place(self._spec.scaling, usable_nodes(), avoid))
-        began, next_count, has_warned = time.monotonic(), _RECOUNT_SECONDS, False
+        scaling, nodes = self._spec.scaling, usable_nodes()
+        leaves_hosts_out = len(preferred_nodes(scaling, nodes, avoid)) < len(nodes)
+        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid))
+        began, next_count, next_warning = time.monotonic(), _RECOUNT_SECONDS, _SLOW_START_SECONDS
         while not (group.is_ready or group.is_broken):
             group.poll()
             self._obey_stop()
             waited = time.monotonic() - began
             if waited > next_count:  # Ray lists a dead node as alive for a while
                 next_count = waited + _RECOUNT_SECONDS
-                if room(self._spec.scaling, usable_nodes()) < group.size and not can_grow(self._spec.scaling):
+                if room(scaling, usable_nodes()) < group.size and not can_grow(scaling):
                     self.close()
-                    return self._start_group()
-            if waited > _START_SECONDS:
-                raise GuardError(f"Ray did not start {group.size} workers in {_START_SECONDS / 60:g} minutes")
-            if waited > _SLOW_START_SECONDS and not has_warned:
+                    return self._start_group(avoid)
+            if waited > next_warning and leaves_hosts_out:
+                logger.warning(
+                    "the other hosts are busy, so the job may use %s again", ", ".join(sorted(avoid))
+                )
+                self.close()
+                return self._start_group(set())
+            if waited > next_warning:
                 logger.warning("still waiting for Ray to start the workers; other jobs may hold the cluster")
-                has_warned = True
+                next_warning = waited + _REMINDER_SECONDS
         return group
 
     def _await_room(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 from ray._private.worker import get_dashboard_url
+from ray.exceptions import RayActorError, RayError
 from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -21,11 +23,12 @@ from guard.errors import GuardError
 from guard.launch.backend import GuardBackendConfig
 from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import ControllerUp, Exited, Output, Ready, Reset, Shutdown, Signal, Start
+from guard.launch.messages import ControllerUp, Exited, Order, Output, Ready, Reset, Shutdown, Signal, Start
 from guard.launch.placement import Node, usable_nodes
 
 _ABORT_SECONDS = 10.0
 _PING_SECONDS = 3.0
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class WorkerGroup:
         self._ready: dict[int, Ready] = {}
         self._actors: dict[int, Any] = {}
         self._lost: set[int] = set()
+        self._is_cut_off = False
         self._controller: Any = None
         self._mailbox = Mailbox(self.size)
         self._fit: Future[Result] = Future()
@@ -67,8 +71,8 @@ class WorkerGroup:
 
     @property
     def is_broken(self) -> bool:
-        """A Ray worker itself is gone, so the group can make no further attempt."""
-        return bool(self._lost)
+        """A Ray actor itself is gone, so the group can make no further attempt."""
+        return bool(self._lost) or self._is_cut_off
 
     @property
     def lost_hosts(self) -> set[str]:
@@ -81,7 +85,7 @@ class WorkerGroup:
     def poll(self) -> None:
         """Take in what has happened, waiting a moment if nothing has."""
         self._collect()
-        if self._fit.done() and (failure := self._fit.exception()):
+        if self._fit.done() and not self._is_cut_off and (failure := self._fit.exception()):
             self._note_failure(failure)
 
     def start(self, assignment: Assignment, variables: Mapping[str, str]) -> None:
@@ -92,24 +96,25 @@ class WorkerGroup:
         }
         hosts = tuple(self.nodes[rank].host for rank in range(self.size))
         node_count = len({ready.node_rank for ready in self._ready.values()})
+        gpus = tuple(self._ready[rank].gpus for rank in range(self.size))
         store = self._ready[0].store
         assert store is not None
         self.exits, self._ready = {}, {}
-        self._mailbox.order(Start(assignment, dict(variables), store, hosts, node_count))
+        self._order(Start(assignment, dict(variables), store, hosts, gpus, node_count))
 
     def signal(self, number: int) -> None:
-        self._mailbox.order(Signal(number))
+        self._order(Signal(number))
 
     def reset(self) -> None:
         """Kill the attempt's processes. The workers become ready again."""
-        self._mailbox.order(Reset())
+        self._order(Reset())
 
     def check_health(self) -> None:
         """Count as lost the ranks whose Ray worker is dead, frozen or cut off. Ray takes longer to notice."""
         pings = {actor.__ray_ready__.remote(): rank for rank, actor in self._actors.items()}
         answers, _ = ray.wait(list(pings), num_returns=len(pings), timeout=_PING_SECONDS)
         for answer in answers:
-            with contextlib.suppress(ray.exceptions.RayError):
+            with contextlib.suppress(RayError):
                 ray.get(answer)
                 del pings[answer]
         for rank in pings.values():
@@ -133,8 +138,18 @@ class WorkerGroup:
                 wait([self._fit], timeout=_ABORT_SECONDS)
         self._mailbox.close()
 
+    def _order(self, order: Order) -> None:
+        with contextlib.suppress(RayActorError):  # the next poll finds that out
+            self._mailbox.order(order)
+
     def _collect(self) -> None:
-        for event in self._mailbox.collect(timeout=0.1):
+        try:
+            events = self._mailbox.collect(timeout=_POLL_SECONDS)
+        except RayActorError:
+            self._note_cut_off("the Ray actor that links the launcher to its workers died")
+            time.sleep(_POLL_SECONDS)
+            return
+        for event in events:
             match event:
                 case Output():
                     self._spec.on_output(event)
@@ -156,11 +171,21 @@ class WorkerGroup:
         self._lost.add(rank)
         self.exits.setdefault(rank, WorkerExit(rank=rank, kind=ExitKind.LOST, reason=reason))
 
+    def _note_cut_off(self, reason: str) -> None:
+        self._is_cut_off = True
+        for rank in range(self.size):
+            self.exits.setdefault(rank, WorkerExit(rank=rank, kind=ExitKind.DISCONNECTED, reason=reason))
+
     def _note_failure(self, failure: BaseException) -> None:
         """Workers catch the user's errors, so Ray Train gives a group up only for its own reasons."""
+        if isinstance(failure, RayActorError):
+            self._note_cut_off("Ray Train's controller died")
+            return
         errors = getattr(failure, "worker_failures", {})
         dead = [rank for rank, error in errors.items() if hasattr(error, "health_check_failure")]
         if not dead:
+            self._collect()  # a dead mailbox fails every worker
+        if not (dead or self._is_cut_off):
             raise GuardError(f"Ray Train failed: {failure}") from failure
         for rank in dead:
             self._note_lost(rank, "its Ray worker or its node died")

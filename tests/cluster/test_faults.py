@@ -100,6 +100,22 @@ def test_hung_ranks_are_blamed_and_their_host_is_left(on_cluster, plain_digest, 
     assert began[3, 0][0] != began[0, 0][0]
 
 
+def test_failing_devices_and_links_are_restarted_and_blamed_on_their_hosts(
+    on_cluster, plain_digest, tmp_path
+):
+    with on_cluster("--workers", 2, JOB, "0:1:12:ecc", "1:0:27:watchdog", "2:1:42:nccl") as launch:
+        assert launch.finish() == 0
+    assert digests(launch) == [plain_digest(2)] * 2
+    began = starts(launch)
+    lost = [each for each in incidents_of(tmp_path / "runs") if each["kind"] == "worker_lost"]
+    assert [(each["rank"], each["host"], each["actions"]) for each in lost] == [
+        (rank, began[attempt, rank][0], ["restart"]) for attempt, rank in enumerate([1, 0, 1])
+    ]
+    for each, text in zip(lost, ["ECC error", "Watchdog caught", "NCCL error"], strict=True):
+        assert text in each["message"].splitlines()[0]
+    assert began[0, 1][0] not in (began[1, 0][0], began[1, 1][0])
+
+
 def test_sigterm_saves_all_ranks_at_one_step(tmp_path):
     """To a worker it means a restart. To every process of the job, as a scheduler sends it, the end."""
     (tmp_path / "guard.yaml").write_text("max_restarts: 0\ncheckpoint.every: 1000")

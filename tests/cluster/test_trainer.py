@@ -107,6 +107,21 @@ def test_a_halt_is_raised_with_its_incident(fit):
     assert (halt.value.incident.step, halt.value.incident.actions) == (1, ("halt",))
 
 
+def test_a_failed_device_is_restarted_and_a_device_side_assertion_is_not(fit, tmp_path):
+    def train():
+        attempt = Assignment.from_environment().attempt
+        (tmp_path / f"attempt-{attempt}").touch()
+        if ray.train.get_context().get_world_rank() == 1:
+            raise RuntimeError(
+                "CUDA error: device-side assert triggered" if attempt else faulty_job.ECC_ERROR
+            )
+        torch.distributed.barrier()
+
+    with pytest.raises(ray.train.WorkerGroupError, match="device-side assert"):
+        fit(train)
+    assert sorted(path.name for path in tmp_path.glob("attempt-*")) == ["attempt-0", "attempt-1"]
+
+
 def test_an_error_in_the_function_is_not_retried(fit, tmp_path):
     def train():
         if ray.train.get_context().get_world_rank() == 1:

@@ -50,5 +50,12 @@ def test_the_demo_recovers_from_all_four_faults(wheel, tmp_path):
     name = re.search(r"--name (\S+)-divergence", shown)[1]
     (incident,) = json.loads(guard("incidents", "--dir", "runs", "--name", f"{name}-bad-batch", "--json"))
     assert incident["rank"] == 1 and incident["actions"] == ["skip"]
-    guard("report", "--dir", "runs", "--name", f"{name}-divergence")
-    assert "lower" in next(tmp_path.rglob("*.html")).read_text()
+
+    # As after `make -C checkout demo`: in another folder, and with no virtual environment on the PATH.
+    elsewhere = tmp_path / "elsewhere"
+    elsewhere.mkdir()
+    environment = {**os.environ, "PYTHONPATH": str(site), "PATH": os.defpath}
+    for command in re.findall(r"(?m)^  (\S.*)", shown.rpartition("┘")[2]):
+        subprocess.run(command, shell=True, cwd=elsewhere, env=environment, check=True)
+    page = next(elsewhere.glob("*.html")).read_text()
+    assert "lower" in page and "State unknown" not in page

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.errors import ConfigError, Halted, Preempted, RestartRequested
 from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception, exit_of_status, root_cause
 from guard.records import Incident, Kind
@@ -56,12 +57,36 @@ def test_exit_statuses_are_told_apart(status, kind):
     st.sampled_from([ExitKind.FAILED, ExitKind.LOST, ExitKind.HALTED, ExitKind.USAGE_ERROR]),
     st.permutations(range(4)),
 )
-def test_the_origin_is_found_whatever_came_first(kind, times):
+def test_the_root_cause_is_found_whatever_came_first(kind, times):
     exits = [
         WorkerExit(rank=rank, kind=kind if rank == 2 else ExitKind.DISCONNECTED, time=times[rank])
         for rank in range(4)
     ]
     assert root_cause(exits).rank == 2
+
+
+@pytest.mark.parametrize(
+    ("cause", "echo"),
+    [
+        (ExitKind.DEVICE_FAILED, ExitKind.FAILED),
+        (ExitKind.FAILED, ExitKind.LINK_FAILED),
+        (ExitKind.LOST, ExitKind.LINK_FAILED),
+        (ExitKind.LOST, ExitKind.TIMED_OUT),
+        (ExitKind.LINK_FAILED, ExitKind.DISCONNECTED),
+    ],
+)
+def test_the_echo_on_another_rank_is_not_blamed_although_it_came_first(cause, echo):
+    assert (
+        root_cause([WorkerExit(rank=0, kind=echo, time=1), WorkerExit(rank=1, kind=cause, time=2)]).rank == 1
+    )
+
+
+@pytest.mark.parametrize(("gpus", "kind"), [(1, ExitKind.DEVICE_FAILED), (0, ExitKind.FAILED)])
+def test_a_missing_gpu_is_the_hosts_fault_only_if_the_worker_was_given_one(monkeypatch, gpus, kind):
+    monkeypatch.setenv(
+        ASSIGNMENT_VARIABLE, Assignment(default_name="a", job="j", gpus=gpus).model_dump_json()
+    )
+    assert exit_of_exception(0, RuntimeError("No CUDA GPUs are available")).kind is kind
 
 
 def test_a_rank_that_finishes_while_others_wait_for_it_is_the_users_error():

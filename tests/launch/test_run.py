@@ -1,8 +1,10 @@
 """`guard run` on its private Ray, with scripts that know nothing of the guard."""
 
+import io
 import os
 import signal
 import socket
+import sys
 import textwrap
 
 import pytest
@@ -10,6 +12,8 @@ from typer.testing import CliRunner
 
 from guard.cli.app import build_app
 from guard.errors import UsageError
+from guard.launch.messages import Output
+from guard.launch.output import TerminalOutput
 from guard.launch.script import launch_script
 from tests.support.launching import assert_all_end, guard_run
 
@@ -77,6 +81,57 @@ def test_killing_the_launcher_leaves_no_process(tmp_path):
     assert_all_end(processes)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.extra)])
+def test_a_save_is_not_cut_short_by_more_sigterms_to_every_process(tmp_path, first):
+    source = """
+        import pathlib, signal, time
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        print("training")
+        signal.sigwait([signal.SIGTERM])
+        print("saving")
+        while not pathlib.Path("repeated").exists():
+            time.sleep(0.05)
+        time.sleep(3)
+        pathlib.Path("saved").touch()
+    """
+    with guard_run(write(tmp_path / "train.py", source), cwd=tmp_path) as launch:
+        launch.await_line("training")
+        os.killpg(launch.process.pid, first)
+        launch.await_line("saving")
+        for process in (launch.process, *launch.descendants()):
+            process.terminate()
+        (tmp_path / "repeated").touch()
+        assert launch.finish() == 0
+    assert (tmp_path / "saved").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+def test_a_job_outlives_the_ray_actors_that_run_it(tmp_path):
+    source = """
+        import os, time
+        print("training")
+        time.sleep(500 * (int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 2))
+    """
+    with guard_run(write(tmp_path / "train.py", source), cwd=tmp_path) as launch:
+        for actor in ("ray::_Box", "ray::TrainController"):
+            launch.await_line("training")
+            (process,) = (each for each in launch.descendants() if actor in str(each.as_dict(["cmdline"])))
+            process.kill()
+        assert launch.finish() == 0
+    assert launch.output.count("restarting the workers") == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_under_the_log_does_not_end_the_job(tmp_path, monkeypatch):
+    terminal = TerminalOutput()
+    with io.TextIOWrapper(io.FileIO("/dev/full", "w")) as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        terminal(Output(0, False, b"step 1\n"))
+    assert terminal.has_just_shown("step 1")
+
+
 def test_more_workers_than_the_machine_can_hold_are_refused(tmp_path):
     with guard_run("--workers", 5000, write(tmp_path / "train.py", ""), cwd=tmp_path) as launch:
         assert launch.finish() == 2
@@ -87,6 +142,7 @@ def test_more_workers_than_the_machine_can_hold_are_refused(tmp_path):
     ("options", "message"),
     [
         ({"script": "missing.py"}, "no script missing.py"),
+        ({"gpus_per_worker": 1.5}, "whole GPUs or a fraction of one"),
         ({"name": "../elsewhere"}, "bad run name"),
         ({"dir": "train.py/runs"}, "is a file"),
         ({"config": {"hang_timout": 5}}, "did you mean 'hang_timeout'"),

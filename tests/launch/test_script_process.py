@@ -91,6 +91,45 @@ def test_a_crash_while_the_interpreter_shuts_down_is_no_lost_worker(tmp_path):
     assert (ended.kind, output) == (ExitKind.FINISHED, "crashing\n")
 
 
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", ExitKind.DEVICE_FAILED),
+        ("[gloo/transport/tcp/pair.cc:547] Connection closed by peer", ExitKind.DISCONNECTED),
+        ("shapes cannot be multiplied", ExitKind.FAILED),
+    ],
+)
+def test_an_error_that_the_script_turns_into_an_exit_code_is_still_told_apart(tmp_path, error, kind):
+    source = f"import sys\ntry:\n    raise RuntimeError({error!r})\nexcept Exception:\n    sys.exit(1)"
+    assert Child(tmp_path, source).finish()[0].kind is kind
+
+
+@pytest.mark.parametrize(
+    ("thrown", "kind"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", ExitKind.DEVICE_FAILED),
+        ("CUDA error: device-side assert triggered", ExitKind.FAILED),
+        ("CUDA error: out of memory", ExitKind.FAILED),
+        ("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2)", ExitKind.TIMED_OUT),
+        ("NCCL error: remote process exited or there was a network error", ExitKind.LINK_FAILED),
+        (None, ExitKind.LOST),
+    ],
+)
+def test_an_abort_is_judged_by_what_the_watchdog_threw(tmp_path, thrown, kind):
+    source = """
+        import os, resource, sys
+        print("yesterday's log: CUDA error: device-side assert triggered", file=sys.stderr)
+        print(sys.argv[1], file=sys.stderr)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.abort()
+    """
+    last_words = (
+        "terminate called after throwing an instance of 'c10::DistBackendError'\n"
+        f"  what():  [PG ID 0 Rank 3] Process group watchdog thread terminated with exception: {thrown}"
+    )
+    assert Child(tmp_path, source, last_words if thrown else "").finish()[0].kind is kind
+
+
 def test_signals_reach_the_script_although_its_parent_blocks_them(tmp_path):
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     try:

@@ -6,6 +6,7 @@ Usage: faulty_job.py [ATTEMPT:RANK:STEP:FAULT ...]
 import hashlib
 import os
 import re
+import resource
 import signal
 import sys
 import time
@@ -17,6 +18,9 @@ from torch import nn
 STEPS = 60
 HANG_TIMEOUT = 3
 CONFIG = {"checkpoint": {"every": 5}}
+ECC_ERROR = "CUDA error: uncorrectable ECC error encountered"
+NCCL_ERROR = "NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.3\nncclSystemError"
+WATCHDOG_TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=89)"
 
 
 def build():
@@ -81,6 +85,12 @@ class Faults:
             torch.compile(lambda x: x + 1, backend=slow_compiler)(torch.ones(1))
         if (index, "bug") in self._due:
             raise KeyError("a bug in the step")
+        if (index, "ecc") in self._due:
+            raise ValueError("the step failed") from RuntimeError(ECC_ERROR)
+        if (index, "nccl") in self._due:
+            raise torch.distributed.DistBackendError(NCCL_ERROR)
+        if (index, "watchdog") in self._due:
+            abort_as_the_watchdog_does(WATCHDOG_TIMEOUT)
         if any(fault == "slow" and step <= index for step, fault in self._due):
             time.sleep(0.2)
 
@@ -95,6 +105,13 @@ class Faults:
 
 def wait_for_a_dead_file_server():
     time.sleep(1000)
+
+
+def abort_as_the_watchdog_does(error):
+    print("terminate called after throwing an instance of 'c10::DistBackendError'", file=sys.stderr)
+    print(f"  what():  Process group watchdog thread terminated with exception: {error}", file=sys.stderr)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
 
 
 def slow_compiler(graph, _):

@@ -5,19 +5,43 @@ import os
 import torch
 import torch.distributed as dist
 
+from guard.assignment import Assignment
+from guard.device_errors import GpuUnavailable
+from guard.errors import UsageError
+
 
 def join_process_group() -> None:
     """Join the other workers that torchrun or `guard run` started, unless the script already has."""
     if not dist.is_available() or dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
         return
-    device = local_device()
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    device, assignment = local_device(), Assignment.from_environment()
+    shares_gpu = assignment is not None and 0 < (assignment.gpus or 0) < 1  # which NCCL refuses
+    dist.init_process_group("gloo" if shares_gpu else dist.get_default_backend_for_device(device))
 
 
 def local_device() -> torch.device:
-    """This worker's accelerator, made current, or the CPU."""
-    if not torch.accelerator.is_available() or (kind := torch.accelerator.current_accelerator()) is None:
+    """This worker's accelerator, made current, or the CPU. One that was given GPUs never gets the CPU."""
+    assignment = Assignment.from_environment()
+    gpus, index = (assignment.gpus, assignment.device_index) if assignment else (None, None)
+    kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if kind is None and gpus:
+        raise _no_gpu_error()
+    if kind is None or (kind.type == "cuda" and gpus == 0):  # Ray does not hide other jobs' GPUs
         return torch.device("cpu")
-    if "LOCAL_RANK" in os.environ and kind.type != "mps":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+    if index is None and "LOCAL_RANK" in os.environ:
+        index = int(os.environ["LOCAL_RANK"])
+    # Any device but the first is current only because the script chose it.
+    if index is not None and kind.type != "mps" and torch.accelerator.current_device_index() == 0:
+        torch.accelerator.set_device_index(index % torch.accelerator.device_count())
     return torch.device(kind.type, torch.accelerator.current_device_index())
+
+
+def _no_gpu_error() -> Exception:
+    problem = f"this worker was given a GPU, but torch {torch.__version__}"
+    if not (torch.backends.cuda.is_built() or torch.version.xpu):
+        return UsageError(
+            f"{problem} is built without GPU support: install a GPU build, "
+            "or ask for no GPUs (--gpus-per-worker 0, or use_gpu=False)"
+        )
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return GpuUnavailable(f"{problem} sees none (CUDA_VISIBLE_DEVICES={visible}): check the host's driver")

@@ -1,6 +1,7 @@
 """`guard demo`: shows the guard at work."""
 
 import shlex
+import sys
 from typing import Annotated
 
 import typer
@@ -10,11 +11,15 @@ from rich.console import Console
 def demo(dir: Annotated[str, typer.Option(help="The folder that holds runs.")] = "runs") -> None:
     """Train a small GPT through four faults on two Ray workers, with the guard and without."""
     from guard.demo.terminal import run_demo
+    from guard.run_folder import RunFolder
 
     console = Console(highlight=False)
     try:
         prefix = run_demo(dir, console)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
-    command = shlex.join(["guard", "report", "--dir", dir, "--name", f"{prefix}-divergence"])
+    # `make demo` runs from a virtual environment that is not on the user's PATH, and maybe in another folder.
+    folder = RunFolder(dir, f"{prefix}-divergence")
+    runs = folder.url.removesuffix(f"/{folder.name}") or "/"
+    command = shlex.join([sys.executable, "-m", "guard", "report", "--dir", runs, "--name", folder.name])
     console.print(f"For a page with the curves and the evidence:\n  {command}", markup=False, soft_wrap=True)

@@ -13,7 +13,10 @@ def run(
     ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Ranks to start.")] = 1,
     gpus_per_worker: Annotated[
-        int | None, typer.Option(min=0, help="GPUs for each rank.", show_default="1 if there are GPUs")
+        float | None,
+        typer.Option(
+            min=0, help="GPUs for each rank, or a fraction of one.", show_default="1 if there are GPUs"
+        ),
     ] = None,
     ray_address: Annotated[
         str | None,
