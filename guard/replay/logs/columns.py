@@ -4,12 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from guard.errors import UsageError
-from guard.replay.logs.names import PARTIAL_LOSS, RUN_SEPARATOR, Role, classify
-from guard.replay.logs.table import Column, Table
+from guard.replay.logs.names import PARTIAL_LOSS, RUN_SEPARATOR, Role, classify, role_of
+from guard.replay.logs.table import SPARSE, Column, Table
 
 _MOST_LISTED = 30
-_SPARSE = 4
-"""A loss with this many times fewer values than another is a summary of it."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,7 @@ class Selection:
 def choose_columns(table: Table, selection: Selection) -> dict[Role, Column]:
     chosen = {role: _named(table, name) for role, name in selection.names.items()}
     loss = chosen[Role.LOSS] = chosen.get(Role.LOSS) or _choose_loss(table, selection.run)
+    _note_losses_set_aside(table, loss)
     loss_rows = set(loss.rows)
     for role in (Role.STEP, Role.EPOCH, Role.RUN, Role.SPLIT):
         # Such a column must be on the loss's own rows.
@@ -53,7 +52,10 @@ def candidates(table: Table, role: Role, run: str | None = None) -> list[Column]
     found = [
         (_rank(column), column.name.casefold(), column)
         for column in table.columns.values()
-        if column.cells and _role(column) is role and (not run or _run_of(column) in ("", run))
+        if column.cells
+        and not column.is_set_aside
+        and role_of(column.name) is role
+        and (not run or _run_of(column) in ("", run))
     ]
     return [column for *_, column in sorted(found, key=lambda entry: entry[:2])]
 
@@ -62,6 +64,16 @@ def listed(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(f"{name!r:.100}" for name in names[:_MOST_LISTED]) + more
+
+
+def _note_losses_set_aside(table: Table, loss: Column) -> None:
+    aside = [c for c in table.columns.values() if c.is_set_aside and c.name.startswith(f"{loss.name} [")]
+    if aside:
+        count, first = sum(len(c.rows) for c in aside), min(c.rows[0] for c in aside)
+        table.notes.append(
+            f"Ignored lines that print another {loss.name}: {count}, from line {first}. "
+            f"--loss reads them as {listed(c.name for c in aside[:3])}."
+        )
 
 
 def _choose_loss(table: Table, run: str | None) -> Column:
@@ -75,7 +87,7 @@ def _choose_loss(table: Table, run: str | None) -> Column:
     if not losses:
         return _only_value(table)
     fullest = max(len(column.cells) for column in losses)
-    losses = [column for column in losses if _SPARSE * len(column.cells) > fullest]
+    losses = [column for column in losses if SPARSE * len(column.cells) > fullest]
     losses = [column for column in losses if len(column.cells) > 1] or losses
     best = [column for column in losses if _rank(column) == _rank(losses[0])]
     if any(column.cells != best[0].cells for column in best):
@@ -90,7 +102,7 @@ def _only_value(table: Table) -> Column:
     if values:
         table.notes.append(f"The file does not say what {values[0].name!r} is. It was taken for the loss.")
         return values[0]
-    if any(_role(column) is Role.LOSS for column in table.columns.values() if not column.cells):
+    if any(role_of(column.name) is Role.LOSS for column in table.columns.values() if not column.cells):
         raise UsageError("its loss column has no values")
     if not table.names:
         raise UsageError(
@@ -107,11 +119,6 @@ def _named(table: Table, name: str) -> Column:
     if not column.cells:
         raise UsageError(f"its column {name!r} has no values")
     return column
-
-
-def _role(column: Column) -> Role | None:
-    found = classify(column.name)
-    return found[0] if found else None
 
 
 def _rank(column: Column) -> int:

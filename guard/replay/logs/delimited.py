@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from guard.errors import UsageError
-from guard.replay.logs.names import Role, classify
+from guard.replay.logs.names import Role, classify, role_of
 from guard.replay.logs.numbers import parse_number
 from guard.replay.logs.table import Table, long_form
 
@@ -52,11 +52,14 @@ def read_delimited(lines: Sequence[str], layout: Layout, table: Table) -> None:
     table.format = _DELIMITERS[layout.delimiter]
     names = _distinct(layout.names)
     tag, value = (names.index(name) for name in pair) if (pair := long_form(tuple(names))) else (-1, -1)
+    table.record_at = lambda row: _record(_split(lines[row - 1], layout.delimiter), names, tag, value)
     kept = [
         (index, column.rows.append, column.cells.append)
         for index, name in enumerate(names)
         if name and index not in (tag, value) and (column := table.column(name))
     ]
+    if tag < 0 and not any(_may_be_loss(name, table) for name in names):
+        return  # the missing loss is the cause to name, whatever is odd about the rows
     for number, cells in _rows(lines, layout):
         if len(cells) != len(names) and not _fit(cells, len(names), number, len(lines), table):
             continue
@@ -68,6 +71,28 @@ def read_delimited(lines: Sequence[str], layout: Layout, table: Table) -> None:
                 add_cell(cell)
         if tag >= 0:
             table.add(number, cells[tag].strip(), cells[value])
+
+
+def has_losses(lines: Sequence[str], layout: Layout, table: Table) -> bool:
+    """Whether numbers stand under a heading for the loss. Any line with commas can look like a header."""
+    if long_form(tuple(layout.names)):
+        return True
+    wanted = [index for index, name in enumerate(layout.names) if _may_be_loss(name, table)]
+    rows = (_split(line, layout.delimiter) for line in lines[layout.start : layout.start + _SPOT_CHECKS])
+    is_heading = not _is_numeric(layout.names)
+    return is_heading and any(
+        len(row) == len(layout.names) and _is_number(row[i]) for row in rows for i in wanted
+    )
+
+
+def _may_be_loss(name: str, table: Table) -> bool:
+    return role_of(name) is Role.LOSS or name.lower() == "value" or table.is_asked_for(name)
+
+
+def _record(cells: list[str], names: list[str], tag: int, value: int) -> dict[str, str]:
+    cells += [""] * (len(names) - len(cells))
+    record = dict(zip(names, cells, strict=False))
+    return record if tag < 0 else record | {names[value]: "", cells[tag].strip(): cells[value]}
 
 
 def _holds_throughout(lines: Sequence[str], layout: Layout) -> bool:

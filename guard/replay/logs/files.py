@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 
 from guard.errors import UsageError
-from guard.replay.logs.console import read_console
-from guard.replay.logs.delimited import find_layout, read_delimited
+from guard.replay.logs.console import prints_losses, read_console
+from guard.replay.logs.delimited import find_layout, has_losses, read_delimited
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
 from guard.replay.logs.table import Table
@@ -18,6 +18,8 @@ MAX_BYTES = 2**30
 _EVENT_FILES = "*tfevents*"
 _KNOWN_FILES = ("trainer_state.json", "metrics.csv", _EVENT_FILES)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|(-?[\d.]+(e[-+]?\d+)?|NaN|-?Infinity|null)\s*,))')
+_COUNTER_START = re.compile(r"\s*+\[[^\[\]{}\n]*+\][^\w\n/]*+\w")
+"""Such as `[1, 200] loss`."""
 _CONTROL = re.compile(r"[\0-\x07\x0e-\x1a]")
 _BINARY = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"PAR1": "Parquet", b":W&B": "W&B's own format"}
 
@@ -43,9 +45,11 @@ def _read_text(text: str, table: Table) -> None:
     lines = text.split("\n")
     if is_json_lines(lines):
         read_json_lines(lines, table)
-    elif _JSON_START.match(document := without_preamble(text)):
+    elif _JSON_START.match(document := without_preamble(text)) and not _COUNTER_START.match(document):
         read_json(document, table)
-    elif layout := find_layout(lines):
+    elif (layout := find_layout(lines)) and (
+        has_losses(lines, layout, table) or not prints_losses(lines[layout.start :])
+    ):
         read_delimited(lines, layout, table)
     else:
         read_console(lines, table)

@@ -1,37 +1,47 @@
 """Reads JSON Lines and JSON documents: Hugging Face's trainer state, and exports by row or by column."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import json_repair
 
 from guard.errors import UsageError
-from guard.replay.logs.names import Role, classify, is_evaluation
-from guard.replay.logs.table import Table, long_form
+from guard.replay.logs.names import Role, is_evaluation, role_of
+from guard.replay.logs.table import Table, flattened, long_form
 
 _OBJECT_LINE = re.compile(r'\s*\{\s*".*\},?')
 _BETWEEN_OBJECTS = re.compile(r"\}\s*\{")
 _CLOSED = re.compile(r"[\]}]\s*+(?://.*+\s*+)*+$")
 _DEEPEST = 4
 
+_Records = Iterator[tuple[int, dict[str, Any]]]
+"""Cells by name, with the number of their row. Several may share a row."""
+
 
 def read_json_lines(lines: Sequence[str], table: Table) -> None:
     """A job that is killed leaves a line unfinished, and other output may be mixed in."""
     table.format = "JSON Lines"
+    table.record_at = lambda row: flattened(_record(lines[row - 1]) or {})
     broken = []
     for number, line in enumerate(lines, 1):
-        if line := line.strip("\ufeff\0 \t,"):
-            try:
-                record = _loads(_whole(line)) if line[0] == "{" else None
-            except (ValueError, RecursionError):
-                record = None
-            if isinstance(record, dict):
-                table.add_record(number, record)
-            else:
-                broken.append(number)
+        if (record := _record(line)) is None:
+            broken.append(number)
+        else:
+            table.add_record(number, record)
     if broken:
         table.notes.append(f"Ignored lines that hold no JSON object: {len(broken)}, from line {broken[0]}.")
+
+
+def _record(line: str) -> dict[str, Any] | None:
+    if not (line := line.strip("\ufeff \t,")):
+        return {}
+    try:
+        record = _loads(_whole(line)) if line[0] == "{" else None
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def is_json_lines(lines: Sequence[str]) -> bool:
@@ -68,49 +78,57 @@ def _read_document(document: Any, table: Table) -> None:
     if isinstance(document, dict) and isinstance(history := _entry(document, "log_history"), list):
         table.format = "Hugging Face trainer state"
         document = history
+    records: defaultdict[int, dict[str, Any]] = defaultdict(dict)
+    for row, cells in _records_of(document):
+        records[row] |= flattened(cells)
+    for row in sorted(records):
+        for name, cell in records[row].items():
+            table.add(row, name, cell)
+    table.record_at = records.__getitem__
+
+
+def _records_of(document: Any) -> _Records:
     if isinstance(document, list):
-        _read_rows(document, table)
+        yield from _by_row(document)
     elif not isinstance(document, dict):
         return
     elif isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
         rows = (row for row in document["data"] if isinstance(row, list))
-        _read_rows([dict(zip(map(str, document["columns"]), row, strict=False)) for row in rows], table)
+        yield from _by_row([dict(zip(map(str, document["columns"]), row, strict=False)) for row in rows])
     else:
-        _read_mapping(document, table)
+        yield from _by_column(document)
 
 
 def _entry(document: dict[str, Any], name: str) -> Any:
     return next((value for key, value in document.items() if key.lower() == name), None)
 
 
-def _read_rows(rows: list[Any], table: Table, name: str = "loss", start: int = 1) -> None:
+def _by_row(rows: list[Any], name: str = "loss", start: int = 1) -> _Records:
     for number, row in enumerate(rows, start):
         if isinstance(row, dict):
             is_one_metric = "value" in row and long_form(tuple(row)) is None
-            table.add_record(number, {"name": name, **row} if is_one_metric else row)
+            yield number, {"name": name, **row} if is_one_metric else row
         elif isinstance(row, list) and len(row) in (2, 3):  # TensorBoard's [wall time, step, value]
-            table.add(number, "step", row[-2])
-            table.add(number, name, row[-1])
+            yield number, {"step": row[-2], name: row[-1]}
         else:
-            table.add(number, name, row)
+            yield number, {name: row}
 
 
-def _read_mapping(document: dict[str, Any], table: Table) -> None:
+def _by_column(document: dict[str, Any]) -> _Records:
     """Lists of plain values are columns of the same rows. Any other series has rows of its own."""
     series = list(_series(document))
     start = 1 + max((len(values) for _, values in series), default=0)
-    has_step_column = any(_role(name) is Role.STEP for name, _ in series)
+    has_step_column = any(role_of(name) is Role.STEP for name, _ in series)
     for name, values in series:
         if isinstance(values, dict) and not has_step_column:
-            _read_rows([[step, value] for step, value in values.items()], table, name, start)
+            yield from _by_row([[step, value] for step, value in values.items()], name, start)
         elif isinstance(values, dict):  # pandas keys each column by row
-            for row, value in values.items():
-                table.add(int(row) + 1, name, value)
+            yield from ((int(row) + 1, {name: value}) for row, value in values.items())
         elif isinstance(values[0], dict | list):
             if not is_evaluation(name):
-                _read_rows(values, table, name, start)
+                yield from _by_row(values, name, start)
         else:
-            _read_rows(values, table, name)
+            yield from _by_row(values, name)
         start += len(values)
 
 
@@ -128,8 +146,3 @@ def _series(document: dict[str, Any], prefix: str = "", depth: int = 0) -> Itera
 
 def _is_index(key: str) -> bool:
     return key.isdecimal() and len(key) < 18
-
-
-def _role(name: str) -> Role | None:
-    found = classify(name)
-    return found[0] if found else None

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 from guard.detectors import Sample
 from guard.errors import UsageError
 from guard.paths import user_path
+from guard.replay.logs.blank_losses import blank_nan_rows
 from guard.replay.logs.columns import Selection, candidates, choose_columns, listed
 from guard.replay.logs.files import read_table
 from guard.replay.logs.names import RUN_SEPARATOR, Role, is_adversarial, is_evaluation
 from guard.replay.logs.numbers import BadCell, parse_numbers, parse_steps
-from guard.replay.logs.stretches import Stretch, split_into_stretches
+from guard.replay.logs.stretches import Stretch, number_points, split_into_stretches
 from guard.replay.logs.table import Column, Table
 
 _MEASURES = (Role.GRAD_NORM, Role.LR, Role.LOSS_SCALE, Role.SPARSITY)
@@ -58,10 +60,10 @@ class _Join:
         losses = self._losses()
         if not losses:
             raise UsageError(f"its column {self.columns[Role.LOSS].name!r} has no training losses")
-        steps = [self.steps[row] for row in losses] if self.steps else range(len(losses))
+        epochs = self._beside(Role.EPOCH, losses)
+        steps = [self.steps[row] for row in losses] if self.steps else number_points(epochs)
         norms, *others = (self._beside(role, losses) for role in _MEASURES)
         samples = list(map(_sample, steps, losses.values(), norms, *others))
-        epochs = self._beside(Role.EPOCH, losses)
         stretches = split_into_stretches(samples, epochs, self.table.notes)
         used = {role: column.name for role, column in self.columns.items()}
         adversarial = is_adversarial([column.name for column in candidates(self.table, Role.LOSS)])
@@ -69,7 +71,8 @@ class _Join:
 
     def _steps(self) -> dict[int, int]:
         column = self.columns.get(Role.STEP)
-        if column is None and (column := self.columns.get(Role.EPOCH)) and _counts_rows(column):
+        loss_rows = set(self.columns[Role.LOSS].rows) - self.ignored
+        if column is None and (column := self.columns.get(Role.EPOCH)) and _counts_rows(column, loss_rows):
             self.columns[Role.STEP] = self.columns.pop(Role.EPOCH)
         elif column is None or Role.STEP not in self.columns:
             self.table.notes.append("There is no step column, so the points are numbered from 0.")
@@ -78,7 +81,8 @@ class _Join:
         steps = {row: step for row, step in parsed if step is not None and abs(step) < _LARGEST_STEP}
         if 2 * len(steps) < len(column.cells):
             raise UsageError(f"its column {column.name!r} does not hold steps; choose another with --step")
-        if len(steps) > 2 and len(set(steps.values())) == 1:  # a logger that was never told the step
+        of_losses = [step for row, step in steps.items() if row in loss_rows]
+        if len(of_losses) > 2 and len(set(of_losses)) == 1:  # a logger that was never told the step
             self.table.notes.append("The step never changes, so the points are numbered from 0.")
             return {}
         return steps
@@ -93,8 +97,7 @@ class _Join:
         losses = self._numbers(column)
         for row in self._evaluation_rows(losses):
             del losses[row]
-        self._note_blank_end(losses)
-        return losses
+        return self._with_blank_nans(losses)
 
     def _evaluation_rows(self, losses: dict[int, float]) -> set[int]:
         """Some exports write NaN for a blank, so a NaN beside an evaluation result is no training loss."""
@@ -105,13 +108,20 @@ class _Join:
             results.update(row for row, cell in cells if row in suspects and str(cell).lower() != "nan")
         return results
 
-    def _note_blank_end(self, losses: dict[int, float]) -> None:
-        rates, last = self.columns.get(Role.LR), max(losses, default=0)
-        if rates and sum(row > last and row not in self.ignored for row in rates.rows) >= 10:
-            self.table.notes.append(
-                f"The loss is blank after {self.table.row_word} {last} although the run went on. "
-                "Some exports write NaN as a blank."
-            )
+    def _with_blank_nans(self, losses: dict[int, float]) -> dict[int, float]:
+        steps: Mapping[int, float] = self.steps
+        if not steps and (clock := self.columns.get(Role.EPOCH) or self.columns.get(Role.LR)):
+            steps = {row: row for row in clock.rows}
+        if self.ignored:
+            steps = {row: step for row, step in steps.items() if row not in self.ignored}
+        rows = blank_nan_rows(self.table, self.columns[Role.LOSS].name, losses, steps)
+        if not rows:
+            return losses
+        self.table.notes.append(
+            f"The loss is blank from {self.table.row_word} {rows[0]} while the run goes on. "
+            f"Exports write NaN so, and these {len(rows):,} blanks were taken for it."
+        )
+        return dict(sorted((losses | dict.fromkeys(rows, math.nan)).items()))
 
     def _beside(self, role: Role, losses: dict[int, float]) -> list[float | None]:
         """For each loss, the value on its row, or else on another row with its step."""
@@ -169,10 +179,13 @@ class _Join:
         return {row for row, run in zip(column.rows, labels, strict=True) if run != wanted}
 
 
-def _counts_rows(epochs: Column) -> bool:
-    """Whether the log has one row per epoch, as Keras writes it."""
-    texts = [str(cell).strip() for cell in epochs.cells]
-    return all(map(str.isdecimal, texts)) and len(set(texts)) == len(texts)
+def _counts_rows(epochs: Column, loss_rows: set[int]) -> bool:
+    """Whether the log has one loss per epoch, as Keras writes it. A restart may repeat an epoch."""
+    texts = [
+        str(cell).strip() for row, cell in zip(epochs.rows, epochs.cells, strict=True) if row in loss_rows
+    ]
+    repeats = sum(before == after for before, after in pairwise(texts))
+    return all(map(str.isdecimal, texts)) and 10 * repeats < len(texts)
 
 
 def _sample(

@@ -6,6 +6,8 @@ from functools import lru_cache
 
 
 class Role(StrEnum):
+    """What a column holds."""
+
     LOSS = "loss"
     STEP = "step"
     GRAD_NORM = "gradient norm"
@@ -35,7 +37,7 @@ _PATTERNS = {
         r"|(num|n|total|current) (steps?|iters?)",
         r"batch|s",  # llm.c writes `s:10 trl:2.5`
     ],
-    Role.EPOCH: [r"epochs?"],
+    Role.EPOCH: [r"epochs?|ep"],
     Role.RUN: [r"run|run (id|uuid|name)"],
     Role.SPLIT: [r"split|phase|mode|stage|set|subset|type|event"],
     Role.LOSS: [
@@ -54,7 +56,11 @@ _COMPILED = [
 PARTIAL_LOSS = len(_PATTERNS[Role.LOSS]) - 1
 """The rank of a name that merely mentions a loss, such as `kl_loss`."""
 _FILLER = {"train", "training", "trainer", "tr", "metrics", "metric", "stats", "optim", "scalars", "charts"}
-_EVALUATION = re.compile(r"(val|valid|validation|eval|evaluation|test|dev|summary|final)(loss)?")
+EVALUATION_WORDS = (
+    "val|valid|validation|validat(?:e|ing)|eval|evaluation|evaluat(?:e|ing)|test|testing|dev|holdout|heldout"
+    "|sanity|验证集?|测试集?"
+)
+_EVALUATION = re.compile(rf"(?:{EVALUATION_WORDS}|summary|final)(?:loss)?")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+")
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])\s*$")
 _WANDB_BAND = ("__MIN", "__MAX")
@@ -68,14 +74,20 @@ def classify(name: str) -> tuple[Role, int] | None:
     """The role that a name suggests and its rank, where 0 is the surest."""
     if len(name) > _LONGEST_NAME or name.upper().endswith(_WANDB_BAND):
         return None
-    metric = _UNIT.sub("", name.rpartition(RUN_SEPARATOR)[2])
+    with_unit = name.rpartition(RUN_SEPARATOR)[2]  # which may be no unit, as in `Loss (val)`
+    metric = _UNIT.sub("", with_unit)
     words = words_of(metric)
-    if is_evaluation(metric) or words[-2:] == ["train", "runtime"]:
-        return (Role.EVALUATION, 0) if words[-1].endswith(("loss", "runtime")) else None
+    if is_evaluation(with_unit) or words[-2:] == ["train", "runtime"]:
+        return (Role.EVALUATION, 0) if any(word.endswith(("loss", "runtime")) for word in words) else None
     if metric == "_step":  # W&B's count of log calls, which yields to the trainer's own step
         return Role.STEP, 2
     phrase = " ".join(word for word in words if word not in _FILLER)
     return _match(phrase) or _match_last_part(metric)
+
+
+def role_of(name: str) -> Role | None:
+    found = classify(name)
+    return found[0] if found else None
 
 
 def words_of(name: str) -> list[str]:

@@ -10,7 +10,8 @@ _MISSING = {"", "-", "--", "–", "—", "null", "none", "nil", "na", "n/a", "#n
 _NAN = re.compile(r"[-+]?(\.?[qs]?nan(\(\w*\))?|1\.#(qnan|snan|ind)0*|#num!|#div/0!|not a number)")
 _INFINITY = re.compile(r"([-+]?)(\.?inf|infinity|∞|1\.#inf0*)")
 _WRAPPED = re.compile(
-    r"(?:tensor\(|(?:np|numpy)\.float\d+\(|array\()\[?([^,()\[\]]+)\]?(?:, .*)?\)|\[([^,]+)\]"
+    r"(?:(?:tf\.)?tensor\(|(?:np|numpy)\.(?:float|int)\d+\(|array\()"
+    r"\[?([^,()\[\]]+)\]?(?:, .*)?\)|\[([^,]+)\]"
 )
 _PADDING = re.compile(r"[\s'’\"\u200b\ufeff]")  # noqa: RUF001
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+") for mark in ".,"}
@@ -51,6 +52,10 @@ def parse_steps(cells: Sequence[object]) -> list[int | None]:
     texts = [_PADDING.sub("", str(cell)).partition("/")[0] for cell in cells]
     is_padded = any(re.search(r"\d{4}[.,]000$|^0[.,]000$", text) for text in texts)
     return [_step(text, is_padded) for text in texts]
+
+
+def is_blank(cell: object) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
 
 
 def parse_number(cell: object, decimal: str = ".") -> float | None:

@@ -1,6 +1,7 @@
 """Puts a log's samples in order, and works out what it means when its steps go back."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -11,6 +12,7 @@ from guard.detectors.robust import median
 
 _STEP = attrgetter("step")
 _MOST_NOTES = 5
+_OVERLAP = 10
 
 
 @dataclass(frozen=True)
@@ -22,11 +24,26 @@ class Stretch:
     """It goes on from a checkpoint of what came before it. Otherwise it is a new run."""
 
 
+def number_points(epochs: Sequence[float | None]) -> list[int]:
+    """Steps for a log that has none. Where its epoch goes back, so do they."""
+    lineage: list[float] = []
+    steps = []
+    for given in epochs:
+        latest = lineage[-1] if lineage else -math.inf
+        epoch = given if given is not None and math.isfinite(given) else latest
+        if epoch < latest:
+            del lineage[bisect_left(lineage, epoch) :]
+        steps.append(len(lineage))
+        lineage.append(epoch)
+    return steps
+
+
 def split_into_stretches(
     samples: list[Sample], epochs: Sequence[float | None], notes: list[str]
 ) -> list[Stretch]:
     cuts = [index for index, (a, b) in enumerate(pairwise(samples), 1) if b.step < a.step]
-    if _is_out_of_order(samples, len(cuts)):
+    by_epoch = sum(bool(_is_next_epoch(epochs[cut - 1], epochs[cut])) for cut in cuts)
+    if 2 * by_epoch <= len(cuts) and _is_out_of_order(samples, cuts):
         notes.append("The rows were sorted by step.")
         samples, cuts = sorted(samples, key=_STEP), []
     stretches: list[Stretch] = []
@@ -60,12 +77,18 @@ def split_into_stretches(
     return stretches
 
 
-def _is_out_of_order(samples: list[Sample], cuts: int) -> bool:
-    """A restart repeats steps. A sorted or shuffled export goes back often, and repeats few."""
+def _is_out_of_order(samples: list[Sample], cuts: list[int]) -> bool:
+    """A restart covers old steps for long. A sorted or shuffled export goes back often, and repeats few."""
     if not cuts:
         return False
     distinct = len(set(map(_STEP, samples)))
-    return distinct == len(samples) or (4 * cuts > len(samples) and distinct > 10)
+    if 4 * len(cuts) > len(samples) and distinct > 10:
+        return True
+    parts = [samples[start:end] for start, end in pairwise([0, *cuts, len(samples)])]
+    return distinct == len(samples) and not any(
+        min(len(before), len(after)) > _OVERLAP and before[0].step < after[_OVERLAP].step < before[-1].step
+        for before, after in pairwise(parts)
+    )
 
 
 def _one_per_step(samples: list[Sample], events: list[str]) -> list[Sample]:

@@ -1,9 +1,10 @@
 """What every format is read into: sparse columns of cells that are not yet parsed."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 from guard.replay.logs.names import classify
@@ -11,6 +12,8 @@ from guard.replay.logs.names import classify
 _TAGS = ("tag", "key", "metric", "metricname", "variable", "name")
 _VALUES = ("value", "metricvalue")
 _DEEPEST = 3
+SPARSE = 4
+"""A loss with this many times fewer values than another is a summary of it."""
 
 
 @dataclass
@@ -18,6 +21,12 @@ class Column:
     name: str
     rows: "array[int]" = field(default_factory=lambda: array("q"))
     cells: list[Any] = field(default_factory=list)
+    is_set_aside: bool = False
+    """Read only when the user names it."""
+
+    def keep(self, wanted: Callable[[int], bool]) -> None:
+        kept = list(map(wanted, self.rows))
+        self.rows, self.cells = array("q", compress(self.rows, kept)), list(compress(self.cells, kept))
 
 
 class Table:
@@ -30,30 +39,56 @@ class Table:
         self.format = ""
         self.row_word = "line"
         """What a row number counts, for messages."""
+        self.record_at: Callable[[int], Mapping[str, object]] = lambda row: {}
+        """Reads a row again, with its blank cells and the columns that were not kept."""
         self._asked_for = {name.strip().casefold() for name in asked_for}
 
     def column(self, name: str) -> Column | None:
         """The column of this name, or None if it is not kept."""
         if name not in self.names:
             self.names[name] = None
-            if classify(name) or name.casefold() in self._asked_for or _squashed(name) in _VALUES:
+            if classify(name) or self.is_asked_for(name) or _squashed(name) in _VALUES:
                 self.names[name] = self.columns[name] = Column(name)
         return self.names[name]
+
+    def is_asked_for(self, name: str) -> bool:
+        return name.casefold() in self._asked_for
 
     def add(self, row: int, name: str, cell: Any) -> None:
         if cell is not None and cell != "" and (column := self.columns.get(name) or self.column(name)):
             column.rows.append(row)
             column.cells.append(cell)
 
-    def add_record(self, row: int, record: Mapping[Any, Any], prefix: str = "", depth: int = 0) -> None:
-        if len(record) <= 16 and ("value" in record or "metricValue" in record or "Value" in record):
-            record = _widened(record)
-        for key, cell in record.items():
-            if not isinstance(cell, dict):
-                self.add(row, prefix + key, cell)
-            elif depth < _DEEPEST:
-                is_wrapper = key in ("data", "logs", "log", "values", "history", "metrics")
-                self.add_record(row, cell, prefix if is_wrapper else f"{prefix}{key}/", depth + 1)
+    def add_record(self, row: int, record: Mapping[str, Any]) -> None:
+        for name, cell in flattened(record).items():
+            self.add(row, name, cell)
+
+    def drop(self, rows: Set[int], only: str | None = None) -> None:
+        """Forget these rows, in every column or in one."""
+        for column in self.columns.values() if rows else ():
+            if only in (None, column.name):
+                column.keep(lambda row: row not in rows)
+
+    def move(self, source: Column, rows: Set[int], name: str) -> Column:
+        """Give these rows of a column to a new one."""
+        target = self.names[name] = self.columns[name] = Column(name, source.rows, source.cells)
+        target.keep(rows.__contains__)
+        source.keep(lambda row: row not in rows)
+        return target
+
+
+def flattened(record: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """A JSON object's cells by column: `{"train": {"loss": 2}}` has the column `train/loss`."""
+    if len(record) <= 16 and ("value" in record or "metricValue" in record or "Value" in record):
+        record = _widened(record)
+    cells = {}
+    for key, cell in record.items():
+        if not isinstance(cell, dict):
+            cells[prefix + key] = cell
+        elif depth < _DEEPEST:
+            is_wrapper = key in ("data", "logs", "log", "values", "history", "metrics")
+            cells |= flattened(cell, prefix if is_wrapper else f"{prefix}{key}/", depth + 1)
+    return cells
 
 
 @lru_cache(maxsize=64)
