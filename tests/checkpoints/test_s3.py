@@ -1,5 +1,7 @@
 """Against a real S3 server on loopback, behind a relay that can cut the line."""
 
+from urllib.parse import parse_qs
+
 import pytest
 import torch
 
@@ -56,3 +58,22 @@ def test_an_outage_in_mid_write_costs_no_checkpoint(s3, relay):
     assert identical(store.read(newer, {}), large)
     store.close()
     assert [path.rpartition("/")[2] for path in s3.ls(f"{RUN}/checkpoints")] == [good, newer]
+
+
+def test_a_role_that_is_limited_to_a_prefix_gets_its_checkpoints(s3, relay):
+    def permits(url):
+        if url.path.rstrip("/") != "/runs":
+            return url.path.startswith("/runs/gpt/")
+        return url.query == "delete" or parse_qs(url.query).get("prefix", [""])[0].startswith("gpt/")
+
+    relay.permits = permits
+    with pytest.raises(PermissionError):
+        type(s3)().pipe_file("runs/other/file", b"")
+    store = open_store(f"{RUN}/checkpoints", keep=1)
+    for step in (1, 2):
+        name = store.save(small_tree(step), step=step, revision=0).result().name
+        store.mark(name, State.HEALTHY)
+    store.close()
+    assert [each.name for each in store.list()] == [name]
+    assert s3.ls(f"{RUN}/checkpoints") == [f"runs/gpt/checkpoints/{name}"]
+    assert guard.load(RUN, torch.nn.Linear(4, 8)).path.endswith(name)

@@ -1,15 +1,52 @@
 """Small models and trees for the tests of the checkpoint store and the loader."""
 
+import threading
 from collections import OrderedDict
+from functools import partialmethod
 
+import fsspec
 import numpy as np
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 
 from guard.records import CheckpointState
 from guard_agents.checkpoints.store import CheckpointStore
 from guard_agents.tensors.shards import Shard, is_sharded
+
+
+class FaultyStorage(fsspec.AbstractFileSystem):
+    """The local disk as `faulty://PATH`. `fault(operation, path)` runs before each call on a checkpoint."""
+
+    protocol = "faulty"
+    root_marker = "/"
+    disk = LocalFileSystem(auto_mkdir=True)
+    fault = None
+
+    @classmethod
+    def url(cls, path, fault=None):
+        fsspec.register_implementation("faulty", cls, clobber=True)
+        cls.fault = fault
+        return f"faulty://{path}"
+
+    def _call(self, operation, path, *args, **options):
+        path = self._strip_protocol(path)
+        if FaultyStorage.fault and "/checkpoints" in path:
+            FaultyStorage.fault(operation, path)
+        return getattr(self.disk, operation)(path, *args, **options)
+
+    def pipe_file(self, path, value, **_):
+        draft = f"{self._strip_protocol(path)}.{threading.get_ident()}"
+        self._call("pipe_file", draft, value)
+        self.disk.mv(draft, self._strip_protocol(path))
+
+    ls = partialmethod(_call, "ls")
+    info = partialmethod(_call, "info")
+    open = partialmethod(_call, "open")
+    cat_file = partialmethod(_call, "cat_file")
+    rm = partialmethod(_call, "rm")
+    makedirs = partialmethod(_call, "makedirs")
 
 
 def open_store(url, keep=2, reports=None):

@@ -1,6 +1,7 @@
 """A real S3 server on loopback, behind a relay that can cut the line."""
 
 import contextlib
+import re
 import shutil
 import socket
 import socketserver
@@ -8,9 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.parse
 from pathlib import Path
 
 import pytest
+
+_REQUEST = re.compile(rb"(?:GET|HEAD|PUT|POST|DELETE) (\S+) HTTP/1.1\r\n")
+_ACCESS_DENIED = b"HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n"
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -18,6 +23,8 @@ class Relay(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
     allowance = float("inf")
+    permits = None
+    """Judges each request by its URL, as a bucket policy would."""
 
     def __init__(self, upstream):
         super().__init__(("127.0.0.1", 0), None)
@@ -31,6 +38,10 @@ class Relay(socketserver.ThreadingTCPServer):
     def _pump(self, source, sink, cost):
         with contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and self.allowance > 0:
+                request = _REQUEST.match(data) if cost and self.permits else None
+                if request and not self.permits(urllib.parse.urlsplit(request[1].decode())):
+                    source.sendall(_ACCESS_DENIED)
+                    break
                 self.allowance -= cost * len(data)
                 sink.sendall(data)
         for end in (source, sink):

@@ -11,7 +11,7 @@ from guard_agents.checkpoints.manifest import (
     STATE,
     Header,
     NewerFormat,
-    Verdict,
+    StateRecord,
     read_sealed,
     write_sealed,
 )
@@ -24,11 +24,15 @@ NAME = re.compile(r"step-(?P<step>\d+)-rev(?P<revision>\d+)-(?P<serial>\d+)")
 
 @dataclass
 class Listing:
+    """What a scan of the folder found."""
+
     reports: list[CheckpointReport] = field(default_factory=list)
     """Oldest first."""
     debris: list[str] = field(default_factory=list)
     """Folders that were never committed."""
     from_newer_release: set[str] = field(default_factory=set)
+    final: set[str] = field(default_factory=set)
+    """Those in whose state a run ended."""
 
 
 class Catalog:
@@ -46,22 +50,17 @@ class Catalog:
         listing = Listing()
         serials = self._serials()
         for name in sorted(serials, key=serials.__getitem__):
-            report, newer = self._inspect(name)
-            if report is None:
-                listing.debris.append(name)
-                continue
-            listing.reports.append(report)
-            if newer:
-                listing.from_newer_release.add(name)
+            self._add(name, listing)
         return listing
 
     def report(self, name: str) -> CheckpointReport | None:
         """None unless a checkpoint of that name is committed."""
-        return self._inspect(name)[0] if NAME.fullmatch(name) else None
+        self._add(name, listing := Listing())
+        return next(iter(listing.reports), None)
 
     def record(self, report: CheckpointReport) -> None:
-        verdict = Verdict(state=report.state, reason=report.reason, seconds=report.seconds)
-        write_sealed(self.folder / report.name, STATE, verdict)
+        record = StateRecord(state=report.state, reason=report.reason, seconds=report.seconds)
+        write_sealed(self.folder / report.name, STATE, record)
 
     def remove(self, name: str) -> None:
         # In this order a kill leaves a whole checkpoint or debris, and never one that looks damaged.
@@ -72,41 +71,45 @@ class Catalog:
     def _serials(self) -> dict[str, int]:
         return {name: int(parts["serial"]) for name in self.folder.names() if (parts := NAME.fullmatch(name))}
 
-    def _inspect(self, name: str) -> tuple[CheckpointReport | None, bool]:
-        """The report, and whether a later release wrote the checkpoint."""
+    def _add(self, name: str, listing: Listing) -> None:
         parts, folder = NAME.fullmatch(name), self.folder / name
         assert parts is not None
         report = CheckpointReport(
             name=name, step=int(parts["step"]), revision=int(parts["revision"]), state=CheckpointState.WRITTEN
         )
         try:
-            verdict, header = _read_records(folder)
+            record, header = _read_records(folder)
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:
-            rejected = report.replace(state=CheckpointState.REJECTED, reason=str(error))
-            return rejected, isinstance(error, NewerFormat)
+            listing.reports.append(report.replace(state=CheckpointState.REJECTED, reason=str(error)))
+            if isinstance(error, NewerFormat):
+                listing.from_newer_release.add(name)
+            return
         if header is None:
-            return None, False
-        if verdict is not None:
-            report = report.replace(state=verdict.state, reason=verdict.reason, seconds=verdict.seconds)
-        return report.replace(**header.model_dump(exclude={"version", "final"})), False
+            listing.debris.append(name)
+            return
+        if record is not None:
+            report = report.replace(state=record.state, reason=record.reason, seconds=record.seconds)
+        listing.reports.append(report.replace(**header.model_dump(exclude={"version", "final"})))
+        if header.final:
+            listing.final.add(name)
 
 
-def _read_records(folder: Folder) -> tuple[Verdict | None, Header | None]:
+def _read_records(folder: Folder) -> tuple[StateRecord | None, Header | None]:
     """No header for debris. Listings say which files exist, since a failed `open` may be a passing error."""
     for _ in range(2):  # a live run may be deleting this checkpoint
         names = folder.names()
         with contextlib.suppress(MissingFile):
-            verdict = read_sealed(folder, STATE, Verdict) if STATE in names else None
+            record = read_sealed(folder, STATE, StateRecord) if STATE in names else None
             if MANIFEST in names or MANIFEST in folder.names():
-                return verdict, read_sealed(folder, MANIFEST, Header)
-            if verdict is None:
+                return record, read_sealed(folder, MANIFEST, Header)
+            if record is None:
                 return None, None
             raise CheckpointError(f"{MANIFEST} is missing")
     raise CheckpointUnreachable(f"{folder} lists files that cannot be opened")
 
 
-def read_verdict(folder: Folder) -> Verdict | None:
+def read_state(folder: Folder) -> StateRecord | None:
     """None for a checkpoint that has not been read back yet."""
-    return read_sealed(folder, STATE, Verdict) if STATE in folder.names() else None
+    return read_sealed(folder, STATE, StateRecord) if STATE in folder.names() else None

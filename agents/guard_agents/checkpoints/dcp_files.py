@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter, _StorageInfo
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
     Metadata,
@@ -22,10 +22,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from guard_agents.checkpoints.atoms import torch_constant
 from guard_agents.checkpoints.manifest import Extent, Region, StoredTensor
+from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import BYTES_PER_CALL, Folder
 from guard_agents.checkpoints.worker import storage_call
+from guard_agents.torch_internals.serialization import dcp_location
 
 DCP_METADATA = ".metadata"
 
@@ -54,7 +55,7 @@ def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Exten
         chunks = [_chunk(chunk.region) for chunk in tensor.chunks]
         described[key] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
         for chunk in tensor.chunks:
-            place = _StorageInfo(chunk.extent.file, chunk.extent.start, chunk.extent.length)
+            place = dcp_location(chunk.extent.file, chunk.extent.start, chunk.extent.length)
             results.append(WriteResult(MetadataIndex(key, chunk.region.offset), chunk.extent.length, place))
     metadata = Metadata(described, planner_data={key: (key,) for key in described})
     with folder.create(DCP_METADATA) as file:

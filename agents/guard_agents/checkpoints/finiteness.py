@@ -10,6 +10,8 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class NonFinite:
+    """Counts of NaN and of each infinity."""
+
     nan: int = 0
     positive: int = 0
     negative: int = 0

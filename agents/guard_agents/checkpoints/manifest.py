@@ -59,6 +59,8 @@ class Region(Record):
 
 
 class Chunk(Record):
+    """A region of a tensor, and where it is stored."""
+
     region: Region
     extent: Extent
     fingerprint: int
@@ -72,6 +74,8 @@ class StoredTensor(Record):
 
 
 class Header(Versioned):
+    """The part of a manifest that a listing needs."""
+
     step: int
     revision: int
     time: float
@@ -81,6 +85,8 @@ class Header(Versioned):
 
 
 class Manifest(Header):
+    """Commits a checkpoint, and says where each of its bytes belongs."""
+
     tensors: dict[str, StoredTensor]
     trees: Annotated[tuple[Extent, ...], Field(min_length=1)]
     """The structure and the plain values of each rank."""
@@ -100,7 +106,7 @@ class Manifest(Header):
         return sizes
 
 
-class Verdict(Versioned):
+class StateRecord(Versioned):
     """The one file of a checkpoint that changes after the commit."""
 
     state: CheckpointState

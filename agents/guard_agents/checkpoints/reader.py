@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from guard.errors import CheckpointError
-from guard_agents.checkpoints.atoms import torch_constant
 from guard_agents.checkpoints.finiteness import count_non_finite
 from guard_agents.checkpoints.manifest import (
     MANIFEST,
@@ -21,6 +20,7 @@ from guard_agents.checkpoints.manifest import (
     read_sealed,
 )
 from guard_agents.checkpoints.regions import assemble
+from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import Folder, MissingFile
 from guard_agents.checkpoints.values import Decoder, TreePath
 from guard_agents.comm.exchange import CheckpointUnreachable

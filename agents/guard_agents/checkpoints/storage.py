@@ -80,6 +80,11 @@ class Folder:
             return str(self._info("")["type"])
         except MissingFile:
             return None
+        except CheckpointUnreachable as error:
+            # A role that is limited to `runs/*` may list that folder, but not ask about the key `runs`.
+            if isinstance(error.__cause__, PermissionError) and self.names():
+                return "directory"
+            raise
 
     def modified(self) -> float:
         """In seconds since the epoch; 0 where the storage does not say."""

@@ -203,8 +203,8 @@ class CheckpointStore:
         try:
             name = self._on_rank_zero(lambda: self._begin(header["step"], header["revision"]))
             writer = CheckpointWriter(self._folder / name, self._rank, self._world_size)
-            offers = self._on_each_rank(lambda: writer.take_inventory(tree, may_be_non_finite))
-            extents = self._on_each_rank(lambda: writer.write_share(offers))
+            infos = self._on_each_rank(lambda: writer.flatten(tree, may_be_non_finite))
+            extents = self._on_each_rank(lambda: writer.write_share(infos))
             self._warn_once(writer.left_out)
             self._on_rank_zero(lambda: writer.commit(extents, **header))
             written = CheckpointReport(**self._on_rank_zero(lambda: self._announce_written(name)))

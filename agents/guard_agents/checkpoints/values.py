@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from guard_agents.checkpoints.atoms import ATOM_TAGS, ATOMS
 from guard_agents.checkpoints.composites import COMPOSITES
+from guard_agents.checkpoints.scalars import SCALAR_TAGS, SCALARS
 from guard_agents.tensors.shards import Shard
 
 TreePath = tuple[Any, ...]
@@ -63,8 +63,8 @@ class Encoder:
             or (kind is float and math.isfinite(value))
         ):
             return value
-        if kind in ATOM_TAGS:
-            return {ATOM_TAGS[kind]: ATOMS[ATOM_TAGS[kind]].encode(value)}
+        if kind in SCALAR_TAGS:
+            return {SCALAR_TAGS[kind]: SCALARS[SCALAR_TAGS[kind]].encode(value)}
         if is_dense(value.values if kind is Shard else value):
             return {"tensor": self._place(value, path)}
         if id(value) in self._enclosing:
@@ -155,8 +155,8 @@ class Decoder:
         if not isinstance(node, dict):
             return node
         ((tag, content),) = node.items()
-        if tag in ATOMS:
-            return ATOMS[tag].decode(content)
+        if tag in SCALARS:
+            return SCALARS[tag].decode(content)
         if tag in COMPOSITES:
             composite = COMPOSITES[tag]
             live_parts = composite.split(like) if composite.matches(like) else ABSENT

@@ -16,9 +16,9 @@ from guard_agents.checkpoints.manifest import (
     StoredTensor,
     write_sealed,
 )
-from guard_agents.checkpoints.placement import Inventory, Offer, Placement
 from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.checkpoints.write_plan import FlatState, TensorInfo, WritePlan
 from guard_agents.comm.exchange import CheckpointUnreachable
 
 
@@ -27,31 +27,29 @@ class CheckpointWriter:
 
     def __init__(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder, self._rank, self._world_size = folder, rank, world_size
-        self._placement: Placement
-        self._inventory: Inventory
+        self._plan: WritePlan
+        self._flat_state: FlatState
 
     @property
     def left_out(self) -> dict[str, str]:
-        return self._inventory.left_out
+        return self._flat_state.left_out
 
-    def take_inventory(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
-        self._inventory = Inventory(tree, may_be_non_finite, compared=self._world_size > 1)
-        return [offer.model_dump() for offer in self._inventory.offers]
+    def flatten(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
+        self._flat_state = FlatState(tree, may_be_non_finite, compared=self._world_size > 1)
+        return [info.model_dump() for info in self._flat_state.infos]
 
-    def write_share(self, offers: list[Any]) -> list[Any]:
+    def write_share(self, infos: list[Any]) -> list[Any]:
         """Returns the extent of this rank's tree, then those of the pieces that it wrote."""
-        placement = self._placement = Placement(
-            [[Offer.model_validate(each) for each in held] for held in offers]
-        )
-        rank, inventory = self._rank, self._inventory
+        plan = self._plan = WritePlan([[TensorInfo.model_validate(each) for each in held] for held in infos])
+        rank, flat_state = self._rank, self._flat_state
         references = [
-            {"key": key, "region": offer.region.model_dump() if offer.sharded else None}
-            for key, offer in zip(placement.stored_keys[rank], inventory.offers, strict=True)
+            {"key": key, "region": info.region.model_dump() if info.sharded else None}
+            for key, info in zip(plan.stored_keys[rank], flat_state.infos, strict=True)
         ]
-        document = {"version": FORMAT_VERSION, "tensors": references, "tree": inventory.structure}
+        document = {"version": FORMAT_VERSION, "tensors": references, "tree": flat_state.structure}
         content = json.dumps(document, separators=(",", ":")).encode()
         extents = [dcp_files.write_bytes(self._folder, f"rank-{rank}.json", content)]
-        if mine := [inventory.tensors[p.holders[rank]] for _, p in placement.pieces() if p.writer == rank]:
+        if mine := [flat_state.tensors[p.holders[rank]] for _, p in plan.pieces() if p.writer == rank]:
             extents += dcp_files.write_tensors(self._folder, rank, mine)
         return [extent.model_dump() for extent in extents]
 
@@ -65,12 +63,12 @@ class CheckpointWriter:
                 must_be_finite=variant.first.must_be_finite,
                 chunks=tuple(
                     Chunk(
-                        region=region, extent=next(extents[piece.writer]), fingerprint=piece.offer.fingerprint
+                        region=region, extent=next(extents[piece.writer]), fingerprint=piece.info.fingerprint
                     )
                     for region, piece in variant.pieces.items()
                 ),
             )
-            for key, variant in self._placement.variants.items()
+            for key, variant in self._plan.variants.items()
         }
         metadata = dcp_files.write_metadata(self._folder, tensors)
         size = metadata.length + sum(extent["length"] for share in written for extent in share)

@@ -8,13 +8,13 @@ import torch
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.loading.contents import Contents
+from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.findings import Finding, info, warning
 from guard_agents.loading.formats.detect import open_checkpoint
 from guard_agents.loading.formats.files import parsing
 from guard_agents.loading.formats.source import LazyTensor
-from guard_agents.loading.forms import Weight
 from guard_agents.loading.plain import main_model, plain_weights
+from guard_agents.loading.weight_forms import Weight
 from guard_agents.tensors.names import join
 
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -24,7 +24,7 @@ def compare(path: Folder, other: Folder) -> list[Finding]:
     """Wrappers and reparametrizations are looked through, so the two may be of different formats."""
     try:
         with open_checkpoint(path) as ours, open_checkpoint(other) as theirs, parsing(other.name):
-            pairs = _paired_models(Contents.of(ours.tree), Contents.of(theirs.tree))
+            pairs = _paired_models(CheckpointContents.of(ours.tree), CheckpointContents.of(theirs.tree))
             findings = [finding for part, new, old in pairs for finding in _compare_models(part, new, old)]
     except CheckpointError as error:
         raise type(error)(f"cannot compare {path} with {other}: {error}") from error.__cause__
@@ -33,7 +33,9 @@ def compare(path: Folder, other: Folder) -> list[Finding]:
     return [info("comparison", summary), *findings]
 
 
-def _paired_models(ours: Contents, theirs: Contents) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+def _paired_models(
+    ours: CheckpointContents, theirs: CheckpointContents
+) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
     shared = [name for name in ours.models if name in theirs.models]
     if len(shared) > 1:
         return [(name, ours.models[name], theirs.models[name]) for name in shared]

@@ -7,6 +7,7 @@ from guard.errors import CheckpointError
 from guard_agents.loading.formats.pickles import Opaque
 from guard_agents.loading.formats.source import LazyTensor, children
 from guard_agents.tensors.names import join
+from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "module", "weights")
 UNUSUAL = 1000
@@ -20,7 +21,7 @@ class SavedOptimizer:
 
 
 @dataclass
-class Contents:
+class CheckpointContents:
     """Each part is named by its dotted place in the tree; the root's name is empty."""
 
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -29,7 +30,7 @@ class Contents:
     """Other mappings that hold tensors."""
 
     @classmethod
-    def of(cls, tree: Any) -> "Contents":
+    def of(cls, tree: Any) -> "CheckpointContents":
         contents, pickled_models = cls(), []
         seen: set[int] = set()
 
@@ -41,7 +42,7 @@ class Contents:
             seen.add(id(node))
             if not contents._take(node, name):
                 for key, child in children(node):
-                    if not str(key).endswith("_extra_state"):
+                    if not str(key).endswith(EXTRA_STATE):
                         visit(child, join(name, str(key)), depth + 1)
 
         visit({"tensor": tree} if isinstance(tree, LazyTensor) else tree, "", 0)

@@ -12,13 +12,14 @@ from guard_agents.checkpoints.finiteness import count_non_finite
 from guard_agents.loading.findings import Severity, some
 from guard_agents.loading.formats.pickles import Opaque
 from guard_agents.loading.formats.source import LazyTensor, children, realize
-from guard_agents.loading.forms import Form, Weight, as_matrix, norm_dim, shape_of
 from guard_agents.loading.health import judge_values
+from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.report import LoadReport
 from guard_agents.loading.selection import Selection
-from guard_agents.loading.survey import survey
-from guard_agents.loading.target import Target
+from guard_agents.loading.tensor_stats import stats_of
+from guard_agents.loading.weight_forms import Form, Weight, as_matrix, norm_dim, shape_of
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
 _SPECTRAL_TOLERANCE = 0.1
 
@@ -27,7 +28,7 @@ class Conversion:
     """Making one reads and judges every tensor that the model needs, and raises CheckpointError to refuse."""
 
     def __init__(
-        self, selection: Selection, target: Target, own_masks: Mapping[str, LazyTensor], report: LoadReport
+        self, selection: Selection, target: LiveModel, own_masks: Mapping[str, LazyTensor], report: LoadReport
     ) -> None:
         self.values: dict[str, Any] = {}
         """By plain key of the model's state dict."""
@@ -78,7 +79,7 @@ class Conversion:
         return dataclasses.replace(source, value=self._read[lazy])
 
     def _judge(self, key: str, value: torch.Tensor, live: Any, excused: bool) -> None:
-        found = survey(LazyTensor.of(value))
+        found = stats_of(LazyTensor.of(value))
         if found.non_finite and found.non_finite.could_be_mask and shape_of(live) == found.shape:
             excused |= not is_sharded(live) and torch.equal(live.isneginf().cpu(), value.isneginf())
         for finding in judge_values(
@@ -159,7 +160,7 @@ class Conversion:
 
     def _set(self, weight: Weight, value: Any) -> None:
         live = weight.value
-        if isinstance(live, torch.Tensor) and not weight.key.endswith("_extra_state"):
+        if isinstance(live, torch.Tensor) and not weight.key.endswith(EXTRA_STATE):
             if not isinstance(value, torch.Tensor):
                 raise CheckpointError(
                     f"{weight.key} is a {type(value).__name__} in it, and a tensor in the model"

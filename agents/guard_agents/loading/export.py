@@ -15,23 +15,24 @@ from torch.nn.utils import parametrize
 from guard.errors import CheckpointError, UsageError
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.loading.contents import Contents
+from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.findings import Severity, some
 from guard_agents.loading.folders import resolve
 from guard_agents.loading.formats.detect import open_checkpoint
 from guard_agents.loading.formats.files import parsing
-from guard_agents.loading.formats.source import LazyTensor, Source
-from guard_agents.loading.forms import Weight, fold
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint
 from guard_agents.loading.health import judge_values
+from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.plain import main_model, plain_weights
-from guard_agents.loading.survey import survey
-from guard_agents.loading.target import Target
+from guard_agents.loading.tensor_stats import stats_of
+from guard_agents.loading.weight_forms import Weight, fold
 from guard_agents.tensors.names import join
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals.state_dicts import EXTRA_STATE, PACKED_PARAMS
 
 logger = logging.getLogger(__name__)
 
-_NOT_TENSORS = ("_extra_state", "_packed_params")
+_NOT_TENSORS = (EXTRA_STATE, PACKED_PARAMS)
 
 
 def export(
@@ -45,7 +46,7 @@ def export(
     if not isinstance(source, nn.Module):
         return export_checkpoint(source, path, part)[1]
     file = _destination(path)
-    tensors = _require_sound(_from_model(Target(source)))
+    tensors = _require_sound(_from_model(LiveModel(source)))
     if not any(map(is_sharded, source.parameters())) or torch.distributed.get_rank() == 0:
         _write(tensors, file)
     return file
@@ -82,7 +83,7 @@ def _destination(path: str | os.PathLike[str]) -> Path:
     return file / "model.safetensors" if file.is_dir() or os.fspath(path).endswith("/") else file
 
 
-def _from_model(target: Target) -> dict[str, Any]:
+def _from_model(target: LiveModel) -> dict[str, Any]:
     state = dict(target.state)
     with torch.no_grad():
         for name, module in target.modules.items():
@@ -115,8 +116,8 @@ def _parametrized(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
             each.training = training
 
 
-def _from_checkpoint(source: Source, part: str | None) -> dict[str, torch.Tensor]:
-    state = main_model(Contents.of(source.tree), part)[1]
+def _from_checkpoint(source: OpenCheckpoint, part: str | None) -> dict[str, torch.Tensor]:
+    state = main_model(CheckpointContents.of(source.tree), part)[1]
     weights = plain_weights(state, already_unwrapped=source.unwrapped)
     if unknown := [key for key in weights if "parametrizations" in key.split(".")]:
         raise CheckpointError(f"only the model can compute {some(unknown)}: load it, and export the model")
@@ -153,7 +154,7 @@ def _require_sound(state: Mapping[str, Any], excused: set[str] | None = None) ->
     tensors, storages = {}, set()
     for key, value in state.items():
         tensor = value.detach().to_dense().cpu().contiguous()
-        for finding in judge_values(key, survey(LazyTensor.of(tensor)), excused=key in (excused or ())):
+        for finding in judge_values(key, stats_of(LazyTensor.of(tensor)), excused=key in (excused or ())):
             if finding.severity is Severity.ERROR:
                 raise CheckpointError(str(finding))
         # A tied weight is written under each of its names, or a strict load would miss one.

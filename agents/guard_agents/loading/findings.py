@@ -13,6 +13,8 @@ class Severity(StrEnum):
 
 
 class Finding(Record):
+    """One thing that a check has to say."""
+
     severity: Severity
     code: str
     message: str
@@ -35,6 +37,8 @@ def info(code: str, message: str, tensor: str | None = None) -> Finding:
 
 
 class Inspection(Record):
+    """The findings for one checkpoint."""
+
     path: str
     format: str | None = None
     tensors: int = 0

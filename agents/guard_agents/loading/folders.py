@@ -12,54 +12,67 @@ from guard_agents.loading.formats.detect import NoCheckpoint, is_checkpoint
 from guard_agents.loading.inspection import inspect_checkpoint
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pth.tar", ".pt.tar")
+_USABLE = (CheckpointState.VERIFIED, CheckpointState.HEALTHY)
 _COUNTER = re.compile(r"(?:step|iter|iteration|checkpoint|ckpt|epoch)[-_=]?(\d+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Member:
+class Candidate:
+    """One of the checkpoints in a folder."""
+
     path: Folder
     report: CheckpointReport | None = None
     """What its run says of it, if it is ours."""
+    ends_the_run: bool = False
+    """Its run saved it on the way out, and has saved no usable one since."""
 
     @property
     def state(self) -> CheckpointState | None:
         return self.report.state if self.report else None
 
 
-def members(folder: Folder) -> list[Member]:
-    """The best first: the newest, but in a run of ours those that it found healthy before all others."""
+def candidates(folder: Folder) -> list[Candidate]:
+    """The best first: the newest; but in a run of ours the one that it ended in, then the healthy ones."""
     for place in (folder, folder / "checkpoints"):
-        if reports := Catalog(place).scan().reports:
-            newest_first = [Member(place / report.name, report) for report in reversed(reports)]
-            return sorted(newest_first, key=lambda member: member.state is not CheckpointState.HEALTHY)
+        if (listing := Catalog(place).scan()).reports:
+            reports = listing.reports[::-1]
+            last = next((each.name for each in reports if each.state in _USABLE), None)
+            ours = [
+                Candidate(place / each.name, each, each.name in listing.final & {last}) for each in reports
+            ]
+            return sorted(
+                ours, key=lambda each: (not each.ends_the_run, each.state is not CheckpointState.HEALTHY)
+            )
         paths = [place / name for name in place.names() if not name.startswith(".")]
-        if found := [path for path in paths if _is_member(path)]:
-            return [Member(path) for path in reversed(_oldest_first(found))]
+        if found := [path for path in paths if _is_candidate(path)]:
+            return [Candidate(path) for path in reversed(_oldest_first(found))]
     raise NoCheckpoint(f"{folder} holds no checkpoint")
 
 
 def resolve(path: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
-    """The checkpoint at `path`, or the newest healthy one in it; and what was passed over for it."""
+    """The checkpoint at `path`, or the best sound one in it; and what was passed over for it."""
     if not isinstance(path, str | os.PathLike):
         raise NoCheckpoint(f"expected the path of a checkpoint, not {type(path).__name__}")
     place = Folder.at(path)
     if is_checkpoint(place):
         return place, []
-    found = members(place)
+    found = candidates(place)
     passed_over: list[str] = []
-    for member in found:
-        inspection = inspect_checkpoint(member.path)
+    for candidate in found:
+        inspection = inspect_checkpoint(candidate.path)
         if inspection.is_side_file:
             continue
         if inspection.healthy:
-            return member.path, passed_over + caveats(member, found)
-        passed_over.append(f"passed over {member.path.name}: {inspection.errors[0]}")
+            return candidate.path, passed_over + caveats(candidate, found)
+        passed_over.append(f"passed over {candidate.path.name}: {inspection.errors[0]}")
     raise CheckpointError(f"{place} holds no healthy checkpoint; {'; '.join(passed_over[:3])}")
 
 
-def caveats(chosen: Member, found: list[Member]) -> list[str]:
+def caveats(chosen: Candidate, found: list[Candidate]) -> list[str]:
     if chosen.report is None:
         return []
+    if chosen.state is not CheckpointState.HEALTHY and chosen.ends_the_run:
+        return [f"{chosen.path.name} is the state in which its run ended; no training has followed it yet"]
     if chosen.state is not CheckpointState.HEALTHY:
         return [
             f"{chosen.path.name} is sound, but its run has not trained on from it long enough to trust it"
@@ -69,7 +82,7 @@ def caveats(chosen: Member, found: list[Member]) -> list[str]:
     return [f"{later[0].path.name} is newer, but still on probation; name it to use it"] if later else []
 
 
-def _is_member(path: Folder) -> bool:
+def _is_candidate(path: Folder) -> bool:
     kind = path.kind()
     return (
         path.name.lower().endswith(_SUFFIXES)

@@ -9,11 +9,11 @@ import torch
 from guard_agents.loading.contents import SavedOptimizer
 from guard_agents.loading.findings import Finding, error, info, some, warning
 from guard_agents.loading.formats.source import LazyTensor
-from guard_agents.loading.forms import Form, Weight, fold
-from guard_agents.loading.survey import Survey
+from guard_agents.loading.tensor_stats import TensorStats
+from guard_agents.loading.weight_forms import Form, Weight, fold
 from guard_agents.tensors.names import join
 
-Surveyor = Callable[[str, LazyTensor], Survey | None]
+StatsReader = Callable[[str, LazyTensor], TensorStats | None]
 """Gives None for a tensor that could not be read."""
 
 SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "square_avg")
@@ -23,7 +23,7 @@ _LEAST_REPORTED_SPARSITY = 0.01
 _HUGE = 1e12
 
 
-def judge_model(part: str, state: Mapping[str, Any], surveyor: Surveyor) -> Iterator[Finding]:
+def judge_model(part: str, state: Mapping[str, Any], surveyor: StatsReader) -> Iterator[Finding]:
     tensors = {key: value for key, value in state.items() if isinstance(value, LazyTensor)}
     surveys = {key: found for key, value in tensors.items() if (found := surveyor(join(part, key), value))}
     for key, found in surveys.items():
@@ -37,7 +37,7 @@ def judge_model(part: str, state: Mapping[str, Any], surveyor: Surveyor) -> Iter
 
 
 def judge_values(
-    name: str, found: Survey, *, excused: bool = False, trained: bool = False
+    name: str, found: TensorStats, *, excused: bool = False, trained: bool = False
 ) -> Iterator[Finding]:
     """`trained` says that the tensor is a parameter; without a model, only its name can tell."""
     leaf, bad = name.rpartition(".")[2], found.non_finite
@@ -60,11 +60,11 @@ def judge_values(
         yield error("non_finite", f"is not finite: it holds {bad} among {found.numel} values", name)
 
 
-def _is_matrix(weight: Weight, surveys: Mapping[str, Survey]) -> bool:
+def _is_matrix(weight: Weight, surveys: Mapping[str, TensorStats]) -> bool:
     return len(surveys[weight.main.key].shape) > 1 and "weight" in weight.key.rpartition(".")[2]
 
 
-def _judge_zeros(name: str, weight: Weight, surveys: Mapping[str, Survey]) -> Iterator[Finding]:
+def _judge_zeros(name: str, weight: Weight, surveys: Mapping[str, TensorStats]) -> Iterator[Finding]:
     found = surveys[weight.main.key]
     if found.numel == 0:
         if weight.key.rpartition(".")[2] == "weight":
@@ -85,7 +85,7 @@ def _judge_zeros(name: str, weight: Weight, surveys: Mapping[str, Survey]) -> It
         yield info("all_zero", "is all zeros", name)
 
 
-def judge_optimizer(part: str, optimizer: SavedOptimizer, surveyor: Surveyor) -> Iterator[Finding]:
+def judge_optimizer(part: str, optimizer: SavedOptimizer, surveyor: StatsReader) -> Iterator[Finding]:
     if not optimizer.state and any(group.get("betas") or group.get("momentum") for group in optimizer.groups):
         yield warning(
             "optimizer_empty", "the optimizer has no state: it was saved before its first step", part
@@ -118,7 +118,7 @@ def judge_optimizer(part: str, optimizer: SavedOptimizer, surveyor: Surveyor) ->
         )
 
 
-def _has_underflowed(first: Survey | None, second: Survey) -> bool:
+def _has_underflowed(first: TensorStats | None, second: TensorStats) -> bool:
     """A first moment decays faster than the second, so it should never outlive it."""
     if first is not None and first.shape == second.shape and second.nonzero < first.nonzero:
         return True

@@ -8,17 +8,17 @@ from typing import Any
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.exchange import CheckpointUnreachable
-from guard_agents.loading.contents import Contents
+from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.findings import Finding, Inspection, error, info, warning
 from guard_agents.loading.formats.detect import NoCheckpoint, open_checkpoint
 from guard_agents.loading.formats.files import parsing
 from guard_agents.loading.formats.guard_folder import Rejected
-from guard_agents.loading.formats.source import LazyTensor, Source
-from guard_agents.loading.forms import Form, fold
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint
 from guard_agents.loading.health import judge_model, judge_optimizer
-from guard_agents.loading.keys import WRAPPER_PARTS
-from guard_agents.loading.survey import Survey, survey
+from guard_agents.loading.tensor_stats import TensorStats, stats_of
+from guard_agents.loading.weight_forms import Form, fold
 from guard_agents.tensors.names import join
+from guard_agents.torch_internals.state_dicts import WRAPPER_PARTS
 
 Progress = Callable[[str, int, int], None]
 """Gets the checkpoint's name, the bytes read so far, and the bytes in all."""
@@ -38,10 +38,10 @@ def inspect_checkpoint(path: str | os.PathLike[str] | Folder, progress: Progress
 
 
 class _Inspector:
-    def __init__(self, place: Folder, source: Source, progress: Progress | None) -> None:
+    def __init__(self, place: Folder, source: OpenCheckpoint, progress: Progress | None) -> None:
         self._place, self._source, self._progress = place, source, progress
-        self._contents = Contents.of(source.tree)
-        self._surveys: dict[LazyTensor, Survey | None] = {}
+        self._contents = CheckpointContents.of(source.tree)
+        self._stats: dict[LazyTensor, TensorStats | None] = {}
         self._damage: dict[str, Finding] = {}
         slots = [slots for saved in self._contents.optimizers.values() for slots in saved.state.values()]
         mappings = [*self._contents.models.values(), *self._contents.extras.values(), *slots]
@@ -69,24 +69,24 @@ class _Inspector:
         yield from (warning("per_rank", message) for message in self._source.warnings)
         for part, state in contents.models.items():
             yield from _describe_keys(part, state)
-            yield from judge_model(part, state, self._survey)
+            yield from judge_model(part, state, self._stats_of)
         for part, optimizer in contents.optimizers.items():
-            yield from judge_optimizer(part, optimizer, self._survey)
+            yield from judge_optimizer(part, optimizer, self._stats_of)
         if contents.models and not contents.optimizers:
             yield info("no_optimizer", "it holds no optimizer state")
         for part, extras in contents.extras.items():
             for key, value in extras.items():
-                found = self._survey(join(part, key), value) if isinstance(value, LazyTensor) else None
+                found = self._stats_of(join(part, key), value) if isinstance(value, LazyTensor) else None
                 if found and found.non_finite.nan:
                     yield warning("non_finite", f"holds {found.non_finite}", join(part, key))
 
-    def _survey(self, name: str, tensor: LazyTensor) -> Survey | None:
-        if tensor not in self._surveys:
-            self._surveys[tensor] = self._reading(name, lambda: survey(tensor))
+    def _stats_of(self, name: str, tensor: LazyTensor) -> TensorStats | None:
+        if tensor not in self._stats:
+            self._stats[tensor] = self._reading(name, lambda: stats_of(tensor))
             self._done += tensor.nbytes
             if self._progress is not None:
                 self._progress(self._place.name, self._done, self._size)
-        return self._surveys[tensor]
+        return self._stats[tensor]
 
     def _reading(self, name: str | None, read: Callable[[], Any]) -> Any:
         try:

@@ -6,19 +6,19 @@ import os
 import torch
 
 from guard.errors import CheckpointError, UsageError
-from guard_agents.loading.contents import Contents
+from guard_agents.loading.apply import apply_load
+from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.conversion import Conversion
 from guard_agents.loading.folders import resolve
 from guard_agents.loading.formats.detect import open_checkpoint
 from guard_agents.loading.formats.files import parsing
-from guard_agents.loading.formats.source import Source
-from guard_agents.loading.installation import install
+from guard_agents.loading.formats.source import OpenCheckpoint
+from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.optimizer_matching import OptimizerMatcher
 from guard_agents.loading.optimizer_state import plan_optimizer_state
 from guard_agents.loading.report import LoadReport
+from guard_agents.loading.resizing import ResizePlan
 from guard_agents.loading.selection import select
-from guard_agents.loading.shrinking import Shrinking
-from guard_agents.loading.target import Target
 
 logger = logging.getLogger(__name__)
 
@@ -32,10 +32,10 @@ def load(
 ) -> LoadReport:
     """Load any checkpoint, all or nothing: after a CheckpointError the model and optimizer are as they were.
 
-    Given a run or another folder of checkpoints, it takes the newest healthy one. `part` chooses among
-    several sets of weights that fit the model, such as "ema".
+    Given a run or another folder of checkpoints, it takes the one that the run ended in, or else the newest
+    healthy one. `part` chooses among several sets of weights that fit the model, such as "ema".
     """
-    target = Target(model)
+    target = LiveModel(model)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise UsageError(f"expected an optimizer, not {type(optimizer).__name__}")
     place, warnings = resolve(path)
@@ -51,20 +51,20 @@ def load(
 
 
 def _load(
-    source: Source,
-    target: Target,
+    source: OpenCheckpoint,
+    target: LiveModel,
     optimizer: torch.optim.Optimizer | None,
     part: str | None,
     report: LoadReport,
 ) -> None:
     report.format = source.format
     report.warnings += source.warnings
-    contents = Contents.of(source.tree)
+    contents = CheckpointContents.of(source.tree)
     selection = select(contents, target, part, report)
     conversion = Conversion(selection, target, source.masks.get(selection.part, {}), report)
-    shrinking = Shrinking(target, conversion.values)
-    report.adapted += shrinking.notes
-    report.warnings += shrinking.doubts()
+    resize_plan = ResizePlan(target, conversion.values)
+    report.adapted += resize_plan.notes
+    report.warnings += resize_plan.doubts()
     report.masks = conversion.masks
     optimizer_state = None
     if optimizer is not None:
@@ -75,4 +75,4 @@ def _load(
             contents.optimizers, matcher, parameters, names, optimizer, report
         )
     source.verify_rest()
-    install(target, conversion, shrinking, optimizer, optimizer_state)
+    apply_load(target, conversion, resize_plan, optimizer, optimizer_state)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from guard_agents.loading.contents import SavedOptimizer
-from guard_agents.loading.forms import Form, Weight, shape_of
 from guard_agents.loading.keys import match_keys
+from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.selection import Selection
-from guard_agents.loading.target import Target
+from guard_agents.loading.weight_forms import Form, Weight, shape_of
 
 _SHAPED_LIKE_PARAMETER = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg"),
@@ -24,7 +24,7 @@ _SHAPED_LIKE_PARAMETER = {
 
 
 @dataclass(frozen=True)
-class Slot:
+class SavedParameter:
     """One parameter of the model that was saved."""
 
     weight: str
@@ -43,17 +43,21 @@ Assignment = dict[str, str]
 
 
 class OptimizerMatcher:
+    """Pairs the entries of a saved optimizer with the saved weights."""
+
     def __init__(
-        self, selection: Selection, target: Target, optimizer: torch.optim.Optimizer, ordered: bool
+        self, selection: Selection, target: LiveModel, optimizer: torch.optim.Optimizer, ordered: bool
     ) -> None:
         self._selection, self._target, self._optimizer, self._ordered = selection, target, optimizer, ordered
         positions = {key: position for position, key in enumerate(selection.state)}
-        self._slots: dict[int, list[Slot]] = {}
+        self._slots: dict[int, list[SavedParameter]] = {}
         """By the id of a live parameter. The first parameter of a weight stands for all of the weight."""
         for key, weight in target.weights.items():
             first, source = next(weight.trained_entries()).value, selection.source_of(key)
             if isinstance(first, torch.nn.Parameter) and source is not None:
-                slots = [Slot(key, entry, positions[entry.key]) for entry in source.trained_entries()]
+                slots = [
+                    SavedParameter(key, entry, positions[entry.key]) for entry in source.trained_entries()
+                ]
                 self._slots.setdefault(id(first), slots)
         self._in_model = {id(parameter) for parameter in target.model.parameters()}
 
@@ -88,7 +92,7 @@ class OptimizerMatcher:
         return found
 
     def _by_position(
-        self, saved: SavedOptimizer, order: Callable[[list[Slot]], list[Slot]]
+        self, saved: SavedOptimizer, order: Callable[[list[SavedParameter]], list[SavedParameter]]
     ) -> Assignment | None:
         live_groups = [group["params"] for group in self._optimizer.param_groups]
         sizes = [len(group["params"]) for group in saved.groups]
@@ -101,7 +105,7 @@ class OptimizerMatcher:
         return None
 
     def _keys_of(
-        self, parameters: list[Any], order: Callable[[list[Slot]], list[Slot]]
+        self, parameters: list[Any], order: Callable[[list[SavedParameter]], list[SavedParameter]]
     ) -> Iterator[str | None]:
         ordered = iter(
             order([slot for parameter in parameters for slot in self._slots.get(id(parameter), ())])
@@ -112,7 +116,7 @@ class OptimizerMatcher:
             for _ in self._slots.get(id(parameter), ()):
                 yield next(ordered).saved.key
 
-    def _saved_order(self, slots: list[Slot]) -> list[Slot]:
+    def _saved_order(self, slots: list[SavedParameter]) -> list[SavedParameter]:
         """As `parameters()` of the saved model gave them."""
         if self._ordered:
             return self._rearranged(slots, lambda slot: slot.position)
@@ -120,11 +124,13 @@ class OptimizerMatcher:
             slots, lambda slot: (slot.saved.key != self._saved_name(slot), self._built_at(slot))
         )
 
-    def _built_order(self, slots: list[Slot]) -> list[Slot]:
+    def _built_order(self, slots: list[SavedParameter]) -> list[SavedParameter]:
         """As they were before any pruning."""
         return self._rearranged(slots, self._built_at)
 
-    def _rearranged(self, slots: list[Slot], key: Callable[[Slot], Any]) -> list[Slot]:
+    def _rearranged(
+        self, slots: list[SavedParameter], key: Callable[[SavedParameter], Any]
+    ) -> list[SavedParameter]:
         """Sorts within the modules whose parameters may have moved, and leaves the user's order otherwise."""
         by_module = defaultdict(list)
         for slot in slots:
@@ -135,7 +141,7 @@ class OptimizerMatcher:
         }
         return [next(queues[slot.module]) for slot in slots]
 
-    def _has_moved(self, own: list[Slot]) -> bool:
+    def _has_moved(self, own: list[SavedParameter]) -> bool:
         if any(self._target.weights[slot.weight].form is not Form.PLAIN for slot in own):
             return True
         if any(slot.saved.key != self._saved_name(slot) for slot in own):
@@ -144,10 +150,10 @@ class OptimizerMatcher:
             own, key=lambda slot: slot.position
         )
 
-    def _saved_name(self, slot: Slot) -> str:
+    def _saved_name(self, slot: SavedParameter) -> str:
         return self._selection.match.pairs[slot.weight]
 
-    def _built_at(self, slot: Slot) -> int:
+    def _built_at(self, slot: SavedParameter) -> int:
         order = self._target.parameter_order(slot.module)
         return order.index(slot.weight) if slot.weight in order else len(order)
 

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from guard.errors import CheckpointError
+from guard_agents.loading.apply import laid_out_like
 from guard_agents.loading.contents import SavedOptimizer
 from guard_agents.loading.findings import Severity, some
 from guard_agents.loading.formats.pickles import Opaque
 from guard_agents.loading.formats.source import LazyTensor, realize
 from guard_agents.loading.health import judge_optimizer
-from guard_agents.loading.installation import laid_out_like
 from guard_agents.loading.optimizer_matching import Assignment, OptimizerMatcher
 from guard_agents.loading.report import LoadReport
-from guard_agents.loading.survey import survey
+from guard_agents.loading.tensor_stats import stats_of
 
 _TELL_ALGORITHMS_APART = {
     *("betas", "amsgrad", "momentum", "dampening", "alpha", "rho", "lr_decay", "etas", "lambd"),
@@ -65,7 +65,7 @@ def _why_none(candidates: Mapping[str, Any], alike: Mapping[str, Any], fitting: 
 
 def _read_and_judge(name: str, saved: SavedOptimizer, report: LoadReport) -> SavedOptimizer:
     read = functools.cache(lambda lazy: lazy.read())
-    for finding in judge_optimizer(name, saved, lambda _, lazy: survey(LazyTensor.of(read(lazy)))):
+    for finding in judge_optimizer(name, saved, lambda _, lazy: stats_of(LazyTensor.of(read(lazy)))):
         if finding.severity is Severity.ERROR:
             raise CheckpointError(f"{finding}. Without the optimizer, the weights alone may load")
         report.warnings.append(str(finding))

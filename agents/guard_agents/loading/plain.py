@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from guard.errors import CheckpointError
-from guard_agents.loading.contents import Contents, preferred
+from guard_agents.loading.contents import CheckpointContents, preferred
 from guard_agents.loading.findings import some
-from guard_agents.loading.forms import Weight, fold
-from guard_agents.loading.keys import WRAPPER_PARTS
 from guard_agents.loading.selection import is_called
+from guard_agents.loading.weight_forms import Weight, fold
+from guard_agents.torch_internals.state_dicts import WRAPPER_PARTS
 
 
-def main_model(contents: Contents, part: str | None = None) -> tuple[str, dict[str, Any]]:
+def main_model(contents: CheckpointContents, part: str | None = None) -> tuple[str, dict[str, Any]]:
     parts = contents.models | contents.extras
     names = [name for name in parts if is_called(name, part)] if part else list(contents.models)
     if not names:

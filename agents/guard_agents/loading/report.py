@@ -7,6 +7,8 @@ import torch
 
 @dataclass
 class LoadReport:
+    """What was loaded, and how it was made to fit."""
+
     path: str
     """The checkpoint that was loaded, which tells the choice when a folder of them was given."""
     format: str = ""

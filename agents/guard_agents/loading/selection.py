@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from guard.errors import CheckpointError
-from guard_agents.loading.contents import Contents, preferred
+from guard_agents.loading.contents import CheckpointContents, preferred
 from guard_agents.loading.findings import some
 from guard_agents.loading.formats.source import LazyTensor
-from guard_agents.loading.forms import Weight, fold, shape_of
 from guard_agents.loading.keys import KeyMatch, match_keys, shifted_matches, skeleton
+from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.report import LoadReport
-from guard_agents.loading.target import Target
+from guard_agents.loading.weight_forms import Weight, fold, shape_of
 from guard_agents.tensors.names import join
+from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
 
 @dataclass
 class Selection:
+    """The part of a checkpoint that fits the model, with its keys matched."""
+
     part: str
     state: dict[str, Any]
     saved: dict[str, Weight]
@@ -37,7 +40,9 @@ class Selection:
         return self.saved[self.match.pairs[key]] if key in self.match.pairs else None
 
 
-def select(contents: Contents, target: Target, part: str | None, report: LoadReport) -> Selection:
+def select(
+    contents: CheckpointContents, target: LiveModel, part: str | None, report: LoadReport
+) -> Selection:
     parts = contents.models | contents.extras
     if not parts:
         raise CheckpointError("it is empty: it holds no model weights")
@@ -68,7 +73,7 @@ def is_called(name: str, part: str) -> bool:
     return name == part or name.endswith(f".{part}")
 
 
-def _options(name: str, state: dict[str, Any], target: Target, part: str | None) -> Iterator[Selection]:
+def _options(name: str, state: dict[str, Any], target: LiveModel, part: str | None) -> Iterator[Selection]:
     state = _with_tied_originals(state, target)
     saved = fold(state)
     direct = _assess(name, state, saved, match_keys(saved, target.weights), target)
@@ -81,7 +86,7 @@ def _options(name: str, state: dict[str, Any], target: Target, part: str | None)
             yield _assess(name, state, saved, match, target)
 
 
-def _with_tied_originals(state: dict[str, Any], target: Target) -> dict[str, Any]:
+def _with_tied_originals(state: dict[str, Any], target: LiveModel) -> dict[str, Any]:
     """`save_pretrained` drops a tied `weight_orig` as a duplicate, and leaves its mask behind."""
     orphans = [key for key in state if key.endswith("_mask") and f"{key[:-5]}_orig" not in state]
     if not orphans:
@@ -99,7 +104,7 @@ def _with_tied_originals(state: dict[str, Any], target: Target) -> dict[str, Any
 
 
 def _assess(
-    part: str, state: dict[str, Any], saved: dict[str, Weight], match: KeyMatch, target: Target
+    part: str, state: dict[str, Any], saved: dict[str, Weight], match: KeyMatch, target: LiveModel
 ) -> Selection:
     def is_needed(key: str) -> bool:
         stored_under_other_name = any(other in match.pairs for other in target.tied_to(key))
@@ -107,7 +112,7 @@ def _assess(
 
     def is_surplus(key: str) -> bool:
         as_in_model = skeleton(match.added + key.removeprefix(match.removed))
-        holds_state = isinstance(saved[key].main.value, LazyTensor) or key.endswith("_extra_state")
+        holds_state = isinstance(saved[key].main.value, LazyTensor) or key.endswith(EXTRA_STATE)
         return holds_state and not target.ignores(as_in_model)
 
     missing = [key for key in target.weights if key not in match.pairs and is_needed(key)]

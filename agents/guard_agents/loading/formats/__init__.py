@@ -1,1 +1,1 @@
-"""One reader per checkpoint format. Each gives a `Source`: a tree whose tensors are read on demand."""
+"""One reader per checkpoint format. Each gives an `OpenCheckpoint`."""

@@ -13,14 +13,14 @@ from guard_agents.checkpoints.regions import assemble, require_complete
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.formats.files import parsing
 from guard_agents.loading.formats.pickles import read_pickle
-from guard_agents.loading.formats.source import LazyTensor, Source
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint
 from guard_agents.loading.formats.torch_file import read_torch_zip
 
 METADATA = ".metadata"
 Place = tuple[str, int, int]
 
 
-def read_dcp_folder(folder: Folder) -> Source:
+def read_dcp_folder(folder: Folder) -> OpenCheckpoint:
     names = folder.names()
     if METADATA not in names:
         raise CheckpointError(f"it is incomplete: {METADATA}, which is written last, is missing")
@@ -37,7 +37,7 @@ def read_dcp_folder(folder: Folder) -> Source:
             for parent in parents:
                 branch = branch.setdefault(parent, {})
             branch[leaf] = value
-    return Source("torch.distributed.checkpoint", _with_lists(tree), items.verify_rest)
+    return OpenCheckpoint("torch.distributed.checkpoint", _with_lists(tree), items.verify_rest)
 
 
 class _Items:

@@ -9,9 +9,9 @@ from guard_agents.loading.formats.dcp_folder import METADATA, read_dcp_folder
 from guard_agents.loading.formats.files import parsing, read_file
 from guard_agents.loading.formats.guard_folder import holds_guard_checkpoint, read_guard_folder
 from guard_agents.loading.formats.hub_folder import holds_hub_model, is_index, read_hub_folder
-from guard_agents.loading.formats.source import Source
+from guard_agents.loading.formats.source import OpenCheckpoint
 
-Reader = Callable[[contextlib.ExitStack], Source]
+Reader = Callable[[contextlib.ExitStack], OpenCheckpoint]
 
 
 class NoCheckpoint(CheckpointError, UsageError):
@@ -24,7 +24,7 @@ def is_checkpoint(path: Folder) -> bool:
 
 
 @contextlib.contextmanager
-def open_checkpoint(path: Folder) -> Iterator[Source]:
+def open_checkpoint(path: Folder) -> Iterator[OpenCheckpoint]:
     reader = _reader_for(path)
     if reader is None:
         raise NoCheckpoint(f"{path} is not a checkpoint")

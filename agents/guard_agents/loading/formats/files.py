@@ -1,12 +1,14 @@
 """Opens a checkpoint that is one file, whatever its extension says."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 
 from guard.errors import CheckpointError, GuardError
-from guard_agents.checkpoints.storage import Folder
+from guard_agents.checkpoints.storage import Folder, MissingFile
+from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.loading.formats.safetensors_file import read_safetensors
-from guard_agents.loading.formats.source import Source
+from guard_agents.loading.formats.source import OpenCheckpoint
 from guard_agents.loading.formats.torch_file import LEGACY_MAGIC, ZIP_MAGIC, read_torch_legacy, read_torch_zip
 
 _MISTAKEN_FOR_CHECKPOINTS = {
@@ -18,7 +20,7 @@ _MISTAKEN_FOR_CHECKPOINTS = {
 }
 
 
-def read_file(folder: Folder, name: str, open_files: contextlib.ExitStack) -> Source:
+def read_file(folder: Folder, name: str, open_files: contextlib.ExitStack) -> OpenCheckpoint:
     size = folder.size(name)
     file = open_files.enter_context(folder.open(name))
     with parsing(name):
@@ -43,9 +45,28 @@ def parsing(name: str) -> Iterator[None]:
     """Damaged input can trip a parser in any way at all."""
     try:
         yield
-    except GuardError:
+    except CheckpointUnreachable:
         raise
     except Exception as error:
+        if (cause := _fault_of_the_machine(error)) is not None:
+            raise CheckpointUnreachable(
+                f"cannot read {name}: {type(cause).__name__}: {cause!s:.300}"
+            ) from cause
+        if isinstance(error, GuardError):
+            raise
         raise CheckpointError(
             f"{name} is damaged or cannot be read: {type(error).__name__}: {error!s:.300}"
         ) from error
+
+
+def _fault_of_the_machine(error: BaseException | None) -> BaseException | None:
+    """The lack of memory or the I/O error behind `error`, if any. It says nothing against the file."""
+    while error is not None and not isinstance(error, MissingFile):
+        if (
+            isinstance(error, MemoryError | ConnectionError | PermissionError | TimeoutError)
+            or (isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE, errno.ENOMEM))
+            or (isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error))
+        ):
+            return error
+        error = error.__cause__ or error.__context__
+    return None

@@ -8,12 +8,12 @@ import torch.distributed as dist
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointState
-from guard_agents.checkpoints.atoms import torch_constant
-from guard_agents.checkpoints.catalog import read_verdict
+from guard_agents.checkpoints.catalog import read_state
 from guard_agents.checkpoints.manifest import MANIFEST, STATE
 from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.loading.formats.source import LazyTensor, Source, realize
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint, realize
 
 
 class Rejected(CheckpointError):
@@ -24,13 +24,13 @@ def holds_guard_checkpoint(names: Collection[str]) -> bool:
     return "rank-0.json" in names or {MANIFEST, STATE} <= set(names)
 
 
-def read_guard_folder(folder: Folder) -> Source:
+def read_guard_folder(folder: Folder) -> OpenCheckpoint:
     if MANIFEST not in folder.names():
         raise CheckpointError(f"it is incomplete: {MANIFEST}, which is written last, is missing")
     reader = CheckpointReader(folder)
-    verdict = read_verdict(folder)
-    if verdict is not None and verdict.state is CheckpointState.REJECTED:
-        raise Rejected(f"its run rejected it: {verdict.reason or 'no reason was recorded'}")
+    record = read_state(folder)
+    if record is not None and record.state is CheckpointState.REJECTED:
+        raise Rejected(f"its run rejected it: {record.reason or 'no reason was recorded'}")
 
     @functools.cache
     def lazy(key: str) -> LazyTensor:
@@ -47,7 +47,7 @@ def read_guard_folder(folder: Folder) -> Source:
         dist.is_available() and dist.is_initialized() and dist.get_world_size() == len(reader.manifest.trees)
     )
     tree = reader.decode(dist.get_rank() if same_world else 0, None, lambda key, *_: lazy(key), realize)
-    source = Source("training-guard", tree, reader.verify, unwrapped=True)
+    source = OpenCheckpoint("training-guard", tree, reader.verify, unwrapped=True)
     for name, mask in tree.pop("masks", {}).items():
         for model in tree["models"]:
             if name.startswith(f"{model}/"):

@@ -9,7 +9,7 @@ from typing import Any
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.formats.files import parsing, read_file
-from guard_agents.loading.formats.source import Source
+from guard_agents.loading.formats.source import OpenCheckpoint
 
 _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _WEIGHTS = [f"{stem}.{suffix}" for suffix in ("safetensors", "bin") for stem in _STEMS]
@@ -27,7 +27,9 @@ def holds_hub_model(names: Collection[str]) -> bool:
     return any(name in _WEIGHTS or is_index(name) or _SHARD.fullmatch(name) for name in names)
 
 
-def read_hub_folder(folder: Folder, open_files: contextlib.ExitStack, index: str | None = None) -> Source:
+def read_hub_folder(
+    folder: Folder, open_files: contextlib.ExitStack, index: str | None = None
+) -> OpenCheckpoint:
     names = folder.names()
     files, weight_map = _weight_files(folder, names, index)
     if missing := [name for name in files if name not in names]:
@@ -54,7 +56,7 @@ def read_hub_folder(folder: Folder, open_files: contextlib.ExitStack, index: str
         for source in sources:
             source.verify_rest()
 
-    return Source("Hugging Face", tree, verify_rest, ordered=False)
+    return OpenCheckpoint("Hugging Face", tree, verify_rest, ordered=False)
 
 
 def _weight_files(folder: Folder, names: list[str], index: str | None) -> tuple[list[str], dict[str, str]]:

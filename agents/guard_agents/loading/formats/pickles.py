@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from guard.errors import CheckpointError
+from guard_agents.torch_internals.serialization import PICKLED_MODULE_FIELDS
 
 _BUILTINS = {"builtins", "__builtin__"}
 _PYTHON_2_MODULES = {"__builtin__", "copy_reg", "commands", "cPickle"}
@@ -65,7 +66,7 @@ class Opaque(metaclass=_Unloaded):
 
     @property
     def is_module(self) -> bool:
-        return isinstance(self.state, dict) and {"_parameters", "_modules"} <= self.state.keys()
+        return isinstance(self.state, dict) and self.state.keys() >= PICKLED_MODULE_FIELDS
 
 
 def _only_builds_data(origin: str) -> bool:
@@ -150,7 +151,11 @@ def read_pickle(
     unpickler = _DataUnpickler(file, allowed or {})
     if persistent_load is not None:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
-    return unpickler.load()
+    try:
+        return unpickler.load()
+    except MemoryError:  # tensors are not in the pickle, so only a damaged length asks for that much
+        pass
+    raise pickle.UnpicklingError("it claims an object that is larger than memory")
 
 
 def simplify(value: Any) -> Any:

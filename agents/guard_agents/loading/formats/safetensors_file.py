@@ -7,8 +7,8 @@ from typing import IO
 import torch
 
 from guard.errors import CheckpointError
-from guard_agents.checkpoints.atoms import torch_constant
-from guard_agents.loading.formats.source import LazyTensor, Source
+from guard_agents.checkpoints.scalars import torch_constant
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint
 from guard_agents.loading.formats.spans import Span, tensor_in
 
 LARGEST_HEADER = 100_000_000
@@ -28,7 +28,7 @@ _DTYPES = {
 }
 
 
-def read_safetensors(file: IO[bytes], size: int, name: str) -> Source:
+def read_safetensors(file: IO[bytes], size: int, name: str) -> OpenCheckpoint:
     header_length = int.from_bytes(file.read(8), "little")
     start = 8 + header_length
     if start > size or header_length > LARGEST_HEADER:
@@ -61,4 +61,4 @@ def read_safetensors(file: IO[bytes], size: int, name: str) -> Source:
         raise CheckpointError(f"{name} is damaged: {size - start - position} bytes follow its last tensor")
     # `save_model` notes under which other key it stored a tied weight.
     ties = {key: tensors[kept] for key, kept in metadata.items() if kept in tensors and "." in key}
-    return Source("safetensors", ties | tensors, lambda: None, ordered=False)
+    return OpenCheckpoint("safetensors", ties | tensors, lambda: None, ordered=False)

@@ -38,7 +38,9 @@ class LazyTensor:
 
 
 @dataclass
-class Source:
+class OpenCheckpoint:
+    """An open checkpoint of any format: a tree whose tensors are read on demand."""
+
     format: str
     tree: Any
     verify_rest: Callable[[], None]

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from guard.errors import CheckpointError
 from guard_agents.loading.formats.pickles import read_pickle, simplify
-from guard_agents.loading.formats.source import Source
+from guard_agents.loading.formats.source import OpenCheckpoint
 from guard_agents.loading.formats.spans import Span
 from guard_agents.loading.formats.torch_tensors import Storage, TensorBuilders, storage_dtype
 
@@ -18,7 +18,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MOST_DEFLATE_RATIO = 1100
 
 
-def read_torch_zip(file: IO[bytes], size: int, name: str) -> Source:
+def read_torch_zip(file: IO[bytes], size: int, name: str) -> OpenCheckpoint:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
@@ -51,7 +51,7 @@ def read_torch_zip(file: IO[bytes], size: int, name: str) -> Source:
             span.verify()
 
     tree = read_pickle(io.BytesIO(_content(spans["data.pkl"])), TensorBuilders().allowed(), storage)
-    return Source("torch.save", simplify(tree), verify_rest)
+    return OpenCheckpoint("torch.save", simplify(tree), verify_rest)
 
 
 def _span(
@@ -75,7 +75,7 @@ def _content(span: Span) -> bytes:
     return span.read(0, span.length).numpy().tobytes()
 
 
-def read_torch_legacy(file: IO[bytes], size: int, name: str) -> Source:
+def read_torch_legacy(file: IO[bytes], size: int, name: str) -> OpenCheckpoint:
     """Five pickles, then each storage as a count of elements and their bytes."""
     storages: dict[str, Storage] = {}
 
@@ -108,4 +108,4 @@ def read_torch_legacy(file: IO[bytes], size: int, name: str) -> Source:
         if count * storages[key].dtype.itemsize != span.length:
             raise CheckpointError(f"{name} is truncated or damaged: {span.name} has the wrong size")
         file.seek(span.start + span.length)
-    return Source("torch.save (legacy)", simplify(tree), lambda: None)
+    return OpenCheckpoint("torch.save (legacy)", simplify(tree), lambda: None)

@@ -9,6 +9,7 @@ import torch
 from guard.errors import CheckpointError
 from guard_agents.loading.formats.source import LazyTensor, realize
 from guard_agents.loading.formats.spans import Span, tensor_in
+from guard_agents.torch_internals.serialization import PICKLED_BUILDERS, quantized_tensor
 
 _STORAGE_DTYPES = {
     "Double": torch.float64,
@@ -50,21 +51,19 @@ class TensorBuilders:
         self._views: dict[tuple[Any, ...], LazyTensor] = {}
 
     def allowed(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "torch._utils._rebuild_tensor": self._dense,
-            "torch._utils._rebuild_tensor_v2": self._dense_v2,
-            "torch._utils._rebuild_tensor_v3": self._dense_v3,
-            "torch._utils._rebuild_qtensor": self._quantized,
-            "torch._utils._rebuild_sparse_tensor": _sparse,
-            "torch._utils._rebuild_parameter": _first,
-            "torch._utils._rebuild_parameter_with_state": _first,
-            "torch._utils._rebuild_device_tensor_from_cpu_tensor": _first,
-            "torch._utils._rebuild_meta_tensor_no_storage": _without_values,
-            "torch._utils._rebuild_wrapper_subclass": _wrapper,
-            "torch._tensor._rebuild_from_type": _subclass,
-            "torch._tensor._rebuild_from_type_v2": _subclass,
-            "torch.serialization._get_layout": str,
+        builders: dict[str, Callable[..., Any]] = {
+            "dense": self._dense,
+            "dense_v2": self._dense_v2,
+            "dense_v3": self._dense_v3,
+            "quantized": self._quantized,
+            "sparse": _sparse,
+            "first_argument": _first,
+            "meta": _without_values,
+            "wrapper_subclass": _wrapper,
+            "subclass": _subclass,
+            "layout": str,
         }
+        return {name: builders[kind] for name, kind in PICKLED_BUILDERS.items()}
 
     def _dense(self, storage: Storage, offset: int, shape: Any, stride: Any, dtype: Any = None) -> LazyTensor:
         view = (storage.span, dtype or storage.dtype, tuple(shape), offset, tuple(stride))
@@ -79,12 +78,10 @@ class TensorBuilders:
         return _with_flags(self._dense(*args[:4], dtype=args[6]), *args[7:])  # type: ignore[misc]
 
     def _quantized(self, *args: Any) -> LazyTensor:
-        integers, (scheme, *parameters) = self._dense(*args[:4]), args[4]
+        integers, (_, *parameters) = self._dense(*args[:4]), args[4]
 
         def read() -> torch.Tensor:
-            if scheme == torch.per_tensor_affine:
-                return torch._make_per_tensor_quantized_tensor(integers.read(), *parameters)
-            return torch._make_per_channel_quantized_tensor(integers.read(), *realize(parameters))
+            return quantized_tensor(integers.read(), *realize(parameters))
 
         return LazyTensor(integers.dtype, integers.shape, read, integers.blocks)
 
@@ -108,10 +105,10 @@ def _sparse(layout: str, parts: tuple[Any, ...]) -> LazyTensor:
     def read() -> torch.Tensor:
         first, second, *rest = realize(parts[:count])
         if not rest:
-            return torch.sparse_coo_tensor(first, second, shape, check_invariants=True)
+            return torch.sparse_coo_tensor(first, second, shape, check_invariants=True, device="cpu")
         kind = vars(torch)[layout.removeprefix("torch.")]
         return torch.sparse_compressed_tensor(
-            first, second, rest[0], shape, layout=kind, check_invariants=True
+            first, second, rest[0], shape, layout=kind, check_invariants=True, device="cpu"
         )
 
     return LazyTensor(values.dtype, shape, read, values.blocks)

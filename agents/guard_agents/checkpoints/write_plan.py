@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from guard.records import Record
-from guard_agents.checkpoints.atoms import dtype_name
 from guard_agents.checkpoints.manifest import Region, Shape
+from guard_agents.checkpoints.scalars import dtype_name
 from guard_agents.checkpoints.values import Encoder, TreePath, dotted
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import Shard
 
 
-class Offer(Record):
+class TensorInfo(Record):
     """A tensor or a shard that one rank holds."""
 
     key: str
@@ -30,12 +30,12 @@ class Offer(Record):
     """A second digest: the fingerprint misses changes that cancel along rows and columns."""
 
 
-class Inventory:
+class FlatState:
     """One rank's tree, split into JSON and the tensors that the JSON refers to by index."""
 
     def __init__(self, tree: Any, may_be_non_finite: Collection[str], *, compared: bool) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.offers: list[Offer] = []
+        self.infos: list[TensorInfo] = []
         self._exempt = set(may_be_non_finite)
         self._compared = compared
         self._seen: dict[tuple[int, Any], tuple[int, torch.Tensor]] = {}
@@ -50,17 +50,17 @@ class Inventory:
             self._seen[id(tensor), offset] = len(self.tensors), tensor  # held, so that its id stays its own
             plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
             self.tensors.append(plain)
-            self.offers.append(self._offer(value, plain, path))
+            self.infos.append(self._info(value, plain, path))
         return self._seen[id(tensor), offset][0]
 
-    def _offer(self, value: torch.Tensor | Shard, tensor: torch.Tensor, path: TreePath) -> Offer:
+    def _info(self, value: torch.Tensor | Shard, tensor: torch.Tensor, path: TreePath) -> TensorInfo:
         key = dotted(path).encode(errors="replace").decode()
         while key in self._keys:
             key += "'"
         self._keys.add(key)
         region = Region.whole(tuple(tensor.shape))
         exempt = path[:1] == ("models",) and "/".join(map(str, path[1:3])) in self._exempt
-        return Offer(
+        return TensorInfo(
             key=key,
             dtype=dtype_name(tensor.dtype),
             shape=value.full_shape if isinstance(value, Shard) else region.shape,
@@ -81,9 +81,9 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 class Piece:
     """One chunk to be written."""
 
-    offer: Offer
+    info: TensorInfo
     holders: dict[int, int] = field(default_factory=dict)
-    """For each rank that has these very bits, their index in its inventory."""
+    """For each rank that has these very bits, their index in its FlatState."""
     writer: int = 0
 
 
@@ -91,54 +91,54 @@ class Piece:
 class Variant:
     """One value of a key. A key has several when the ranks differ."""
 
-    first: Offer
+    first: TensorInfo
     pieces: dict[Region, Piece] = field(default_factory=dict)
 
-    def accepts(self, offer: Offer) -> bool:
-        if (offer.dtype, offer.shape, offer.sharded) != (
+    def accepts(self, info: TensorInfo) -> bool:
+        if (info.dtype, info.shape, info.sharded) != (
             self.first.dtype,
             self.first.shape,
             self.first.sharded,
         ):
             return False
-        rival = self.pieces.get(offer.region)
-        return rival is None or (rival.offer.fingerprint, rival.offer.crc) == (offer.fingerprint, offer.crc)
+        rival = self.pieces.get(info.region)
+        return rival is None or (rival.info.fingerprint, rival.info.crc) == (info.fingerprint, info.crc)
 
 
-class Placement:
-    """Every rank computes the same one from all ranks' offers."""
+class WritePlan:
+    """Every rank computes the same one from the tensors that all ranks hold."""
 
-    def __init__(self, offers: list[list[Offer]]) -> None:
+    def __init__(self, infos: list[list[TensorInfo]]) -> None:
         self.variants: dict[str, Variant] = {}
-        self.stored_keys: list[list[str]] = [[] for _ in offers]
-        """For each rank, the stored key of each tensor in its inventory."""
+        self.stored_keys: list[list[str]] = [[] for _ in infos]
+        """For each rank, the stored key of each tensor in its FlatState."""
         self._names: dict[str, list[str]] = {}
-        for rank, held in enumerate(offers):
-            for index, offer in enumerate(held):
-                name = self._variant_for(offer, rank)
+        for rank, held in enumerate(infos):
+            for index, info in enumerate(held):
+                name = self._variant_for(info, rank)
                 self.stored_keys[rank].append(name)
-                self.variants[name].pieces.setdefault(offer.region, Piece(offer)).holders[rank] = index
-        self._spread(len(offers))
+                self.variants[name].pieces.setdefault(info.region, Piece(info)).holders[rank] = index
+        self._spread(len(infos))
 
     def pieces(self) -> list[tuple[str, Piece]]:
         return [(key, piece) for key, variant in self.variants.items() for piece in variant.pieces.values()]
 
-    def _variant_for(self, offer: Offer, rank: int) -> str:
-        names = self._names.setdefault(offer.key, [])
+    def _variant_for(self, info: TensorInfo, rank: int) -> str:
+        names = self._names.setdefault(info.key, [])
         for name in names:
-            if self.variants[name].accepts(offer):
+            if self.variants[name].accepts(info):
                 return name
-        name = offer.key
+        name = info.key
         while name in self.variants:
             name += f"@{rank}"
         names.append(name)
-        self.variants[name] = Variant(offer)
+        self.variants[name] = Variant(info)
         return name
 
     def _spread(self, world_size: int) -> None:
         """What only one rank can write goes first; then the largest, each to the least loaded holder."""
         loads = [0] * world_size
-        sized = [(piece, math.prod(piece.offer.region.shape)) for _, piece in self.pieces()]
+        sized = [(piece, math.prod(piece.info.region.shape)) for _, piece in self.pieces()]
         for piece, size in sorted(sized, key=lambda item: (len(item[0].holders), -item[1])):
             piece.writer = min(piece.holders, key=loads.__getitem__)
             loads[piece.writer] += size

@@ -14,15 +14,16 @@ from torch.nn.utils.weight_norm import WeightNorm
 from guard.errors import CheckpointError
 from guard_agents.loading import masks
 from guard_agents.loading.conversion import Conversion
-from guard_agents.loading.shrinking import Shrinking
-from guard_agents.loading.target import Target
-from guard_agents.tensors.shards import is_sharded
+from guard_agents.loading.live_model import LiveModel
+from guard_agents.loading.resizing import ResizePlan
+from guard_agents.tensors.shards import is_sharded, local
+from guard_agents.torch_internals.state_dicts import forward_pre_hooks
 
 
-def install(
-    target: Target,
+def apply_load(
+    target: LiveModel,
     conversion: Conversion,
-    shrinking: Shrinking,
+    resize_plan: ResizePlan,
     optimizer: torch.optim.Optimizer | None,
     optimizer_state: dict[str, Any] | None,
 ) -> None:
@@ -30,17 +31,18 @@ def install(
         with contextlib.ExitStack() as undo:
             undo.callback(_refresh_computed_weights, target.model)
             undo.callback(_restore, target, {key: _copy(value) for key, value in target.state.items()})
-            _resize(shrinking, undo)
+            _resize(resize_plan, undo)
             _load(target, conversion.values)
             if optimizer is not None and optimizer_state is not None:
                 undo.callback(
                     vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups
                 )
                 optimizer.load_state_dict(optimizer_state)
+                _match_strides(optimizer)
             undo.pop_all()
     except Exception as error:  # the model's and the optimizer's own loading code can raise anything
         raise CheckpointError(f"the model or the optimizer did not accept it: {error}") from error
-    for tensor, _ in shrinking.tensors:
+    for tensor, _ in resize_plan.tensors:
         tensor.grad = None
         if optimizer is not None and optimizer_state is None:
             optimizer.state.pop(tensor, None)
@@ -57,6 +59,20 @@ def laid_out_like(value: Any, live: Any) -> Any:
     return distribute_tensor(value, live.device_mesh, live.placements, src_data_rank=None)
 
 
+@torch.no_grad()
+def _match_strides(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimizer walks memory, so moments in another layout would meet the wrong weights."""
+    for parameter, slots in optimizer.state.items():
+        for name, value in slots.items():
+            if (
+                isinstance(value, torch.Tensor)
+                and value.layout is parameter.layout is torch.strided
+                and value.shape == parameter.shape
+                and local(value).stride() != local(parameter).stride()
+            ):
+                slots[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
+
+
 def _copy(value: Any) -> Any:
     if nn.parameter.is_lazy(value):
         return value
@@ -65,7 +81,7 @@ def _copy(value: Any) -> Any:
     return copy.deepcopy(value)
 
 
-def _load(target: Target, values: Mapping[str, Any]) -> None:
+def _load(target: LiveModel, values: Mapping[str, Any]) -> None:
     state = target.model.state_dict()  # carries the module versions that loading consults
     for key, value in values.items():
         already_sharded = isinstance(value, torch.Tensor) and is_sharded(value)
@@ -73,7 +89,7 @@ def _load(target: Target, values: Mapping[str, Any]) -> None:
     target.model.load_state_dict(state, strict=True)
 
 
-def _restore(target: Target, before: Mapping[str, Any]) -> None:
+def _restore(target: LiveModel, before: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for key, live in target.state.items():  # first by hand, in case the model's loader always raises
             if isinstance(live, torch.Tensor) and live is not before[key] and live.shape == before[key].shape:
@@ -82,13 +98,14 @@ def _restore(target: Target, before: Mapping[str, Any]) -> None:
         _load(target, before)
 
 
-def _resize(shrinking: Shrinking, undo: contextlib.ExitStack) -> None:
-    for module, name, value in shrinking.attributes():
+def _resize(resize_plan: ResizePlan, undo: contextlib.ExitStack) -> None:
+    for module, name, value in resize_plan.attributes():
         undo.callback(setattr, module, name, getattr(module, name))
         setattr(module, name, value)
-    for tensor, shape in shrinking.tensors:
+    for tensor, shape in resize_plan.tensors:
         undo.callback(_swap_data, tensor, tensor.data)
-        _swap_data(tensor, tensor.new_zeros(shape))
+        resized = torch.empty_permuted(shape, tensor.dim_order(), dtype=tensor.dtype, device=tensor.device)
+        _swap_data(tensor, resized.zero_())
 
 
 def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -98,7 +115,7 @@ def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     tensor.data = data
 
 
-def _keep_masks(target: Target, conversion: Conversion, optimizer: torch.optim.Optimizer | None) -> None:
+def _keep_masks(target: LiveModel, conversion: Conversion, optimizer: torch.optim.Optimizer | None) -> None:
     for parameter in target.model.parameters():
         masks.release(parameter)
     for key, mask in conversion.masks.items():
@@ -108,17 +125,18 @@ def _keep_masks(target: Target, conversion: Conversion, optimizer: torch.optim.O
         masks.reapply_after_steps(optimizer)
     for key, mask in conversion.hooked_masks.items():
         owner, name = target.owner(key), key.rpartition(".")[2]
-        if owner is not None and name in owner._parameters:  # a module that is used twice comes twice
+        # A module that is used twice comes twice, and is pruned by then.
+        if owner is not None and isinstance(getattr(owner, name), nn.Parameter):
             prune.custom_from_mask(owner, name, mask.to(target.state[key].device))
 
 
 def _refresh_computed_weights(model: nn.Module) -> None:
     """These hooks would leave `.weight` stale until the next forward pass."""
     for module in model.modules():
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module):
             if isinstance(hook, prune.BasePruningMethod):
                 hook(module, None)
-        for hook in module._forward_pre_hooks.values():
+        for hook in forward_pre_hooks(module):
             if isinstance(hook, WeightNorm):
                 hook(module, None)
             elif isinstance(hook, SpectralNorm):

@@ -7,14 +7,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
 from guard.errors import CheckpointError
-from guard_agents.loading.forms import shape_of
-from guard_agents.loading.target import Target
+from guard_agents.loading.live_model import LiveModel
+from guard_agents.loading.weight_forms import shape_of
 from guard_agents.tensors.names import join
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals.state_dicts import (
+    EXTRA_STATE,
+    has_own_loader,
+    is_batch_or_instance_norm,
+    is_convolution,
+)
 
 Shape = tuple[int, ...]
 Change = tuple[int, int]
@@ -39,10 +43,10 @@ class Layer:
     """The length that its vectors, such as the bias, must have."""
 
 
-class Shrinking:
+class ResizePlan:
     """Making one only plans, and raises CheckpointError unless structured pruning explains the shapes."""
 
-    def __init__(self, target: Target, values: Mapping[str, Any]) -> None:
+    def __init__(self, target: LiveModel, values: Mapping[str, Any]) -> None:
         self._target = target
         self._shapes = {key: shape_of(values[weight.main.key]) for key, weight in target.weights.items()}
         self._changed = [key for key in target.weights if self._must_shrink(key)]
@@ -71,7 +75,7 @@ class Shrinking:
 
     def _must_shrink(self, key: str) -> bool:
         live, saved, owner = self._live(key), self._shapes[key], self._target.owner(key)
-        if live is None or live == saved or (live, saved) == ((), (1,)) or key.endswith("_extra_state"):
+        if live is None or live == saved or (live, saved) == ((), (1,)) or key.endswith(EXTRA_STATE):
             return False
         if owner is not None and _sizes_its_own_buffer(owner, key.rpartition(".")[2]):
             return False
@@ -135,8 +139,9 @@ class Shrinking:
 
 def _sizes_its_own_buffer(module: nn.Module, name: str) -> bool:
     """Observers and caches resize their buffers in a loading method of their own."""
-    loader = type(module)._load_from_state_dict
-    return name in module._buffers and not loader.__module__.startswith("torch.nn.")
+    return name in dict(module.named_buffers(recurse=False, remove_duplicate=False)) and has_own_loader(
+        module
+    )
 
 
 def _feeds(gives: Change, takes: Change, *, earlier: bool) -> bool:
@@ -150,7 +155,7 @@ def _change(live: int, saved: int) -> Change | None:
 
 
 def _layer(name: str, module: nn.Module, live: Shape, saved: Shape) -> Layer | None:
-    if isinstance(module, _ConvNd):
+    if is_convolution(module):
         return _convolution(name, module, saved) if live[2:] == saved[2:] else None
     for kind, inputs, outputs in _MATRICES:
         if kind in (each.__name__ for each in type(module).__mro__) and len(saved) == 2:
@@ -167,13 +172,13 @@ def _layer(name: str, module: nn.Module, live: Shape, saved: Shape) -> Layer | N
         return (
             None if saved[0] % module.num_groups else Layer(name, {"num_channels": saved[0]}, width=saved[0])
         )
-    if isinstance(module, _NormBase | nn.PReLU):
+    if is_batch_or_instance_norm(module) or isinstance(module, nn.PReLU):
         attribute = "num_parameters" if isinstance(module, nn.PReLU) else "num_features"
         return Layer(name, {attribute: saved[0]}, width=saved[0])
     return None if type(module).__module__.startswith("torch.nn.") else Layer(name)
 
 
-def _convolution(name: str, module: _ConvNd, saved: Shape) -> Layer:
+def _convolution(name: str, module: Any, saved: Shape) -> Layer:
     if 1 < module.groups == module.in_channels == module.out_channels:  # depthwise, so it follows its input
         return Layer(name, dict.fromkeys(("in_channels", "out_channels", "groups"), saved[0]), width=saved[0])
     sides = saved[0], saved[1] * module.groups

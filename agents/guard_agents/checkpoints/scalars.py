@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 
-class Atom(NamedTuple):
+class ScalarCodec(NamedTuple):
     kind: type
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -37,19 +37,21 @@ def _float(bits: str) -> float:
     return float(struct.unpack(">d", bytes.fromhex(bits))[0])
 
 
-def _iso(kind: Any) -> Atom:
-    return Atom(kind, kind.isoformat, kind.fromisoformat)
+def _iso(kind: Any) -> ScalarCodec:
+    return ScalarCodec(kind, kind.isoformat, kind.fromisoformat)
 
 
-def _text(kind: type) -> Atom:
-    return Atom(kind, str, kind)
+def _text(kind: type) -> ScalarCodec:
+    return ScalarCodec(kind, str, kind)
 
 
-ATOMS: dict[str, Atom] = {
-    "int": Atom(int, hex, lambda text: int(text, 16)),
-    "float": Atom(float, _bits, _float),
-    "complex": Atom(complex, lambda z: [_bits(z.real), _bits(z.imag)], lambda z: complex(*map(_float, z))),
-    "range": Atom(range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+SCALARS: dict[str, ScalarCodec] = {
+    "int": ScalarCodec(int, hex, lambda text: int(text, 16)),
+    "float": ScalarCodec(float, _bits, _float),
+    "complex": ScalarCodec(
+        complex, lambda z: [_bits(z.real), _bits(z.imag)], lambda z: complex(*map(_float, z))
+    ),
+    "range": ScalarCodec(range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
     "decimal": _text(decimal.Decimal),
     "fraction": _text(fractions.Fraction),
     "uuid": _text(uuid.UUID),
@@ -58,14 +60,14 @@ ATOMS: dict[str, Atom] = {
     "date": _iso(datetime.date),
     "time": _iso(datetime.time),
     "datetime": _iso(datetime.datetime),
-    "timedelta": Atom(
+    "timedelta": ScalarCodec(
         datetime.timedelta,
         lambda span: [span.days, span.seconds, span.microseconds],
         lambda parts: datetime.timedelta(*parts),
     ),
-    "size": Atom(torch.Size, list, torch.Size),
+    "size": ScalarCodec(torch.Size, list, torch.Size),
     "device": _text(torch.device),
-    "dtype": Atom(torch.dtype, dtype_name, lambda name: torch_constant(name, torch.dtype)),
-    "qscheme": Atom(torch.qscheme, dtype_name, lambda name: torch_constant(name, torch.qscheme)),
+    "dtype": ScalarCodec(torch.dtype, dtype_name, lambda name: torch_constant(name, torch.dtype)),
+    "qscheme": ScalarCodec(torch.qscheme, dtype_name, lambda name: torch_constant(name, torch.qscheme)),
 }
-ATOM_TAGS = {atom.kind: tag for tag, atom in ATOMS.items()}
+SCALAR_TAGS = {codec.kind: tag for tag, codec in SCALARS.items()}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from guard_agents.loading.formats.source import realize
+from guard_agents.torch_internals.state_dicts import SPECTRAL_NORM_KEYS, weight_norm
 
 
 class Form(StrEnum):
@@ -25,7 +26,7 @@ _SCHEMES: list[tuple[Form, str, dict[str, str]]] = [
     (Form.SPECTRAL_NORM, _HOOKED, {"orig": "orig", "u": "u", "v": "v"}),
     (Form.WEIGHT_NORM, _HOOKED, {"g": "g", "v": "v"}),
     (Form.PRUNED, _PARAMETRIZED, {"orig": "original", "mask": "0.mask"}),
-    (Form.SPECTRAL_NORM, _PARAMETRIZED, {"orig": "original", "u": "0._u", "v": "0._v"}),
+    (Form.SPECTRAL_NORM, _PARAMETRIZED, SPECTRAL_NORM_KEYS),
     (Form.WEIGHT_NORM, _PARAMETRIZED, {"g": "original0", "v": "original1"}),
 ]
 _STEMS = {
@@ -71,7 +72,7 @@ class Weight:
         if self.form is Form.PRUNED:
             return parts["orig"] * parts["mask"].to(parts["orig"].dtype)
         if self.form is Form.WEIGHT_NORM:
-            return torch._weight_norm(parts["v"], parts["g"], norm_dim(parts["g"].shape))
+            return weight_norm(parts["v"], parts["g"], norm_dim(parts["g"].shape))
         return parts["orig"] / _sigma(parts["orig"], parts["u"], parts["v"], spectral_dim)
 
 

@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 from guard.errors import UsageError
-from guard_agents.loading.forms import Form, Weight, fold
+from guard_agents.loading.weight_forms import Form, Weight, fold
 from guard_agents.tensors.names import join, plain_key, plain_modules
+from guard_agents.torch_internals.state_dicts import is_unsaved_buffer, rnn_weight_names
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-class Target:
+class LiveModel:
+    """A model's modules and state, by the keys that it has without wrappers."""
+
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"expected a torch.nn.Module, not {type(model).__name__}")
@@ -55,7 +58,7 @@ class Target:
     def ignores(self, key: str) -> bool:
         """Whether the model says that it has no use for this saved key."""
         owner, name = self.owner(key), key.rpartition(".")[2]
-        if owner is not None and name in owner._non_persistent_buffers_set:
+        if owner is not None and is_unsaved_buffer(owner, name):
             return True
         patterns = getattr(self.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
         return any(re.search(pattern, key) for pattern in patterns)
@@ -65,7 +68,7 @@ class Target:
         module = self.modules.get(module_name)
         own = {key: self.weights[key] for key in self.own_keys[module_name]}
         if isinstance(module, nn.RNNBase):
-            return [join(module_name, name) for name in module._flat_weights_names]
+            return [join(module_name, name) for name in rnn_weight_names(module)]
         if all(weight.form is Form.PLAIN for weight in own.values()):
             return list(own)
         return sorted(own, key=lambda key: "bias" in key.rpartition(".")[2])

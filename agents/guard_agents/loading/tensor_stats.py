@@ -9,13 +9,16 @@ import torch
 
 from guard_agents.checkpoints.finiteness import NonFinite, count_non_finite
 from guard_agents.loading.formats.source import LazyTensor
+from guard_agents.torch_internals.serialization import coo_parts
 
 _ELEMENTS_AT_ONCE = 1 << 20
 _SAME_SIZE_INTEGER = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
-class Survey:
+class TensorStats:
+    """Counts and extremes of a tensor's values."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     nonzero: int = 0
@@ -54,8 +57,8 @@ class Survey:
         self.lowest, self.highest = min(self.lowest, lowest), max(self.highest, highest)
 
 
-def survey(tensor: LazyTensor) -> Survey:
-    result = Survey(tensor.dtype, tensor.shape)
+def stats_of(tensor: LazyTensor) -> TensorStats:
+    result = TensorStats(tensor.dtype, tensor.shape)
     for block in tensor.blocks():
         for values in _flat_parts(block):
             result.add(values)
@@ -66,7 +69,7 @@ def _flat_parts(block: torch.Tensor) -> Iterable[torch.Tensor]:
     if block.is_quantized:
         block = block.int_repr()
     elif block.layout is not torch.strided:
-        block = block._values() if block.is_sparse else block.values()
+        block = coo_parts(block)[1] if block.is_sparse else block.values()
     return block.detach().reshape(-1).split(_ELEMENTS_AT_ONCE) if block.numel() else ()
 
 
