@@ -23,6 +23,7 @@ from rich.table import Table
 
 from guard.coordinator import core, server
 from guard.coordinator.history import load_history
+from guard.coordinator.journal import Journal
 from guard.records import Activity, Evidence, Fault, Incident, Kind, Overrides, Pulse, StepReport, Worker
 from guard.run_folder import RunRecord
 from guard.wire import codec, methods
@@ -40,7 +41,7 @@ def agent(number, ranks):
 
 
 async def serve_coordinator(pipe, dir):
-    async with server.Server(server.ServerOptions(dir)) as running:
+    async with server.Server(Journal(Path(dir)), server.ServerOptions()) as running:
         pipe.send(running.address)
         await asyncio.Event().wait()
 

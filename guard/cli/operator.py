@@ -107,7 +107,7 @@ class LiveRun:
     def _see_through(self, command: Command, deadline: float) -> Order:
         request = OrderRequest(name=self.status.name, command=command)
         with Client(self._endpoint) as client:
-            order = client.insist(PLACE_ORDER, request, time.monotonic() + _CALL_SECONDS)
+            order = client.call_with_retries(PLACE_ORDER, request, time.monotonic() + _CALL_SECONDS)
             while not order.settled and (left := deadline - time.monotonic()) > 0:
                 wait = min(left, 1.0)
                 try:

@@ -3,18 +3,21 @@
 import hmac
 import ipaddress
 import secrets
-import shutil
-import subprocess
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 from typing import Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from guard.wire.methods import BadToken, Role, WrongRole
 
 
 @dataclass(frozen=True)
 class Certificate:
+    """A server's TLS certificates and private key, as PEM text."""
+
     chain: str
     key: str = field(repr=False)
 
@@ -55,24 +58,25 @@ def is_loopback(host: str) -> bool:
     return address.is_loopback if address else host.lower() == "localhost"
 
 
-def self_signed(host: str) -> Certificate | None:
-    """A certificate for the host; None without an `openssl` program, as Python alone cannot make one."""
-    openssl = shutil.which("openssl")
-    if openssl is None:
-        return None
-    with tempfile.TemporaryDirectory() as folder:
-        key = Path(folder, "key.pem")
-        request = (
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 3650 -subj /CN=guard"
-        )
-        name = f"subjectAltName={'IP' if _as_ip(host) else 'DNS'}:{host}"
-        made = subprocess.run(
-            [openssl, *request.split(), "-addext", name, "-keyout", key],
-            capture_output=True,
-            text=True,
-            check=False,
-        )
-        return Certificate(made.stdout, key.read_text()) if made.returncode == 0 else None
+def self_signed(host: str) -> Certificate:
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "guard")])
+    name = x509.IPAddress(address) if (address := _as_ip(host)) else x509.DNSName(host)
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(subject)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=1))  # a worker's clock may be behind
+        .not_valid_after(now + timedelta(days=3650))
+        .add_extension(x509.SubjectAlternativeName([name]), critical=False)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return Certificate(certificate.public_bytes(pem).decode(), secret.decode())
 
 
 def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -10,7 +10,7 @@ from guard.coordinator.stored import RunHeader
 from guard.records import Command, Incident, Outcome, Worker
 from guard.run_folder import check_run_name
 from guard.wire import limits
-from guard.wire.messages import RegisterRequest, SyncRequest
+from guard.wire.messages import RegisterRequest, SyncRequest, job_digest
 from guard.wire.methods import Fenced, Malformed, NameTaken
 
 LEASE_SECONDS = 5.0
@@ -48,7 +48,7 @@ def must_wait(holder: Run, request: RegisterRequest, now: float) -> bool:
         check_current(header, worker)
     if header.leader.job == worker.job or header.outcome not in (None, Outcome.RESTARTING):
         return False
-    leader_is_gone = request.dead_job == header.leader.job or header.outcome is Outcome.RESTARTING
+    leader_is_gone = request.dead_job == job_digest(header.leader.job) or header.outcome is Outcome.RESTARTING
     silence = now - (holder.supervisor_heard if leader_is_gone else holder.heard)
     if silence < request.waited - _IN_FLIGHT_SECONDS:
         raise NameTaken(
@@ -73,6 +73,11 @@ def check_reports(request: SyncRequest) -> None:
     )
     for incident in request.incidents:
         check_incident(incident)
+    for decision in request.decisions:
+        check_incident(decision.fault.incident)
+        check_incident(decision.directive.incident)
+    if request.worker.rank != 0 and (request.decisions or request.relayed):
+        raise Malformed("only rank 0 decides, and relays heartbeats")
     if not all(math.isfinite(step.time + step.seconds + step.guard_seconds) for step in request.steps):
         raise Malformed("a step's times must be finite")
 

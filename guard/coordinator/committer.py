@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Committer:
+    """Group commit: one thread writes the journal for all requests that wait."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._loop = asyncio.get_running_loop()
@@ -49,7 +51,7 @@ class Committer:
 
     def _finish(self, waiting: list[asyncio.Future[None]], failure: Exception | None) -> None:
         if failure and not self.failing:
-            log.warning("%s; no decision is given until that is mended", failure)
+            log.warning("%s; until it can be written, jobs decide for themselves", failure)
         self.failing, self._writing = failure is not None, False
         for done in waiting:
             if done.cancelled():

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from guard import policy
 from guard.coordinator import admission
-from guard.coordinator.hosts import Hosts
+from guard.coordinator.hosts import FaultyHosts
 from guard.coordinator.journal import Journal
-from guard.coordinator.liveness import Liveness, WakingClock
+from guard.coordinator.liveness import Liveness, UptimeClock
 from guard.coordinator.run import Listener, Run
 from guard.coordinator.stored import RunHeader
 from guard.policy.restarts import RestartBudget
@@ -19,7 +19,8 @@ from guard.run_folder import RunRecord
 from guard.wire import limits
 from guard.wire.messages import (
     DecideRequest,
-    Loss,
+    Decision,
+    LostWorker,
     Order,
     OrderRequest,
     RegisterReply,
@@ -28,6 +29,7 @@ from guard.wire.messages import (
     SuperviseRequest,
     SyncReply,
     SyncRequest,
+    job_digest,
 )
 from guard.wire.methods import Fenced, Malformed, OverLimit, Refused, UnknownRun
 
@@ -38,6 +40,8 @@ HEARTBEATS_PER_SECOND = 500
 
 
 class Coordinator:
+    """The state of all live runs, with one method for each RPC."""
+
     def __init__(
         self,
         journal: Journal,
@@ -45,10 +49,10 @@ class Coordinator:
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
         self.journal = journal
-        self.clock = WakingClock(monotonic)
+        self.clock = UptimeClock(monotonic)
         self.runs: dict[str, Run] = {}
         self._listener = listener
-        self._hosts = Hosts()
+        self._hosts = FaultyHosts()
         self._agents = 0
 
     def load_recent_runs(self) -> None:
@@ -62,7 +66,8 @@ class Coordinator:
         config = admission.check_registration(request)
         holder = self.runs.get(worker.run)
         if holder and admission.must_wait(holder, request, now):
-            return RegisterReply(holder=holder.header.leader)
+            leader = holder.header.leader
+            return RegisterReply(holder=leader.replace(run_id="", job=job_digest(leader.job)))
         if holder is None and len(self.runs) >= limits.LIVE_RUNS:
             self._make_room()
         budget = RestartBudget(limit=config.max_restarts)
@@ -116,8 +121,12 @@ class Coordinator:
         admission.check_reports(request)
         if request.pulse:
             run.liveness.hear(worker, request.pulse, now)
+        for decision in request.decisions:
+            run.note_decision(decision)
         for incident in request.incidents:
             run.record(incident)
+        for relayed in request.relayed:
+            self.sync(SyncRequest(**dict(relayed)))
         for checkpoint in request.checkpoints:
             run.note_checkpoint(checkpoint)
         for confirmation in request.confirmations:
@@ -148,10 +157,8 @@ class Coordinator:
         if run.verdict(worker.attempt):
             raise Fenced(f"attempt {worker.attempt} of {run.name!r} was declared lost")
         directive = policy.decide(fault, request.overrides, run.header.config)
-        self.journal.put(run.key, directive.id, fault)
-        self.journal.put(run.key, directive.id, directive)
         run.set_overrides(directive.overrides)
-        run.orders.decided(directive, request.overrides)
+        run.note_decision(Decision(fault=fault, overrides=request.overrides, directive=directive))
         run.record(directive.incident)
         return directive
 
@@ -208,7 +215,7 @@ class Coordinator:
         hang = run.liveness.find_hang(now)
         if hang and leader.supervised:
             if now - run.supervisor_heard <= admission.LEASE_SECONDS:  # else nobody would carry a restart out
-                run.lose(Loss(attempt=leader.attempt, incident=hang))
+                run.lose(LostWorker(attempt=leader.attempt, incident=hang))
         elif hang and run.hang_reported <= run.liveness.stepped:
             run.hang_reported = now
             run.warn(hang)

@@ -4,41 +4,61 @@ import asyncio
 import atexit
 import logging
 import os
+import shutil
+import tempfile
 import threading
 from collections.abc import Coroutine
+from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+from guard import deadline
 from guard.coordinator.access import Access
+from guard.coordinator.journal import Database, Journal
 from guard.coordinator.server import Server, ServerOptions
+from guard.errors import GuardError
 from guard.wire import discovery
 from guard.wire.endpoint import Endpoint, join_address
 from guard.wire.messages import RegisterRequest
+from guard.wire.methods import NameTaken
 
 log = logging.getLogger(__name__)
+
+_START_SECONDS = 20.0
+_MOVE_SECONDS = 4.0  # less than rank 0 waits for its registration
+_CLOSE_SECONDS = 10.0
 
 
 class EmbeddedCoordinator:
     """Serves whichever runs register, on a free port, with its journal and its address file in `dir`.
 
+    With no `dir`, or one that cannot hold a journal, it uses a temporary folder. With `follow_run` the
+    journal moves on to the folder of the first run that registers, if this machine sees it.
+
     With no `host` it listens on loopback and is open to this machine. With one, it generates tokens and a
-    certificate, and workers need `environment`. With `follow_run`, `dir` is only a scratch folder: the
-    journal goes to the folder of the first run that registers, if this machine sees it.
+    certificate, and workers need `environment`.
     """
 
     def __init__(
-        self, dir: Path, *, metrics: str | None = None, host: str | None = None, follow_run: bool = False
+        self,
+        dir: Path | None,
+        *,
+        metrics: str | None = None,
+        host: str | None = None,
+        follow_run: bool = False,
     ) -> None:
-        self._dir = Path(dir).absolute()
-        self._announced = [self._dir]
         access = Access.generate(host) if host else Access()
-        if host and access.certificate is None:
-            log.warning("openssl is missing or too old, so the coordinator's traffic is not encrypted")
         listen = join_address(host or "127.0.0.1", 0)
-        webhook = os.environ.get("GUARD_WEBHOOK")
-        self._server = Server(ServerOptions(self._dir, listen, metrics, access, webhook, embedded=True))
-        _wait_for(self._server.__aenter__())
+        options = ServerOptions(listen, metrics, access, os.environ.get("GUARD_WEBHOOK"), embedded=True)
+        database = _open_in_time(Path(dir).absolute(), _START_SECONDS) if dir else None
+        self._is_temporary = database is None
+        database = database or Database.open(Path(tempfile.mkdtemp(prefix="guard")), embedded=True)
+        self._dir = database.path.parent
+        self._announced = [self._dir]
+        self._journal = Journal(database)
+        self._server = Server(self._journal, options)
+        _wait_for(self._server.__aenter__(), _START_SECONDS)
         self._pid: int | None = os.getpid()
         atexit.register(self.close)
         self.address = self._server.address
@@ -52,10 +72,11 @@ class EmbeddedCoordinator:
             self._server.service.before_register = self._move_to_run_folder
 
     def _move_to_run_folder(self, request: RegisterRequest) -> None:
-        coordinator = self._server.coordinator
         folder = Path(request.folder) if request.folder and "://" not in request.folder else None
-        if folder and folder.is_dir() and not coordinator.runs and not folder.samefile(self._dir):
-            coordinator.journal.open(folder)
+        if not folder or self._server.coordinator.runs or not folder.is_dir() or folder.samefile(self._dir):
+            return
+        if database := _open_in_time(folder, _MOVE_SECONDS):
+            self._journal.move_to(database)
             self._announced.append(folder)
             discovery.announce(folder, self._for_operators)
 
@@ -74,9 +95,17 @@ class EmbeddedCoordinator:
             return
         self._pid = None
         atexit.unregister(self.close)
+        try:
+            _wait_for(self._stop(), _CLOSE_SECONDS)
+        except GuardError as error:
+            log.warning("the journal in %s may lack the last reports: %s", self._announced[-1], error)
+
+    async def _stop(self) -> None:
         for folder in self._announced:
             discovery.withdraw(folder)
-        _wait_for(self._server.__aexit__())
+        await self._server.__aexit__()
+        if self._is_temporary:
+            shutil.rmtree(self._dir, ignore_errors=True)
 
     def __enter__(self) -> Self:
         return self
@@ -85,13 +114,36 @@ class EmbeddedCoordinator:
         self.close()
 
 
+def _open_in_time(dir: Path, seconds: float) -> Database | None:
+    """None, with a warning, if the folder cannot hold a journal. Raises if another coordinator has it."""
+    opening = deadline.start(lambda: Database.open(dir, embedded=True))
+    try:
+        return opening.result(seconds)
+    except NameTaken:
+        raise
+    except TimeoutError:
+        opening.add_done_callback(_close_unused)
+        log.warning("the journal in %s did not open in %g s; using a temporary one", dir, seconds)
+    except GuardError as error:
+        log.warning("%s; using a temporary one", error)
+    return None
+
+
+def _close_unused(opening: "Future[Database]") -> None:
+    if opening.exception() is None:
+        opening.result().close()
+
+
 _starting = threading.Lock()
 
 
-def _wait_for(work: Coroutine[Any, Any, object]) -> None:
+def _wait_for(work: Coroutine[Any, Any, object], seconds: float) -> None:
     with _starting:
         loop = _loop_of(os.getpid())
-    asyncio.run_coroutine_threadsafe(work, loop).result()
+    try:
+        asyncio.run_coroutine_threadsafe(work, loop).result(seconds)
+    except TimeoutError:
+        raise GuardError(f"the embedded coordinator did not respond in {seconds:g} s") from None
 
 
 @cache

@@ -1,16 +1,17 @@
 """Gathers what is known of a run from its folder, its journal and its coordinator. It changes nothing."""
 
+import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from guard.coordinator import stored
 from guard.errors import GuardError, UsageError
 from guard.records import CheckpointReport, Incident
-from guard.run_folder import RunFolder, check_run_name
-from guard.wire.messages import History, RunQuery, RunStatus, unite
+from guard.run_folder import RunFolder, RunRecord, check_run_name
+from guard.wire.messages import History, RunQuery, RunStatus, merge_incidents
 
 log = logging.getLogger(__name__)
 
@@ -24,49 +25,92 @@ def load_history(
     incidents_only: bool = False,
     ask_coordinator: bool = True,
 ) -> History:
-    """The run's own record, united with any journal at `dir/name` or `dir`, and with GUARD_ADDRESS's."""
+    """What run.json, history.sqlite, a journal at `dir/name` or `dir`, and GUARD_ADDRESS know, merged."""
     folder = RunFolder(dir, name)
-    found: list[History] = []
     problems: list[GuardError] = []
-    try:
+    found: list[History] = []
+    with _noting(problems):
         if record := folder.read_record():
             found.append(
                 History(
                     name=name, run_id=record.run_id, overrides=record.overrides, incidents=record.incidents
                 )
             )
-    except GuardError as error:
-        problems.append(error)
-    address = os.environ.get("GUARD_ADDRESS") if ask_coordinator else None
-    sources: list[Path | str] = [*_journals(folder), *([address] if address else [])]
-    for source in sources:
-        run_id = found[0].run_id if found else None
-        try:
-            history = _read(source, RunQuery(name=name, run_id=run_id, incidents_only=incidents_only))
-            found.extend([history] if history else [])
-        except GuardError as error:
-            problems.append(error)
+
+    def query() -> RunQuery:
+        return RunQuery(name=name, run_id=found[0].run_id if found else None, incidents_only=incidents_only)
+
+    for journal in _journals(folder):
+        with _noting(problems), journal as reader:
+            if reader and (history := reader.history(query())):
+                found.append(history)
+    if ask_coordinator and (address := os.environ.get("GUARD_ADDRESS")):
+        with _noting(problems):
+            if history := _ask(address, query()):
+                found.append(history)
+    _tell(problems, fatal=not found)
     if not found:
-        raise problems[0] if problems else no_such_run(folder)
-    for problem in problems:
-        log.warning("the history may be incomplete: %s", problem)
-    fullest = max(reversed(found), key=lambda history: history.totals.steps)
-    return fullest.replace(
-        incidents=unite(*(history.incidents for history in reversed(found))),
+        raise no_such_run(folder)
+    return _merge(found).replace(name=name)
+
+
+def recover_record(folder: RunFolder, *, shared_journal: bool) -> RunRecord | None:
+    """What run.json held, by the other copies. A `shared_journal` may know an older run of that name."""
+    found: list[History] = []
+    for journal in _journals(folder, shared=shared_journal):
+        query = RunQuery(name=folder.name, run_id=found[0].run_id if found else None, incidents_only=True)
+        with contextlib.suppress(GuardError), journal as reader:
+            if reader and (history := reader.history(query)):
+                found.append(history)
+    if not found:
+        return None
+    history = _merge(found)
+    return RunRecord(run_id=history.run_id, overrides=history.overrides, incidents=history.incidents)
+
+
+def _merge(found: list[History]) -> History:
+    """The sources go from the run's own files to the coordinator, which alone hears from the launcher."""
+    latest = max(reversed(found), key=lambda history: max((step.time for step in history.steps), default=0))
+    ranked = [*(history for history in found if history is not latest), latest]
+    steps = {(each.revision, each.step): each for history in ranked for each in history.steps}
+    return latest.replace(
+        incidents=merge_incidents(*(history.incidents for history in reversed(found))),
         overrides=max((history.overrides for history in found), key=lambda overrides: overrides.revision),
+        totals=max((history.totals for history in reversed(found)), key=lambda totals: totals.steps),
+        steps=tuple(steps[key] for key in sorted(steps)),
+        faults=_each_once((history.faults for history in ranked), "incident.id"),
+        directives=_each_once((history.directives for history in ranked), "id"),
+        checkpoints=_each_once((history.checkpoints for history in ranked), "name"),
+        orders=_each_once((history.orders for history in ranked), "command.id"),
     )
 
 
-def _read(source: Path | str, query: RunQuery) -> History | None:
-    if isinstance(source, Path):
-        with stored.reading(source) as reader:
-            return reader.history(query) if reader else None
+def _each_once(sources: Iterable[Iterable[stored.R]], key: str) -> tuple[stored.R, ...]:
+    return tuple({attrgetter(key)(each): each for source in sources for each in source}.values())
+
+
+@contextlib.contextmanager
+def _noting(problems: list[GuardError]) -> Iterator[None]:
+    try:
+        yield
+    except GuardError as error:
+        problems.append(error)
+
+
+def _tell(problems: list[GuardError], *, fatal: bool) -> None:
+    for problem in problems:
+        if fatal:
+            raise problem
+        log.warning("the history may be incomplete: %s", problem)
+
+
+def _ask(address: str, query: RunQuery) -> History | None:
     # Reading a folder should not cost the start of gRPC.
     from guard.wire.client import Client
     from guard.wire.endpoint import Endpoint
     from guard.wire.methods import READ_HISTORY, UnknownRun
 
-    with Client(Endpoint.from_environment(source, "operator")) as client:
+    with Client(Endpoint.from_environment(address, "operator")) as client:
         try:
             return client.call(READ_HISTORY, query, _CALL_SECONDS)
         except UnknownRun:
@@ -75,24 +119,33 @@ def _read(source: Path | str, query: RunQuery) -> History | None:
 
 def last_status(folder: RunFolder) -> RunStatus | None:
     """How a run was left, for when no coordinator answers for it."""
-    record = folder.read_record()
-    for path in _journals(folder):
-        with stored.reading(path) as reader:
-            found = reader.find(folder.name, record.run_id if record else None) if reader else None
-            if reader and found:
-                run, header = found
-                incidents = unite(reader.entries(run, Incident), record.incidents if record else ())
-                return header.status(reader.overrides(run), incidents, reader.entries(run, CheckpointReport))
-    if record is None:
-        return None
-    return RunStatus(
-        name=folder.name,
-        run_id=record.run_id,
-        state="unknown",
-        settings=record.overrides.latest,
-        incidents=len(record.incidents),
-        last_incident=record.incidents[-1] if record.incidents else None,
-    )
+    problems: list[GuardError] = []
+    record, found = None, []
+    with _noting(problems):
+        record = folder.read_record()
+    if record:
+        found.append(
+            RunStatus(
+                name=folder.name,
+                run_id=record.run_id,
+                state="unknown",
+                settings=record.overrides.latest,
+                incidents=len(record.incidents),
+                last_incident=record.incidents[-1] if record.incidents else None,
+            )
+        )
+    for place, journal in enumerate(_journals(folder)):
+        with _noting(problems), journal as reader:
+            if reader and (entry := reader.find(folder.name, found[0].run_id if found else None)):
+                run, header = entry
+                incidents = merge_incidents(reader.entries(run, Incident), record.incidents if record else ())
+                checkpoints = reader.entries(run, CheckpointReport)
+                status = header.status(reader.overrides(run), incidents, checkpoints)
+                may_be_running = place == 0 and header.outcome is None  # under a coordinator elsewhere
+                found.append(status.replace(state="unknown") if may_be_running else status)
+    _tell(problems, fatal=not found)
+    latest = max(reversed(found), key=lambda each: each.last_step.time if each.last_step else 0, default=None)
+    return latest.replace(name=folder.name) if latest else None
 
 
 def run_names(dir: str | os.PathLike[str] | None) -> list[str]:
@@ -104,11 +157,13 @@ def run_names(dir: str | os.PathLike[str] | None) -> list[str]:
     except OSError:
         return []
     names = {
-        child.rstrip("/").rpartition("/")[2] for child in children if any_run.fs.isfile(f"{child}/run.json")
+        child.rstrip("/").rpartition("/")[2] for child in children if any_run.fs.exists(f"{child}/run.json")
     }
     if any_run.local_path:
-        with stored.reading(any_run.local_path.parent / stored.FILE_NAME) as reader:
+        problems: list[GuardError] = []
+        with _noting(problems), stored.reading(any_run.local_path.parent / stored.FILE_NAME) as reader:
             names.update(reader.names() if reader else ())
+        _tell(problems, fatal=not names)
     return sorted(filter(_is_run_name, names))
 
 
@@ -126,7 +181,20 @@ def _is_run_name(name: str) -> bool:
         return False
 
 
-def _journals(folder: RunFolder) -> Iterator[Path]:
+def _journals(
+    folder: RunFolder, *, shared: bool = True
+) -> Iterator[contextlib.AbstractContextManager[stored.Reader | None]]:
+    """The history file first, then an embedded coordinator's journal, then that of a `guard serve`."""
+    yield _reading_history_file(folder)
     if folder.local_path:
-        yield folder.local_path / stored.FILE_NAME
-        yield folder.local_path.parent / stored.FILE_NAME
+        yield stored.reading(folder.local_path / stored.FILE_NAME)
+        if shared:
+            yield stored.reading(folder.local_path.parent / stored.FILE_NAME)
+
+
+@contextlib.contextmanager
+def _reading_history_file(folder: RunFolder) -> Iterator[stored.Reader]:
+    path = f"{folder.url}/{stored.HISTORY_FILE}"
+    db = stored.load_history_file(folder.read_file(stored.HISTORY_FILE), folder.name, path)
+    with stored.explained("read", path), contextlib.closing(db):
+        yield stored.Reader(db)

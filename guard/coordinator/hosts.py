@@ -8,7 +8,7 @@ STRIKES = 3
 MEMORY_SECONDS = 24 * 3600.0
 
 
-class Hosts:
+class FaultyHosts:
     """A strike is a fault that points at the machine: a step that passed when retried, a loss or a hang."""
 
     def __init__(self) -> None:

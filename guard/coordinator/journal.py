@@ -1,20 +1,24 @@
 """Writes the journal. Changes gather in memory, and `commit` makes them durable together."""
 
+import logging
 import sqlite3
 import threading
 from collections import Counter, deque
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import Self
 
 from guard.coordinator import stored
 from guard.coordinator.lock import FolderLock
-from guard.coordinator.stored import R, RunHeader
-from guard.errors import GuardError
+from guard.coordinator.stored import JournalError, R, RunHeader
 from guard.records import Record, StepReport
+from guard.run_folder import DamagedFile, set_aside_name
 from guard.wire import limits
+
+log = logging.getLogger(__name__)
 
 _STEP_ROW = attrgetter(*stored.STEP_COLUMNS.split(", "))
 _UNSAVED_STEPS = 100_000  # they pile up only while the disk is full
@@ -51,37 +55,74 @@ class _Changes:
         self.steps += later.steps
 
 
-class Journal:
-    """One thread makes changes and reads. `write` may run on another, between `seal` and its return."""
+class Database:
+    """A journal's open connections, apart from the `Journal` so that another thread can open them."""
 
-    def __init__(self, dir: Path) -> None:
+    def __init__(
+        self, path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection, resources: ExitStack
+    ) -> None:
+        self.path, self.writer, self.reader = path, writer, stored.Reader(reader)
+        self.last_key: int = writer.execute("SELECT coalesce(max(run), 0) FROM runs").fetchone()[0]
+        self.close = resources.pop_all().close
+
+    @classmethod
+    def open(cls, dir: Path, *, embedded: bool = False) -> Self:
+        """An `embedded` one may be on a shared file system, where SQLite's write-ahead log does not work.
+
+        It is also small, so it is checked, and replaced with a new one if it is damaged.
+        """
+        path = dir / stored.FILE_NAME
+        with stored.explained("open", path), ExitStack() as stack:
+            dir.mkdir(parents=True, exist_ok=True)
+            stack.callback(FolderLock(dir).release)
+            if embedded:
+                _set_aside_if_damaged(path)
+            db = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+            is_new = not stored.check_version(db, path)
+            db.execute(f"PRAGMA journal_mode = {'DELETE' if embedded else 'WAL'}")
+            db.execute("PRAGMA synchronous = FULL")
+            if is_new:
+                db.executescript(stored.SCHEMA)
+            reader = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+            return cls(path, db, reader, stack)
+
+
+def _set_aside_if_damaged(path: Path) -> None:
+    try:
+        if path.is_dir():
+            raise DamagedFile(f"the journal {path} is a folder, where a file should be")
+        with stored.explained("read", path), closing(sqlite3.connect(path)) as db:
+            if stored.check_version(db, path) or db.execute("SELECT 1 FROM sqlite_master").fetchone():
+                stored.Reader(db).verify()
+    except DamagedFile as damage:
+        new_name = set_aside_name(path.name)
+        for suffix in ("-journal", "-wal", "-shm", ""):
+            with suppress(FileNotFoundError):
+                path.with_name(path.name + suffix).rename(path.with_name(new_name + suffix))
+        log.warning("%s. It was set aside as %s", damage, new_name)
+
+
+class Journal:
+    """The coordinator's durable memory of its runs.
+
+    One thread makes changes and reads. `write` may run on another, between `seal` and its return.
+    """
+
+    def __init__(self, place: Path | Database) -> None:
         self._open = _Changes()
         self._sealed = _Changes()
         self._growth: Counter[tuple[int, str]] = Counter()
         self._writing = threading.Lock()
-        self._resources = ExitStack()
-        self.open(dir)
+        self._use(Database.open(place) if isinstance(place, Path) else place)
 
-    def open(self, dir: Path) -> None:
-        """Use the journal in that folder from now on. After a failure the earlier one stays in use."""
-        path = dir / stored.FILE_NAME
-        try:
-            with ExitStack() as stack:
-                dir.mkdir(parents=True, exist_ok=True)
-                stack.callback(FolderLock(dir).release)
-                db = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
-                is_new = not stored.check_version(db, path)
-                db.execute("PRAGMA journal_mode = WAL")
-                db.execute("PRAGMA synchronous = FULL")
-                if is_new:
-                    db.executescript(stored.SCHEMA)
-                reader = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
-                self._last_key: int = db.execute("SELECT coalesce(max(run), 0) FROM runs").fetchone()[0]
-                self.close()
-                self.path, self._db, self.reader = path, db, stored.Reader(reader)
-                self._resources = stack.pop_all()
-        except (OSError, sqlite3.Error) as error:
-            raise JournalError(f"cannot open the journal {path}: {error}") from None
+    def move_to(self, database: Database) -> None:
+        """Only while no run is in memory."""
+        self.close()
+        self._use(database)
+
+    def _use(self, database: Database) -> None:
+        self.path, self._db, self.reader = database.path, database.writer, database.reader
+        self._last_key, self._close = database.last_key, database.close
 
     def new_key(self) -> int:
         self._last_key += 1
@@ -136,7 +177,7 @@ class Journal:
     def close(self) -> None:
         """What was not committed is lost, as in a crash."""
         with self._writing:
-            self._resources.close()
+            self._close()
 
     def _keep_bounds(self, changes: _Changes) -> None:
         """Counting rows is slow, so a bound is checked at the first write and then every twentieth of it."""
@@ -175,7 +216,3 @@ class Journal:
         old = self._db.execute(query, (limits.KEPT_RUNS,)).fetchall()
         for table in ("steps", "entries", "runs"):
             self._db.executemany(f"DELETE FROM {table} WHERE run = ?", old)
-
-
-class JournalError(GuardError):
-    """The journal's disk is full, or its file is damaged or out of reach."""

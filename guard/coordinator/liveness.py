@@ -17,7 +17,7 @@ _STRAGGLER_STEPS = 20
 _STRAGGLER_SECONDS = 5.0
 
 
-class WakingClock:
+class UptimeClock:
     """Counts only the time in which the coordinator could have heard a heartbeat."""
 
     LONGEST_TICK = 1.0
@@ -35,6 +35,8 @@ class WakingClock:
 
 @dataclass(slots=True)
 class Rank:
+    """One rank's last heartbeat."""
+
     worker: Worker
     pulse: Pulse
     heard: float
@@ -43,7 +45,7 @@ class Rank:
 
 
 class Liveness:
-    """The ranks of one attempt. All times are on the `WakingClock`."""
+    """The ranks of one attempt. All times are on the `UptimeClock`."""
 
     def __init__(self, world_size: int, hang_timeout: float, now: float) -> None:
         self.ranks: dict[int, Rank] = {}
@@ -60,6 +62,8 @@ class Liveness:
         before = self.ranks.get(worker.rank)
         if before and _place(before.pulse) == _place(pulse):
             since = before.since
+            if now - pulse.seconds > before.heard:  # it gets on with long work, which others may wait for
+                self._excused = now
         else:
             since = max(now - pulse.seconds, before.heard if before else self._began)
         if before and pulse.steps_done != before.pulse.steps_done:
@@ -86,14 +90,36 @@ class Liveness:
             return None
         if now - self.stepped <= self._timeout / 2:  # a silent rank that keeps up is only cut off from us
             return None
-        if len(beating) < self._world_size:
-            return self._find_silent(now)
-        return self._find_stuck(ranks)
+        if len(beating) == self._world_size:
+            return self._find_stuck(ranks, now)
+        # The job made steps after these fell silent, so their silence says nothing about who stopped it.
+        everyone = set(range(self._world_size))
+        cut_off = {number for number in everyone if self._heard(number) < self.stepped - self._timeout / 2}
+        if len(beating) + len(cut_off) < self._world_size:
+            return self._find_silent(everyone - cut_off, now)
+        return self._find_stuck_among_some(beating, cut_off, now)
 
-    def _find_silent(self, now: float) -> Incident | None:
-        heard = {number: rank.heard for number, rank in self.ranks.items()}
-        number = min(range(self._world_size), key=lambda number: heard.get(number, self._began))
-        silence = now - heard.get(number, self._began)
+    def _heard(self, number: int) -> float:
+        return self.ranks[number].heard if number in self.ranks else -math.inf
+
+    def _find_stuck_among_some(self, beating: list[Rank], cut_off: set[int], now: float) -> Incident | None:
+        """A rank in its step may be waiting for an unheard one, so only one in its loader is blamed."""
+        found = self._find_stuck(beating, now)
+        if found and found.rank is not None and self.ranks[found.rank].pulse.activity is Activity.FETCHING:
+            return found
+        waited = min(rank.heard for rank in beating) - max(self._excused, *(rank.since for rank in beating))
+        if waited <= self._timeout or any(rank.pulse.activity not in _ORDER_IN_A_STEP for rank in beating):
+            return None
+        unheard = ", ".join(map(str, sorted(cut_off)[:8])) + (" and more" if len(cut_off) > 8 else "")
+        message = (
+            f"No step has ended for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
+            f"had lost touch with the coordinator before: {unheard}."
+        )
+        return Incident(step=min(rank.pulse.step for rank in beating), kind=Kind.HANG, message=message)
+
+    def _find_silent(self, numbers: set[int], now: float) -> Incident | None:
+        number = min(sorted(numbers), key=self._heard)
+        silence = now - max(self._heard(number), self._began)
         if silence <= self._timeout:
             return None
         problem = f"has sent no heartbeat for {silence:.0f} s: it is frozen, cut off or gone"
@@ -102,15 +128,17 @@ class Liveness:
         step = max((rank.pulse.step for rank in self.ranks.values()), default=0)
         return Incident(step=step, kind=Kind.HANG, rank=number, message=f"Rank {number} {problem}.")
 
-    def _find_stuck(self, ranks: list[Rank]) -> Incident | None:
+    def _find_stuck(self, ranks: list[Rank], now: float) -> Incident | None:
         in_step = sorted((rank for rank in ranks if rank.pulse.activity in _ORDER_IN_A_STEP), key=_progress)
         last = [rank for rank in in_step if _progress(rank) == _progress(in_step[0])]
-        if not last or not all(self._is_stuck(rank) for rank in last):
+        if not last:
             return None
         culprit = min(last, key=lambda rank: rank.worker.rank)
         others = (rank for rank in ranks if rank.pulse.activity not in _ORDER_IN_A_STEP)
         if any(rank.pulse.collectives <= culprit.pulse.collectives for rank in others):
-            return None  # it may be waiting for a rank that is starting, saving or recovering
+            self._excused = now  # it may be waiting for a rank that is starting, saving or recovering
+        if not all(self._is_stuck(rank) for rank in last):
+            return None
         problem = f"has been stuck in {_STUCK_IN[culprit.pulse.activity]} for {culprit.pulse.seconds:.0f} s"
         if len(last) == 1:
             return _blame(culprit, Kind.HANG, problem)

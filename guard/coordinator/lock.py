@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 from guard.wire.methods import NameTaken
@@ -19,24 +20,25 @@ os.register_at_fork(after_in_child=_held.clear)
 
 
 class FolderLock:
+    """An exclusive lock on a journal's folder. Raises `NameTaken` if another coordinator has it."""
+
     def __init__(self, dir: Path) -> None:
-        self._path = dir.resolve() / "journal.lock"
+        path = dir.resolve() / "journal.lock"
         taken = NameTaken(f"the run is already live: another coordinator holds the journal in {dir}")
-        with _mutex:
-            if self._path in _held:
+        with _mutex:  # never held during a call to storage, which may stall
+            if path in _held:
                 raise taken
-            self._file = self._path.open("ab")
+            _held.add(path)
+        with ExitStack() as stack:
+            stack.callback(_held.discard, path)
+            file = stack.enter_context(path.open("ab"))
             try:
-                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    self._file.close()
                     raise taken from None
-                log.warning("%s does not support locks, so a second job there would go unnoticed", dir)
-            _held.add(self._path)
+                log.warning("%s does not support locks, so a second coordinator would go unnoticed", dir)
+            self._resources = stack.pop_all()
 
     def release(self) -> None:
-        with _mutex:
-            if not self._file.closed:
-                self._file.close()
-                _held.discard(self._path)
+        self._resources.close()

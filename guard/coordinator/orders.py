@@ -32,7 +32,7 @@ class Orders:
         return self._save(Order(command=command, world_size=world_size))
 
     def decided(self, directive: Directive, before: Overrides) -> None:
-        if order := self._open.get(directive.id):
+        if (order := self._open.get(directive.id)) and order.state is OrderState.WAITING:
             refused = not directive.incident.actions and directive.overrides == before
             state = OrderState.REFUSED if refused else OrderState.DECIDED
             self._save(order.replace(state=state, message=directive.incident.message))

@@ -21,7 +21,7 @@ from guard.records import (
     StepReport,
 )
 from guard.wire import limits
-from guard.wire.messages import Loss
+from guard.wire.messages import Decision, LostWorker
 
 Listener = Callable[["Run", Incident], None]
 
@@ -29,6 +29,8 @@ _ROUTINE = {Action.SKIP, Action.RETRY, Action.HALT}
 
 
 class Run:
+    """A live run: its header, overrides, incidents, checkpoints, orders and heartbeats."""
+
     def __init__(self, journal: Journal, key: int, header: RunHeader, now: float, listener: Listener) -> None:
         self._journal = journal
         self._listener = listener
@@ -107,6 +109,15 @@ class Run:
         if len(self.incidents) > limits.KEPT_ENTRIES:
             del self.incidents[next(iter(self.incidents))]
 
+    def note_decision(self, decision: Decision) -> None:
+        """It may come late, or twice."""
+        directive = decision.directive
+        self._journal.put(self.key, directive.id, decision.fault)
+        self._journal.put(self.key, directive.id, directive)
+        if directive.overrides.revision > self.overrides.revision:
+            self.set_overrides(directive.overrides)
+        self.orders.decided(directive, decision.overrides)
+
     def note_checkpoint(self, checkpoint: CheckpointReport) -> None:
         self._journal.put(self.key, checkpoint.name, checkpoint)
         self.checkpoints[checkpoint.name] = checkpoint
@@ -138,7 +149,7 @@ class Run:
         loss = self.header.last_loss
         return loss.incident if loss and loss.attempt == attempt else None
 
-    def lose(self, loss: Loss) -> None:
+    def lose(self, loss: LostWorker) -> None:
         """End an attempt whose worker is dead or hung, with a restart or a halt."""
         incident, last = loss.incident, self.header.last_loss
         if last and loss.attempt <= last.attempt:

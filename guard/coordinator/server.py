@@ -5,7 +5,6 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -14,10 +13,11 @@ from guard.coordinator.access import Access
 from guard.coordinator.committer import Committer
 from guard.coordinator.core import Coordinator
 from guard.coordinator.exporter import Exporter
-from guard.coordinator.journal import Journal, JournalError
+from guard.coordinator.journal import Journal
 from guard.coordinator.metrics import Metrics
 from guard.coordinator.run import Run
 from guard.coordinator.service import Service
+from guard.coordinator.stored import JournalError
 from guard.coordinator.webhook import Webhook
 from guard.errors import GuardError
 from guard.records import Incident
@@ -38,7 +38,8 @@ GRPC_OPTIONS = [
 
 @dataclass(frozen=True)
 class ServerOptions:
-    dir: Path
+    """Where a coordinator listens, whom it lets in, and whom it tells of incidents."""
+
     listen: str = "127.0.0.1:0"
     metrics: str | None = None
     access: Access = field(default_factory=Access)
@@ -48,20 +49,21 @@ class ServerOptions:
 
 
 class Server:
-    """An asynchronous context manager."""
+    """A running coordinator, as an asynchronous context manager. It closes the journal at its end."""
 
     address: str
     coordinator: Coordinator
     service: Service
 
-    def __init__(self, options: ServerOptions) -> None:
+    def __init__(self, journal: Journal, options: ServerOptions) -> None:
+        self._journal = journal
         self._options = options
         self._webhook: Webhook | None = None
         self.metrics_address: str | None = None
 
     async def __aenter__(self) -> "Server":
         async with contextlib.AsyncExitStack() as stack:
-            journal = Journal(self._options.dir)
+            journal = self._journal
             stack.callback(journal.close)
             committer = Committer(journal)
             stack.callback(committer.close)

@@ -12,9 +12,10 @@ from guard.coordinator import stored
 from guard.coordinator.access import Access
 from guard.coordinator.committer import Committer
 from guard.coordinator.core import Coordinator
-from guard.coordinator.journal import JournalError
 from guard.coordinator.status import status
+from guard.coordinator.stored import JournalError
 from guard.errors import UsageError
+from guard.run_folder import DamagedFile
 from guard.wire import codec, methods
 from guard.wire.messages import (
     History,
@@ -35,6 +36,8 @@ Observer = Callable[[str, grpc.StatusCode, float], None]
 
 
 class Service:
+    """The gRPC handlers of `guard.v1.Coordinator`."""
+
     def __init__(
         self, coordinator: Coordinator, committer: Committer, access: Access, observe: Observer
     ) -> None:
@@ -92,7 +95,8 @@ class Service:
     async def _sync(self, request: SyncRequest) -> SyncReply:
         reply = self._coordinator.sync(request)
         reports = request.steps or request.incidents or request.checkpoints or request.confirmations
-        if reports or request.outcome or reply.commands:  # a bare heartbeat need not wait for the disk
+        # A bare heartbeat need not wait for the disk.
+        if reports or request.decisions or request.outcome or reply.commands:
             await self._committer.commit()
         return reply
 
@@ -123,7 +127,7 @@ def _status_of(error: Exception, method: str) -> tuple[grpc.StatusCode, str]:
         return error.code, str(error)
     if isinstance(error, UsageError):
         return grpc.StatusCode.INVALID_ARGUMENT, str(error)
-    if isinstance(error, JournalError):
+    if isinstance(error, JournalError | DamagedFile):
         return grpc.StatusCode.UNAVAILABLE, str(error)
     log.error("%s failed", method, exc_info=error)
     return grpc.StatusCode.INTERNAL, f"{method} failed with {type(error).__name__}: see the coordinator's log"

@@ -10,6 +10,7 @@ import ssl
 from pathlib import Path
 
 from guard.coordinator.access import Access, Certificate, is_loopback
+from guard.coordinator.journal import Journal
 from guard.coordinator.server import Server, ServerOptions
 from guard.errors import UsageError
 from guard.wire import discovery
@@ -48,26 +49,24 @@ def serve(dir: Path, listen: str, metrics: str | None, access: Access) -> None:
     _allow_a_socket_per_agent()
     if str(dir).partition("/")[0].endswith(":"):
         raise UsageError("the journal needs a folder on a file system, not a URL")
-    options = ServerOptions(dir.expanduser(), listen, metrics, access, os.environ.get("GUARD_WEBHOOK"))
-    asyncio.run(_serve(options))
+    options = ServerOptions(listen, metrics, access, os.environ.get("GUARD_WEBHOOK"))
+    asyncio.run(_serve(dir.expanduser(), options))
 
 
-async def _serve(options: ServerOptions) -> None:
+async def _serve(dir: Path, options: ServerOptions) -> None:
     stop, access = asyncio.Event(), options.access
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with Server(options) as server:
+    async with Server(Journal(dir), options) as server:
         ca = access.certificate.chain if access.certificate else None
-        discovery.announce(options.dir, Endpoint(server.address, ca=ca))
+        discovery.announce(dir, Endpoint(server.address, ca=ca))
         if bool(access.agent_token) != bool(access.operator_token):
             log.warning("only one token is set, so it has the rights of agents and of operators")
         if server.metrics_address:
             log.info("metrics on http://%s/metrics", server.metrics_address)
-        log.info(
-            "listening on %s (%s), journal in %s", server.address, "TLS" if ca else "no TLS", options.dir
-        )
+        log.info("listening on %s (%s), journal in %s", server.address, "TLS" if ca else "no TLS", dir)
         await stop.wait()
-        discovery.withdraw(options.dir)
+        discovery.withdraw(dir)
 
 
 def _allow_a_socket_per_agent() -> None:

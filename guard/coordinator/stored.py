@@ -1,13 +1,15 @@
 """The journal's format, and how it is read. Nothing here writes."""
 
 import math
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError, field_serializer
+from pydantic import TypeAdapter, field_serializer
 
 from guard.config import GuardConfig
 from guard.errors import GuardError
@@ -24,11 +26,14 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.wire.messages import History, Loss, Order, RunQuery, RunStatus, Totals
+from guard.run_folder import DamagedFile, plausible_time
+from guard.wire.messages import History, LostWorker, Order, RunQuery, RunStatus, Totals
 
 R = TypeVar("R", bound=Record)
 
 FILE_NAME = "journal.sqlite"
+HISTORY_FILE = "history.sqlite"
+"""Rank 0's own account of one run, in the journal's format. It is only ever replaced whole."""
 VERSION = 1
 SCHEMA = f"""
 BEGIN;
@@ -56,6 +61,8 @@ KINDS: dict[type[Record], str] = {
     Order: "order",
     Overrides: "overrides",
 }
+_STEPS = TypeAdapter(tuple[StepReport, ...])
+_WAL_FORMAT = b"\x02"  # byte 18 of an SQLite file
 
 
 class RunHeader(Record):
@@ -69,7 +76,7 @@ class RunHeader(Record):
     """When the attempt registered, in Unix time."""
     updated: float
     outcome: Outcome | None = None
-    last_loss: Loss | None = None
+    last_loss: LostWorker | None = None
     last_step: StepReport | None = None
     furthest_step: int = -1
     totals: Totals = Totals()
@@ -100,7 +107,7 @@ class RunHeader(Record):
         )
 
 
-def check_version(db: sqlite3.Connection, path: Path) -> int:
+def check_version(db: sqlite3.Connection, path: Path | str) -> int:
     """0 for a journal that is still empty."""
     version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > VERSION:
@@ -108,23 +115,72 @@ def check_version(db: sqlite3.Connection, path: Path) -> int:
     return version
 
 
+class JournalError(GuardError):
+    """The journal's disk is full, or its file is out of reach."""
+
+
+@contextmanager
+def explained(action: str, path: Path | str) -> Iterator[None]:
+    """Turns a failure into a `DamagedFile`, if the content is at fault, or else into a `JournalError`."""
+    try:
+        yield
+    except (OSError, sqlite3.Error, ValueError, TypeError) as error:
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF
+        is_content = code in (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+        kind = DamagedFile if is_content and not isinstance(error, OSError) else JournalError
+        raise kind(f"cannot {action} the journal {path}: {' '.join(str(error).split()):.200}") from None
+
+
 @contextmanager
 def reading(path: Path) -> Iterator["Reader | None"]:
     """A consistent view of a journal, live or not; None if there is none. It changes no file."""
-    if not path.is_file():
-        yield None
-        return
-    # With no write-ahead log there is no writer, and `immutable` spares a read-only folder the side files.
-    mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
-    try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)) as db:
+    with explained("read", path), ExitStack() as stack:
+        if not path.is_file():
+            yield None
+            return
+        db = stack.enter_context(closing(_connect_read_only(path)))
+        try:
             db.execute("BEGIN")
-            yield Reader(db) if check_version(db, path) else None
-    except (sqlite3.Error, ValidationError) as error:
-        raise GuardError(f"cannot read the journal {path}: {error}") from None
+            version = check_version(db, path)
+        except sqlite3.OperationalError as error:
+            if getattr(error, "sqlite_errorname", "") != "SQLITE_READONLY_ROLLBACK":
+                raise
+            # Its writer was killed in a commit. Rolling that back is a write, so it is done to a copy.
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guard")))
+            for name in (f"{path.name}-journal", path.name):
+                shutil.copyfile(path.with_name(name), scratch / name)
+            db = stack.enter_context(closing(sqlite3.connect(scratch / path.name)))
+            version = check_version(db, path)
+        yield Reader(db) if version else None
+
+
+def _connect_read_only(path: Path) -> sqlite3.Connection:
+    with path.open("rb") as file:
+        uses_wal = file.read(19)[18:] == _WAL_FORMAT
+    # With no write-ahead log there is no writer, and `immutable` spares the folder the side files.
+    is_closed = uses_wal and not path.with_name(f"{path.name}-wal").exists()
+    mode = "immutable=1" if is_closed else "mode=ro"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True)
+
+
+def load_history_file(content: bytes | None, name: str, path: str) -> sqlite3.Connection:
+    """A database in memory with that content. Its run gets the `name`, as the folder may be renamed."""
+    with explained("read", path), ExitStack() as stack:
+        db = stack.enter_context(closing(sqlite3.connect(":memory:", check_same_thread=False)))
+        if content:
+            db.deserialize(content)
+        if not check_version(db, path):
+            db.executescript(SCHEMA)
+        Reader(db).verify()
+        with db:
+            db.execute("UPDATE OR REPLACE runs SET name = ?", (name,))
+        stack.pop_all()
+    return db
 
 
 class Reader:
+    """The queries on a journal."""
+
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
@@ -142,21 +198,31 @@ class Reader:
 
     def entries(self, run: int, kind: type[R]) -> tuple[R, ...]:
         query = "SELECT body FROM entries WHERE run = ? AND kind = ? ORDER BY rowid"
-        return tuple(
-            kind.model_validate_json(body) for (body,) in self._db.execute(query, (run, KINDS[kind]))
-        )
+        return tuple(_parse(kind, body) for (body,) in self._db.execute(query, (run, KINDS[kind])))
 
     def entry(self, run: int, kind: type[R], id: str) -> R | None:
         query = "SELECT body FROM entries WHERE run = ? AND kind = ? AND id = ?"
         row = self._db.execute(query, (run, KINDS[kind], id)).fetchone()
-        return kind.model_validate_json(row[0]) if row else None
+        return _parse(kind, row[0]) if row else None
 
     def overrides(self, run: int) -> Overrides:
         return self.entry(run, Overrides, "") or Overrides()
 
     def steps(self, run: int) -> tuple[StepReport, ...]:
         query = f"SELECT {STEP_COLUMNS} FROM steps WHERE run = ? ORDER BY revision, step"
-        return tuple(_step(*row) for row in self._db.execute(query, (run,)))
+        return _STEPS.validate_python([_step(*row) for row in self._db.execute(query, (run,))])
+
+    def verify(self) -> None:
+        """Read every page and record, so that damage shows now and not in the middle of a run."""
+        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+            raise ValueError(verdict)
+        self._db.execute(f"SELECT run, {STEP_COLUMNS} FROM steps LIMIT 1").fetchall()
+        for run, header, *_ in self._db.execute(
+            "SELECT run, body, name, run_id, updated FROM runs"
+        ).fetchall():
+            RunHeader.model_validate_json(header)
+            for kind in KINDS:
+                self.entries(run, kind)
 
     def history(self, query: RunQuery) -> History | None:
         found = self.find(query.name or "", query.run_id)
@@ -182,6 +248,14 @@ class Reader:
         )
 
 
-def _step(step: int, revision: int, *values: float | None) -> StepReport:
-    time, seconds, guard_seconds, loss = (math.nan if value is None else value for value in values[:4])
-    return StepReport(step, revision, time, seconds, guard_seconds, loss, *values[4:])  # SQLite has no NaN
+def _parse(kind: type[R], body: str) -> R:
+    record = kind.model_validate_json(body)
+    time = getattr(record, "time", 0.0)
+    return record if time == plausible_time(time) else record.replace(time=plausible_time(time))
+
+
+def _step(*row: Any) -> dict[str, Any]:
+    step = dict(zip(STEP_COLUMNS.split(", "), row, strict=True))
+    for name in ("seconds", "guard_seconds", "loss"):  # SQLite has no NaN
+        step[name] = math.nan if step[name] is None else step[name]
+    return step | {"time": plausible_time(step["time"] or 0.0)}

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from guard.errors import GuardError, Halted, Preempted, UsageError
 from guard.records import Action, Incident, Kind, Outcome
 from guard.run_folder import RunFolder
 from guard.wire.endpoint import Endpoint
+from guard.wire.methods import NameTaken
 from guard.wire.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -95,16 +95,11 @@ def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) ->
                 "GUARD_TOKEN": endpoint.token,
                 "GUARD_TLS_CA": endpoint.ca,
             }
-        else:
-            folder = _run_folder(assignment)
-            coordinator = EmbeddedCoordinator(
-                folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="guard"))),
-                metrics=config.metrics,
-                host=host,
-                follow_run=folder is None,
-            )
+        elif coordinator := _embed(_run_folder(assignment), config, host):
             stack.enter_context(coordinator)
             endpoint, variables = coordinator.endpoint, dict(coordinator.environment)
+        else:
+            endpoint, variables = None, {}
         supervisor = Supervisor(endpoint, assignment.job, max_restarts=config.max_restarts)
         coordination = Coordination(supervisor, {name: value or "" for name, value in variables.items()})
         try:
@@ -113,6 +108,16 @@ def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) ->
             coordination.close(_OUTCOMES.get(type(error), Outcome.FAILED))
             raise
         coordination.close(Outcome.FINISHED)
+
+
+def _embed(folder: Path | None, config: GuardConfig, host: str | None) -> EmbeddedCoordinator | None:
+    try:
+        return EmbeddedCoordinator(folder, metrics=config.metrics, host=host, follow_run=folder is None)
+    except NameTaken:
+        raise
+    except (GuardError, OSError) as error:
+        logger.warning("the launcher has no coordinator, so it restarts no worker that hangs: %s", error)
+        return None
 
 
 def _run_folder(assignment: Assignment) -> Path | None:

@@ -1,5 +1,5 @@
 """Decides what a fault leads to. Pure functions: the same arguments always give the same directive."""
 
-from guard.policy.decisions import decide, decide_locally, fault_from_alarm, halt_without_coordinator
+from guard.policy.decisions import decide, decide_locally, fault_from_alarm
 
-__all__ = ["decide", "decide_locally", "fault_from_alarm", "halt_without_coordinator"]
+__all__ = ["decide", "decide_locally", "fault_from_alarm"]

@@ -51,12 +51,6 @@ def decide_locally(fault: Fault, overrides: Overrides, config: GuardConfig) -> D
     return directive if is_small and unchanged and fault.command is None else None
 
 
-def halt_without_coordinator(fault: Fault, overrides: Overrides, config: GuardConfig) -> Directive:
-    case = Case(fault, overrides, config)
-    reason = f"the coordinator did not answer within {config.decision_timeout:g} s"
-    return _directive(case, remedies.halt(case, reason))
-
-
 def fault_from_alarm(alarm: "Alarm", **evidence: Any) -> Fault:
     incident = Incident(step=alarm.step, kind=alarm.kind, message=alarm.message)
     return Fault(incident=incident, evidence=Evidence(onset=alarm.onset, level=alarm.level, **evidence))

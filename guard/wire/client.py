@@ -33,6 +33,8 @@ def jittered(seconds: float) -> float:
 
 
 class Client:
+    """A gRPC channel to one coordinator."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
         self._closed = threading.Event()
@@ -59,7 +61,7 @@ class Client:
             raise CoordinatorUnavailable(f"the connection to {self.address} is closed") from None
         return codec.decode(method.reply, reply)
 
-    def insist(self, method: Method[Request, Reply], request: Request, deadline: float) -> Reply:
+    def call_with_retries(self, method: Method[Request, Reply], request: Request, deadline: float) -> Reply:
         """Try until the deadline, on the monotonic clock."""
         pause = 0.02
         while True:

@@ -3,10 +3,13 @@
 import contextlib
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import Field
 
+from guard.deadline import call_with_timeout
+from guard.errors import GuardError
 from guard.records import Record
 from guard.run_folder import RunFolder
 from guard.wire.endpoint import Endpoint
@@ -14,9 +17,12 @@ from guard.wire.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 FILE_NAME = "coordinator.json"
+_WRITE_SECONDS = 10.0
 
 
-class Signpost(Record):
+class AddressFile(Record):
+    """The content of coordinator.json."""
+
     version: int = 1
     address: str
     token: str | None = Field(None, repr=False)
@@ -28,15 +34,16 @@ class Signpost(Record):
 
 def announce(dir: Path, endpoint: Endpoint) -> None:
     """Leave a coordinator's address in its own folder. With a token, only the owner can read it."""
-    signpost = Signpost(address=endpoint.address, token=endpoint.token, ca=endpoint.ca)
+    content = AddressFile(address=endpoint.address, token=endpoint.token, ca=endpoint.ca)
     draft, mode = dir / f".{FILE_NAME}.draft", 0o600 if endpoint.token else 0o666
-    try:
+
+    def write() -> None:
         draft.unlink(missing_ok=True)
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
-            file.write(signpost.model_dump_json())
+            file.write(content.model_dump_json())
         draft.replace(dir / FILE_NAME)
-    except OSError as error:
-        log.warning("cannot leave the coordinator's address in %s: %s", dir, error)
+
+    _write_or_warn(write, dir)
 
 
 def withdraw(dir: Path) -> None:
@@ -49,32 +56,42 @@ def publish(folder: RunFolder, address: str, *, home: Path | None = None) -> Non
 
     `home` is the folder of an embedded coordinator that lives elsewhere.
     """
-    try:
-        present = read_signpost(folder)
+    elsewhere = str(home) if home else os.environ.get("GUARD_COORDINATOR_DIR")
+    content = AddressFile(address=address, ca=Endpoint.from_environment(address).ca, home=elsewhere)
+
+    def write() -> None:
+        present = read_address_file(folder)
         if present is None or present.address != address:
-            elsewhere = str(home) if home else os.environ.get("GUARD_COORDINATOR_DIR")
-            signpost = Signpost(address=address, ca=Endpoint.from_environment(address).ca, home=elsewhere)
-            folder.write_file(FILE_NAME, signpost.model_dump_json().encode())
-    except Exception as error:  # each fsspec backend has errors of its own
-        log.warning("cannot leave the coordinator's address in %s: %s", folder.url, error)
+            folder.write_file(FILE_NAME, content.model_dump_json().encode())
+
+    _write_or_warn(write, folder.url)
 
 
-def read_signpost(folder: RunFolder | Path) -> Signpost | None:
+def _write_or_warn(write: Callable[[], None], place: Path | str) -> None:
     try:
-        if isinstance(folder, Path):
-            return Signpost.model_validate_json((folder / FILE_NAME).read_bytes())
-        return Signpost.model_validate_json(folder.fs.cat_file(f"{folder.path}/{FILE_NAME}"))
-    except (OSError, ValueError):
+        call_with_timeout(write, _WRITE_SECONDS, "the write")
+    except Exception as error:  # each fsspec backend has errors of its own
+        log.warning("cannot leave the coordinator's address in %s/%s: %s", place, FILE_NAME, error)
+
+
+def read_address_file(folder: RunFolder | Path) -> AddressFile | None:
+    """None for a damaged one too: the run's next start replaces it."""
+    try:
+        content = (
+            (folder / FILE_NAME).read_bytes() if isinstance(folder, Path) else folder.read_file(FILE_NAME)
+        )
+        return AddressFile.model_validate_json(content or b"")
+    except (OSError, ValueError, GuardError):
         return None
 
 
 def find(folder: RunFolder | Path) -> Endpoint | None:
     """The coordinator that last served the folder, with an operator's credentials. It may be gone."""
-    signpost = read_signpost(folder)
-    if signpost is None:
+    found = read_address_file(folder)
+    if found is None:
         return None
-    at_home = read_signpost(Path(signpost.home)) if signpost.home else None
-    if at_home and at_home.address == signpost.address:
-        signpost = at_home
+    at_home = read_address_file(Path(found.home)) if found.home else None
+    if at_home and at_home.address == found.address:
+        found = at_home
     # The environment's token is not offered: whoever can write the folder chooses this address.
-    return Endpoint(signpost.address, signpost.token, signpost.ca)
+    return Endpoint(found.address, found.token, found.ca)

@@ -43,6 +43,8 @@ def read_pem(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A coordinator's address, with the token and the certificates for it."""
+
     address: str
     token: str | None = field(default=None, repr=False)
     ca: str | None = field(default=None, repr=False)

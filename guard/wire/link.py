@@ -25,8 +25,15 @@ from guard.run_folder import RunFolder, RunRecord
 from guard.wire import discovery
 from guard.wire.client import Client, jittered
 from guard.wire.endpoint import Endpoint
-from guard.wire.messages import Confirmation, DecideRequest, SyncReply, SyncRequest
-from guard.wire.methods import DECIDE, SYNC, Fenced, Malformed, UnknownRun
+from guard.wire.messages import (
+    Confirmation,
+    DecideRequest,
+    Decision,
+    RelayedHeartbeat,
+    SyncReply,
+    SyncRequest,
+)
+from guard.wire.methods import DECIDE, SYNC, Fenced, Malformed, NameTaken, OverLimit, UnknownRun
 from guard.wire.outbox import Outbox
 from guard.wire.registration import Registration
 
@@ -39,6 +46,8 @@ _FLUSH_SECONDS_WHEN_DOWN = 0.3
 
 
 class Link:
+    """One rank's connection to the coordinator: heartbeats and reports out, commands and notices in."""
+
     def __init__(self, address: str, worker: Worker, pulse: Callable[[], Pulse], *, heartbeat: float) -> None:
         self._client = Client(Endpoint.from_environment(address))
         self._worker = worker
@@ -62,7 +71,7 @@ class Link:
     ) -> RunRecord:
         """Claim the run, on rank 0, and return the record merged with the journal's.
 
-        After `CoordinatorUnavailable` the job may train on: the link registers once it can.
+        After any error but `NameTaken` or `Fenced` the job may train on: the link registers once it can.
         The `folder` gets a file with the address, and a launcher learns where the run is.
         """
         registration = Registration(
@@ -70,8 +79,10 @@ class Link:
         )
         try:
             merged = registration.claim(time.monotonic() + timeout, training=False)
-        except CoordinatorUnavailable:
-            self._registration, self._trouble = registration, CoordinatorUnavailable
+        except (NameTaken, Fenced):
+            raise
+        except GuardError as error:
+            self._registration, self._trouble = registration, type(error)
             raise
         self._registration = registration
         self._wake.set()
@@ -94,7 +105,7 @@ class Link:
         request = DecideRequest(worker=self._worker, fault=fault, overrides=overrides)
         while True:
             try:
-                directive = self._client.insist(DECIDE, request, deadline)
+                directive = self._client.call_with_retries(DECIDE, request, deadline)
                 break
             except UnknownRun as error:
                 if time.monotonic() >= deadline:
@@ -102,6 +113,16 @@ class Link:
                 self._register_again(registration, deadline)
         registration.follow(directive.overrides)
         return directive
+
+    def hand_over(self, decision: Decision) -> None:
+        """Tell the coordinator, once it answers again, what rank 0 decided without it."""
+        if self._registration:
+            self._registration.follow(decision.directive.overrides)
+        self._send_soon(decision)
+
+    def relay(self, heartbeats: tuple[RelayedHeartbeat, ...]) -> None:
+        """Pass other ranks' heartbeats on, with one try, on the caller's thread."""
+        self._client.call(SYNC, SyncRequest(worker=self._worker, relayed=heartbeats), _CALL_SECONDS)
 
     def confirm(self, directive_id: str, step: int) -> None:
         self._send_soon(Confirmation(directive_id=directive_id, step=step))
@@ -127,7 +148,7 @@ class Link:
         self._client.close()  # which cancels a call that still waits
         self._thread.join(1.0)
 
-    def _send_soon(self, record: Incident | CheckpointReport | Confirmation) -> None:
+    def _send_soon(self, record: Incident | CheckpointReport | Confirmation | Decision) -> None:
         self._outbox.add(record)
         if not self._paced:  # thousands of ranks calling at once would queue up in front of a decision
             self._wake.set()
@@ -188,7 +209,7 @@ class Link:
     def _deliver(self, batch: SyncRequest) -> SyncReply:
         try:
             reply = self._client.call(SYNC, batch, _CALL_SECONDS)
-        except (Malformed, TypeError, ValueError):
+        except (Malformed, OverLimit, TypeError, ValueError):
             self._outbox.refused(batch)
             raise
         if reply.registered:

@@ -1,5 +1,6 @@
 """The requests and replies of the coordinator's service. Each has a twin in protos/."""
 
+import hashlib
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -26,6 +27,8 @@ from guard.run_folder import RunRecord
 
 
 class RegisterRequest(Record):
+    """Rank 0's claim to a run's name, with what its folder remembers."""
+
     worker: Worker
     config_json: str
     """The keys that differ from their defaults."""
@@ -41,14 +44,39 @@ class RegisterRequest(Record):
 
 
 class RegisterReply(Record):
+    """The run's record merged with the journal's, or who is in the way."""
+
     record: RunRecord | None = None
     holder: Worker | None = None
-    """In place of a record: another job has the name and may be alive. Ask again shortly."""
+    """In place of a record: another job has the name and may be alive. Ask again shortly.
+
+    It has no `run_id`, and only a digest for its `job`: with those ids a caller could speak for that job.
+    """
 
 
 class Confirmation(Record):
+    """A rank has carried out a directive."""
+
     directive_id: str
     step: int
+
+
+class Decision(Record):
+    """A fault and its answer. Rank 0 hands over those that it had to make without the coordinator."""
+
+    fault: Fault
+    overrides: Overrides
+    """Those in force before it."""
+    directive: Directive
+
+
+class RelayedHeartbeat(Record):
+    """Of a rank that cannot reach the coordinator. Rank 0 passes it on."""
+
+    worker: Worker
+    pulse: Pulse
+    confirmations: tuple[Confirmation, ...] = ()
+    outcome: Outcome | None = None
 
 
 class SyncRequest(Record):
@@ -62,9 +90,13 @@ class SyncRequest(Record):
     confirmations: tuple[Confirmation, ...] = ()
     outcome: Outcome | None = None
     """Set in the rank's last message."""
+    decisions: tuple[Decision, ...] = ()
+    relayed: tuple[RelayedHeartbeat, ...] = ()
 
 
 class SyncReply(Record):
+    """The answer to a heartbeat, with the coordinator's news."""
+
     registered: bool = True
     """If not, nothing was taken, and rank 0 has to register first."""
     commands: tuple[Command, ...] = ()
@@ -75,12 +107,14 @@ class SyncReply(Record):
 
 
 class DecideRequest(Record):
+    """Rank 0 asks what a fault leads to."""
+
     worker: Worker
     fault: Fault
     overrides: Overrides
 
 
-class Loss(Record):
+class LostWorker(Record):
     """The end of an attempt. The incident has actions only if the launcher had to decide alone."""
 
     attempt: int
@@ -88,14 +122,18 @@ class Loss(Record):
 
 
 class SuperviseRequest(Record):
+    """A launcher's poll, with whatever it has to report."""
+
     job: str
     attempt: int
-    losses: tuple[Loss, ...] = ()
+    losses: tuple[LostWorker, ...] = ()
     incidents: tuple[Incident, ...] = ()
     outcome: Outcome | None = None
 
 
 class SuperviseReply(Record):
+    """What a launcher needs to know of its job."""
+
     registered: bool = True
     verdict: Incident | None = None
     """Why the attempt is over, and what follows."""
@@ -107,6 +145,8 @@ class SuperviseReply(Record):
 
 
 class RunQuery(Record):
+    """Selects a run; for a status, no name selects all."""
+
     name: str | None = None
     run_id: str | None = None
     """For a history. Unset, the latest run under the name."""
@@ -114,6 +154,8 @@ class RunQuery(Record):
 
 
 class RankStatus(Record):
+    """One rank, as of its last heartbeat."""
+
     rank: int
     host: str
     pid: int
@@ -126,6 +168,8 @@ class RankStatus(Record):
 
 
 class RunStatus(Record):
+    """One run, as `guard status` shows it."""
+
     name: str
     run_id: str
     state: str
@@ -145,6 +189,8 @@ class RunStatus(Record):
 
 
 class StatusReply(Record):
+    """The runs that a query selects."""
+
     runs: tuple[RunStatus, ...]
 
 
@@ -158,6 +204,8 @@ class OrderRequest(Record):
 
 
 class OrderState(StrEnum):
+    """How far an operator's command has got."""
+
     WAITING = "waiting"
     DECIDED = "decided"
     APPLIED = "applied"
@@ -220,7 +268,12 @@ class History(Record):
     totals: Totals = Totals()
 
 
-def unite(*sources: Iterable[Incident]) -> tuple[Incident, ...]:
+def job_digest(job: str) -> str:
+    """Tells one job from another without giving its id away."""
+    return hashlib.sha256(job.encode()).hexdigest()[:16]
+
+
+def merge_incidents(*sources: Iterable[Incident]) -> tuple[Incident, ...]:
     """Each incident once, oldest first. Of two versions the fuller wins, else the later source's."""
     united: dict[str, Incident] = {}
     for source in sources:

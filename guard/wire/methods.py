@@ -18,6 +18,8 @@ Reply = TypeVar("Reply", bound=Record)
 
 @dataclass(frozen=True)
 class Method(Generic[Request, Reply]):
+    """One RPC: its messages, and the role that may call it."""
+
     name: str
     request: type[Request]
     reply: type[Reply]
@@ -44,6 +46,8 @@ class Refused(GuardError):
 
 
 class NameTaken(Refused):
+    """Another live job has the run."""
+
     code = StatusCode.ALREADY_EXISTS
 
 
@@ -54,22 +58,32 @@ class Fenced(Refused):
 
 
 class OverLimit(Refused):
+    """The request is beyond one of the limits."""
+
     code = StatusCode.RESOURCE_EXHAUSTED
 
 
 class BadToken(Refused):
+    """The token is missing or wrong."""
+
     code = StatusCode.UNAUTHENTICATED
 
 
 class WrongRole(Refused):
+    """The token is the other role's."""
+
     code = StatusCode.PERMISSION_DENIED
 
 
 class Malformed(Refused, UsageError):
+    """The request makes no sense."""
+
     code = StatusCode.INVALID_ARGUMENT
 
 
 class UnknownRun(Refused, UsageError):
+    """The coordinator has no such run."""
+
     code = StatusCode.NOT_FOUND
 
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from guard.records import CheckpointReport, Incident, StepReport, Worker
 from guard.wire import limits
-from guard.wire.messages import Confirmation, SyncRequest
+from guard.wire.messages import Confirmation, Decision, SyncRequest
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class _Latest(Generic[T]):
 
 
 class Outbox:
-    """Any thread may add; one thread takes. Only steps are ever dropped, the oldest first."""
+    """The reports that wait to be sent. Any thread may add; one takes. Only old steps are ever dropped."""
 
     def __init__(self) -> None:
         self.steps: deque[StepReport] = deque(maxlen=QUEUED_STEPS)
@@ -53,20 +53,23 @@ class Outbox:
         self._incidents = _Latest[Incident]()
         self._checkpoints = _Latest[CheckpointReport]()
         self._confirmations = _Latest[Confirmation]()
+        self._decisions = _Latest[Decision]()
 
-    def add(self, record: Incident | CheckpointReport | Confirmation) -> None:
+    def add(self, record: Incident | CheckpointReport | Confirmation | Decision) -> None:
         if isinstance(record, Incident):
             self._incidents.put(record.id, record)
         elif isinstance(record, CheckpointReport):
             self._checkpoints.put(record.name, record)
+        elif isinstance(record, Decision):
+            self._decisions.put(record.directive.id, record)
         else:
             self._confirmations.put(record.directive_id, record)
 
     @property
     def backlog(self) -> bool:
         """Whether something should not wait for the next heartbeat."""
-        records = self._incidents.unsent or self._checkpoints.unsent or self._confirmations.unsent
-        return bool(records) or len(self.steps) >= _STEPS_PER_BATCH
+        kinds = (self._incidents, self._checkpoints, self._confirmations, self._decisions)
+        return any(kind.unsent for kind in kinds) or len(self.steps) >= _STEPS_PER_BATCH
 
     @property
     def empty(self) -> bool:
@@ -83,6 +86,7 @@ class Outbox:
             incidents=self._incidents.peek(),
             checkpoints=self._checkpoints.peek(),
             confirmations=self._confirmations.peek(),
+            decisions=self._decisions.peek(),
         )
 
     def delivered(self, batch: SyncRequest) -> None:
@@ -93,6 +97,8 @@ class Outbox:
             self._checkpoints.sent(checkpoint.name, checkpoint)
         for confirmation in batch.confirmations:
             self._confirmations.sent(confirmation.directive_id, confirmation)
+        for decision in batch.decisions:
+            self._decisions.sent(decision.directive.id, decision)
 
     def refused(self, batch: SyncRequest) -> None:
         """Give up what can never be taken, lest it block all behind it: the steps first, then the rest."""
@@ -102,3 +108,4 @@ class Outbox:
         """For a coordinator that has lost its journal."""
         self._incidents.send_again()
         self._checkpoints.send_again()
+        self._decisions.send_again()

@@ -10,7 +10,7 @@ from guard.records import Overrides, Worker
 from guard.run_folder import RunRecord
 from guard.wire import codec, limits
 from guard.wire.client import Client
-from guard.wire.messages import RegisterRequest, unite
+from guard.wire.messages import RegisterRequest, merge_incidents
 from guard.wire.methods import REGISTER
 
 
@@ -38,7 +38,7 @@ class Registration:
             training=training,
             folder=self._folder,
         )
-        reply = self._client.insist(REGISTER, request, deadline)
+        reply = self._client.call_with_retries(REGISTER, request, deadline)
         contested = time.monotonic()
         while reply.record is None:
             if reply.holder and request.dead_job != reply.holder.job and self._is_dead(reply.holder):
@@ -48,9 +48,9 @@ class Registration:
             else:
                 time.sleep(0.1)
             request = request.replace(waited=time.monotonic() - contested)
-            reply = self._client.insist(REGISTER, request, deadline)
+            reply = self._client.call_with_retries(REGISTER, request, deadline)
         if not training:
-            incidents = unite(reply.record.incidents, self._record.incidents)
+            incidents = merge_incidents(reply.record.incidents, self._record.incidents)
             self._record = self._record.replace(overrides=reply.record.overrides, incidents=incidents)
         self.accepted = True
         return self._record

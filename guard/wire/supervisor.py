@@ -8,7 +8,7 @@ from guard.policy.restarts import RestartBudget, decide_restart
 from guard.records import Incident, Kind, Outcome
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint
-from guard.wire.messages import Loss, SuperviseRequest
+from guard.wire.messages import LostWorker, SuperviseRequest
 from guard.wire.methods import SUPERVISE
 
 log = logging.getLogger(__name__)
@@ -18,21 +18,21 @@ _DECISION_SECONDS = 3.0
 
 
 class Supervisor:
-    """No call raises, or waits long, because the coordinator is down."""
+    """A launcher's client. No call raises, or waits long, because the coordinator is down or missing."""
 
     def __init__(
-        self, address: str | Endpoint, job: str, *, max_restarts: int = GuardConfig().max_restarts
+        self, address: str | Endpoint | None, job: str, *, max_restarts: int = GuardConfig().max_restarts
     ) -> None:
         """`max_restarts` holds until the job has registered a run, which brings its own config."""
-        endpoint = address if isinstance(address, Endpoint) else Endpoint.from_environment(address)
-        self._client = Client(endpoint)
+        endpoint = Endpoint.from_environment(address) if isinstance(address, str) else address
+        self._client = Client(endpoint) if endpoint else None
         self._job = job
         self._attempt = 0
         self._step = 0
         self._budget = RestartBudget(limit=max_restarts)
         self._faulty_hosts: tuple[str, ...] = ()
         self._verdicts: dict[int, Incident] = {}
-        self._unsent: tuple[Loss, ...] = ()
+        self._unsent: tuple[LostWorker, ...] = ()
         self._incidents: tuple[Incident, ...] = ()
         self._run: tuple[str, str] | None = None
 
@@ -48,11 +48,11 @@ class Supervisor:
         who = "A worker" if rank is None else f"Rank {rank}"
         message = f"{who}{f' on {host}' if host else ''} was lost: {reason}"
         incident = Incident(step=self._step, kind=Kind.WORKER_LOST, message=message, rank=rank, host=host)
-        losses = (Loss(attempt=attempt, incident=incident),)
+        losses = (LostWorker(attempt=attempt, incident=incident),)
         self._exchange(SuperviseRequest(job=self._job, attempt=attempt, losses=losses), _DECISION_SECONDS)
         if attempt not in self._verdicts:
             self._verdicts[attempt], self._budget = decide_restart(incident, self._budget)
-            self._unsent += (Loss(attempt=attempt, incident=self._verdicts[attempt]),)
+            self._unsent += (LostWorker(attempt=attempt, incident=self._verdicts[attempt]),)
         return self._verdicts[attempt]
 
     def record(self, incident: Incident) -> None:
@@ -70,10 +70,13 @@ class Supervisor:
 
     def close(self, outcome: Outcome) -> None:
         self._exchange(SuperviseRequest(job=self._job, attempt=self._attempt, outcome=outcome), _POLL_SECONDS)
-        self._client.close()
+        if self._client:
+            self._client.close()
 
     def _exchange(self, request: SuperviseRequest, timeout: float) -> None:
         self._attempt = request.attempt
+        if self._client is None:
+            return
         request = request.replace(losses=self._unsent + request.losses, incidents=self._incidents)
         try:
             reply = self._client.call(SUPERVISE, request, timeout)

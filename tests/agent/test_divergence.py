@@ -171,11 +171,11 @@ def coordinator_is_down(monkeypatch):
         yield
 
 
-def test_without_the_coordinator_batches_are_skipped_and_decisions_halt(tmp_path, coordinator_is_down):
-    data, job = batches(STEPS), warming_up()
+def test_without_the_coordinator_rank_0_decides_alike(tmp_path, coordinator_is_down, monkeypatch):
+    data, config = batches(STEPS), {"decision_timeout": 0.5, "checkpoint.every": 10}
     data[7][0][0, 0] = NAN
-    with pytest.raises(guard.Halted, match="the coordinator did not answer"):
-        job.guarded(tmp_path, data, {"decision_timeout": 0.5, "checkpoint.every": 10})
+    alone = (job := warming_up()).guarded(tmp_path / "alone", data, config)
     assert job.incidents[0].actions == ("skip",) and job.indices[:9] == [0, 1, 2, 3, 4, 5, 6, 8, 9]
-    assert job.loss(job.model, data[0]).item() < 0.5
-    assert max(step for step, state in states(tmp_path) if state != "rejected") == job.run.index
+    assert "lower_lr" in job.actions and job.final_loss() < 0.5
+    monkeypatch.delenv("GUARD_ADDRESS")
+    assert_same_bits(alone, warming_up().guarded(tmp_path / "served", data, config))

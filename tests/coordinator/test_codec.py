@@ -28,6 +28,8 @@ def fields_of(kind):
 
 
 def records_in(annotation):
+    if typing.get_origin(annotation) is typing.Annotated:
+        annotation = typing.get_args(annotation)[0]
     if fields_of(annotation):
         yield annotation
     for part in (*fields_of(annotation).values(), *typing.get_args(annotation)):

@@ -94,6 +94,22 @@ def test_a_rank_that_is_cut_off_while_training_goes_on_is_not_hung(bench):
     assert bench.incidents() == []
 
 
+@pytest.mark.parametrize(("activity", "blamed"), [(FETCHING, 0), (STEPPING, None), (AGREEING, None)])
+def test_a_rank_that_was_cut_off_before_a_hang_is_not_blamed_for_it(bench, activity, blamed):
+    job = Job(bench, 2)
+    job.hold(TIMEOUT, training, None)
+    job.hold(TIMEOUT + 3, {"step": 99, "activity": activity}, None)
+    assert (job.verdict.kind, job.verdict.rank) == (Kind.HANG, blamed)
+
+
+@pytest.mark.parametrize("busy", [{"activity": FETCHING, "seconds": 0.1}, {"activity": Activity.RECOVERING}])
+def test_long_work_that_gets_on_counts_against_no_rank_that_waited_for_it(bench, busy):
+    job = Job(bench, 2)
+    job.hold(5 * TIMEOUT, busy, {"collectives": 1})
+    job.hold(1, {"activity": AGREEING, "collectives": 1}, {"collectives": 1}, already=5 * TIMEOUT)
+    assert bench.incidents() == []
+
+
 def test_ranks_that_wait_for_one_that_has_left_are_not_hung(bench):
     job = Job(bench, 2)
     bench.sync(job.ranks[1], outcome=Outcome.FAILED)

@@ -6,7 +6,14 @@ from guard.coordinator import admission, core
 from guard.records import Action, Command, Kind, Outcome, Overrides
 from guard.run_folder import RunRecord
 from guard.wire import limits
-from guard.wire.messages import DecideRequest, Loss, OrderRequest, OrderState, SuperviseRequest
+from guard.wire.messages import (
+    DecideRequest,
+    LostWorker,
+    OrderRequest,
+    OrderState,
+    SuperviseRequest,
+    job_digest,
+)
 from guard.wire.methods import Fenced, NameTaken, OverLimit, Refused
 from tests.support.coordinators import checkpoint, divergence, incident, pulse, step_report, worker
 
@@ -19,7 +26,7 @@ def decide(bench, who=None, fault=None):
 
 
 def lose(bench, attempt):
-    loss = Loss(attempt=attempt, incident=incident(kind=Kind.WORKER_LOST))
+    loss = LostWorker(attempt=attempt, incident=incident(kind=Kind.WORKER_LOST))
     return bench.core.supervise(SuperviseRequest(job="job", attempt=attempt, losses=(loss,))).verdict
 
 
@@ -48,7 +55,7 @@ def test_another_run_id_inherits_nothing(bench):
 
 def test_a_second_job_is_refused_once_the_first_shows_life(bench):
     bench.register(worker())
-    assert bench.register(worker(job="second")).holder == worker()
+    assert bench.register(worker(job="second")).holder == worker(run_id="", job=job_digest("job"))
     bench.wait(1, lambda _: bench.sync(worker()))
     with pytest.raises(NameTaken, match=r"already live.*host0"):
         bench.register(worker(job="second"), waited=1.0)
@@ -71,10 +78,10 @@ def test_a_silent_job_loses_the_name_and_is_fenced_off(bench):
 def test_a_launcher_holds_the_name_while_it_restarts_its_workers(bench):
     bench.register(worker())
     lose(bench, 0)
-    assert bench.register(worker(job="second"), dead_job="job").holder
+    assert bench.register(worker(job="second"), dead_job=job_digest("job")).holder
     bench.wait(1, lambda _: bench.core.supervise(SuperviseRequest(job="job", attempt=1)))
     with pytest.raises(NameTaken):
-        bench.register(worker(job="second"), dead_job="job", waited=1.0)
+        bench.register(worker(job="second"), dead_job=job_digest("job"), waited=1.0)
 
 
 def test_a_loss_is_dated_by_the_latest_heartbeat_of_any_rank(bench):
@@ -82,7 +89,7 @@ def test_a_loss_is_dated_by_the_latest_heartbeat_of_any_rank(bench):
     bench.register(leader)
     bench.sync(other, pulse=pulse(step=3))
     bench.wait(5, lambda second: bench.sync(leader, pulse=pulse(step=10 * second)))
-    loss = Loss(attempt=0, incident=incident(kind=Kind.WORKER_LOST, rank=1))
+    loss = LostWorker(attempt=0, incident=incident(kind=Kind.WORKER_LOST, rank=1))
     assert bench.core.supervise(SuperviseRequest(job="job", attempt=0, losses=(loss,))).verdict.step == 50
 
 

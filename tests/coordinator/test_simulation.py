@@ -19,7 +19,8 @@ from guard.records import Action, Command, Evidence, Experiment, Fault, Kind, Tr
 from guard.run_folder import RunRecord
 from guard.wire.messages import (
     DecideRequest,
-    Loss,
+    Decision,
+    LostWorker,
     OrderRequest,
     RegisterRequest,
     RunQuery,
@@ -95,7 +96,7 @@ class Job:
             try:
                 return self._attempt()
             except Killed:
-                loss = Loss(attempt=self.attempt, incident=incident(kind=Kind.WORKER_LOST))
+                loss = LostWorker(attempt=self.attempt, incident=incident(kind=Kind.WORKER_LOST))
                 request = SuperviseRequest(job="job", attempt=self.attempt, losses=(loss,))
                 verdict = self.network.insist("supervise", request, tries=1000).verdict
                 self.acknowledged.add(verdict.id)
@@ -162,7 +163,9 @@ class Job:
             "decide", DecideRequest(worker=self.who, fault=fault, overrides=self.mirror)
         )
         if directive is None:
-            return policy.halt_without_coordinator(fault, self.mirror, CONFIG)
+            directive = policy.decide(fault, self.mirror, CONFIG)
+            self.outbox.add(Decision(fault=fault, overrides=self.mirror, directive=directive))
+            return directive
         assert directive == policy.decide(fault, self.mirror, CONFIG)
         self.acknowledged.add(directive.id)
         return directive

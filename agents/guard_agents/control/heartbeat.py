@@ -15,7 +15,7 @@ _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils
 
 
 class Heartbeat:
-    """Written by the training thread and read by the link's."""
+    """What this rank is doing, and since when. The training thread writes it, and the link's reads it."""
 
     def __init__(self, ranks: Collectives, hang_timeout: float) -> None:
         self._ranks = ranks

@@ -1,45 +1,115 @@
-"""Keeps the run folder's copy of the record current, without making the step wait for storage."""
+"""Keeps run.json and history.sqlite current, without making the step wait for storage."""
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 
-from guard.run_folder import RunFolder, RunRecord
+from guard.config import GuardConfig
+from guard.coordinator.history_file import HistoryFile, Report
+from guard.coordinator.stored import HISTORY_FILE
+from guard.records import Outcome, StepReport, Worker
+from guard.run_folder import RECORD_FILE, RunFolder, RunRecord
+from guard.wire.outbox import QUEUED_STEPS
 
 log = logging.getLogger("guard")
 
+FLUSH_SECONDS = 20.0
+_ROUND_SECONDS = 2.0
+_HISTORY_SECONDS = 60.0  # for steps alone; a checkpoint or an incident is saved in the next round
+
 
 class RecordWriter:
-    def __init__(self, folder: RunFolder) -> None:
+    """Rank 0's thread that writes the run's records, and tries again for as long as storage fails."""
+
+    def __init__(
+        self, folder: RunFolder, leader: Worker, config: GuardConfig, may_write: Callable[[], bool]
+    ) -> None:
         self._folder = folder
-        self._writer: ThreadPoolExecutor | None = None
-        self._lock = threading.Lock()
-        self._unwritten: RunRecord | None = None
+        self._open_history = partial(HistoryFile, folder, leader, config)
+        self._may_write = may_write
+        self._history: HistoryFile | None = None
+        self._reports: deque[Report] = deque(maxlen=5 * QUEUED_STEPS)
+        self._record: RunRecord | None = None
+        self._written: RunRecord | None = None
+        self._in_history: RunRecord | None = None
+        self._history_has_news = False
+        self._history_saved = time.monotonic()
+        self._failing: set[str] = set()
+        self._closing = False
+        self._wake = threading.Event()
+        self._tried = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="guard-record", daemon=True)
+
+    def start(self, record: RunRecord) -> None:
+        """Waits a while for run.json, by which commands find the run."""
+        self._record = record
+        self._thread.start()
+        if not self._tried.wait(FLUSH_SECONDS):
+            self._warn_of_stall()
 
     def write(self, record: RunRecord) -> None:
-        with self._lock:
-            self._unwritten = record
-        self.catch_up()
+        self._record = record
+        self.wake()
 
-    def catch_up(self) -> None:
-        """Also after a write that failed."""
-        if self._unwritten is not None:
-            self._writer = self._writer or ThreadPoolExecutor(1, thread_name_prefix="guard-record")
-            self._writer.submit(self._write_latest)
+    def add(self, report: Report) -> None:
+        self._reports.append(report)
 
-    def flush(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.shutdown()
-        self._write_latest()
+    def wake(self) -> None:
+        self._wake.set()
 
-    def _write_latest(self) -> None:
-        if (record := self._unwritten) is None:
-            return
+    def close(self, outcome: Outcome) -> None:
+        self.add(outcome)
+        self._closing = True
+        self.wake()
+        self._thread.join(FLUSH_SECONDS)
+        if self._thread.is_alive():
+            self._warn_of_stall()
+
+    def _warn_of_stall(self) -> None:
+        log.warning("%s has not taken the run's record in %g s; going on", self._folder.url, FLUSH_SECONDS)
+
+    def _run(self) -> None:
+        next_round = 0.0
+        while True:
+            self._wake.clear()
+            is_last = self._closing
+            self._try(RECORD_FILE, self._write_record)
+            self._tried.set()
+            if is_last or time.monotonic() >= next_round:
+                self._try(HISTORY_FILE, self._write_history)
+                next_round = time.monotonic() + _ROUND_SECONDS
+            if is_last:
+                break
+            self._wake.wait(_ROUND_SECONDS)
+        if self._history:
+            self._history.close()
+
+    def _try(self, name: str, write: Callable[[], None]) -> None:
         try:
-            self._folder.write_record(record)
+            if self._may_write():
+                write()
+            self._failing.discard(name)
         except Exception as error:  # each fsspec backend has errors of its own
-            log.warning("cannot write the run's record in %s: %s", self._folder.url, error)
-            return
-        with self._lock:
-            self._unwritten = None if self._unwritten is record else self._unwritten
+            if name not in self._failing:
+                log.warning("cannot write the run's record %s in %s: %s", name, self._folder.url, error)
+            self._failing.add(name)
+
+    def _write_record(self) -> None:
+        if (record := self._record) and record is not self._written:
+            self._folder.write_record(record)
+            self._written = record
+
+    def _write_history(self) -> None:
+        self._history = self._history or self._open_history()
+        reports = [self._reports.popleft() for _ in range(len(self._reports))]
+        if (record := self._record) and record is not self._in_history:
+            reports.append(record)
+            self._in_history = record
+        self._history_has_news |= not all(isinstance(report, StepReport) for report in reports)
+        self._history.add(reports)
+        if self._history_has_news or time.monotonic() - self._history_saved > _HISTORY_SECONDS:
+            self._history.save()
+            self._history_has_news, self._history_saved = False, time.monotonic()

@@ -127,7 +127,7 @@ class Durable:
             problem = f"could not be written, and the older ones are kept: {error}"
         else:
             if report.state is not CheckpointState.REJECTED:
-                self._coordinator.record_writer.catch_up()  # if storage was out of reach, it is back
+                self._coordinator.retry_writes()  # if storage was out of reach, it is back
                 return report
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step

@@ -1,0 +1,36 @@
+"""The run's incidents and overrides, as every rank holds them."""
+
+from collections.abc import Hashable
+
+from guard.records import Incident, Kind, Overrides
+from guard.run_folder import RunRecord
+
+_NEVER_MERGED = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.RESIZED)
+
+
+class IncidentLog:
+    """Adds incidents to a run's record, and counts a repeat on the first of its kind."""
+
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+        self._first_of = {_topic_of(incident): incident.id for incident in record.incidents}
+
+    def add(self, incident: Incident, overrides: Overrides | None, topic: str | None) -> Incident:
+        key = (incident.kind, topic) if topic else _topic_of(incident)
+        incidents = {each.id: each for each in self.record.incidents}
+        if first := incidents.get(self._first_of.get(key, "")):
+            incident = first.replace(count=first.count + 1)
+        self._first_of[key] = incident.id
+        incidents[incident.id] = incident
+        self.record = self.record.replace(
+            incidents=tuple(incidents.values()), overrides=overrides or self.record.overrides
+        )
+        return incident
+
+
+def _topic_of(incident: Incident) -> Hashable:
+    """Warnings merge by subject, and a batch that is skipped again after a restore is the same incident."""
+    if incident.actions == ("skip",):
+        return incident.kind, incident.step
+    is_warning = not incident.actions and incident.kind not in _NEVER_MERGED
+    return (incident.kind, incident.where) if is_warning else incident.id

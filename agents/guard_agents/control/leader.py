@@ -1,0 +1,154 @@
+"""What rank 0 alone does for a run: claim it, keep its records, and get its faults decided."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+
+from guard import policy
+from guard.assignment import ADDRESS_VARIABLE
+from guard.config import GuardConfig
+from guard.coordinator.embedded import EmbeddedCoordinator
+from guard.deadline import call_with_timeout
+from guard.errors import GuardError
+from guard.records import CheckpointReport, Directive, Fault, Incident, Outcome, Overrides, StepReport, Worker
+from guard.run_folder import STORAGE_SECONDS, RunFolder, RunRecord, StorageError
+from guard.wire.link import Link
+from guard.wire.messages import Decision, merge_incidents
+from guard.wire.methods import Fenced, NameTaken
+from guard_agents.control.lease import Lease
+from guard_agents.control.record_reader import read_or_recover
+from guard_agents.control.record_writer import RecordWriter
+
+log = logging.getLogger("guard")
+
+_REGISTER_SECONDS = 6.0
+_BRIEF_WAIT_SECONDS = 1.0
+
+
+class Leader:
+    """Rank 0's hold on a run, from one opening to its close. No method is a collective.
+
+    Every wait for storage or for the coordinator is bounded, and the run can do without the latter.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: GuardConfig,
+        worker: Worker,
+        connect: Callable[[str, Worker], Link],
+        remembered: RunRecord | None,
+    ) -> None:
+        """Raises if another job has the run. `remembered` is from an earlier opening in this process."""
+        self._folder, self._config = folder, config
+        self._lease = Lease(folder, worker.job, worker.attempt)
+        self._was_alone = False
+        self.link: Link | None = None
+        self.embedded_address: str | None = None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._lease.release)
+            self.record = self._read_record(remembered)
+            worker = worker.replace(run_id=self.record.run_id)
+            if address := os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack):
+                self.link = connect(address, worker)
+                stack.callback(self.link.close, Outcome.FAILED)
+                self._register(self.link)
+            self._lease.acquire()  # last, so that a job which the coordinator refuses displaces nobody
+            self._writer = RecordWriter(folder, worker, config, lambda: self.replaced_by is None)
+            self._writer.start(self.record)
+            self._resources = stack.pop_all()
+
+    @property
+    def replaced_by(self) -> str | None:
+        return self._lease.lost_to
+
+    def _read_record(self, remembered: RunRecord | None) -> RunRecord:
+        try:
+            self._make_folder()
+            self._lease.wait_until_free()
+            stored = read_or_recover(self._folder)
+        except StorageError as error:
+            if remembered is None:  # to start afresh could bury a run that is there
+                raise
+            log.warning("%s; going on with the record in memory", error)
+            return remembered
+        if remembered is None or remembered.run_id != stored.run_id:
+            return stored
+        # Its last writes may have failed.
+        overrides = max(stored.overrides, remembered.overrides, key=lambda each: each.revision)
+        return stored.replace(
+            overrides=overrides, incidents=merge_incidents(remembered.incidents, stored.incidents)
+        )
+
+    def _make_folder(self) -> None:
+        if path := self._folder.local_path:
+            try:
+                call_with_timeout(lambda: path.mkdir(parents=True, exist_ok=True), STORAGE_SECONDS, "mkdir")
+            except (OSError, ValueError) as error:
+                raise StorageError(f"cannot use {path} as the run folder: {error}") from None
+
+    def _embed_coordinator(self, stack: contextlib.ExitStack) -> str | None:
+        try:
+            coordinator = EmbeddedCoordinator(self._folder.local_path, metrics=self._config.metrics)
+        except NameTaken:
+            raise
+        except Exception as error:
+            log.warning("starting without a coordinator, so without commands or hang detection: %s", error)
+            return None
+        self.embedded_address = stack.enter_context(coordinator).address
+        return self.embedded_address
+
+    def _register(self, link: Link) -> None:
+        try:
+            self.record = link.register(self._config, self.record, _REGISTER_SECONDS, folder=self._folder)
+        except (NameTaken, Fenced):
+            raise
+        except GuardError as error:
+            log.warning("starting without the coordinator: %s", error)
+
+    def close(self, outcome: Outcome) -> None:
+        with self._resources:
+            self._writer.close(outcome)
+            if self.link:
+                self.link.close(outcome)
+
+    def report(self, item: StepReport | CheckpointReport) -> None:
+        self._writer.add(item)
+        if self.link:
+            self.link.report(item)
+
+    def publish(self, incident: Incident, record: RunRecord) -> None:
+        if self.link:
+            self.link.report(incident)
+        self._writer.write(record)
+
+    def retry_writes(self) -> None:
+        self._writer.wake()
+
+    def decide(self, fault: Fault, overrides: Overrides, *, patient: bool) -> Directive:
+        if directive := policy.decide_locally(fault, overrides, self._config):
+            return directive
+        answer = self._ask(fault, overrides, patient)
+        directive = answer or policy.decide(fault, overrides, self._config)
+        decision = Decision(fault=fault, overrides=overrides, directive=directive)
+        self._writer.add(decision)
+        if self.link and answer is None:
+            self.link.hand_over(decision)
+        return directive
+
+    def _ask(self, fault: Fault, overrides: Overrides, patient: bool) -> Directive | None:
+        """One outage costs one full wait, however many faults fall in it."""
+        if self.link is None:
+            return None
+        timeout = self._config.decision_timeout
+        if self._was_alone or not patient:
+            timeout = min(timeout, _BRIEF_WAIT_SECONDS)
+        try:
+            directive = self.link.decide(fault, overrides, timeout)
+        except GuardError as error:
+            log.warning("step %d: deciding without the coordinator: %s", fault.incident.step, error)
+            self._was_alone |= patient
+            return None
+        self._was_alone = False
+        return directive

@@ -1,0 +1,42 @@
+"""Reads a run's record at a start, so that no damage to it stands in the way of a resume."""
+
+import contextlib
+import logging
+
+from guard.coordinator.history import recover_record
+from guard.deadline import call_with_timeout
+from guard.errors import GuardError
+from guard.records import Overrides
+from guard.run_folder import RECORD_FILE, STORAGE_SECONDS, DamagedFile, RunFolder, RunRecord, StorageError
+
+log = logging.getLogger("guard")
+
+
+def read_or_recover(folder: RunFolder) -> RunRecord:
+    """run.json; for a damaged or missing one, what the other copies know; else a new run's record."""
+    is_damaged = False
+    try:
+        if record := folder.read_record():
+            return record
+    except DamagedFile as damage:
+        folder.set_aside(RECORD_FILE, damage)
+        is_damaged = True
+    try:
+        record = call_with_timeout(
+            lambda: recover_record(folder, shared_journal=is_damaged), STORAGE_SECONDS, "the read"
+        )
+    except TimeoutError as error:
+        raise StorageError(f"cannot read the journal in {folder.url}: {error}") from None
+    if record:
+        log.warning("%s/%s was rebuilt from the run's history", folder.url, RECORD_FILE)
+    elif is_damaged:
+        log.warning("%s has no other copy of %s: earlier remedies are forgotten", folder.url, RECORD_FILE)
+    return record or RunRecord()
+
+
+def peek_overrides(folder: RunFolder) -> Overrides:
+    """For any rank, before the run is open. It changes nothing, and leaves any trouble to the opening."""
+    with contextlib.suppress(GuardError):
+        if record := folder.read_record():
+            return record.overrides
+    return Overrides()
