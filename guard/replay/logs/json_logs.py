@@ -35,7 +35,7 @@ def read_json_lines(lines: Sequence[str], table: Table) -> None:
 
 
 def _record(line: str) -> dict[str, Any] | None:
-    if not (line := line.strip("\ufeff \t,")):
+    if not (line := line.strip("\ufeff \t,[]")):
         return {}
     try:
         record = _loads(_whole(line)) if line[0] == "{" else None
