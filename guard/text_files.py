@@ -10,6 +10,8 @@ def decode_text(content: bytes) -> str:
     """UTF-8, UTF-16 or Windows-1252 as text, without a byte order mark and with `\\n` for every line end."""
     from bs4.dammit import UnicodeDammit  # slow to import, and most runs read no such file
 
+    if not content.strip(b"\xef\xbb\xbf\xfe\xff"):  # the library warns of a file with no text
+        return ""
     # Tried in this order. A statistical detector takes short or coloured UTF-8 for other things.
     encodings = [json.detect_encoding(content), "cp1252", "latin-1"]
     text = UnicodeDammit(content, user_encodings=encodings).unicode_markup or ""

@@ -34,6 +34,12 @@ LOGS = {
     "tag on evaluation only": printed(f"{STEP}\nEval step {{n}} loss 9\nEval step {{n}} loss 8"),
     "tag as a field": printed(f"{STEP} split=train\nstep {{n}} loss 9 split=val"),
     "tag behind": printed(f"{STEP}\nstep {{n}} loss 9 (test)"),
+    "bare tag behind": printed(f"{STEP} train\nstep {{n}} loss 9 test"),
+    "tag in the name": printed("step {n} loss (val): 9 loss (train): {loss}"),
+    "tag in a heading": printed("Epoch {e} step {i} loss {loss}", "Validating...\nEpoch {e} step 10 loss 9"),
+    "heading with nothing under it": printed("Epoch {e} step {i} loss {loss}\nEvaluating..."),
+    "a rank in front": printed("[0] step {n} loss {loss}"),
+    "a bar of its own": printed("\rstep {n} [=>   ] loss 9\rstep {n} [=====] loss {loss}"),
     "tag that we do not know": printed(f"[train] {STEP}\n[probe] step {{n}} loss 9"),
     "tag in a logger's name": printed(f"fit.py:3] {STEP}\nrun_eval.py:8] step {{n}} loss 9"),
     "tag in Chinese": printed(f"训练 {STEP}\n验证 step {{n}} loss 9"),
@@ -243,6 +249,32 @@ def test_a_tail_of_other_rows_is_not(read, export, row):
 def test_nor_is_the_wait_for_a_loss_that_is_seldom_logged(read):
     rows = [{"step": step, "loss": None if step % 10 else 2.0, "lr": 0.1} for step in range(50)]
     assert losses(read(as_csv(rows))) == [[2.0] * 5]
+
+
+@pytest.mark.parametrize("export", EXPORTS)
+@pytest.mark.parametrize(
+    "split", [("data", "Train", "Test"), ("is_train", True, False), ("job", "test", None)]
+)
+def test_a_split_column_is_known_by_its_labels(read, export, split):
+    name, ours, other = split
+    labels = [(other, 9)] * (other is not None)
+    rows = [
+        {"step": step, name: label, "loss": value}
+        for step, loss in enumerate(LOSSES)
+        for label, value in [*labels, (ours, loss)]
+    ]
+    assert losses(read(EXPORTS[export](rows))) == [LOSSES]
+
+
+def test_two_unlabelled_curves_are_not_averaged(read):
+    with pytest.raises(UsageError, match=r"far apart, such as 1\.625 and 9 at step 120"):
+        read(printed(f"{STEP}\nstep {{n}} loss 9"))
+
+
+def test_a_leading_number_is_the_step_only_if_it_counts_up(read):
+    for numbers, steps in ((range(0, 200, 10), range(0, 200, 10)), ([*range(8)] * 5, range(40))):
+        [stretch] = read("".join(f"[{number}] loss: 2\n" for number in numbers)).stretches
+        assert [sample.step for sample in stretch.samples] == list(steps)
 
 
 def test_a_split_in_brackets_is_no_unit(read):

@@ -2,35 +2,55 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
-from guard.replay.logs.console_lines import COUNTER, Line, epoch_heading, parse_line
+from guard.replay.logs.console_lines import (
+    COUNTER,
+    LEADING_NUMBER,
+    epoch_heading,
+    is_evaluation_heading,
+    parse_line,
+)
 from guard.replay.logs.progress_bars import ProgressBars
 from guard.replay.logs.statements import Position, Statement, separate_statements
-from guard.replay.logs.table import Table
+from guard.replay.logs.table import Column, Table
 
 _SAMPLED_LINES = 300
+_MOST_LOCAL_RANKS = 16
 
 
 def read_console(lines: Sequence[str], table: Table) -> None:
     table.format = "console output"
     printed: defaultdict[Statement, dict[int, Position]] = defaultdict(dict)
     bars = ProgressBars()
-    heading: str | None = None
+    epoch: str | None = None  # from the last heading
+    reached: Position = (None, None)
+    is_evaluating = False
     for row, text in enumerate(lines, 1):
         line = parse_line(text)
-        if line.loss is None and line.epoch is not None and (number := epoch_heading(text)):
-            heading = number
-            bars.end_all()
-        if line.loss is not None:
+        if line.loss is None:
+            if line.epoch is not None and (number := epoch_heading(text)):
+                epoch, is_evaluating = number, False
+                bars.end_all()
+            is_evaluating = is_evaluating or (not line.values and is_evaluation_heading(text))
+        else:
             # A second Keras bar under one heading is that of `evaluate`.
-            if line.draw and bars.add(row, line, line.draw, heading) and line.draw.is_running_mean:
-                heading = None
-            statement = _statement(line, heading)
-            printed[statement][row] = (line.epoch or heading, line.step)
-        if line.epoch is None and heading is not None and line.values:
-            line.values["epoch"] = heading
+            if line.draw and bars.add(row, line, line.draw, epoch) and line.draw.is_running_mean:
+                epoch = None
+            position = (line.epoch or epoch, line.step)
+            is_evaluating = is_evaluating and _is_behind(position, reached)
+            reached = reached if is_evaluating else position
+            words = (*line.words, "evaluation") if is_evaluating else line.words
+            is_evaluating = is_evaluating and line.step is not None  # nothing else would show where it ends
+            printed[Statement(words, line.step is not None, position[0] is not None, line.total)][row] = (
+                position
+            )
+        if line.epoch is None and epoch is not None and line.values:
+            line.values["epoch"] = epoch
         for name, value in line.values.items():
             table.add(row, name, value)
+    if (leading := table.columns.get(LEADING_NUMBER)) and not _counts_up(leading):
+        del table.columns[LEADING_NUMBER], table.names[LEADING_NUMBER]
     redrawn, uncounted = bars.redrawn_rows()
     table.drop(redrawn)
     table.drop(uncounted, only=COUNTER)
@@ -44,6 +64,15 @@ def prints_losses(lines: Sequence[str]) -> bool:
     return found >= 3 or 2 * found > len(sample)
 
 
-def _statement(line: Line, heading: str | None) -> Statement:
-    has_epoch = line.epoch is not None or heading is not None
-    return Statement(line.words, line.step is not None, has_epoch, line.total)
+def _is_behind(position: Position, reached: Position) -> bool:
+    """A heading such as `Validation:` holds until training gets further than it was."""
+    if position[0] is None or position[0] != reached[0]:
+        return False
+    step, furthest = position[1] or "", reached[1] or ""
+    return (len(step), step) <= (len(furthest), furthest)
+
+
+def _counts_up(column: Column) -> bool:
+    numbers = list(map(int, column.cells))
+    rises = sum(before < after for before, after in pairwise(numbers))
+    return len(set(numbers)) > _MOST_LOCAL_RANKS and rises > 0.8 * len(numbers)

@@ -9,6 +9,9 @@ from guard.replay.logs.names import EVALUATION_WORDS, Role, classify, is_evaluat
 COUNTER = "batch (counter)"
 """The column of a count that has no name, such as a progress bar's. A named step outranks it."""
 
+LEADING_NUMBER = "batch (leading number)"
+"""The column of the number that opens a line, which may be a step, a rank or a date."""
+
 _LONGEST_LINE = 2000
 _NAME = r"[A-Za-z_][\w/.-]{0,60}+"
 _NUMBER = (
@@ -18,8 +21,9 @@ _NUMBER = (
 # `np.float64(`, `tensor([`, `tf.Tensor(` and the like
 _WRAPPER = r"(?:[\w.]*(?i:tensor|array|float|int|decimal)\d*\([\['\"]*|<tf\.Tensor:[^>]{0,60}numpy=)?"
 _BETWEEN = rf"""(?:['"]{{0,2}}\s*+(?:[-=]+>|[:=\uff1a])\s*+|\s++#?)['"\[(]*+\s*+{_WRAPPER}"""
+_SPLIT = rf"(?: ?[\[(](?i:train|training|{EVALUATION_WORDS})[\])](?= ?[:=]))?"
 _PAIR = re.compile(
-    rf"(?<![A-Za-z0-9_./-])((?:{_NAME} ){{0,2}}?{_NAME}){_BETWEEN}({_NUMBER})"
+    rf"(?<![A-Za-z0-9_./-])((?:{_NAME} ){{0,2}}?{_NAME}{_SPLIT}){_BETWEEN}({_NUMBER})"
     r"(?![A-Za-z0-9_]|\.\d)(?: ?/ *(\d+))?"
 )
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08+")
@@ -35,6 +39,8 @@ _COUNTERS = [
     (rf"(?:(?i:epoch):? ?)?\[ *(\d+)(?: */ *\d+)?\] *{_FRACTION}", r" epoch \1, _count_ \2/\3, "),
     # `Epoch: 3 [40/500 (8%)]`, `Train: 3 [40/500]`
     (rf"(?:(?i:epoch)|(?<=Train)):? ?(\d+)(?:/\d+)? *{_FRACTION}", r" epoch \1, _count_ \2/\3, "),
+    # `[3/90, 40/500]`
+    (r"\[ *(\d+)/\d+, *(\d+)/(\d+)\]", r" epoch \1, _count_ \2/\3, "),
     # `epoch 003: 40 / 500`, `| epoch 3 | 40/500 batches`
     (r"(?i:epoch) +(\d+) ?[:|] +(\d+) ?/ *(\d+)\b(?! +\[)", r" epoch \1, _count_ \2/\3, "),
     # `[3,  40] loss`
@@ -45,6 +51,10 @@ _COUNTERS = [
 _COUNTER_FORMS = [(re.compile(pattern), replacement) for pattern, replacement in _COUNTERS]
 _MAY_COUNT = re.compile(r"\d *(?:/ *\d|\])")
 _BARE_FRACTION = re.compile(r"\[ *(\d+) */ *(\d+) *\]|\) (\d+)/(\d+)\s*$")
+_LEADING_NUMBER = re.compile(r"\W{0,3}(\d+)(?:/\d+)?(?:\]|:? +(?!\d))")
+_OWN_BAR = re.compile(r"\[[=#>]+[-=#>. ]{2,}\]|█")
+_PERCENT = re.compile(r"(?<![\d.])(\d{1,3})(?:\.\d+)?%")
+_EVALUATION_HEADING = re.compile(rf"(?i)(?<![\w/.-])(?:{EVALUATION_WORDS})(?: \w+)?\W*$")
 _EPOCH_HEADING = re.compile(
     r"(?i)(?:^|\W\W|[^\w ]|(?:start|starting|begin|training|info) )epoch\W{0,3}(\d+)(?: ?(?:/|of) ?\d+)?\W*$"
 )
@@ -63,7 +73,7 @@ _TAG = re.compile(
 )
 _TAG_FIELD = re.compile(
     rf"(?i)\b(?:split|phase|mode|stage|set)['\"]* ?[:=] ?['\"]*({EVALUATION_WORDS})\b"
-    rf"|[\[(]({EVALUATION_WORDS})[\])]\W*$"
+    rf"|[\d|,] +[\[(]?({EVALUATION_WORDS})\W*$"
 )
 _MAY_BE_TAGGED = re.compile(r"val|test|dev|hold|held|sanity|验证|测试")
 
@@ -80,6 +90,8 @@ class Draw:
 
 @dataclass(slots=True)
 class Line:
+    """What one line says."""
+
     values: dict[str, str]
     loss: str | None = None
     """The name of the first loss that is not marked as an evaluation's."""
@@ -114,6 +126,8 @@ def parse_line(text: str) -> Line:
             line.epoch = pair[2]
     if line.step is None:
         _count_by_other_means(line, text)
+    if line.loss and draw is None and (picture := _OWN_BAR.search(text)):
+        line.draw = _own_draw(line, text[max(picture.start() - 6, 0) :])
     if line.loss is None and _NAN_ITERATIONS.search(text):  # Megatron leaves a loss out when it is NaN
         line.values["lm loss"] = "nan"
     return line
@@ -123,6 +137,19 @@ def epoch_heading(text: str) -> str | None:
     """The number in a line such as `Epoch 3/90`, which holds for the lines below it."""
     match = _EPOCH_HEADING.search(_TERMINAL_CODES.sub("", text).strip()[-100:])
     return match[1] if match else None
+
+
+def is_evaluation_heading(text: str) -> bool:
+    """Such as `Validation:` or `Evaluating model...`."""
+    return bool(_EVALUATION_HEADING.search(text.strip()[-40:]))
+
+
+def _own_draw(line: Line, text: str) -> Draw | None:
+    """Of a bar that the script draws itself."""
+    if line.step and line.step.isdecimal():
+        return Draw(int(line.step[:18]) + 1, "", is_running_mean=False)
+    percent = _PERCENT.search(text.lower().partition("loss")[0])
+    return percent and Draw(int(percent[1]), "100", is_running_mean=True)
 
 
 def _without_bar(text: str) -> tuple[str, Draw | None, int]:
@@ -156,6 +183,8 @@ def _count_by_other_means(line: Line, text: str) -> None:
                 line.step, line.total = bare[1] or bare[3], bare[2] or bare[4]
     if line.step is not None:
         line.values[COUNTER] = line.step
+    elif line.loss and line.draw is None and (number := _LEADING_NUMBER.match(text)):
+        line.values[LEADING_NUMBER] = number[1][:18]
 
 
 def _evaluation_tag(text: str, end: int) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from guard.errors import UsageError
-from guard.replay.logs.names import Role, classify, role_of
+from guard.replay.logs.names import Role, classify, is_split_label, role_of
 from guard.replay.logs.numbers import parse_number
 from guard.replay.logs.table import Table, long_form
 
@@ -53,6 +53,10 @@ def read_delimited(lines: Sequence[str], layout: Layout, table: Table) -> None:
     names = _distinct(layout.names)
     tag, value = (names.index(name) for name in pair) if (pair := long_form(tuple(names))) else (-1, -1)
     table.record_at = lambda row: _record(_split(lines[row - 1], layout.delimiter), names, tag, value)
+    for line in lines[layout.start : layout.start + _LOOKAHEAD]:
+        for name, cell in zip(names, _split(line, layout.delimiter), strict=False):
+            if name and is_split_label(cell) and table.column(name) is None:
+                table.keep_as_split(name)
     kept = [
         (index, column.rows.append, column.cells.append)
         for index, name in enumerate(names)

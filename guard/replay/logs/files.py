@@ -15,6 +15,7 @@ from guard.replay.logs.table import Table
 from guard.text_files import decode_text, without_preamble
 
 MAX_BYTES = 2**30
+_HEAD_LINES = 200
 _EVENT_FILES = "*tfevents*"
 _KNOWN_FILES = ("trainer_state.json", "metrics.csv", _EVENT_FILES)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*([\[{\]"]|(-?[\d.]+(e[-+]?\d+)?|NaN|-?Infinity|null)\s*,))')
@@ -43,9 +44,10 @@ def read_table(path: Path, table: Table) -> None:
 
 def _read_text(text: str, table: Table) -> None:
     lines = text.split("\n")
-    if is_json_lines(lines):
+    document = without_preamble(text)
+    if is_json_lines(document.split("\n", _HEAD_LINES)[:_HEAD_LINES]):
         read_json_lines(lines, table)
-    elif _JSON_START.match(document := without_preamble(text)) and not _COUNTER_START.match(document):
+    elif _JSON_START.match(document) and not _COUNTER_START.match(document):
         read_json(document, table)
     elif (layout := find_layout(lines)) and (
         has_losses(lines, layout, table) or not prints_losses(lines[layout.start :])

@@ -44,8 +44,8 @@ def _record(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def is_json_lines(lines: Sequence[str]) -> bool:
-    head = [line.rstrip() for line in lines[:200] if line.strip()]
+def is_json_lines(first_lines: Sequence[str]) -> bool:
+    head = [line.rstrip() for line in first_lines if line.strip()]
     whole = [line for line in head if _OBJECT_LINE.fullmatch(line)]
     return len(head) > 1 and bool(whole) and head[0].strip()[-1] not in "[{" and 4 * len(whole) >= len(head)
 

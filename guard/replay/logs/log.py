@@ -12,7 +12,7 @@ from guard.paths import user_path
 from guard.replay.logs.blank_losses import blank_nan_rows
 from guard.replay.logs.columns import Selection, candidates, choose_columns, listed
 from guard.replay.logs.files import read_table
-from guard.replay.logs.names import RUN_SEPARATOR, Role, is_adversarial, is_evaluation
+from guard.replay.logs.names import RUN_SEPARATOR, TRAINING_FLAGS, Role, is_adversarial, is_evaluation
 from guard.replay.logs.numbers import BadCell, parse_numbers, parse_steps
 from guard.replay.logs.stretches import Stretch, number_points, split_into_stretches
 from guard.replay.logs.table import Column, Table
@@ -95,11 +95,11 @@ class _Join:
             self.table.notes.append(f"Ignored rows with a loss but no step: {len(unnumbered)}, from {where}.")
             self.ignored.update(unnumbered)
         losses = self._numbers(column)
-        for row in self._evaluation_rows(losses):
+        for row in self._nans_beside_results(losses):
             del losses[row]
         return self._with_blank_nans(losses)
 
-    def _evaluation_rows(self, losses: dict[int, float]) -> set[int]:
+    def _nans_beside_results(self, losses: dict[int, float]) -> set[int]:
         """Some exports write NaN for a blank, so a NaN beside an evaluation result is no training loss."""
         suspects = {row for row, loss in losses.items() if math.isnan(loss)}
         results: set[int] = set()
@@ -153,14 +153,13 @@ class _Join:
         return {row: value for row, value in zip(rows, values, strict=True) if value is not None}
 
     def _rows_of_other_splits(self) -> set[int]:
-        column = self.columns.get(Role.SPLIT)
-        labels = [str(cell) for cell in column.cells] if column else []
-        others = set(filter(is_evaluation, set(labels)))
-        return (
-            {row for row, label in zip(column.rows, labels, strict=True) if label in others}
-            if column
-            else set()
-        )
+        named = self.columns.get(Role.SPLIT)
+        rows = _evaluation_rows(named) if named else set()
+        for column in self.table.splits:
+            found = _evaluation_rows(column)
+            if not found.issuperset(self.columns[Role.LOSS].rows):  # else `test` is only the job's name
+                rows |= found
+        return rows
 
     def _rows_of_other_runs(self) -> set[int]:
         column, wanted = self.columns.get(Role.RUN), self.selection.run
@@ -177,6 +176,15 @@ class _Join:
             raise UsageError(f"it has no run {wanted!r}, only {listed(runs)}")
         wanted = next(iter(runs)) if wanted is None else wanted
         return {row for row, run in zip(column.rows, labels, strict=True) if run != wanted}
+
+
+def _evaluation_rows(split: Column) -> set[int]:
+    labels = [str(cell).strip() for cell in split.cells]
+    if split.name.lower() in TRAINING_FLAGS:
+        others = {label for label in set(labels) if label.lower() in ("false", "0", "no")}
+    else:
+        others = set(filter(is_evaluation, set(labels)))
+    return {row for row, label in zip(split.rows, labels, strict=True) if label in others}
 
 
 def _counts_rows(epochs: Column, loss_rows: set[int]) -> bool:

@@ -61,6 +61,9 @@ EVALUATION_WORDS = (
     "|sanity|验证集?|测试集?"
 )
 _EVALUATION = re.compile(rf"(?:{EVALUATION_WORDS}|summary|final)(?:loss)?")
+_SPLIT_LABEL = re.compile(rf"(?i) *(?:train|training|{EVALUATION_WORDS}) *")
+TRAINING_FLAGS = ("is_train", "is_training", "training")
+"""Columns that are false on an evaluation's rows."""
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+")
 _UNIT = re.compile(r"\s*(\(.*\)|\[.*\])\s*$")
 _WANDB_BAND = ("__MIN", "__MAX")
@@ -79,6 +82,8 @@ def classify(name: str) -> tuple[Role, int] | None:
     words = words_of(metric)
     if is_evaluation(with_unit) or words[-2:] == ["train", "runtime"]:
         return (Role.EVALUATION, 0) if any(word.endswith(("loss", "runtime")) for word in words) else None
+    if metric.lower() in TRAINING_FLAGS:
+        return Role.SPLIT, 1
     if metric == "_step":  # W&B's count of log calls, which yields to the trainer's own step
         return Role.STEP, 2
     phrase = " ".join(word for word in words if word not in _FILLER)
@@ -99,6 +104,11 @@ def words_of(name: str) -> list[str]:
 
 def is_evaluation(text: str) -> bool:
     return any(map(_EVALUATION.fullmatch, words_of(text)))
+
+
+def is_split_label(cell: object) -> bool:
+    """Whether a cell such as `train` shows that its column tells the splits apart, whatever it is called."""
+    return isinstance(cell, str) and len(cell) < 12 and bool(_SPLIT_LABEL.fullmatch(cell))
 
 
 def is_adversarial(names: list[str]) -> bool:

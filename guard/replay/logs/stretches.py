@@ -8,11 +8,13 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 
 from guard.detectors import Sample
-from guard.detectors.robust import median
+from guard.detectors.robust import median, noise
+from guard.errors import UsageError
 
 _STEP = attrgetter("step")
 _MOST_NOTES = 5
 _OVERLAP = 10
+_PAIRS_COMPARED = 10
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,24 @@ def _one_per_step(samples: list[Sample], events: list[str]) -> list[Sample]:
     if len(set(map(_STEP, samples))) == len(samples):
         return samples
     events.append("Rows with the same step were averaged.")
-    groups = (list(group) for _, group in groupby(samples, _STEP))
+    groups = [list(group) for _, group in groupby(samples, _STEP)]
+    _refuse_two_curves([group for group in groups if len(group) > 1])
     return [group[-1]._replace(loss=sum(s.loss / len(group) for s in group)) for group in groups]
+
+
+def _refuse_two_curves(groups: list[list[Sample]]) -> None:
+    """Ranks differ by chance. Losses that lie far apart step after step are not theirs."""
+    pairs = [(group[0], group[-1].loss) for group in groups if math.isfinite(group[0].loss - group[-1].loss)]
+    if len(pairs) < _PAIRS_COMPARED:
+        return
+    gap = median([abs(first.loss - last) for first, last in pairs])
+    jitter = max(noise([first.loss for first, _ in pairs]), noise([last for _, last in pairs]))
+    if gap > max(5 * jitter, median([abs(first.loss) for first, _ in pairs]) / 2):
+        first, last = pairs[-1]
+        raise UsageError(
+            f"its steps have several losses that lie far apart, such as {first.loss:.4g} and {last:.4g} "
+            f"at step {first.step}, and nothing says which is the training loss; keep the rows of one curve"
+        )
 
 
 def _is_next_epoch(before: float | None, after: float | None) -> bool | None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any
 
-from guard.replay.logs.names import classify
+from guard.replay.logs.names import classify, is_split_label
 
 _TAGS = ("tag", "key", "metric", "metricname", "variable", "name")
 _VALUES = ("value", "metricvalue")
@@ -35,6 +35,8 @@ class Table:
     def __init__(self, asked_for: Iterable[str] = ()) -> None:
         self.columns: dict[str, Column] = {}
         self.names: dict[str, Column | None] = {}
+        self.splits: list[Column] = []
+        """Columns of other names that hold labels such as `train` and `test`."""
         self.notes: list[str] = []
         self.format = ""
         self.row_word = "line"
@@ -51,11 +53,21 @@ class Table:
                 self.names[name] = self.columns[name] = Column(name)
         return self.names[name]
 
+    def keep_as_split(self, name: str) -> Column:
+        column = self.names[name] = self.columns[name] = Column(name)
+        self.splits.append(column)
+        return column
+
     def is_asked_for(self, name: str) -> bool:
         return name.casefold() in self._asked_for
 
     def add(self, row: int, name: str, cell: Any) -> None:
-        if cell is not None and cell != "" and (column := self.columns.get(name) or self.column(name)):
+        if cell is None or cell == "":
+            return
+        column = self.columns.get(name) or self.column(name)
+        if column is None and is_split_label(cell):
+            column = self.keep_as_split(name)
+        if column is not None:
             column.rows.append(row)
             column.cells.append(cell)
 
