@@ -77,7 +77,7 @@ def device_error_in(message: str) -> DeviceError | None:
     for cause, pattern in _PATTERNS.items():
         for line in lines:
             if re.search(pattern, line, re.IGNORECASE):
-                return DeviceError(cause, line.strip()[:_SUMMARY_CHARACTERS])
+                return DeviceError(cause, line.strip().removeprefix("what():").lstrip()[:_SUMMARY_CHARACTERS])
     return None
 
 

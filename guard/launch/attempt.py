@@ -2,7 +2,9 @@
 
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+
+import ray
 
 from guard.launch.coordination import Coordination
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, root_cause
@@ -19,7 +21,7 @@ class Attempt:
     """One start of all ranks, until they finish or one of them stops the others."""
 
     def __init__(
-        self, group: WorkerGroup, coordination: Coordination, stops: Sequence[int], grace: float
+        self, group: WorkerGroup, coordination: Coordination, stops: list[int], grace: float
     ) -> None:
         self._group = group
         self._coordination = coordination
@@ -41,7 +43,10 @@ class Attempt:
         """Look for what the workers cannot say themselves."""
         if hang := self._coordination.hang():
             return WorkerExit(rank=hang.rank or 0, kind=ExitKind.HUNG, incident=hang)
-        if draining_node_ids() & {node.id for node in self._group.nodes.values()}:
+        draining = draining_node_ids()
+        if ray.get_runtime_context().get_node_id() in draining:  # as SIGTERM to the launcher's pod makes it
+            self._stops.append(signal.SIGTERM)
+        if draining & {node.id for node in self._group.nodes.values()}:
             return self._stop(signal.SIGTERM)
         self._checked = time.monotonic()
         return None

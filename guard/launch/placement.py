@@ -61,6 +61,11 @@ def can_grow(scaling: ScalingConfig) -> bool:
     )
 
 
+def has_queue() -> bool:
+    """Whether any group of workers waits for resources, as against being merely slow to start."""
+    return any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
+
+
 def offers_gpus() -> bool:
     """Now, or once an autoscaler has added nodes."""
     limits = cluster_state.get_max_resources_from_cluster_config() or {}

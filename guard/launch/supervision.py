@@ -4,7 +4,6 @@ import contextlib
 import logging
 import signal
 import time
-from collections.abc import Sequence
 
 import ray
 from ray.train.v2.api.result import Result
@@ -15,7 +14,7 @@ from guard.errors import Halted, Preempted, UsageError
 from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import ExitKind, WorkerExit, WorkerFailed, root_cause
-from guard.launch.placement import can_grow, check_room, place, preferred_nodes, room, usable_nodes
+from guard.launch.placement import can_grow, check_room, has_queue, place, preferred_nodes, room, usable_nodes
 from guard.launch.stop_requests import stop_requests
 from guard.launch.worker_group import JobSpec, WorkerGroup
 from guard.records import Action
@@ -46,7 +45,7 @@ class _Job:
     """Runs attempts until one finishes or no restart is allowed."""
 
     def __init__(
-        self, spec: JobSpec, config: GuardConfig, coordination: Coordination, stops: Sequence[int]
+        self, spec: JobSpec, config: GuardConfig, coordination: Coordination, stops: list[int]
     ) -> None:
         self._spec = spec
         self._config = config
@@ -135,7 +134,7 @@ class _Job:
                 if room(scaling, usable_nodes()) < group.size and not can_grow(scaling):
                     self.close()
                     return self._start_group(avoid)
-            if waited > next_warning and leaves_hosts_out:
+            if waited > next_warning and leaves_hosts_out and has_queue():
                 logger.warning(
                     "the other hosts are busy, so the job may use %s again", ", ".join(sorted(avoid))
                 )
@@ -143,7 +142,7 @@ class _Job:
                 return self._start_group(set())
             if waited > next_warning:
                 logger.warning("still waiting for Ray to start the workers; other jobs may hold the cluster")
-                next_warning = waited + _REMINDER_SECONDS
+                next_warning = waited + (_SLOW_START_SECONDS if leaves_hosts_out else _REMINDER_SECONDS)
         return group
 
     def _await_room(self) -> None:

@@ -17,7 +17,7 @@ from guard.wire.methods import SUPERVISE
 from tests.support import faulty_job
 from tests.support.coordinators import Served
 from tests.support.faulty_job import digests, starts
-from tests.support.launching import assert_all_end, guard_run, incidents_of
+from tests.support.launching import assert_all_end, guard_run, incidents_of, ray_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # up to four starts of a job, on a busy machine
 
@@ -168,6 +168,20 @@ def test_a_drained_node_is_left_and_the_run_later_resumes_on_more_workers_with_u
     assert "saved by 1 worker" in launch.output
     first, second = digests(launch)
     assert first == second
+
+
+@pytest.mark.extra
+def test_the_ranks_save_when_the_launchers_own_node_is_drained(tmp_path):
+    with ray_cluster() as cluster:
+        cluster.add_node(num_cpus=1)
+        with guard_run(
+            "--ray-address", cluster.address, JOB, "0:0:3:pause", "0:0:4:slow", cwd=tmp_path
+        ) as launch:
+            paused_process(launch)
+            drain(cluster, cluster.head_node)
+            (tmp_path / "go-3").touch()
+            assert launch.finish() == 128 + signal.SIGTERM
+    assert [each["kind"] for each in incidents_of(tmp_path / "runs")] == ["preempted"]
 
 
 def test_a_job_trains_on_while_its_coordinator_is_dead_and_a_straggler_is_named(
