@@ -16,7 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from guard_agents.checkpoints.store import CheckpointStore
-from guard_agents.restore.snapshots import Snapshots, size_of
+from guard_agents.restore.memory_tier import MemoryTier, size_of
 
 REPEATS = 3
 BLOCK = {"qkv": (3072, 1024), "out": (1024, 1024), "up": (4096, 1024), "down": (1024, 4096)}
@@ -97,7 +97,7 @@ def stall_and_total(save) -> tuple[float, float]:
 def bench_stall(folder: Path) -> None:
     weights = transformer_weights(1)
     tree, copies = {"models": {"model": weights}}, [tensor.clone() for tensor in weights.values()]
-    snapshots = Snapshots(size_of(tree))
+    snapshots = MemoryTier(size_of(tree))
     store = CheckpointStore(str(folder / "guard"), keep=1, group=None, on_report=lambda _: None)
 
     def copy() -> None:

@@ -221,7 +221,7 @@ def _trainer_arguments(job: Job, **run_options) -> dict:
 
 @contextlib.contextmanager
 def private_ray():
-    """One Ray for all contestants, whose workers can import this file."""
+    """One Ray for all the jobs, whose workers can import this file."""
     from guard.launch.connection import connect_to_ray
 
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))

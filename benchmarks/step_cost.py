@@ -1,11 +1,11 @@
 """What the guard adds to the time of training a GPT, beside per-tensor `isnan` checks and `detect_anomaly`.
 
-The contestants take turns of a few steps on one model, since a machine's speed drifts by more than the
+The variants take turns of a few steps on one model, since a machine's speed drifts by more than the
 effect. All the time of each turn counts, so the guard's snapshots and audits do too. A second plain loop
 shows the noise. What the guard spends once, to start and to save at the end, is given apart.
 
 Most of the noise is in the forward and backward passes, so a second column leaves those out of both sides. It
-is sharper, but blind to what a contestant does to the passes themselves.
+is sharper, but blind to what a variant does to them.
 
 Usage: python benchmarks/step_cost.py [--gpu] [--steps N] [--ranks N ...]
 """
@@ -32,7 +32,7 @@ GUARDS_SHARE_OF_STEPS = 1 / (3 + 1 / 4 + 1 / 16)
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
 Turns = dict[str, dict[int, tuple[float, float]]]
-"""For each contestant and round, its seconds in all and outside the passes."""
+"""For each variant and round, its seconds in all and without forward and backward."""
 
 
 class Training:
@@ -46,7 +46,7 @@ class Training:
             self.model = torch.nn.parallel.DistributedDataParallel(gpt)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=on_gpu or None)
         self.text, self.offsets = load_text(), torch.arange(shape["context"] + 1)
-        self.seconds_in_passes = 0.0
+        self.seconds_in_model = 0.0
 
     def batches(self) -> Iterator[torch.Tensor]:
         while True:
@@ -59,7 +59,7 @@ class Training:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
             loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
         loss.backward()
-        self.seconds_in_passes += time.perf_counter() - started
+        self.seconds_in_model += time.perf_counter() - started
         check()
         self.optimizer.step()
         return loss
@@ -96,23 +96,23 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
     once = time.perf_counter() - started - waited
 
     # Each logs its loss, as a real loop would. The slow peers need fewer turns to show their cost.
-    contestants = {
+    variants = {
         "plain loop": (1, lambda: training.step(next(data)).item()),
         "plain loop again": (1, lambda: training.step(next(data)).item()),
         "guard": (1, lambda: next(guarded).loss),
         "isnan per tensor": (4, lambda: training.step(next(data), training.check_each_tensor).item()),
         "detect_anomaly": (16, lambda: training.step_detecting_anomalies(next(data)).item()),
     }
-    turns: Turns = {name: {} for name in contestants}
+    turns: Turns = {name: {} for name in variants}
     for round_number in range(steps // TURN):
-        for name in random.Random(round_number).sample(list(contestants), len(contestants)):
-            every, step = contestants[name]
+        for name in random.Random(round_number).sample(list(variants), len(variants)):
+            every, step = variants[name]
             if round_number % every == 0:
-                started, training.seconds_in_passes = time.perf_counter(), 0.0
+                started, training.seconds_in_model = time.perf_counter(), 0.0
                 for _ in range(TURN):
                     step()
                 seconds = time.perf_counter() - started
-                turns[name][round_number] = seconds, seconds - training.seconds_in_passes
+                turns[name][round_number] = seconds, seconds - training.seconds_in_model
     started = time.perf_counter()
     guarded.close()
     once += time.perf_counter() - started
@@ -129,7 +129,7 @@ def show(turns: Turns, on_gpu: bool) -> None:
     print(f"  A plain step takes {1e3 * usual / TURN:.1f} ms. Extra time, with its standard error:")
     for name, seconds in turns.items():
         cells = []
-        for column, title in enumerate(["in all"] if on_gpu else ["in all", "outside the passes"]):
+        for column, title in enumerate(["in all"] if on_gpu else ["in all", "without forward and backward"]):
             extra = [(spent[column] - plain[number][column]) / usual for number, spent in seconds.items()]
             error = statistics.stdev(extra) / len(extra) ** 0.5
             cells.append(f"{statistics.mean(extra):+7.2%} ± {error:.2%} {title}")

@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from guard.launch.trainer import GuardedTrainer
     from guard.records import Incident, Step
     from guard_agents.frontends.attach import attach
+    from guard_agents.frontends.loop import watch
     from guard_agents.frontends.prepare import prepare
-    from guard_agents.frontends.run import Run, watch
+    from guard_agents.frontends.run import Run
     from guard_agents.loading.export import export
     from guard_agents.loading.load import load
 
@@ -44,7 +45,7 @@ _HOMES = {
     "export": "guard_agents.loading.export",
     "load": "guard_agents.loading.load",
     "prepare": "guard_agents.frontends.prepare",
-    "watch": "guard_agents.frontends.run",
+    "watch": "guard_agents.frontends.loop",
 }
 
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from guard.display import printable
+
 if TYPE_CHECKING:
     from guard.records import Incident
 
 
 class GuardError(Exception):
     """The root of all the guard's exceptions. The CLI exits 1."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a file, and end up on a terminal
 
 
 class UsageError(GuardError, ValueError):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guard.detectors.blowup import Explosion, climbing_since, review_start
+from guard.detectors.detector import Detector
 from guard.detectors.history import BLOCK, History
 from guard.detectors.rise import Rise
 from guard.detectors.schedule import Schedule
@@ -17,6 +18,8 @@ from guard.horizons import PROBATION_POINTS, SAME_EPISODE_POINTS
 from guard.records import Kind
 
 STATE_VERSION = 1
+DETECTORS: dict[str, type[Detector]] = {"scale": ScaleCollapse, "dead": DeadRun}
+"""By the name that each is saved under. An earlier one's alarm wins, and any wins over a rise of the loss."""
 _LARGEST = 1e300  # keeps sums of losses finite
 
 
@@ -25,8 +28,8 @@ class SeriesMonitor:
 
     def __init__(self) -> None:
         self._history, self._rise, self._explosion = History(), Rise(), Explosion()
-        self._schedule, self._dead = Schedule(), DeadRun()
-        self._non_finite, self._scale = NonFiniteLoss(), ScaleCollapse()
+        self._schedule, self._non_finite = Schedule(), NonFiniteLoss()
+        self._detectors = {name: kind() for name, kind in DETECTORS.items()}
         self._settled = 0
         self._last_report: int | None = None
 
@@ -35,9 +38,8 @@ class SeriesMonitor:
         alarm = self._non_finite.observe(sample, finite)
         if not finite:
             return alarm and self._backdated(alarm)
-        collapse, death = self._scale.observe(sample), self._dead.observe(sample, self._history)
-        rise = self._follow_loss(sample)
-        return collapse or death or rise
+        alarms = [detector.observe(sample, self._history) for detector in self._detectors.values()]
+        return next(filter(None, [*alarms, self._follow_loss(sample)]), None)
 
     @property
     def rising_since(self) -> int | None:
@@ -60,21 +62,24 @@ class SeriesMonitor:
     def expect_change(self) -> None:
         """Start the baselines again, for an intended shift."""
         self._history, self._rise, self._explosion = History(), Rise(), Explosion()
-        self._dead = DeadRun()
+        self._detectors |= {name: kind() for name, kind in DETECTORS.items() if kind.has_baseline}
         self._last_report = None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name[1:]: p.state_dict() if isinstance(p, Stateful) else p for name, p in vars(self).items()}
-        return {"version": STATE_VERSION, **state}
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return {"version": STATE_VERSION, "settled": self._settled, "last_report": self._last_report, **parts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A detector that is newer than the state starts afresh."""
         if state.get("version") != STATE_VERSION:
             raise GuardError(f"detector state of version {state.get('version')} is not supported")
-        for name, part in vars(self).items():
-            if isinstance(part, Stateful):
-                part.load_state_dict(state[name[1:]])
-            else:
-                setattr(self, name, state[name[1:]])
+        self._settled, self._last_report = state["settled"], state["last_report"]
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name] if name in state else type(part)().state_dict())
+
+    def _parts(self) -> dict[str, Stateful]:
+        own = {name[1:]: part for name, part in vars(self).items() if isinstance(part, Stateful)}
+        return own | self._detectors
 
     def _follow_loss(self, sample: Sample) -> Alarm | None:
         history, schedule, norm = self._history, self._schedule, sample.grad_norm or 0.0
@@ -117,7 +122,7 @@ class SeriesMonitor:
     def _settle(self, alarm: Alarm | None) -> None:
         if self._history.count < PROBATION_POINTS:
             return
-        dying = self._dead.since if self._dead.is_imminent else None
-        doubts = (self._rise.doubtful_since(self._history), dying, alarm.onset if alarm else None)
+        doubts = [detector.doubtful_since for detector in self._detectors.values()]
+        doubts += [self._rise.doubtful_since(self._history), alarm.onset if alarm else None]
         bounds = [self._history.step_ago(PROBATION_POINTS), *(step for step in doubts if step is not None)]
         self._settled = max(self._settled, min(bounds))

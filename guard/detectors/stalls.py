@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from guard.detectors.detector import Detector
 from guard.detectors.history import History
 from guard.detectors.robust import median
 from guard.detectors.signals import Alarm, Sample
@@ -70,11 +71,12 @@ class NonFiniteLoss(Failures):
 
 
 @dataclass
-class ScaleCollapse(Failures):
+class ScaleCollapse(Failures, Detector):
+    has_baseline = False
     _has_stepped: bool = False
     _searched: float | None = None
 
-    def observe(self, sample: Sample) -> Alarm | None:
+    def observe(self, sample: Sample, history: History) -> Alarm | None:
         scale = sample.loss_scale
         self._has_stepped |= not sample.overflowed
         if not self._has_stepped and scale is not None and scale >= 1 and self._is_halving(scale):
@@ -96,12 +98,11 @@ class ScaleCollapse(Failures):
 
 
 @dataclass
-class DeadRun(Stateful):
+class DeadRun(Detector):
     since: int | None = None
     _left: int = 0
 
     def observe(self, sample: Sample, history: History) -> Alarm | None:
-        """Called before the sample joins the history."""
         if sample.loss != 0 or sample.grad_norm:
             self.since = None
             return None
@@ -115,8 +116,8 @@ class DeadRun(Stateful):
         return Alarm(Kind.DEAD_RUN, sample.step, self.since, None, message)
 
     @property
-    def is_imminent(self) -> bool:
-        return self.since is not None and 0 < self._left < DEAD_POINTS
+    def doubtful_since(self) -> int | None:
+        return self.since if 0 < self._left < DEAD_POINTS else None
 
 
 def _patience(sample: Sample, history: History) -> int:

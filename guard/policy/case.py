@@ -7,9 +7,7 @@ from typing import Any
 
 from guard.causes import CAUSES, Cause
 from guard.config import GuardConfig, PruningConfig
-from guard.horizons import PROGRESS_STEPS as PROGRESS_STEPS
-from guard.horizons import RECENT_STEPS as RECENT_STEPS
-from guard.horizons import SAME_FAULT_STEPS
+from guard.horizons import PROGRESS_STEPS, RECENT_STEPS, SAME_FAULT_STEPS
 from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides, Remedy, Settings
 
 _LEAST_SKIP_ALLOWANCE = 5

@@ -78,8 +78,10 @@ def _halt(case: Case, reason: str) -> Plan:
 
 
 def _is_isolated(case: Case) -> bool:
-    next_passes = case.evidence.passed(Experiment.NEXT_BATCH)
-    return bool(case.evidence.passed(Experiment.EARLIER_BATCH) if next_passes is None else next_passes)
+    """Where no other batch could be tried, a skip is the experiment, and its budget bounds the cost."""
+    trials = map(case.evidence.passed, (Experiment.NEXT_BATCH, Experiment.EARLIER_BATCH))
+    shown = next((passed for passed in trials if passed is not None), None)
+    return _cure(case) is None if shown is None else shown
 
 
 def _retry(case: Case) -> Plan:

@@ -72,6 +72,7 @@ class Kind(StrEnum):
     RESIZED = "resized"
     # A change that no fault caused.
     COMMAND = "command"
+    SETTING_CHANGED = "setting_changed"
     QUIET_STRETCH = "quiet_stretch"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from guard.errors import UsageError
+from guard.paths import user_path
 from guard.wire.methods import Role
 
 _ADDRESS = re.compile(r"(\[[\w:.%]+\]|[\w.-]*):(\d{1,5})", re.ASCII)
@@ -33,7 +34,7 @@ def token_from(variable: str) -> str | None:
 
 def read_pem(path: Path) -> str:
     try:
-        text = path.expanduser().read_text(errors="replace")
+        text = user_path(path).read_text(errors="replace")
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if "-----BEGIN" not in text:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from guard_agents.restore.snapshots import Snapshots, size_of
+from guard_agents.restore.memory_tier import MemoryTier, size_of
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches
 
@@ -59,10 +59,10 @@ def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
     moves=st.lists(st.tuples(st.integers(-20, 60), st.integers(1, 300), st.booleans()), max_size=30),
 )
 def test_snapshots_stay_inside_their_budget(budget, moves):
-    snapshots, step = Snapshots(budget), 0
+    snapshots, step = MemoryTier(budget), 0
     for stride, elements, is_being_saved in moves:
         step, tree = max(0, step + stride), {"weights": torch.zeros(elements)}
-        taken = snapshots.take(step, tree, size_of(tree), settled_before=step - 100)
+        taken = snapshots.take(step, tree, size_of(tree), horizon=step - 100)
         held = {*snapshots.kept, snapshots.lent} - {None}
         assert sum(size_of(snapshot.tree) for snapshot in held) <= budget
         snapshots.lent = taken if is_being_saved else None

@@ -19,7 +19,7 @@ CONTEXT.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
-        "guard_agents.frontends.run",
+        "guard_agents.frontends.loop",
         "pytest",
     ]
 )

@@ -9,6 +9,7 @@ from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, child_key
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.tensors.shards import local
+from guard_agents.torch_internals.modules import own_parameters
 
 _SPARSE_FROM = 0.1
 _FEWEST_ELEMENTS = 16
@@ -57,7 +58,7 @@ class Regrowth:
         weights = {
             child_key(key, name): local(weight)
             for key, module in watched.modules.items()
-            for name, weight in module._parameters.items()
+            for name, weight in own_parameters(module).items()
             if weight is not None
             and weight.requires_grad
             and weight.dim() > 1

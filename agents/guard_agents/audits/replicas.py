@@ -5,37 +5,44 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from guard.records import Incident, Kind
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
 from guard_agents.model.user_masks import user_masks
-from guard_agents.step.runner import Stepper
+from guard_agents.model.watched import Watched
+from guard_agents.parallel.layout import Placement
+from guard_agents.parallel.topology import Topology
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import is_sharded
 
 
-class Replicas:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper = stepper
-        self._ranks = stepper.ranks
-        self.agreed_at = 0
-        self._shown_equal: set[str] | None = None
-        """With no DDP wrapper to say so, a replica is what is still equal after some training."""
+class ReplicaCheck:
+    """Compares fingerprints of the tensors that several ranks hold."""
 
-    def compare(self, step: int, trained: bool) -> Incident | None:
-        stepper = self._stepper
-        if self._ranks.size == 1 or not (stepper.ddp.wrappers or trained):
+    def __init__(self, watched: Watched, topology: Topology, ranks: Collectives) -> None:
+        self._watched = watched
+        self._topology = topology
+        self._ranks = ranks
+        self._shown_equal: set[str] | None = None
+        """With no layout to say so, a replica is what is still equal after some training."""
+
+    @collective
+    def compare(self, step: int, agreed_at: int, trained: bool) -> Incident | None:
+        if self._ranks.size == 1:
             return None
-        tensors, peers = self._replicated()
+        declared = {key: place for key, place in self._topology.placements().items() if not place.is_shard}
+        if not (declared or trained):
+            return None
+        tensors, peers = self._declared(declared) if declared else self._presumed()
         prints = dict(zip(tensors, fingerprints(tensors.values()), strict=True))
         digests = self._ranks.gather([peers, zlib.crc32(repr(prints).encode())])
         odd: dict[str, list[int] | None] = {}
         if any(digests[peer][1] != digest for group, digest in digests for peer in group):
             odd = _odd_ones(self._ranks.gather(prints), [group for group, _ in digests])
-        if not stepper.ddp.wrappers and self._shown_equal is None:
+        if not declared and self._shown_equal is None:
             self._shown_equal, odd = set(tensors) - set(odd), {}
         if not odd:
-            self.agreed_at = step
             return None
         key, ranks = next(iter(odd.items()))
         hosts = self._ranks.gather(self._ranks.host)
@@ -48,36 +55,30 @@ class Replicas:
         return Incident(
             step=step,
             kind=Kind.REPLICA_MISMATCH,
-            message=f"{stepper.watched.label(key)} {whose}{more}; they were equal at step {self.agreed_at}",
+            message=f"{self._watched.label(key)} {whose}{more}; they were equal at step {agreed_at}",
             rank=ranks[0] if ranks else None,
             host=hosts[ranks[0]] if ranks else None,
-            where=stepper.watched.where(key),
+            where=self._watched.where(key),
         )
 
-    def _replicated(self) -> tuple[dict[str, torch.Tensor], list[int]]:
+    def _declared(self, placements: dict[str, Placement]) -> tuple[dict[str, torch.Tensor], list[int]]:
         """The tensors, and the ranks that hold the same ones."""
-        watched, wrappers = self._stepper.watched, self._stepper.ddp.wrappers
-        if not wrappers:
-            plain = {key: tensor for key, tensor in watched.parameters.items() if not is_sharded(tensor)}
-            known = self._shown_equal
-            return {key: plain[key] for key in plain if known is None or key in known}, list(
-                range(self._ranks.size)
-            )
-        wrapped = {
-            id(parameter)
-            for wrapper in wrappers
-            for name, parameter in wrapper.module.named_parameters()
-            if name not in wrapper.parameters_to_ignore and wrapper.process_group is wrappers[0].process_group
-        }
-        tensors = {
-            key: each
-            for key, each in watched.parameters.items()
-            if id(each) in wrapped and not is_sharded(each)
-        }
-        for found in user_masks(watched):
+        peers = next(iter(placements.values())).replicas
+        parameters = self._watched.parameters
+        tensors = {key: parameters[key] for key, place in placements.items() if place.replicas == peers}
+        for found in user_masks(self._watched):
             if found.key in tensors:
                 tensors[found.key.removesuffix("_orig") + "_mask"] = found.mask
-        return tensors, dist.get_process_group_ranks(wrappers[0].process_group)
+        return tensors, list(peers)
+
+    def _presumed(self) -> tuple[dict[str, torch.Tensor], list[int]]:
+        known = self._shown_equal
+        tensors = {
+            key: tensor
+            for key, tensor in self._watched.parameters.items()
+            if not is_sharded(tensor) and (known is None or key in known)
+        }
+        return tensors, list(range(self._ranks.size))
 
 
 def _odd_ones(prints: list[dict[str, Any]], groups: list[list[int]]) -> dict[str, list[int] | None]:

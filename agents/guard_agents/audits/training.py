@@ -5,7 +5,7 @@ import torch
 from guard.records import Incident, Kind
 from guard_agents.audits.finding import finding
 from guard_agents.model.watched import Watched, parameters_of
-from guard_agents.step.gate import Passage
+from guard_agents.step.context import StepContext
 from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.shards import local
 
@@ -14,12 +14,12 @@ _FEWEST_UPDATES = 10
 _LEAST_MOVING_SHARE = 0.1
 
 
-def optimizer_coverage(watched: Watched, passage: Passage, step: int) -> list[Incident]:
+def optimizer_coverage(watched: Watched, context: StepContext, step: int) -> list[Incident]:
     held = {
         watched.key_of[id(p)] for optimizer in watched.optimizers.values() for p in parameters_of(optimizer)
     }
-    fed = {id(parameter) for reading in passage.readings.values() for parameter in reading.parameters}
-    stepped = [each for place, each in enumerate(watched.optimizers.values()) if place in passage.readings]
+    fed = {id(parameter) for reading in context.gradients.values() for parameter in reading.parameters}
+    stepped = [each for place, each in enumerate(watched.optimizers.values()) if place in context.gradients]
     unfed = [watched.key_of[id(p)] for each in stepped for p in parameters_of(each) if id(p) not in fed]
     strays = [key for key in unfed if not watched.in_a_model(key)]
     missing = [
@@ -37,7 +37,7 @@ def optimizer_coverage(watched: Watched, passage: Passage, step: int) -> list[In
     )
 
 
-class Window:
+class AuditWindow:
     """What the optimizers saw over a stretch of steps."""
 
     def __init__(self, watched: Watched, with_masters: bool) -> None:
@@ -54,10 +54,10 @@ class Window:
         self._rates: list[float] = []
         self.steps = 0
 
-    def add(self, passage: Passage, lr: float | None) -> None:
+    def add(self, context: StepContext, lr: float | None) -> None:
         self.steps += 1
         self._rates.append(1.0 if lr is None else lr)
-        for place, reading in passage.readings.items():
+        for place, reading in context.gradients.items():
             self._updates[place] += 1
             self._fed.update(map(id, reading.parameters))
             self._moved.update(

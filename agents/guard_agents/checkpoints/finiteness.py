@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from guard_agents.tensors.infinities import is_meant
+
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
@@ -28,7 +30,7 @@ class NonFinite:
 
     @property
     def could_be_mask(self) -> bool:
-        return not (self.nan or self.positive)
+        return is_meant("NaN" if self.nan else "inf" if self.positive else "-inf", given=False)
 
 
 def count_non_finite(tensor: torch.Tensor) -> NonFinite:

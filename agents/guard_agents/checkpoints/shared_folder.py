@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from guard.errors import CheckpointError, UsageError
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.collective import collective
 from guard_agents.comm.exchange import gather_json
 
 logger = logging.getLogger(__name__)
@@ -21,8 +22,9 @@ PATIENCE = 65.0
 _QUIET_SECONDS = 5.0
 
 
+@collective
 def require_shared(folder: Folder, group: ProcessGroup, io: Callable[[Callable[[], Any]], Any]) -> None:
-    """A collective. Storage that is down or full passes with a warning: training need not wait for it."""
+    """Storage that is down or full passes with a warning: training need not wait for it."""
 
     def attempt(work: Callable[[], Any]) -> Any:
         try:

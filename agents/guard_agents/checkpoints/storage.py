@@ -12,6 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.errors import CheckpointError, UsageError
+from guard.paths import user_path
 from guard_agents.checkpoints.worker import storage_call
 from guard_agents.comm.exchange import CheckpointUnreachable
 
@@ -44,7 +45,7 @@ class Folder:
     def at(cls, url: str | os.PathLike[str]) -> "Folder":
         url = os.fspath(url).removeprefix("file://")
         if "://" not in url:
-            return cls(LocalFileSystem(), str(Path(url).expanduser().absolute()))
+            return cls(LocalFileSystem(), str(user_path(url).absolute()))
         try:
             return cls(*fsspec.url_to_fs(url, use_listings_cache=False))
         except (ImportError, ValueError) as error:

@@ -56,11 +56,14 @@ class CheckpointStore:
         group: ProcessGroup | None,
         on_report: Callable[[CheckpointReport], None],
         all_reduce: Callable[[Sequence[float]], Sequence[float]] = lambda values: values,
+        on_wait: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_wait` is called now and then during a wait that has a bound of its own, and so is no hang."""
+        self._on_wait = on_wait
         self._folder = Folder.at(url)
         self._group, self._all_reduce = group, all_reduce
         self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
-        self._worker = StorageWorker()
+        self._worker = StorageWorker(on_wait)
         self._catalog = Catalog(self._folder)
         self._retention = RetentionManager(self._catalog, keep, on_report, self._request_flush)
         self._saving: Future[CheckpointReport] | None = None
@@ -117,6 +120,7 @@ class CheckpointStore:
             saving, stalled = self._all_reduce([is_saving, self.is_stalled])
             if stalled or not saving:
                 return not stalled
+            self._on_wait()
             if self._saving is not None:
                 wait([self._saving], POLL_SECONDS)
 

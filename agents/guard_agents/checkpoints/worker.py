@@ -69,7 +69,8 @@ class StorageWorker:
     That thread never touches storage. It hands such work to a second one, which it replaces if it hangs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_wait: Callable[[], None] = lambda: None) -> None:
+        self._on_wait = on_wait
         self._jobs, self._io = _DaemonExecutor("guard-checkpoints"), _DaemonExecutor("guard-storage")
         self._current = Job(0)
         self._hung: Job | None = None
@@ -118,6 +119,7 @@ class StorageWorker:
     def wait(self, future: Future[Any], timeout: float) -> None:
         """Waits for `future`, and abandons each job up to it that is blocked for longer than `timeout`."""
         while not wait([future], POLL_SECONDS).done:
+            self._on_wait()
             if (job := self._current).blocked_for > timeout:
                 job.abandon()
 

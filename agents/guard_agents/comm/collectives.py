@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,33 +13,48 @@ import torch.distributed as dist
 from guard.errors import GuardError
 from guard.records import Record
 from guard_agents.comm.exchange import gather_json
+from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
+from guard_agents.torch_internals import distributed as distributed_state
 
 R = TypeVar("R", bound=Record)
 
+_LEAST_PATIENCE = timedelta(minutes=30)
+"""For the guard's own waits, as for a decision or for storage. The user's timeout may be too short."""
+
 
 class Collectives:
-    """Every method is a collective: all ranks call it, in the same order."""
+    """All that ranks say to each other. Every method is a collective: all call it, in the same order."""
 
     def __init__(self, device: torch.device, host: str | None = None) -> None:
         distributed = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if distributed else 0
         self.size = dist.get_world_size() if distributed else 1
         self.host = host or socket.gethostname()
+        self._interface = reachable_interface() if self.size > 1 else None
+        self._timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
         self._control = self._per_step = self.new_gloo_group()
         self._device = torch.device("cpu")
         self._meetings = 0
-        if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend():
-            self._per_step, self._device = dist.new_group(backend="nccl"), device
+        if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend_config():
+            self._per_step, self._device = dist.new_group(backend="nccl", timeout=self._timeout), device
+            self.sum([0])  # NCCL connects on first use, which could deadlock in the middle of a fault
         self._key = self.gather(os.urandom(8).hex())[0]
 
     def new_gloo_group(self) -> Any:
-        return dist.new_group(backend="gloo") if self.size > 1 else None
+        if self.size == 1:
+            return None
+        with gloo_bound_to(self._interface):
+            return dist.new_group(backend="gloo", timeout=max(self._timeout, _LEAST_PATIENCE))
 
-    def sum(self, values: Sequence[float]) -> Sequence[float]:
+    def sum(self, values: Sequence[float], *, ends_step: bool = False) -> Sequence[float]:
+        """One that `ends_step` waits for a lost rank no longer than the user's own collectives do."""
         if self.size == 1:
             return values
         vector = torch.tensor(values, dtype=torch.float64, device=self._device)
-        dist.all_reduce(vector, group=self._per_step)
+        options = dist.AllreduceOptions()
+        if ends_step:
+            options.timeout = self._timeout
+        self._per_step.allreduce([vector], options).wait()
         return vector.tolist()
 
     def any(self, flag: bool) -> bool:
@@ -80,18 +96,18 @@ class Collectives:
         key = f"guard/{self._key}/{self._meetings}"
         deadline = time.monotonic() + seconds
         try:
-            store = dist.distributed_c10d._get_default_store()
+            store = distributed_state.default_store()
             store.add(key, 1)
             while (everyone := store.add(key, 0) == self.size) is False and time.monotonic() < deadline:
                 time.sleep(0.01)
             # The first to write the verdict decides for all, so a latecomer cannot go on alone.
-            return store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True"
+            return bool(store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True")
         except (RuntimeError, ValueError):  # the group is destroyed, or its store has died
             return False
 
     def collectives_started(self) -> int:
         """Of the user's, on the default group. Safe to call from any thread, and no collective."""
         try:
-            return int(dist.group.WORLD._get_sequence_number_for_group()) if self.size > 1 else 0  # type: ignore[union-attr]
+            return distributed_state.collectives_started() if self.size > 1 else 0
         except (RuntimeError, AttributeError):
             return 0

@@ -22,6 +22,7 @@ from guard.records import (
 from guard.records.base import new_id
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.control.incident_log import IncidentLog
@@ -34,11 +35,9 @@ _MOST_HEARTBEAT_SECONDS = 5.0
 
 
 class CoordinatorClient:
-    """Each rank's handle on the run. Rank 0 speaks for all, and shares what it learns.
+    """Each rank's handle on the run. Rank 0 speaks for all, and shares what it learns."""
 
-    Making one is a collective, and so is each method that says so.
-    """
-
+    @collective
     def __init__(
         self,
         folder: RunFolder,
@@ -75,8 +74,9 @@ class CoordinatorClient:
     def incidents(self) -> tuple[Incident, ...]:
         return self._log.record.incidents
 
+    @collective
     def open(self) -> Overrides:
-        """Collective. Claim the run, and learn what was decided for it so far."""
+        """Claim the run, and learn what was decided for it so far."""
         try:
             record = self._ranks.from_first(RunRecord, self._lead)
             self._log, self._was_opened = IncidentLog(record), True
@@ -95,8 +95,9 @@ class CoordinatorClient:
     def _connect(self, address: str, worker: Worker) -> Link:
         return Link(address, worker, self._heartbeat.pulse, heartbeat=self._interval)
 
+    @collective
     def _start_heartbeats(self, worker: Worker) -> None:
-        """Collective. An embedded coordinator is on loopback, so ranks on other nodes go through rank 0."""
+        """An embedded coordinator is on loopback, so ranks on other nodes go through rank 0."""
         embedded = self._leader.embedded_address if self._leader else None
         gathered = self._ranks.gather([worker.host, embedded, f"guard/heartbeats/{new_id()}"])
         host, embedded, channel = gathered[0]
@@ -135,8 +136,9 @@ class CoordinatorClient:
     def _replaced_by(self) -> str | None:
         return self._leader.replaced_by if self._leader else None
 
+    @collective
     def take_command(self) -> Command | None:
-        """Collective. Raises if the run has passed to another job, whose files this one must not touch."""
+        """Raises if the run has passed to another job, whose files this one must not touch."""
         if successor := self._ranks.gather(self._replaced_by)[0]:
             raise GuardError(
                 f"the run {self.folder.name!r} was taken over by {successor} while this job was frozen "
@@ -145,13 +147,15 @@ class CoordinatorClient:
         command = self._link.take_command() if self._link else None
         return next(iter(self._ranks.share(Command, [command] if command else [])), None)
 
+    @collective
     def take_notices(self) -> None:
-        """Collective. Add the coordinator's own warnings, such as of a straggler, to the record."""
+        """Add the coordinator's own warnings, such as of a straggler, to the record."""
         for incident in self._ranks.share(Incident, self._link.take_notices() if self._link else []):
             self.note(incident, topic=incident.id)
 
+    @collective
     def decide(self, fault: Fault, overrides: Overrides, *, essential: bool = True) -> Directive:
-        """Collective. With no answer from the coordinator, rank 0 decides by the same policy.
+        """With no answer from the coordinator, rank 0 decides by the same policy.
 
         It first waits `decision_timeout` for an `essential` decision, and a moment for any other.
         """
@@ -162,8 +166,9 @@ class CoordinatorClient:
         if route := self._link or self._sender:
             route.confirm(directive.id, step)
 
+    @collective
     def warn(self, kind: Kind, step: int, text: str, *, topic: str | None = None, **fields: Any) -> None:
-        """Collective. Add a warning, in rank 0's words."""
+        """Add a warning, in rank 0's words."""
         incident = Incident(step=step, kind=kind, message=f"{text}.", **fields)
         self.note(self._ranks.share(Incident, [incident])[0], topic=topic)
 

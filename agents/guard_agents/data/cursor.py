@@ -2,37 +2,50 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
+from guard.assignment import SIGTERM_SEEN
 from guard.errors import UsageError
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
+from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.data.batch import Batch
 from guard_agents.data.epochs import Epochs
 from guard_agents.tensors.rng import RngState, preserved_rng
 
 Position = dict[str, Any]
+END = object()
+"""In place of a batch, when the epoch has none left."""
+_STEPS_TO_TRUST = 3
 
 
 class _Ahead(NamedTuple):
     """A step's batches, fetched early for an experiment."""
 
-    batches: list[Any]
+    batch: Batch | None
     position: Position
     rng_before: dict[str, Any]
     rng_after: dict[str, Any]
 
 
 class Cursor:
-    """All ranks move their cursors together, and an epoch ends for all when it ends for one."""
+    """The position in the data. All ranks move their cursors together.
 
-    def __init__(self, data: Any, accumulate: int, ranks: Collectives, device: torch.device) -> None:
+    An epoch ends for all when it ends for one.
+    """
+
+    def __init__(
+        self, data: Any, accumulate: int, ranks: Collectives, device: torch.device, heartbeat: Heartbeat
+    ) -> None:
         self.data = data
         self.accumulate = accumulate
-        self._epochs = Epochs(data, device)
+        self._epochs = Epochs(data, device, heartbeat.progress)
         self._ranks = ranks
         self._device = device
+        self._heartbeat = heartbeat
+        self._untouched_batches = 0
         self._batches: Iterator[Any] | None = None
         self._sought: Position | None = None
         self._fetched_from: Position | None = None
@@ -42,11 +55,14 @@ class Cursor:
         self.epoch = 0
         self.epoch_closed = False
         """The epoch's end has been acted on, and the next has not begun."""
+        self.lost_batches = False
+        """A rollback could not take a one-shot stream with it."""
 
     @property
     def can_rewind(self) -> bool:
         return not self._epochs.is_one_shot
 
+    @collective
     def begin(self, epoch: int) -> None:
         self._catch_up()  # a generator of the loader's own carries its state into the next epoch
         self._batches = self._epochs.begin(epoch)
@@ -74,8 +90,10 @@ class Cursor:
         if self.can_rewind or self._batches is None:
             self._sought, self.epoch, self.epoch_closed = position, position["epoch"], position["closed"]
             self._ahead.clear()
+        else:
+            self.lost_batches = True
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, alone: bool = False) -> None:
         position, self._sought = self._sought, None
         if position is None or not (self.can_rewind or self._batches is None):
             return
@@ -85,10 +103,12 @@ class Cursor:
             if position["closed"] and position["own"] is None and position["offset"] == self._epochs.length():
                 next(self._batches, None)
         self._offset = position["offset"]
-        self._lengths = self._ranks.gather(self._epochs.length())
+        if not alone:
+            self._lengths = self._ranks.gather(self._epochs.length())
 
-    def fetch(self) -> list[Any]:
-        """The batches of the next step; none when the epoch is over."""
+    @collective
+    def fetch(self) -> Batch | None:
+        """The next step's argument; None when the epoch is over."""
         if not self._ahead:
             self._catch_up()
             self._fetched_from = self._position_of_source(cheaply=True)
@@ -104,40 +124,69 @@ class Cursor:
                 RngState.from_plain(ahead.rng_before).restore(self._device)
             self.seek(ahead.position)
             return self._read()
-        return ahead.batches
+        return ahead.batch
 
-    def peek(self, distance: int) -> list[Any]:
-        """The batches of a later step in this epoch, which `fetch` will still give."""
+    @collective
+    def peek(self, distance: int) -> Batch | None:
+        """The argument of a later step in this epoch, which `fetch` will still give."""
         with preserved_rng(self._device):
             while len(self._ahead) < distance:
-                if self._ahead and not self._ahead[-1].batches:
-                    return []
+                if self._ahead and self._ahead[-1].batch is None:
+                    return None
                 self._catch_up()
                 if self._ahead:
                     RngState.from_plain(self._ahead[-1].rng_after).restore(self._device)
                 position, before = self._position_of_source(), RngState.capture(self._device).to_plain()
-                batches = self._read()
-                self._ahead.append(
-                    _Ahead(batches, position, before, RngState.capture(self._device).to_plain())
-                )
-        return self._ahead[distance - 1].batches
+                batch = self._read(protect=True)
+                self._ahead.append(_Ahead(batch, position, before, RngState.capture(self._device).to_plain()))
+        return self._ahead[distance - 1].batch
 
-    def _read(self) -> list[Any]:
-        self._catch_up()
+    def note_use(self, batch: Batch) -> None:
+        """Batches are copied until the step has shown that it does not write to them."""
+        if 0 <= self._untouched_batches < _STEPS_TO_TRUST:
+            self._untouched_batches = -1 if batch.was_written_to else self._untouched_batches + 1
+
+    @property
+    def _is_written_to(self) -> bool:
+        return self._untouched_batches < _STEPS_TO_TRUST
+
+    def _next(self) -> Any:
+        """One batch from the source, or `END`."""
         assert self._batches is not None
+        try:
+            batch = next(self._batches, END)
+        except Exception:
+            # SIGTERM has ended the loader's workers. The other ranks may be in this step already, and wait.
+            if not (SIGTERM_SEEN.is_set() and self.can_rewind):
+                raise
+            self._reopen()
+            batch = next(self._batches, END)
+        self._offset += batch is not END
+        return batch
+
+    def _reopen(self) -> None:
+        self._sought = self._position_of_source(cheaply=True)
+        self._catch_up(alone=True)
+
+    def _read(self, *, protect: bool = False) -> Batch | None:
+        self._catch_up()
         lengths = [length for length in self._lengths if length is not None]
         known = len(lengths) == len(self._lengths)
         unequal = known and min(lengths) < max(lengths)
         wanted = min(self.accumulate, min(lengths) - self._offset) if unequal else self.accumulate
-        batches = list(islice(self._batches, max(0, wanted)))
+        start, batches = self._offset, list[Any]()
+        while len(batches) < wanted and (batch := self._next()) is not END:
+            batches.append(batch)
         self._epochs.has_run_out |= len(batches) < wanted
         if not known and self._ranks.size > 1:
             counts = self._ranks.sum([len(batches) > place for place in range(self.accumulate)])
             del batches[counts.count(self._ranks.size) :]
-        self._offset += len(batches)
+        self._offset = start + len(batches)
         if not self._offset and self.can_rewind:
             raise UsageError(self._why_empty())
-        return batches
+        if not batches:
+            return None
+        return Batch(batches if self.accumulate > 1 else batches[0], protect or self._is_written_to)
 
     def _why_empty(self) -> str:
         on_a_rank = " on at least one rank" if self._ranks.size > 1 else ""
@@ -160,4 +209,24 @@ class Cursor:
         if self.can_rewind and self._batches is not None:
             self._sought, self._batches = self.position(), None
             self._ahead.clear()
-            self._epochs = Epochs(self.data, self._device)
+            self._epochs = Epochs(self.data, self._device, self._heartbeat.progress)
+
+
+class SavedPosition:
+    """The position as part of the run's state, which is restored before there is a cursor to put there."""
+
+    def __init__(self) -> None:
+        self.cursor: Cursor | None = None
+        self.restored: Position | None = None
+
+    @property
+    def epoch(self) -> int:
+        return self.cursor.epoch if self.cursor else self.restored["epoch"] if self.restored else 0
+
+    def save(self) -> Position | None:
+        return self.cursor.position() if self.cursor else self.restored
+
+    def load(self, position: Position) -> None:
+        self.restored = position
+        if self.cursor is not None:
+            self.cursor.seek(position)

@@ -1,6 +1,6 @@
 """Opens one epoch of any kind of data, at its start or at a saved position."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,12 +14,15 @@ from guard_agents.tensors.trees import cloned, copy_tree
 
 
 class Epochs:
-    def __init__(self, data: Any, device: torch.device) -> None:
+    """The user's data as iterators. `on_progress` hears of each batch that is read only to be passed over."""
+
+    def __init__(self, data: Any, device: torch.device, on_progress: Callable[[], None]) -> None:
         if not (_is_iterable(data) or callable(data)):
             raise UsageError(
                 f"data should be an iterable or a function of the epoch, not {type(data).__name__}"
             )
         self._data = data
+        self._on_progress = on_progress
         self._device = device
         self._current: Any = None
         self._map_loader: MapLoader | None = None
@@ -69,7 +72,10 @@ class Epochs:
                 _own_state(self._current)  # makes a lazy loader take the state now
                 return iter(())
         batches: Iterator[Any] = iter(self._current)
-        if sum(1 for _ in islice(batches, to_pass)) < to_pass:
+        for _ in islice(batches, to_pass):
+            to_pass -= 1
+            self._on_progress()
+        if to_pass > 0:
             raise UsageError(
                 f"the data ended before batch {offset} of epoch {epoch}, where the run stood: "
                 "it must give the same batches each time it is iterated"

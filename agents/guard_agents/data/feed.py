@@ -8,77 +8,99 @@ import torch
 
 from guard.errors import UsageError
 from guard.records import Activity
+from guard_agents.comm.collective import collective
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import Cursor
 from guard_agents.tensors.rng import RngState
-from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 
 _TRAIL_LENGTH = 1100
-_STEPS_TO_TRUST = 3
 
 
 class Feed:
+    """The batches of a stretch of training, for the loop and for its replays."""
+
     def __init__(
         self,
         cursor: Cursor,
-        epochs: int | None,
-        on_epoch_end: Callable[[int], object] | None,
         device: torch.device,
         heartbeat: Heartbeat,
+        epochs: int | None = None,
+        on_epoch_end: Callable[[int], object] | None = None,
+        after_callback: Callable[[], object] = lambda: None,
     ) -> None:
-        self.cursor = cursor
+        """`after_callback` is called in the next epoch, before its first fetch, if `on_epoch_end` has run."""
+        self._cursor = cursor
         self._epochs = epochs
         self._on_epoch_end = on_epoch_end
+        self._after_callback = after_callback
         self._device = device
         self._heartbeat = heartbeat
         self._trail: dict[tuple[int, int], RngState] = {}
         """The generators before each recent fetch, by step and epoch. The user's loop may draw from them."""
         self._python_rng: Any = None
         self._retracing = False
-        self._untouched_batches = 0
-        self.after_epoch_end: Callable[[], object] = lambda: None
-        """Called in the next epoch, before its first fetch, if the user's callback has run."""
-        self.lost_batches = False
-        """A rollback could not take a one-shot stream with it."""
-
-    def next(self, index: int) -> "Batch | None":
-        """None when the data is over."""
-        cursor = self.cursor
-        while True:
-            if cursor.epoch_closed and not self._begin_epoch(index):
-                return None
-            self._mark(index)
-            self._heartbeat.enter(Activity.FETCHING)
-            if batches := cursor.fetch():
-                return self._held(batches)
-            self.close_epoch()
 
     @property
-    def has_callback(self) -> bool:
-        return self._on_epoch_end is not None
+    def can_rewind(self) -> bool:
+        return self._cursor.can_rewind
 
-    def put_back(self, index: int) -> None:
-        """Undo this step's fetch, for a run that saves and ends before it."""
-        self.cursor.put_back()
-        if (rng := self._trail.get((index, self.cursor.epoch))) is not None:
+    @property
+    def epoch(self) -> int:
+        return self._cursor.epoch
+
+    @collective
+    def next(self, index: int) -> Batch | None:
+        """None when the data is over."""
+        while not self._cursor.epoch_closed or self._begin_epoch(index):
+            if (batch := self._fetch(index)) is not None:
+                return batch
+            self.close_epoch()
+        return None
+
+    @collective
+    def next_in_epoch(self, index: int) -> Batch | None:
+        """For a loop that crosses from epoch to epoch itself. Its replays go no further than this epoch."""
+        self._epochs = self._cursor.epoch + 1
+        return self._fetch(index)
+
+    @collective
+    def peek(self, distance: int) -> Batch | None:
+        """The batch of a later step in this epoch."""
+        return self._cursor.peek(distance)
+
+    def put_back(self, index: int, *, with_rng: bool = True) -> None:
+        """Undo this step's fetch, for a run that ends before the step."""
+        self._cursor.put_back()
+        if with_rng and (rng := self._trail.get((index, self._cursor.epoch))) is not None:
             rng.restore(self._device)
 
-    def peek(self, distance: int) -> "Batch | None":
-        batches = self.cursor.peek(distance)
-        return Batch(self._as_argument(batches), protect=True) if batches else None
+    def note_use(self, batch: Batch) -> None:
+        self._cursor.note_use(batch)
+
+    def close_epoch_if_over(self) -> None:
+        """For a run that ends with an epoch's last batch, and so never fetches past it."""
+        if self._cursor.at_known_end and not self._cursor.epoch_closed:
+            self.close_epoch()
 
     def close_epoch(self) -> None:
-        self.cursor.epoch_closed = True
-        if self._on_epoch_end is not None and (self.cursor.can_rewind or self.cursor.batches_read):
+        cursor = self._cursor
+        cursor.epoch_closed = True
+        if self._on_epoch_end is not None and (cursor.can_rewind or cursor.batches_read):
             self._heartbeat.enter(Activity.USER_CODE)
-            self._on_epoch_end(self.cursor.epoch)
+            self._on_epoch_end(cursor.epoch)
+
+    def _fetch(self, index: int) -> Batch | None:
+        self._mark(index)
+        self._heartbeat.enter(Activity.FETCHING)
+        return self._cursor.fetch()
 
     def _begin_epoch(self, index: int) -> bool:
-        cursor = self.cursor
+        cursor = self._cursor
         is_last = self._epochs is not None and cursor.epoch + 1 >= self._epochs
         if not cursor.can_rewind and not cursor.batches_read:
             raise UsageError("the data is empty")
-        if is_last or (not cursor.can_rewind and self.lost_batches):
+        if is_last or (not cursor.can_rewind and cursor.lost_batches):
             return False
         if not cursor.can_rewind:
             raise UsageError(
@@ -88,22 +110,11 @@ class Feed:
         self._heartbeat.enter(Activity.FETCHING)
         cursor.begin(cursor.epoch + 1)
         if self._on_epoch_end is not None:
-            self.after_epoch_end()
+            self._after_callback()
         return True
 
-    def _as_argument(self, batches: list[Any]) -> Any:
-        return batches if self.cursor.accumulate > 1 else batches[0]
-
-    def _held(self, batches: list[Any]) -> "Batch":
-        return Batch(self._as_argument(batches), protect=self._untouched_batches < _STEPS_TO_TRUST)
-
-    def note_use(self, batch: "Batch") -> None:
-        """Batches are copied until the step has shown that it does not write to them."""
-        if 0 <= self._untouched_batches < _STEPS_TO_TRUST:
-            self._untouched_batches = -1 if batch.was_written_to else self._untouched_batches + 1
-
     def _mark(self, index: int) -> None:
-        key = (index, self.cursor.epoch)
+        key = (index, self._cursor.epoch)
         if self._retracing and key in self._trail:
             self._trail[key].restore(self._device)
             return
@@ -123,29 +134,3 @@ class Feed:
             yield
         finally:
             self._retracing = was_retracing
-
-
-class Batch:
-    """The step's argument, kept as it was fetched for any later run of the same step."""
-
-    def __init__(self, value: Any, protect: bool) -> None:
-        self._unused: list[Any] = [value]
-        self._copy = _twin if protect else same
-        self.pristine = copy_tree(value, self._copy, same)
-        tensors = [tensor for _, tensor in tensors_in(value) if not tensor.is_inference()] if protect else []
-        self._versions = [(tensor, tensor._version) for tensor in tensors]
-
-    def take(self) -> Any:
-        """The user's own object the first time, and then copies."""
-        return self._unused.pop() if self._unused else self.copy()
-
-    def copy(self) -> Any:
-        return copy_tree(self.pristine, self._copy, same)
-
-    @property
-    def was_written_to(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._versions)
-
-
-def _twin(tensor: torch.Tensor) -> torch.Tensor:
-    return cloned(tensor).requires_grad_(tensor.requires_grad)

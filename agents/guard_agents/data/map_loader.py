@@ -8,13 +8,17 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from guard_agents.tensors.rng import CPU, RngState
+from guard_agents.torch_internals.loaders import (
+    drop_persistent_iterator,
+    has_persistent_iterator,
+    iterates_as_usual,
+)
 
 
 def is_map_loader(data: Any) -> bool:
     return (
         isinstance(data, DataLoader)
-        and type(data).__iter__ is DataLoader.__iter__
-        and type(data)._get_iterator is DataLoader._get_iterator
+        and iterates_as_usual(data)
         and not isinstance(data.dataset, IterableDataset)
         and data.batch_sampler is not None
     )
@@ -31,7 +35,8 @@ class MapLoader:
         self.loader = loader
         self._indices = _Indices(loader.batch_sampler)
         self._twin = copy.copy(loader)
-        vars(self._twin).update(batch_sampler=self._indices, _iterator=None)
+        vars(self._twin).update(batch_sampler=self._indices)
+        drop_persistent_iterator(self._twin)
         if loader.num_workers:
             self._twin.collate_fn = _CollateWithRng(loader.collate_fn)
         self._worker_rng: dict[int, Any] = {}
@@ -41,7 +46,7 @@ class MapLoader:
         return {"worker_rng": dict(self._worker_rng), "workers_reused": self._workers_reused}
 
     def begin(self) -> Iterator[Any]:
-        self._workers_reused = self._twin._iterator is not None
+        self._workers_reused = has_persistent_iterator(self._twin)
         if not self._workers_reused:
             self._worker_rng = {}
             self._twin.worker_init_fn = self.loader.worker_init_fn
@@ -50,7 +55,7 @@ class MapLoader:
 
     def resume(self, offset: int, state: dict[str, Any], rewind_rng: Callable[[], None]) -> Iterator[Any]:
         self._worker_rng, self._workers_reused = dict(state["worker_rng"]), state["workers_reused"]
-        self._twin._iterator = None
+        drop_persistent_iterator(self._twin)
         self._twin.worker_init_fn = _InitWithRng(self.loader.worker_init_fn, dict(self._worker_rng))
         # Batches are dealt to the workers in turn: empty ones bring the turn to the right worker.
         padding = offset % self.loader.num_workers if self.loader.num_workers else 0

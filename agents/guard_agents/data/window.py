@@ -1,25 +1,26 @@
 """The batches of one update, which a trainer may fetch one by one between its forward passes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from guard_agents.data.feed import Batch
+from guard_agents.data.batch import Batch
+from guard_agents.data.cursor import END
 
-if TYPE_CHECKING:
-    from guard_agents.data.window_cursor import WindowCursor
 
-END = object()
-"""In place of a batch, when the epoch has none left."""
+class Reader(Protocol):
+    def pull(self) -> tuple[Any, bool]: ...
+
+    def drain(self) -> None: ...
 
 
 class Window(Batch):
     """The batches of one update. Those that no attempt has reached yet may still be in the loader."""
 
-    def __init__(self, cursor: "WindowCursor", size: int, protect: bool) -> None:
-        self.epoch, self.offset = cursor.epoch, cursor.batches_read
+    def __init__(self, reader: Reader, epoch: int, offset: int, size: int, protect: bool) -> None:
+        self.epoch, self.offset = epoch, offset
         self.ends_epoch = False
         self.held: list[Batch] = []
-        self._cursor, self._size, self._protect = cursor, size, protect
+        self._reader, self._size, self._protect = reader, size, protect
         self._is_taken = False
 
     @property
@@ -29,7 +30,7 @@ class Window(Batch):
     def fetch_one(self) -> bool:
         if self.is_complete:
             return False
-        batch, self.ends_epoch = self._cursor.pull()
+        batch, self.ends_epoch = self._reader.pull()
         if batch is not END:
             self.held.append(Batch(batch, self._protect))
         return batch is not END
@@ -37,18 +38,18 @@ class Window(Batch):
     def complete(self) -> int:
         """Fetch the rest without a trace in the generators. Returns how many batches there are."""
         if not self.is_complete:
-            self._cursor.drain()
+            self._reader.drain()
         return len(self.held)
 
-    def take(self) -> "Turn":
+    def take(self) -> "MicroBatches":
         if self._is_taken:
             return self.copy()
         self._is_taken = True
-        return Turn(self, [batch.take() for batch in self.held])
+        return MicroBatches(self, [batch.take() for batch in self.held])
 
-    def copy(self) -> "Turn":
+    def copy(self) -> "MicroBatches":
         self.complete()
-        return Turn(self, [batch.copy() for batch in self.held])
+        return MicroBatches(self, [batch.copy() for batch in self.held])
 
     @property
     def pristine(self) -> list[Any]:
@@ -59,7 +60,7 @@ class Window(Batch):
         return any(batch.was_written_to for batch in self.held)
 
 
-class Turn(list[Any]):
+class MicroBatches(list[Any]):
     """A window's batches for one run of the step. It is a list so that the probe finds the inputs."""
 
     def __init__(self, window: Window, batches: list[Any]) -> None:

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard.records import Activity
-from guard_agents.data.cursor import Cursor, Position
-from guard_agents.data.feed import _STEPS_TO_TRUST, Feed
-from guard_agents.data.window import END, Window
-from guard_agents.engine.assembly import Agent
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.data.batch import Batch
+from guard_agents.data.cursor import END, Cursor, Position
+from guard_agents.data.window import Window
 from guard_agents.tensors.rng import RngState, preserved_rng
 
 
@@ -27,37 +28,38 @@ class Source(NamedTuple):
 
 
 class WindowCursor(Cursor):
-    """`fetch` gives a list of one window, or none at the end of an epoch."""
+    """A cursor whose batches are windows."""
 
-    def __init__(self, source: Source, agent: Agent) -> None:
-        super().__init__(source.data, 1, agent.ranks, agent.stepper.watched.device)
+    def __init__(
+        self, source: Source, ranks: Collectives, device: torch.device, heartbeat: Heartbeat
+    ) -> None:
+        super().__init__(source.data, 1, ranks, device, heartbeat)
         self._source = source
         self._newest: Window | None = None
         self._rng_at_opening: dict[str, Any] | None = None
         self._rng_before_first: dict[str, Any] | None = None
         self._rng_before_last: dict[str, Any] | None = None
         self._draws = False
-        self.protect = True
 
     @property
     def can_rewind(self) -> bool:
         return super().can_rewind and not self._source.one_shot
 
+    @collective
     def begin(self, epoch: int) -> None:
         super().begin(epoch)
         self._rng_at_opening, self._rng_before_first = self._rng(), None
 
     def pull(self) -> tuple[Any, bool]:
         """One batch, and whether the epoch ends with it."""
-        assert self._batches is not None
         if self._source.is_over(self._offset):
             return END, True
         rng = self._rng()
-        if (batch := next(self._batches, END)) is END:
+        if (batch := self._next()) is END:
             return END, True
-        if self._offset == 0 and rng != self._rng_at_opening:  # a sampler draws its seed only now
+        if self._offset == 1 and rng != self._rng_at_opening:  # a sampler draws its seed only now
             self._rng_before_first = rng
-        self._offset, self._rng_before_last = self._offset + 1, rng
+        self._rng_before_last = rng
         return batch, self._source.is_over(self._offset)
 
     def drain(self) -> None:
@@ -74,29 +76,37 @@ class WindowCursor(Cursor):
         """Go where a trainer's own checkpoint stood. A stateful loader is there already."""
         for _ in range(batches if read else 0):
             self.pull()
+            self._heartbeat.progress()
         if not read:
             self._offset = batches
 
-    def fetch(self) -> list[Any]:
+    @collective
+    def fetch(self) -> Batch | None:
         self.drain()
         if self._ahead and self._source.lazy and self._ranks.any(self._draws):
             self.seek(self._ahead[0].position)  # their draws belong between the forward passes
         return super().fetch()
 
-    def _read(self) -> list[Any]:
+    def _reopen(self) -> None:
+        window, self._newest = self._newest, None  # which is being read, and is not to be drained
+        super()._reopen()
+        self._newest = window
+
+    def _read(self, *, protect: bool = False) -> Window | None:
         self._catch_up()
         accumulate = self._source.accumulate()
-        window = self._newest = Window(self, accumulate - self._offset % accumulate, self.protect)
+        size = accumulate - self._offset % accumulate
+        window = self._newest = Window(self, self.epoch, self._offset, size, protect or self._is_written_to)
         while window.fetch_one() and not self._source.lazy:
             pass
-        return [window] if window.held else []
+        return window if window.held else None
 
     def _position_of_source(self, cheaply: bool = False) -> Position:
         self.drain()
         position = super()._position_of_source(cheaply)
         return {**position, "before_first": self._rng_before_first, "before_last": self._rng_before_last}
 
-    def _catch_up(self) -> None:
+    def _catch_up(self, *, alone: bool = False) -> None:
         self.drain()
         position = self._sought
         if position is None or not (self.can_rewind or self._batches is None):
@@ -104,13 +114,14 @@ class WindowCursor(Cursor):
             return
         draws = _draws_to_repeat(position)
         self._sought = {**position, "closed": False, "offset": min(draws, default=position["offset"])}
-        super()._catch_up()
+        super()._catch_up(alone=alone)
         assert self._batches is not None
         with preserved_rng(self._device):
             for offset in range(self._offset, position["offset"]):
                 if offset in draws:
                     RngState.from_plain(draws[offset]).restore(self._device)
                 next(self._batches, None)
+                self._heartbeat.progress()
         self._offset, self._rng_at_opening = position["offset"], None
         self._rng_before_first, self._rng_before_last = position["before_first"], position["before_last"]
 
@@ -125,27 +136,3 @@ def _draws_to_repeat(position: Position) -> dict[int, Any]:
         return {}
     draws = {0: position["before_first"]} | ({} if loader else {offset - 1: position["before_last"]})
     return {place: rng for place, rng in draws.items() if rng is not None}
-
-
-class WindowFeed(Feed):
-    """The trainer's loop crosses from epoch to epoch itself. Only a replay does so through `next`."""
-
-    cursor: WindowCursor
-
-    def __init__(self, cursor: WindowCursor, device: torch.device, agent: Agent) -> None:
-        super().__init__(cursor, None, None, device, agent.heartbeat)
-
-    def next_in_epoch(self, index: int) -> Window | None:
-        self._epochs = self.cursor.epoch + 1
-        self._mark(index)
-        self._heartbeat.enter(Activity.FETCHING)
-        windows = self.cursor.fetch()
-        return self._held(windows) if windows else None
-
-    def peek(self, distance: int) -> Window | None:
-        return next(iter(self.cursor.peek(distance)), None)
-
-    def _held(self, batches: list[Any]) -> Window:
-        self.cursor.protect = self._untouched_batches < _STEPS_TO_TRUST
-        window: Window = batches[0]
-        return window

@@ -1,117 +1,139 @@
 """From a step that failed on some rank to one fault that all ranks hold."""
 
-import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import Any
 
 from guard.errors import GuardError
-from guard.policy.case import PROGRESS_STEPS
-from guard.records import Evidence, Fault, Incident, Kind, Phase
-from guard_agents.data.feed import Feed
-from guard_agents.diagnosis.experiments import Experiments, Failure
-from guard_agents.diagnosis.origin import spelt
-from guard_agents.diagnosis.replayer import Rewinder
-from guard_agents.diagnosis.summary import write_up
-from guard_agents.restore.run_state import RunState
-from guard_agents.step.checks import Sighting, cause_of
-from guard_agents.step.runner import Result, Stepper
-
-_NEAREST_THE_SOURCE = (None, Phase.LOSS, Phase.BUFFER, Phase.BACKWARD, Phase.OPTIMIZER)
-
-
-def first_sight(result: Result, stepper: Stepper) -> tuple[Sighting, int | None]:
-    """The most telling of the ranks' sightings, and the rank that it points to."""
-    attempt = result.attempt
-    mine = [attempt.sighting, stepper.ddp.own_gradient_norm()]
-    seen, own_norms = zip(*stepper.ranks.gather(mine), strict=True)
-    sightings = {
-        rank: Sighting(Kind(each[0]), each[1] and Phase(each[1]), each[2], tuple(each[3]))
-        for rank, each in enumerate(seen)
-        if each
-    }
-    if not sightings:
-        text = f"the gradient norm is {result.verdict.grad_norm:.3g}"
-        return Sighting(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text), None
-    rank = min(sightings, key=lambda rank: _NEAREST_THE_SOURCE.index(sightings[rank].phase))
-    sighting = sightings[rank]
-    alike = sum(each.phase is sighting.phase for each in sightings.values())
-    if sighting.phase is Phase.BACKWARD and None not in own_norms:
-        sizes = [norm if math.isfinite(norm) else math.inf for norm in own_norms]
-        return sighting, sizes.index(max(sizes))
-    is_spread = sighting.phase in (Phase.BACKWARD, Phase.OPTIMIZER) and alike > 1
-    return sighting, None if is_spread else rank
+from guard.horizons import PROGRESS_STEPS
+from guard.records import Evidence, Experiment, Fault, Kind
+from guard_agents.audits.auditor import Auditor
+from guard_agents.audits.state import StateAudit
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.experiments import Experiments, Findings
+from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.replayer import Replayer
+from guard_agents.diagnosis.repro import ReproWriter
+from guard_agents.diagnosis.summary import summarise
+from guard_agents.model.watched import Watched
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.errors import cause_of
+from guard_agents.step.runner import StepResult
 
 
-def bad_state(stepper: Stepper, step: int, context: Callable[[], dict[str, Any]]) -> Fault | None:
-    """The fault of weights or buffers that are non-finite before the step has begun."""
-    soundness, watched = stepper.soundness, stepper.watched
-    tensors = dict(soundness.model_tensors())
-    mine = [[key, spelt(tensors[key])] for key in soundness.unsound(list(tensors.items()))]
-    for rank, (found, host) in enumerate(stepper.ranks.gather([mine, stepper.ranks.host])):
-        for key, value in found:
-            more = f", as do {len(found) - 1} more tensors" if len(found) > 1 else ""
-            incident = Incident(
-                step=step,
-                kind=Kind.NON_FINITE,
-                message=f"{watched.label(key)} holds {value} before the step begins{more}",
-                rank=rank,
-                host=host,
-                phase=Phase.STATE,
-                where=watched.where(key),
-            )
-            return Fault(
-                incident=incident,
-                evidence=Evidence(**{**context(), "cause": "corrupted_state" if step else "uninitialised"}),
-            )
-    return None
+class Diagnosis(ABC):
+    """How a session takes a failed step back and finds its cause. Every method is a collective."""
+
+    def __init__(self, watched: Watched, ranks: Collectives) -> None:
+        self._watched = watched
+        self._ranks = ranks
+
+    @collective
+    def failure_of(self, result: StepResult, own_gradient_norm: float | None) -> Failure:
+        return Failure.of_step(result, own_gradient_norm, self._ranks)
+
+    def undiagnosed(self, failure: Failure) -> Fault:
+        return failure.undiagnosed(self._watched)
+
+    @abstractmethod
+    def before_step(self, batch: Batch) -> list[float] | None:
+        """Returns the gradient norms above which this step's update is vetoed, if any is."""
+
+    @abstractmethod
+    def after_commit(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def take_back(self, result: StepResult) -> None:
+        """Raises `NoRestorePoint` if that cannot be done."""
+
+    @abstractmethod
+    def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault:
+        """Leaves the run just before the step."""
 
 
-class Inquiry:
+class DiagnosisByReplay(Diagnosis):
+    """For a step that can be run again."""
+
     def __init__(
-        self, step_fn: Callable[[Any], Any], feed: Feed, stepper: Stepper, state: RunState, rewinder: Rewinder
-    ) -> None:
-        self._parts = (step_fn, feed, stepper, state, rewinder)
-        self._stepper = stepper
-        self._state = state
-        self._rewinder = rewinder
-
-    def investigate(
         self,
-        result: Result,
-        failure: Failure,
-        context: Callable[[int], dict[str, Any]],
-        stale_masks: list[str],
-        onset: int | None = None,
+        replayer: Replayer,
+        experiments: Experiments,
+        repro: ReproWriter,
+        detectors: Detectors,
+        state_audit: StateAudit,
+        auditor: Auditor,
+        watched: Watched,
+        ranks: Collectives,
+    ) -> None:
+        super().__init__(watched, ranks)
+        self._replayer = replayer
+        self._experiments = experiments
+        self._repro = repro
+        self._detectors = detectors
+        self._state_audit = state_audit
+        self._auditor = auditor
+        self._earlier_batch: Batch | None = None
+
+    @collective
+    def before_step(self, batch: Batch) -> list[float]:
+        self._replayer.warm_up(batch)
+        return self._detectors.limits
+
+    def after_commit(self, batch: Batch) -> None:
+        self._replayer.note_step(batch)
+        self._earlier_batch = batch
+
+    @collective
+    def take_back(self, result: StepResult) -> None:
+        self._replayer.take_back(result)
+
+    @collective
+    def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault:
+        rising_since = self._detectors.rising_since
+        self.take_back(result)
+        fault = self._state_audit.non_finite(failure.index, onset=max(0, failure.index - 1))
+        fault = fault or self._by_experiment(failure, result, batch, rising_since)
+        self._repro.save(fault.incident, batch)
+        return fault
+
+    def _by_experiment(
+        self, failure: Failure, result: StepResult, batch: Batch, rising_since: int | None
     ) -> Fault:
-        """Leaves the run just before the step. `context` gives the evidence that needs no experiment."""
-        stepper, index = self._stepper, failure.index
-        rising_since = stepper.trends.monitor.rising_since
-        self._rewinder.take_back(result)
-        if fault := bad_state(stepper, index, lambda: context(max(0, index - 1))):
-            return fault
-        with self._rewinder.leaving_no_trace():
-            findings = Experiments(failure, *self._parts).conduct(unstable=rising_since is not None)
-        has_learnt = stepper.trends.usual_grad_norm is not None or index > PROGRESS_STEPS
-        if failure.sighting.kind is Kind.SCALE_COLLAPSE and not has_learnt:
-            onset = 0  # what looked like the scaler's first search was the fault already
-        known = context(min(step for step in (index, onset, rising_since) if step is not None))
-        known["unstable"] = rising_since is not None
-        if failure.sighting.kind is Kind.STEP_ERROR:
-            cause = next(
-                filter(None, stepper.ranks.gather(result.attempt.error and cause_of(result.attempt.error))),
-                None,
-            )
-            # A sound value that is refused every time is the user's bug, unless a blow-up has led to it.
-            is_a_bug = not findings.trials[0].passed and rising_since is None
-            if cause == "stale_mask" and stale_masks:
-                failure = replace(failure, sighting=failure.sighting._replace(keys=tuple(stale_masks)))
-            elif findings.origin is None and (
-                cause in (None, "stale_mask") or (cause == "rejected_value" and is_a_bug)
-            ):
-                raise result.attempt.error or GuardError(f"on rank {failure.rank}, {failure.sighting.text}")
-            if findings.origin is None:
-                known["cause"] = cause
-        hosts = stepper.ranks.gather(stepper.ranks.host)
-        host = None if findings.rank is None else hosts[findings.rank]
-        return write_up(failure, findings, stepper.watched, host, **known)
+        limits, unstable = self._detectors.limits, rising_since is not None
+        with self._replayer.leaving_no_trace():
+            findings = self._experiments.conduct(failure, batch, self._earlier_batch, limits, unstable)
+        evidence = trend_evidence(failure, self._detectors, rising_since)
+        if failure.symptom.kind is Kind.STEP_ERROR:
+            failure, evidence = self._explain_error(result.context.error, failure, findings, evidence)
+        return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
+
+    def _explain_error(
+        self, error: Exception | None, failure: Failure, findings: Findings, evidence: Evidence
+    ) -> tuple[Failure, Evidence]:
+        """Raises the error again unless it is a fault of the training."""
+        cause = next(filter(None, self._ranks.gather(error and cause_of(error))), None)
+        # A sound value that is refused every time is the user's bug, unless a blow-up has led to it.
+        is_a_bug = cause == "rejected_value" and not (
+            findings.passed(Experiment.SAME_BATCH) or evidence.unstable
+        )
+        if cause == "stale_mask" and self._auditor.stale_masks:
+            symptom = failure.symptom._replace(keys=tuple(self._auditor.stale_masks))
+            failure = replace(failure, symptom=symptom)
+        elif findings.origin is None and (cause in (None, "stale_mask") or is_a_bug):
+            raise error or GuardError(f"on rank {failure.rank}, {failure.symptom.text}")
+        return failure, evidence.replace(cause=cause) if findings.origin is None else evidence
+
+
+def trend_evidence(failure: Failure, detectors: Detectors, rising_since: int | None) -> Evidence:
+    """What the steps before a failure say of it."""
+    has_learnt = detectors.usual_grad_norm is not None or failure.index > PROGRESS_STEPS
+    # What looked like the scaler's first search may have been the fault already.
+    dated = 0 if failure.symptom.kind is Kind.SCALE_COLLAPSE and not has_learnt else failure.onset
+    onset = min(step for step in (failure.index, dated, rising_since) if step is not None)
+    return Evidence(
+        onset=onset,
+        cause=detectors.schedule_as_cause(onset),
+        grad_norm=detectors.usual_grad_norm,
+        unstable=rising_since is not None,
+    )

@@ -1,183 +1,179 @@
 """Tests the possible causes of a failed step by running it again with one thing changed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from guard.policy.case import RECENT_STEPS
+from guard.horizons import RECENT_STEPS
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
 from guard.records import Experiment, Kind, Phase, Settings, Trial
-from guard_agents.data.feed import Batch, Feed
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
-from guard_agents.diagnosis.replayer import Rewinder
-from guard_agents.diagnosis.sites import Sites
+from guard_agents.diagnosis.replayer import Replayer, Rerun
+from guard_agents.diagnosis.tracing import first_origin, minding_size, origin_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.masks import empty_channels
 from guard_agents.remedies.precision import available_precisions
-from guard_agents.restore.run_state import RunState
-from guard_agents.step.checks import Sighting, cause_of
-from guard_agents.step.runner import Result, Stepper
-from guard_agents.tensors.trees import tensors_in
+from guard_agents.remedies.pruner import Pruner
+from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.step.errors import may_be_explained, quoted
+from guard_agents.step.progress import Progress
+from guard_agents.step.runner import StepResult, StepRunner
+from guard_agents.step.undo import Undo
 
 _BATCHES_AHEAD = 3
-_BLAME_ORDER = (Phase.STATE, Phase.INPUT, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
-@dataclass(frozen=True)
-class Failure:
-    """A failed step as first seen, the same on every rank but for the batches."""
+@dataclass
+class Findings:
+    """What the experiments on one failure showed."""
 
-    index: int
-    sighting: Sighting
     rank: int | None
-    batch: Batch
-    earlier_batch: Batch | None
-
-
-class Findings(NamedTuple):
-    trials: list[Trial]
-    origin: Origin | None
-    rank: int | None
-    suspects: list[str]
+    trials: list[Trial] = field(default_factory=list)
+    origin: Origin | None = None
+    suspects: list[str] = field(default_factory=list)
     """Keys of the parameters whose masks or optimizer state were tested."""
-    emptied: list[str]
-    ran_in_half: bool
+    emptied: list[str] = field(default_factory=list)
+    halves: set[str] | None = None
+    """The half-precision types that the step computes in. None if the probe could not tell."""
+    obstacle: str | None = None
+    """The first error that kept an experiment from a result."""
+
+    def passed(self, experiment: Experiment) -> bool:
+        return any(trial.passed for trial in self.trials if trial.experiment is experiment)
 
 
 class Experiments:
-    """Every rank runs each experiment, since the step holds collectives. Each is taken back."""
+    """Every rank runs each experiment, since the step holds collectives. Each is taken back.
+
+    One that raises an error of its own, such as for want of memory, is inconclusive and leaves no trial.
+    """
 
     def __init__(
         self,
-        failure: Failure,
-        step_fn: Callable[[Any], Any],
-        feed: Feed,
-        stepper: Stepper,
-        state: RunState,
-        rewinder: Rewinder,
+        rerun: Rerun,
+        runner: StepRunner,
+        replayer: Replayer,
+        undo: Undo,
+        applier: SettingsApplier,
+        pruner: Pruner,
+        progress: Progress,
+        watched: Watched,
+        ranks: Collectives,
     ) -> None:
-        self._failure = failure
-        self._step_fn = step_fn
-        self._feed = feed
-        self._stepper = stepper
-        self._state = state
-        self._rewinder = rewinder
-        self._settings = state.overrides.settings_at(state.index)
-        self._trials: list[Trial] = []
-        self._suspects: list[str] = []
-        self._user_masks: dict[str, tuple[int, int]] = {}
-        """As the failed step left them."""
-        # An update has to land if the fault is in it, or if a second optimizer's loss depends on it.
-        self._lets_land = failure.sighting.phase is Phase.OPTIMIZER or len(stepper.watched.optimizers) > 1
+        self._step_fn, self._feed = rerun
+        self._runner = runner
+        self._replayer = replayer
+        self._undo = undo
+        self._applier = applier
+        self._pruner = pruner
+        self._progress = progress
+        self._watched = watched
+        self._ranks = ranks
 
-    def conduct(self, unstable: bool) -> Findings:
-        """Stops as soon as the evidence supports a remedy."""
-        failure, ranks = self._failure, self._stepper.ranks
-        masks_before = _survey_masks(self._stepper.watched)
-        origin, rank, halves = self._trace()
+    @collective
+    def conduct(
+        self, failure: Failure, batch: Batch, earlier: Batch | None, limits: list[float], unstable: bool
+    ) -> Findings:
+        """Stops as soon as the evidence supports a remedy. `earlier` is the last batch that passed."""
+        self._failure, self._batch, self._settings = failure, batch, self._progress.settings
+        self._limits = limits if failure.symptom.kind is Kind.GRADIENT_SPIKE else None
+        self._found = found = Findings(failure.rank)
+        masks_before = self._user_masks = _survey_masks(self._watched)
+        self._trace(earlier)
         by_user = [key for key, (_, empty) in self._user_masks.items() if empty]
-        gathered = ranks.gather([*by_user, *self._stepper.effects.pruner.emptied])
-        emptied = list(dict.fromkeys(key for keys in gathered for key in keys))
+        gathered = self._ranks.gather([*by_user, *self._pruner.emptied])
+        found.emptied = list(dict.fromkeys(key for keys in gathered for key in keys))
         # Other steps do not prune, so they would pass, and a skip would lose the user's pruning.
-        step_prunes = ranks.any(self._user_masks != masks_before)
-        if not (self._trials[-1].passed or (step_prunes and self._try_masks(origin, emptied))):
-            isolated = self._try_other_batches()
-            recent = [step for step in self._state.overrides.skipped if step > failure.index - RECENT_STEPS]
-            will_be_skipped = isolated and len(recent) < SKIPS_BEFORE_A_CURE
-            is_data = origin is not None and origin.phase is Phase.INPUT and origin.operation is None
-            if not (will_be_skipped or is_data or failure.sighting.kind is Kind.GRADIENT_SPIKE):
-                cured = not step_prunes and self._try_masks(origin, emptied)
-                if not (cured or unstable or self._try_optimizer(origin)):
-                    self._try_wider(halves)
-        return Findings(self._trials, origin, rank, self._suspects, emptied, bool(halves))
+        step_prunes = self._ranks.any(self._user_masks != masks_before)
+        if found.passed(Experiment.SAME_BATCH) or (step_prunes and self._try_masks()):
+            return found
+        recent = [step for step in self._progress.overrides.skipped if step > failure.index - RECENT_STEPS]
+        will_be_skipped = self._try_other_batches(earlier) and len(recent) < SKIPS_BEFORE_A_CURE
+        origin = found.origin
+        is_data = origin is not None and origin.phase is Phase.INPUT and origin.operation is None
+        if not (will_be_skipped or is_data or failure.symptom.kind is Kind.GRADIENT_SPIKE):
+            cured = not step_prunes and self._try_masks()
+            if not (cured or unstable or self._try_optimizer()):
+                self._try_wider()
+        return found
 
-    def _trace(self) -> tuple[Origin | None, int | None, set[str]]:
+    def _trace(self, earlier: Batch | None) -> None:
         """The same batch again, under the probe."""
-        failure, ranks = self._failure, self._stepper.ranks
-        batch = failure.batch.copy()
-        probe = Probe(self._stepper.watched, batch)
-        found: list[Origin] = []
+        found, argument = self._found, self._batch.copy()
+        probe = Probe(self._watched, argument)
+        origins: list[Origin | None] = []
 
-        def look(result: Result) -> None:
-            self._user_masks = _survey_masks(self._stepper.watched)
-            error = result.attempt.error
-            shows_elsewhere = error is not None or failure.sighting.phase is Phase.BUFFER
-            origin = probe.culprit(result.attempt.loss_value, or_latest=shows_elsewhere)
-            if origin is None and error is not None:
-                origin = _where_raised(error, self._stepper.watched)
-            if origin is None and failure.sighting.keys:
-                origin = probe.written_by_hand(failure.sighting.keys[0])
-            if origin is not None and failure.sighting.kind is not Kind.GRADIENT_SPIKE:
-                found.append(_minding_size(origin, failure))
+        def look(result: StepResult) -> None:
+            self._user_masks = _survey_masks(self._watched)
+            origins.append(origin_of(self._failure.symptom, result.context, probe, self._watched))
 
-        # The probe runs compiled code eagerly, so a step that passes is asked again without it.
-        if self._passes(partial(probe.run, partial(self._step_fn, batch)), look=look):
-            found.clear()
+        passed = self._passes(partial(probe.run, partial(self._step_fn, argument)), look=look)
+        if passed is False:
+            found.trials.append(Trial(experiment=Experiment.SAME_BATCH, passed=False))
+            origin = origins[0] and minding_size(origins[0], self._batch, earlier)
+            found.origin, found.rank = first_origin(origin, self._ranks) or (None, found.rank)
+        else:  # the probe runs compiled code eagerly, and takes memory
             self._try(Experiment.SAME_BATCH)
-        else:
-            self._trials.append(Trial(experiment=Experiment.SAME_BATCH, passed=False))
-        origins = [(each[0], rank) for rank, each in enumerate(ranks.gather_records(Origin, found)) if each]
         halves = [name for name in ("float16", "bfloat16") if getattr(torch, name) in probe.dtypes]
-        seen = {name for names in ranks.gather(halves) for name in names}
-        if not origins:
-            return None, failure.rank, seen
-        origin, rank = min(origins, key=lambda pair: (pair[0].foreign, _BLAME_ORDER.index(pair[0].phase)))
-        return origin, rank, seen
+        seen = {name for names in self._ranks.gather(halves) for name in names}
+        found.halves = seen if seen or passed is not None else None
 
-    def _try_other_batches(self) -> bool:
-        failure = self._failure
-        if failure.sighting.kind is Kind.SCALE_COLLAPSE:
+    def _try_other_batches(self, earlier: Batch | None) -> bool:
+        """Returns whether the fault is shown to belong to its batch."""
+        if self._failure.symptom.kind is Kind.SCALE_COLLAPSE:
             return False
-        looked = False
+        trials, before = self._found.trials, len(self._found.trials)
         for distance in range(1, _BATCHES_AHEAD + 1):
             if (batch := self._feed.peek(distance)) is None:
+                if self._progress.updates:  # the epoch's last few batches are too few to speak for the rest
+                    del trials[before:]
                 break
-            looked = True
             if self._try(Experiment.NEXT_BATCH, batch=batch, offset=distance):
                 return True
-        earlier = failure.earlier_batch
-        return (
-            earlier is not None
-            and self._try(Experiment.EARLIER_BATCH, batch=earlier, offset=-1)
-            and not looked
-        )
+        others_fail = len(trials) > before
+        earlier_passes = earlier is not None and self._try(Experiment.EARLIER_BATCH, batch=earlier, offset=-1)
+        return earlier_passes and not others_fail
 
-    def _try_masks(self, origin: Origin | None, emptied: list[str]) -> bool:
-        watched, pruner, settings = self._stepper.watched, self._stepper.effects.pruner, self._settings
+    def _try_masks(self) -> bool:
+        found, pruner, settings = self._found, self._pruner, self._settings
         pruned = [*pruner.pruned, *self._user_masks]
-        may_revive = emptied and not settings.live_channels
+        may_revive = found.emptied and not settings.live_channels
         if may_revive and self._try(Experiment.LIVE_CHANNELS, settings.replace(live_channels=True)):
             return True
-        for key in _upstream_first(emptied or pruned, origin, watched):
-            dense = (*settings.dense, watched.where(key) or key)
+        for key in _upstream_first(found.emptied or pruned, found.origin, self._watched):
+            dense = (*settings.dense, self._watched.where(key) or key)
             if self._try(Experiment.DENSE_LAYERS, settings.replace(dense=dense)):
-                self._suspects = [key]
+                found.suspects = [key]
                 return True
-        return pruner.pruned_at == self._state.index and self._try(
-            Experiment.PREVIOUS_MASKS, before=pruner.revert
-        )
+        is_fresh = pruner.pruned_at == self._progress.index
+        return is_fresh and self._try(Experiment.PREVIOUS_MASKS, before=pruner.revert)
 
-    def _try_optimizer(self, origin: Origin | None) -> bool:
-        sighting, effects = self._failure.sighting, self._stepper.effects
-        if sighting.phase is Phase.OPTIMIZER:
-            self._suspects = list(sighting.keys)
-        elif origin is not None and origin.phase is Phase.OPTIMIZER:
+    def _try_optimizer(self) -> bool:
+        found, symptom, applier = self._found, self._failure.symptom, self._applier
+        if symptom.phase is Phase.OPTIMIZER:
+            found.suspects = list(symptom.keys)
+        elif found.origin is not None and found.origin.phase is Phase.OPTIMIZER:
             # It showed only later, as in a second optimizer's loss.
-            self._suspects = list(self._stepper.watched.parameters)
+            found.suspects = list(self._watched.parameters)
         else:
             return False
-        if effects.has_half_weights and not effects.uses_masters(self._settings):
+        if applier.has_half_weights and not applier.uses_masters(self._settings):
             return self._try(Experiment.MASTER_WEIGHTS, self._settings.replace(master_weights=True))
-        reset = partial(effects.reset_optimizers, self._suspects)
-        return self._state.updates > 0 and self._try(Experiment.FRESH_OPTIMIZER, before=reset)
+        reset = partial(applier.reset_optimizers, found.suspects)
+        return self._progress.updates > 0 and self._try(Experiment.FRESH_OPTIMIZER, before=reset)
 
-    def _try_wider(self, halves: set[str]) -> bool:
-        has_bf16 = "bf16" in available_precisions(self._stepper.watched.device)
+    def _try_wider(self) -> bool:
+        halves = {"float16"} if self._found.halves is None else self._found.halves
+        has_bf16 = "bf16" in available_precisions(self._watched.device)
         may_fit_bf16 = "float16" in halves and has_bf16 and self._settings.precision in (None, "fp16")
         if may_fit_bf16 and self._try(Experiment.BF16, self._settings.replace(precision="bf16")):
             return True
@@ -193,18 +189,18 @@ class Experiments:
         offset: int = 0,
         before: Callable[[], object] | None = None,
     ) -> bool:
-        stepper, index = self._stepper, self._state.index
-        pruner = stepper.effects.pruner
-        pruner.update(index, settings or self._settings)
+        index = self._progress.index
+        self._pruner.update(index, settings or self._settings)
         if before is not None:
             before()
-        stepper.undo.note_versions()
-        step = partial(self._step_fn, (batch or self._failure.batch).copy())
+        self._undo.note_versions()
+        step = partial(self._step_fn, (batch or self._batch).copy())
         passed = self._passes(step, settings, offset, spoils=experiment is Experiment.FRESH_OPTIMIZER)
-        pruner.update(index, self._settings)
-        stepper.undo.note_versions()
-        self._trials.append(Trial(experiment=experiment, passed=passed))
-        return passed
+        self._pruner.update(index, self._settings)
+        self._undo.note_versions()
+        if passed is not None:
+            self._found.trials.append(Trial(experiment=experiment, passed=passed))
+        return bool(passed)
 
     def _passes(
         self,
@@ -212,18 +208,35 @@ class Experiments:
         settings: Settings | None = None,
         offset: int = 0,
         spoils: bool = False,
-        look: Callable[[Result], None] = lambda _: None,
-    ) -> bool:
-        kind, stepper = self._failure.sighting.kind, self._stepper
-        limits = stepper.trends.limits if kind is Kind.GRADIENT_SPIKE else None
-        index = self._failure.index + offset
-        result = stepper.run(
-            step, index, settings or self._settings, limits=limits, veto_all=not self._lets_land
+        look: Callable[[StepResult], None] = lambda _: None,
+    ) -> bool | None:
+        """None if the experiment is inconclusive."""
+        symptom = self._failure.symptom
+        # An update has to land if the fault is in it, or if a second optimizer's loss depends on it.
+        lets_land = symptom.phase is Phase.OPTIMIZER or len(self._watched.optimizers) > 1
+        result = self._runner.run(
+            step,
+            self._failure.index + offset,
+            settings or self._settings,
+            limits=self._limits,
+            veto_all=not lets_land,
+            is_experiment=True,
         )
         look(result)
-        verdict = result.verdict
-        self._rewinder.take_back(result._replace(verdict=verdict._replace(landed=verdict.landed or spoils)))
-        return not (verdict.failed or (verdict.overflowed and kind is Kind.SCALE_COLLAPSE))
+        verdict, obstacle = result.verdict, self._obstacle(result)
+        self._replayer.take_back(result, spoilt=spoils)
+        if obstacle is not None:
+            self._found.obstacle = self._found.obstacle or obstacle
+            return None
+        return not (verdict.failed or (verdict.overflowed and symptom.kind is Kind.SCALE_COLLAPSE))
+
+    def _obstacle(self, result: StepResult) -> str | None:
+        """An error on any rank that is the experiment's own doing, and not the fault showing again."""
+        if not result.verdict.raised:
+            return None
+        error = result.context.error
+        is_foreign = error is not None and not may_be_explained(error)
+        return next(filter(None, self._ranks.gather(quoted(error) if error and is_foreign else None)), None)
 
 
 def _survey_masks(watched: Watched) -> dict[str, tuple[int, int]]:
@@ -232,30 +245,6 @@ def _survey_masks(watched: Watched) -> dict[str, tuple[int, int]]:
         found.key: (int(found.mask.count_nonzero()), empty_channels(found.mask))
         for found in user_masks(watched)
     }
-
-
-def _where_raised(error: Exception, watched: Watched) -> Origin | None:
-    """Only for an error that is the fault itself. Others follow from an earlier one, or are the user's."""
-    cause = cause_of(error)
-    if cause not in ("too_few_samples", "singular_matrix"):
-        return None
-    site = Sites(watched).of_error(error)
-    return Origin(phase=site.phase or Phase.LOSS, key=site.key, source=site.source, value=None, cause=cause)
-
-
-def _minding_size(origin: Origin, failure: Failure) -> Origin:
-    """The short batch at the end of an epoch fails in many ways, and its size is the clue."""
-    if failure.earlier_batch is None or origin.cause == "bad_input":
-        return origin
-    size, usual = (
-        next((len(tensor) for _, tensor in tensors_in(batch.pristine) if tensor.dim()), 0)
-        for batch in (failure.batch, failure.earlier_batch)
-    )
-    if not 0 < size < usual:
-        return origin
-    clue = f"the batch has {size} row{'s' * (size > 1)}, and the one before had {usual}"
-    cause = "too_few_samples" if size == 1 or origin.cause is None else origin.cause
-    return origin.replace(cause=cause, detail="; ".join(filter(None, [origin.detail, clue])))
 
 
 def _upstream_first(keys: list[str], origin: Origin | None, watched: Watched) -> list[str]:

@@ -9,7 +9,8 @@ import torch
 
 from guard.causes import CAUSES
 from guard.records import Phase, Record
-from guard_agents.tensors.norms import extremes, plain_values
+from guard_agents.tensors.infinities import worst_value
+from guard_agents.tensors.norms import plain_values
 
 OUTSIDE_PYTORCH = "custom kernel"
 """Stands for an operation that the probe cannot see, such as numpy's."""
@@ -42,11 +43,6 @@ def operation_name(name: str) -> str:
     return _ALIASES.get(name, name)
 
 
-def spelt(tensor: torch.Tensor) -> str:
-    greatest = extremes(tensor)[1]
-    return "NaN" if math.isnan(greatest) else "inf" if greatest == math.inf else "-inf"
-
-
 def bad_rows(tensor: torch.Tensor) -> str:
     if tensor.dim() == 0 or tensor.layout is not torch.strided:
         return ""
@@ -77,7 +73,7 @@ def explain(
         return at_zero or "division_by_zero", f"its {what} is exactly 0 {zeros}"
     if tensors and kernel != "div":
         lowest = float(tensors[0].min())
-        if not backward and kernel in _NO_NEGATIVES and lowest < 0 and spelt(output) == "NaN":
+        if not backward and kernel in _NO_NEGATIVES and lowest < 0 and worst_value(output) == "NaN":
             return "outside_domain", f"its input goes down to {lowest:.3g}"
         if at_zero and (zeros := _zeros_in(tensors[0])):
             return at_zero, f"its input is exactly 0 {zeros}"
@@ -86,7 +82,7 @@ def explain(
     if largest < math.sqrt(torch.finfo(output.dtype).max):
         if cause := next((each for each in known if not each.endswith("_zero")), None):
             return cause, f"its input reaches {largest:.3g}" if cause == "exp_overflow" else ""
-        if spelt(output) == "NaN" or (largest < _LARGE and not is_half):
+        if worst_value(output) == "NaN" or (largest < _LARGE and not is_half):
             return None, ""
     return "half_overflow" if is_half else "overflow", f"its inputs reach {largest:.3g}"
 

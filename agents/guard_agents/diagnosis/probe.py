@@ -7,21 +7,24 @@ origin, the tags travel with the values, and only a tag that reaches the loss or
 import math
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from guard.device_errors import device_error
 from guard.records import Phase
-from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin, bad_rows, explain, operation_name, spelt
+from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin, bad_rows, explain, operation_name
 from guard_agents.diagnosis.sites import Site, Sites
 from guard_agents.model.watched import Watched
-from guard_agents.tensors.norms import can_be_non_finite, holds_only_minus_inf, is_finite, plain_values
+from guard_agents.tensors.infinities import is_meant, worst_value
+from guard_agents.tensors.norms import can_be_non_finite, is_finite, plain_values
 from guard_agents.tensors.trees import tensors_in
+from guard_agents.torch_internals import dispatch
+from guard_agents.torch_internals.dispatch import GRADIENT_SINK, TorchDispatchMode
 
-_GRADIENT_SINK = "torch::autograd::AccumulateGrad"
 _FILLED_ELSEWHERE = ("empty", "new_empty", "resize", "set", "lift_fresh")
 """Their memory gets its values from numpy, a custom kernel or a collective."""
 _PAST_THE_LOSS = (Phase.BACKWARD, Phase.OPTIMIZER)
@@ -43,6 +46,10 @@ class _Call(NamedTuple):
 
 
 class Probe(TorchDispatchMode):
+    """Sees every operation of one run of the step, and then names the one that spoilt it."""
+
+    supports_higher_order_operators = True
+
     def __init__(self, watched: Watched, batch: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._watched = watched
@@ -58,7 +65,7 @@ class Probe(TorchDispatchMode):
         self._in_gradient: Origin | None = None
         self._latest: Origin | None = None
         self.dtypes: set[torch.dtype] = set()
-        self._tag_what_is_there(batch)
+        self._unless_blind(self._tag_what_is_there, batch)
 
     def run(self, step: Callable[[], Any]) -> Any:
         self._outermost = sys._getframe()
@@ -93,11 +100,13 @@ class Probe(TorchDispatchMode):
     def _tag_what_is_there(self, batch: Any) -> None:
         for key, tensor in (*self._watched.parameters.items(), *self._watched.buffers().items()):
             if not is_finite(tensor):
-                meant = spelt(tensor) != "NaN"
-                self._tag(tensor, Origin(phase=Phase.STATE, key=key, value=spelt(tensor), meant=meant))
+                value = worst_value(tensor)
+                meant = is_meant(value, given=True)
+                self._tag(tensor, Origin(phase=Phase.STATE, key=key, value=value, meant=meant))
         for path, tensor in tensors_in(batch, "batch"):
             if not is_finite(tensor):
-                value, meant = spelt(tensor), holds_only_minus_inf(tensor)
+                value = worst_value(tensor)
+                meant = is_meant(value, given=False)
                 detail = f"`{path}` holds {value} {bad_rows(tensor)}".strip()
                 origin = Origin(phase=Phase.INPUT, value=value, detail=detail, cause="bad_input", meant=meant)
                 self._tag(tensor, origin)
@@ -105,44 +114,64 @@ class Probe(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # it comes back as operations on plain tensors
+        inspect_outputs = self._unless_blind(self._inspect_inputs, func, args, kwargs)
+        outputs = func(*args, **(kwargs or {}))
+        if inspect_outputs is not None:
+            self._unless_blind(inspect_outputs, outputs)
+        return outputs
+
+    def _unless_blind(self, inspect: Callable[..., Any], *arguments: Any) -> Any:
+        """An operation whose tensors the probe cannot read still has to run as it would without the probe."""
+        try:
+            return inspect(*arguments)
+        except Exception as error:
+            if device_error(error):
+                raise
+            return None
+
+    def _inspect_inputs(self, func: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
         inputs = [tensor for _, tensor in tensors_in((args, kwargs)) if can_be_non_finite(tensor)]
-        call = self._place(operation_name(func._schema.name.partition("::")[2]), inputs)
+        kernel = dispatch.kernel_name(func)
+        call = self._place(operation_name(kernel or func.name()), inputs)
         if call.kernel.startswith(_FILLED_ELSEWHERE):
-            outputs = func(*args, **(kwargs or {}))
-            if isinstance(outputs, torch.Tensor) and can_be_non_finite(outputs):
-                self._allocations[_storage(outputs)] = call
-                self._tags.pop(_storage(outputs), None)
-            return outputs
-        is_overwritten = call.kernel in ("copy", "fill", "zero")
+            return partial(self._note_allocation, call)
+        is_overwritten, in_place = call.kernel in ("copy", "fill", "zero"), dispatch.writes_in_place(func)
         tagged = [
             tag for each in inputs[is_overwritten:] if (tag := self._tag_of(each)) and not is_finite(each)
         ]
         if tagged:
             self._note_arrival(tagged, call)
+        if kernel is not None and (func.namespace == "c10d" or func.is_view):
+            return None
         # An operation in place destroys the operand that would explain its result.
         operands = list(args[is_overwritten:])
-        if func._schema.is_mutable and inputs and not is_overwritten and args[0] is inputs[0]:
+        if in_place and inputs and not is_overwritten and args[0] is inputs[0]:
             operands[0] = args[0].clone()
-        outputs = func(*args, **(kwargs or {}))
-        if func.namespace == "c10d" or func.is_view:
-            return outputs
-        # The `_foreach` and fused operations return nothing, and write to their first argument.
-        for _, output in tensors_in(args[:1] if outputs is None and func._schema.is_mutable else outputs):
-            if can_be_non_finite(output):
-                self.dtypes.add(output.dtype)
-                if not is_finite(output):
-                    self._tag(output, self._origin(call, operands, tagged, output))
-        return outputs
+
+        def inspect_outputs(outputs: Any) -> None:
+            # The `_foreach` and fused operations return nothing, and write to their first argument.
+            for _, output in tensors_in(args[:1] if outputs is None and in_place else outputs):
+                if can_be_non_finite(output):
+                    self.dtypes.add(output.dtype)
+                    if not is_finite(output):
+                        self._tag(output, self._origin(call, operands, tagged, output))
+
+        return inspect_outputs
+
+    def _note_allocation(self, call: _Call, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and can_be_non_finite(output):
+            self._allocations[_storage(output)] = call
+            self._tags.pop(_storage(output), None)
 
     def _place(self, kernel: str, inputs: list[torch.Tensor]) -> _Call:
         site = self._sites.of_stack(sys._getframe(), self._outermost)
-        node = None if site.key else torch._C._current_autograd_node()
-        forward = site if node is None else self._forward_sites.get(node._sequence_nr(), site)
+        node = None if site.key else dispatch.running_node()
+        forward = site if node is None else self._forward_sites.get(node.number, site)
         # A derivative leaves nodes too, if it is to be derived again, as for a gradient penalty.
-        self._forward_sites.setdefault(torch.autograd._get_sequence_nr() - 1, forward)  # type: ignore[attr-defined]
+        self._forward_sites.setdefault(dispatch.newest_node_number(), forward)
         if node is not None:
             source = site.source or forward.source  # a hand-written derivative has a line of its own
-            operation = node.name() if node.name() == _GRADIENT_SINK else operation_name(node.name())
+            operation = node.name if node.name == GRADIENT_SINK else operation_name(node.name)
             return _Call(kernel, operation, Phase.BACKWARD, forward.key, source)
         self._model_was_called |= site.key is not None
         ahead_of_it = Phase.FORWARD if any(each.requires_grad for each in inputs) else Phase.INPUT
@@ -156,11 +185,11 @@ class Probe(TorchDispatchMode):
             self._fed_to_the_model.update(tags)
         if call.kernel == "local_scalar_dense":
             self._read_as_number = tag
-        if call.operation == _GRADIENT_SINK and self._in_gradient is None:
+        if call.operation == GRADIENT_SINK and self._in_gradient is None:
             self._in_gradient = tag
 
     def _origin(self, call: _Call, operands: Any, tagged: list[Origin], output: torch.Tensor) -> Origin:
-        value, backward = spelt(output), call.phase is Phase.BACKWARD
+        value, backward = worst_value(output), call.phase is Phase.BACKWARD
         origin = call.as_origin(value)
         if call.phase is Phase.OPTIMIZER and all(tag.phase is call.phase and not tag.key for tag in tagged):
             return next(iter(tagged), origin).replace(key=self._watched.key_of.get(id(output)))
@@ -176,7 +205,7 @@ class Probe(TorchDispatchMode):
         elif unseen := [each for _, each in tensors_in(operands) if not is_finite(each)]:
             return self._from_elsewhere(unseen[0], call)
         elif any(isinstance(each, float) and not math.isfinite(each) for each in operands):
-            meant = value != "NaN" and not backward
+            meant = is_meant(value, given=True) and not backward
             return origin.replace(meant=meant, cause="mask_in_arithmetic" if meant else None)
         cause, detail = explain(call.operation, call.kernel, operands, output, backward)
         if passed_on and cause not in ("fully_masked_row", "no_labels"):
@@ -184,15 +213,15 @@ class Probe(TorchDispatchMode):
         return origin.replace(cause=cause, detail=detail)
 
     def _from_elsewhere(self, tensor: torch.Tensor, reader: _Call) -> Origin:
-        value, maker = spelt(tensor), self._allocations.get(_storage(tensor))
+        value, maker = worst_value(tensor), self._allocations.get(_storage(tensor))
         call = maker or reader
         origin = call.as_origin(value).replace(foreign=True)
         if call.phase is Phase.BACKWARD:
             return origin
         if maker is None:
             detail = f"an operand held {value} already, and is in neither the batch nor a watched object"
-            return origin.replace(meant=value != "NaN", detail=detail)
-        return origin.replace(meant=value != "NaN", operation=OUTSIDE_PYTORCH)
+            return origin.replace(meant=is_meant(value, given=True), detail=detail)
+        return origin.replace(meant=is_meant(value, given=True), operation=OUTSIDE_PYTORCH)
 
     def _tag(self, tensor: torch.Tensor, origin: Origin) -> None:
         self._tags[_storage(tensor)] = origin

@@ -3,113 +3,133 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from guard.records import Activity
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.restore_points import MOST_STEPS_BETWEEN_SNAPSHOTS, RestorePoints
-from guard_agents.restore.run_state import RunState
-from guard_agents.step.runner import Result, Stepper
+from guard_agents.model.watched import Watched
+from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.restore.restore_points import MOST_STEPS_BETWEEN_SNAPSHOTS, NoRestorePoint, RestorePoints
+from guard_agents.restore.run_state import Scope
+from guard_agents.step.progress import Progress
+from guard_agents.step.runner import StepResult, StepRunner
+from guard_agents.step.undo import Undo
 from guard_agents.tensors.fingerprint import fingerprints
 
 
-class NoWayBack(Exception):
-    """An update has landed, and no sound restore point is left."""
+class Rerun(NamedTuple):
+    """What a front end hands in if its step can be run again."""
+
+    step: Callable[[Any], Any]
+    feed: Feed
 
 
-class Rewinder:
+class Replayer:
+    """Undoes a step: from the cheap copies after a veto, and else by training up from a restore point."""
+
     def __init__(
         self,
-        step_fn: Callable[[Any], Any],
-        feed: Feed,
-        stepper: Stepper,
-        state: RunState,
+        rerun: Rerun,
+        runner: StepRunner,
+        undo: Undo,
+        applier: SettingsApplier,
         points: RestorePoints,
+        progress: Progress,
+        watched: Watched,
+        ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        self._step_fn = step_fn
-        self._feed = feed
-        self._stepper = stepper
-        self._state = state
+        self._step_fn, self._feed = rerun
+        self._runner = runner
+        self._undo = undo
+        self._applier = applier
         self._points = points
+        self._progress = progress
+        self._watched = watched
+        self._ranks = ranks
         self._heartbeat = heartbeat
         self._has_side_effects = False
         """The step writes to weights behind autograd's back, as an EMA through `.data` does."""
         self._groups_at: dict[int, list[Any]] = {}
 
-    def note_step(self) -> None:
+    def note_step(self, batch: Batch) -> None:
         """Remember the optimizers' settings, which many loops change in their body, as on a plateau."""
-        self._groups_at[self._state.index] = self._stepper.undo.groups
-        self._groups_at.pop(self._state.index - MOST_STEPS_BETWEEN_SNAPSHOTS - 1, None)
+        self._feed.note_use(batch)
+        self._groups_at[self._progress.index] = self._undo.groups
+        self._groups_at.pop(self._progress.index - MOST_STEPS_BETWEEN_SNAPSHOTS - 1, None)
 
-    def take_back(self, result: Result) -> None:
-        """After a veto this is cheap. With a one-shot stream it may end at an earlier step."""
-        stepper = self._stepper
+    @collective
+    def warm_up(self, batch: Batch) -> None:
+        """Run a throwaway step, if the layout needs one for the real step to have the right bits."""
+        if self._runner.needs_warm_up(self._progress.updates):
+            with self.leaving_no_trace():
+                self.take_back(self._throw_away(batch))
+
+    @collective
+    def take_back(self, result: StepResult, *, spoilt: bool = False) -> None:
+        """With a one-shot stream this may end at an earlier step. `spoilt`: the caller changed the state."""
         self._heartbeat.enter(Activity.RECOVERING)
-        if stepper.ranks.any(self._has_side_effects or not stepper.can_undo(result)):
+        is_cheap = not (spoilt or self._has_side_effects or self._runner.has_updated(result))
+        if self._ranks.any(not (is_cheap and self._undo.suffices)):
             self._rewind()
         else:
-            stepper.undo.apply()
+            self._undo.apply()
 
+    @collective
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
-        """Proves that the replays inside left every bit as it was, and mends the state if they did not."""
+        """Proves that the replays inside left every bit as it was, and repairs the state if they did not."""
         before = None if self._has_side_effects else self._fingerprints()
         yield
-        if before is not None and self._stepper.ranks.any(self._fingerprints() != before):
+        if before is not None and self._ranks.any(self._fingerprints() != before):
             self._has_side_effects = True
             self._rewind()
 
     def _fingerprints(self) -> list[int]:
-        watched = self._stepper.watched
-        return fingerprints([*watched.parameters.values(), *watched.buffers().values()])
+        return fingerprints([*self._watched.parameters.values(), *self._watched.buffers().values()])
+
+    def _throw_away(self, batch: Batch) -> StepResult:
+        step, progress = partial(self._step_fn, batch.copy()), self._progress
+        return self._runner.run(step, progress.index, progress.settings, veto_all=True)
 
     def _rewind(self) -> None:
-        state, stepper = self._state, self._stepper
-        goal = state.index
-        tree = self._points.go_back(goal, training_only=True)
+        progress, goal = self._progress, self._progress.index
+        tree = self._points.go_back(goal, Scope.TRAINING)
         if tree is None:
-            raise NoWayBack
-        if state.index < goal and not self._feed.cursor.can_rewind:
-            self._stay_at(tree)
+            raise NoRestorePoint
+        if progress.index < goal and not self._feed.can_rewind:
+            self._points.restore_more(tree, Scope.HISTORY)
+            self._runner.prepare(progress.index, progress.overrides)
             return
-        if state.index < goal:
+        if progress.index < goal:
             self._replay(tree, goal)
-        stepper.effects.arrive_at(goal, state.overrides)
-        stepper.undo.apply()
-
-    def _stay_at(self, tree: Tree) -> None:
-        state, stepper = self._state, self._stepper
-        state.restore(tree)
-        self._feed.lost_batches = True
-        stepper.effects.arrive_at(state.index, state.overrides)
-        stepper.undo.capture()
+        self._applier.arrive_at(goal, progress.overrides)
+        self._undo.apply()
 
     def _replay(self, tree: Tree, goal: int) -> None:
         """Train from a restore point up to `goal` again, unseen by the user's loop."""
-        state, stepper, feed = self._state, self._stepper, self._feed
-        start = state.index
-        state.seek(tree)
-        state.restore_user_state(tree)
+        progress, feed, start = self._progress, self._feed, self._progress.index
+        self._points.restore_more(tree, Scope.POSITION)
         with feed.retracing():
-            while state.index < goal and (batch := feed.next(state.index)) is not None:
-                settings = stepper.effects.arrive_at(state.index, state.overrides)
-                if state.index not in state.overrides.skipped:
-                    if stepper.ddp.needs_warming(state.updates):
-                        stepper.run(
-                            partial(self._step_fn, batch.copy()), state.index, settings, veto_all=True
-                        )
-                        self._points.go_back(start, training_only=True)
+            while progress.index < goal and (batch := feed.next(progress.index)) is not None:
+                settings = self._applier.arrive_at(progress.index, progress.overrides)
+                if progress.index not in progress.overrides.skipped:
+                    if self._runner.needs_warm_up(progress.updates):
+                        self._throw_away(batch)
+                        self._points.go_back(start, Scope.TRAINING)
                         self._replay(tree, goal)
                         return
-                    stepper.undo.apply_groups(self._groups_at.get(state.index, []))
-                    stepper.run(partial(self._step_fn, batch.take()), state.index, settings)
-                    state.updates += 1
-                state.index = self._heartbeat.step = state.index + 1
-            state.index = goal
-            stepper.undo.apply(with_rng=False)
+                    self._undo.apply_groups(self._groups_at.get(progress.index, []))
+                    self._runner.run(partial(self._step_fn, batch.take()), progress.index, settings)
+                    progress.updates += 1
+                progress.index = self._heartbeat.step = progress.index + 1
+            progress.index = goal
+            self._undo.apply(with_rng=False)
             self._points.snapshot()  # so that the next experiment's way back is short
             feed.next(goal)
         self._heartbeat.enter(Activity.RECOVERING)

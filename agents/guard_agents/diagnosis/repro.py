@@ -3,56 +3,81 @@
 import io
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 
 from guard.config.schema import ReproConfig
-from guard.records import Incident, Settings
+from guard.deadline import call_with_timeout
+from guard.records import Incident
 from guard.run_folder import RunFolder
-from guard_agents.tensors.rng import RngState
+from guard_agents.comm.collective import collective
+from guard_agents.data.batch import Batch
+from guard_agents.restore.storage_tier import StorageTier
+from guard_agents.step.progress import Progress
+from guard_agents.step.undo import Undo
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.trees import tensors_in
 
 log = logging.getLogger("guard")
 
 REPRO_VERSION = 1
+_PATIENCE_SECONDS = 2.0
 
 
-def save_repro(
-    folder: RunFolder,
-    config: ReproConfig,
-    incident: Incident,
-    *,
-    batch: Any,
-    rng: RngState,
-    settings: Settings,
-    checkpoint: str | None,
-) -> None:
-    """Never fails the run. The batch is left out if it does not fit, or is not wanted."""
-    try:
-        used = folder.fs.du(f"{folder.path}/repro") if folder.fs.exists(f"{folder.path}/repro") else 0
-        room = config.max_size - used
-        fits = sum(tensor.numel() * tensor.element_size() for _, tensor in tensors_in(batch)) < room
+class ReproWriter:
+    """Keeps a failed step's batch, generators and settings in the run's folder."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: ReproConfig,
+        storage: StorageTier,
+        undo: Undo,
+        progress: Progress,
+        rank: int,
+    ) -> None:
+        self._folder = folder
+        self._config = config
+        self._storage = storage
+        self._undo = undo
+        self._progress = progress
+        self._rank = rank
+
+    @collective
+    def save(self, incident: Incident, batch: Batch) -> None:
+        """Never fails the run, nor holds it up for long."""
+        overrides, rng = self._progress.overrides, self._undo.rng
+        older = [point.name for point in self._storage.points(overrides) if point.step <= incident.step]
+        if self._rank != (incident.rank or 0) or not self._config.max_size or self._storage.is_stalled:
+            return
         content = {
             "version": REPRO_VERSION,
             "incident": incident.model_dump(mode="json"),
-            "settings": settings.model_dump(mode="json"),
-            "checkpoint": checkpoint,
-            "rng": {
-                "cpu": rng.cpu,
-                "accelerator": rng.accelerator,
-                "python": rng.python,
-                "numpy": _plain(rng.numpy),
-            },
+            "settings": overrides.settings_at(incident.step).model_dump(mode="json"),
+            "checkpoint": next(iter(older), None),
+            "rng": {**rng._asdict(), "numpy": _plain(rng.numpy)},
         }
-        for data in ([_plain(batch)] if config.include_data and fits else []) + [None]:
-            torch.save({**content, "batch": data}, file := io.BytesIO())
+        try:
+            size = sum(tensor.numel() * tensor.element_size() for _, tensor in tensors_in(batch.pristine))
+            data = (
+                _plain(batch.pristine) if self._config.include_data and size < self._config.max_size else None
+            )
+            name = f"repro/step-{incident.step}-{incident.id}.pt"
+            call_with_timeout(partial(self._write, name, content, data), _PATIENCE_SECONDS, "writing it")
+        except Exception as error:  # each fsspec backend has errors of its own
+            log.warning("could not save a reproduction of step %d: %s", incident.step, error)
+
+    def _write(self, name: str, content: dict[str, Any], data: Any) -> None:
+        """The batch is left out if there is no room for it."""
+        files, place = self._folder.fs, f"{self._folder.path}/repro"
+        room = self._config.max_size - (files.du(place) if files.exists(place) else 0)
+        for batch in (data, None):
+            torch.save({**content, "batch": batch}, file := io.BytesIO())
             if file.tell() <= room:
-                folder.write_file(f"repro/step-{incident.step}-{incident.id}.pt", file.getvalue())
+                self._folder.write_file(name, file.getvalue())
                 return
-    except Exception as error:  # each fsspec backend has errors of its own
-        log.warning("could not save a reproduction of step %d: %s", incident.step, error)
 
 
 def _plain(value: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 import guard_agents
 from guard.records import Phase
 from guard_agents.model.watched import Watched
+from guard_agents.torch_internals.dispatch import BACKWARD_ENTRY
 
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(guard_agents.__file__).parent), "<frozen")
 _LOSS_WORDS = ("loss", "criterion", "cross_entropy", "kl_div")
@@ -32,7 +33,7 @@ class Sites:
         frames = []
         for frame, line in traceback.walk_stack(innermost):
             # What called `backward` is not where a derivative, or a recomputed forward pass, runs.
-            if frame is outermost or frame.f_code.co_name == "_engine_run_backward":
+            if frame is outermost or frame.f_code.co_name == BACKWARD_ENTRY:
                 break
             frames.append((frame, line))
         return self._read(frames)

@@ -1,9 +1,8 @@
 """Writes what the experiments found as one fault: an incident for people, and evidence for the policy."""
 
-from typing import Any
-
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
-from guard_agents.diagnosis.experiments import Failure, Findings
+from guard_agents.diagnosis.experiments import Findings
+from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.model.watched import Watched
 
@@ -28,15 +27,15 @@ _FAILS_TOO = {
 }
 
 
-def write_up(
-    failure: Failure, findings: Findings, watched: Watched, host: str | None, **context: Any
+def summarise(
+    failure: Failure, findings: Findings, evidence: Evidence, watched: Watched, hosts: list[str]
 ) -> Fault:
-    sighting, origin = failure.sighting, findings.origin
+    symptom, origin = failure.symptom, findings.origin
     suspects = tuple(watched.where(key) or key for key in findings.suspects)
-    evidence = Evidence(trials=tuple(findings.trials), parameters=suspects, **context)
-    clauses = [] if origin is not None and sighting.kind is Kind.NON_FINITE else [sighting.text]
-    if sighting.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
-        clauses = [f"{sighting.text}, against a usual {evidence.grad_norm:.3g}"]
+    evidence = evidence.replace(trials=tuple(findings.trials), parameters=suspects)
+    clauses = [] if origin is not None and symptom.kind is Kind.NON_FINITE else [symptom.text]
+    if symptom.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
+        clauses = [f"{symptom.text}, against a usual {evidence.grad_norm:.3g}"]
     if origin is not None:
         clauses += [_birth(origin, watched), origin.detail]
     masks_cure = any(map(evidence.passed, (Experiment.LIVE_CHANNELS, Experiment.DENSE_LAYERS)))
@@ -46,14 +45,14 @@ def write_up(
             f"pruning has {'emptied channels of' if emptied else 'thinned'} {watched.label(blamed[0])}"
         )
     clauses += _results(evidence, findings)
-    key = origin.key if origin is not None else next(iter(sighting.keys), None)
+    key = origin.key if origin is not None else next(iter(symptom.keys), None)
     incident = Incident(
         step=failure.index,
-        kind=sighting.kind,
+        kind=symptom.kind,
         message="; ".join(filter(None, clauses)),
         rank=findings.rank,
-        host=host,
-        phase=origin.phase if origin is not None else sighting.phase,
+        host=None if findings.rank is None else hosts[findings.rank],
+        phase=origin.phase if origin is not None else symptom.phase,
         where=watched.where(key),
         operation=origin.operation if origin else None,
         source=origin.source if origin else None,
@@ -81,8 +80,9 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
     same = [words for experiment, words in _FAILS_TOO.items() if evidence.passed(experiment) is False]
     passes = [words for experiment, words in _PASSES.items() if evidence.passed(experiment)]
     asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
-    precision = "the step is in fp32 already" if asks_for_more and not findings.ran_in_half else ""
-    return [precision, "the same " + " and ".join(same) if same else "", *passes]
+    precision = "the step is in fp32 already" if asks_for_more and findings.halves == set() else ""
+    untested = f"some experiments could not run ({findings.obstacle})" if findings.obstacle else ""
+    return [precision, "the same " + " and ".join(same) if same else "", *passes, untested]
 
 
 def _cause(findings: Findings, evidence: Evidence) -> str | None:

@@ -1,100 +1,174 @@
-"""One worker's guard: its parts, and their life from claiming the run to letting it go."""
+"""Builds one worker's guard from the bottom layer up. No other code knows all the parts."""
 
 import os
-import weakref
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
 
 from guard.assignment import Assignment
 from guard.config import ConfigSource, load_config
-from guard.records import Outcome
 from guard.run_folder import RunFolder, new_run_name
 from guard_agents.audits.auditor import Auditor
+from guard_agents.audits.replicas import ReplicaCheck
+from guard_agents.audits.state import StateAudit
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.engine.between_steps import Upkeep
-from guard_agents.engine.faults import Recovery
+from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
+from guard_agents.diagnosis.experiments import Experiments
+from guard_agents.diagnosis.replayer import Replayer, Rerun
+from guard_agents.diagnosis.repro import ReproWriter
+from guard_agents.engine.between_steps import BetweenSteps
+from guard_agents.engine.claim import Claim
+from guard_agents.engine.commit import Committer
+from guard_agents.engine.controls import Controls
+from guard_agents.engine.faults import FaultHandler
+from guard_agents.engine.resume import Resumer
+from guard_agents.engine.session import Session
+from guard_agents.engine.signals import SignalRelay
+from guard_agents.model.extra_state import ExtraState
+from guard_agents.model.hyperparameters import Hyperparameters
+from guard_agents.model.state_tree import placed_as_now
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
+from guard_agents.remedies.half_weights import MasterWeights
+from guard_agents.remedies.pruner import Pruner
+from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
-from guard_agents.restore.run_state import RunState, Stage
-from guard_agents.step.runner import Stepper
+from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.storage_tier import StorageTier
+from guard_agents.restore.verification import Verifier
+from guard_agents.step.changes import ModelChanges
+from guard_agents.step.checks import StepChecks
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.finiteness import FinitenessCheck
+from guard_agents.step.gate import Gate
+from guard_agents.step.progress import Progress
+from guard_agents.step.runner import StepRunner
+from guard_agents.step.undo import Undo
+from guard_agents.tensors import rng
 
 _unnamed_runs: dict[str, int] = {}
-_latest_agents: "weakref.WeakValueDictionary[str, Agent]" = weakref.WeakValueDictionary()
 
 
-class Agent:
-    def __init__(
-        self,
-        objects: Sequence[Any],
-        name: str | None,
-        dir: str | os.PathLike[str] | None,
-        config: ConfigSource,
-    ) -> None:
-        assignment = Assignment.from_environment()
-        self.config = load_config(config, assignment.config if assignment else None)
-        watched = Watched(objects)
-        join_process_group()
-        self.ranks = Collectives(watched.device, assignment.host if assignment else None)
-        self.folder = _run_folder(name, dir, assignment, self.ranks)
-        self.heartbeat = Heartbeat(self.ranks, self.config.hang_timeout)
-        self.stepper = Stepper(watched, self.config, self.ranks, self.heartbeat)
-        self.state = RunState(self.stepper)
-        self.coordinator = CoordinatorClient(self.folder, self.config, assignment, self.ranks, self.heartbeat)
-        self.points = RestorePoints(self.state, self.stepper, self.config, self.coordinator)
-        self.auditor = Auditor(self.stepper, self.config, self.coordinator)
-        self.recovery = Recovery(self.stepper, self.state, self.points, self.coordinator, self.heartbeat)
-        self.upkeep = Upkeep(
-            self.config, self.stepper, self.state, self.points, self.auditor, self.recovery, self.coordinator
+class Parts(NamedTuple):
+    """What a front end takes from the assembly."""
+
+    session: Session
+    claim: Claim
+    resumer: Resumer
+    controls: Controls
+    between: BetweenSteps
+    state: RunState
+    ranks: Collectives
+    device: torch.device
+    heartbeat: Heartbeat
+
+
+@collective
+def assemble(
+    objects: Sequence[Any], name: str | None, dir: str | os.PathLike[str] | None, source: ConfigSource
+) -> Parts:
+    """Nothing is claimed or read until `Resumer.start`."""
+    assignment = Assignment.from_environment()
+    config = load_config(source, assignment.config if assignment else None)
+    watched = Watched(objects)
+    join_process_group()
+    ranks = Collectives(watched.device, assignment.host if assignment else None)
+    folder = _run_folder(name, dir, assignment, ranks)
+    heartbeat = Heartbeat(ranks, config.hang_timeout)
+    coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat)
+    topology, progress, user_state = Topology(watched, ranks), Progress(), dict[str, Any]()
+    observes_only = config.mode == "observe"
+
+    pruner, masters = Pruner(watched, config.pruning), MasterWeights()
+    applier = SettingsApplier(watched, config, topology, pruner, masters)
+
+    finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
+    changes, detectors = ModelChanges(watched, finiteness, undo), Detectors(len(watched.optimizers))
+    gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
+    runner = StepRunner(gate, checks, undo, applier, topology, ranks, heartbeat, observes_only=observes_only)
+
+    auditor = Auditor(watched, pruner, applier, ranks, coordinator, config.audit_every)
+    replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None
+    state_audit = StateAudit(watched, finiteness, replicas, ranks)
+
+    state, extra, scripted = (
+        RunState(watched, progress, applier, changes),
+        ExtraState(watched),
+        Hyperparameters(watched),
+    )
+    state.register("world_size", lambda: ranks.size)
+    state.register("exempt", lambda: sorted(finiteness.exempt), finiteness.exempt.update, Scope.FORM)
+    state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
+    state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
+    state.register("masks", pruner.masks, pruner.restore_masks, per_rank=False)
+    state.register("pruning", pruner.summary, pruner.restore_summary)
+    state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
+    state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
+    state.register("state", lambda: user_state, partial(_load_user_state, user_state), Scope.POSITION)
+    state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
+
+    storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
+    verifier = Verifier(watched, topology, progress, ranks)
+    points = RestorePoints(
+        storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, config.snapshot
+    )
+
+    def diagnosis_for(rerun: Rerun) -> Diagnosis:
+        replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
+        experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
+        repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)
+        return DiagnosisByReplay(
+            replayer, experiments, repro, detectors, state_audit, auditor, watched, ranks
         )
-        self.is_open = self.is_training = False
-        if (earlier := _latest_agents.get(self.folder.url)) and not earlier.is_training:
-            earlier.close(Outcome.STOPPED)  # a notebook's cell was run again
-        self.open()
-        _latest_agents[self.folder.url] = self
-        try:
-            self._resumed = self.points.resume()
-        except BaseException:
-            self.close(Outcome.FAILED)
-            raise
 
-    def open(self) -> None:
-        if self.is_open:
-            return
-        self.state.overrides = self.coordinator.open()
-        try:
-            self.points.durable.open()
-        except BaseException:
-            self.coordinator.close(Outcome.FAILED)
-            raise
-        self.is_open = True
+    relay = SignalRelay(coordinator, points, storage, detectors, ranks.rank)
+    faults = FaultHandler(
+        config, coordinator, points, progress, watched, applier, finiteness, ranks, heartbeat
+    )
+    between = BetweenSteps(
+        config, relay, points, storage, auditor, state_audit, changes, detectors, progress, coordinator, ranks
+    )
+    committer = Committer(progress, auditor, changes, coordinator, heartbeat)
+    session = Session(
+        runner,
+        detectors,
+        committer,
+        faults,
+        between,
+        relay,
+        progress,
+        diagnosis_for,
+        observes_only=observes_only,
+    )
+    claim = Claim(folder, coordinator, storage, progress)
+    resumer = Resumer(claim, points, state, verifier, state_audit, scripted, progress, coordinator, ranks)
+    controls = Controls(
+        folder.name,
+        user_state,
+        progress,
+        runner,
+        between,
+        relay,
+        detectors,
+        verifier,
+        applier,
+        watched,
+        coordinator,
+    )
+    return Parts(session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat)
 
-    @property
-    def resumed_stage(self) -> Stage | None:
-        """Of the checkpoint that this run was resumed from, until it trains on."""
-        return Stage(**self._resumed["run"]["stage"]) if self._resumed else None
 
-    def finish_resuming(self, *, for_good: bool) -> None:
-        """Restore once more: what the script did since `watch` is already part of the saved state."""
-        tree = self._resumed
-        if tree is None:
-            return
-        self.state.restore(tree)
-        if for_good:
-            self._resumed = None
-            self.state.prove(tree)
-            self.upkeep.resumed(tree["run"]["world_size"])
-
-    def close(self, outcome: Outcome) -> None:
-        if not self.is_open:
-            return
-        self.is_open = self.is_training = False
-        try:
-            self.points.durable.close()
-        finally:
-            self.coordinator.close(outcome)
+def _load_user_state(user_state: dict[str, Any], saved: dict[str, Any]) -> None:
+    """In place, since the user holds the dict."""
+    placed = placed_as_now(saved, user_state)
+    user_state.clear()
+    user_state.update(placed)
 
 
 def _run_folder(

@@ -1,122 +1,144 @@
-"""Gets a fault decided, and carries out the directive. It is the one place that does."""
+"""The one path from a fault to the policy, and the one place that carries out what it decides."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 from guard import policy
-from guard.detectors import Alarm
+from guard.config import GuardConfig
 from guard.errors import Halted, RestartRequested
-from guard.records import Action, Activity, Directive, Fault, Incident, Kind
+from guard.records import Action, Activity, Directive, Evidence, Fault, Incident, Kind
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.data.feed import Feed
+from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import available_precisions
+from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
-from guard_agents.restore.run_state import RunState
-from guard_agents.step.runner import Stepper
+from guard_agents.step.finiteness import FinitenessCheck
+from guard_agents.step.progress import Progress
 
 _RESTART_EXIT_CODE = 75
+_CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
+"""Training is sound without a decision on these."""
 _STREAM_GOES_ON = (
     "The data is a one-shot stream, so it goes on forward: the batches since then are not seen again."
 )
 
 
-class Recovery:
+class Resolution(NamedTuple):
+    """What was done about a fault."""
+
+    incident: Incident
+    rolled_back: bool = False
+
+
+class FaultHandler:
+    """Takes every fault, be it of a step, an alarm, an audit or an operator."""
+
     def __init__(
         self,
-        stepper: Stepper,
-        state: RunState,
-        points: RestorePoints,
+        config: GuardConfig,
         coordinator: CoordinatorClient,
+        points: RestorePoints,
+        progress: Progress,
+        watched: Watched,
+        applier: SettingsApplier,
+        finiteness: FinitenessCheck,
+        ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        self._stepper = stepper
-        self._state = state
-        self._points = points
+        self._config = config
         self._coordinator = coordinator
+        self._points = points
+        self._progress = progress
+        self._watched = watched
+        self._applier = applier
+        self._finiteness = finiteness
+        self._ranks = ranks
         self._heartbeat = heartbeat
-        self.rollbacks = 0
-        """In this process. Whoever holds something that a rollback outdates compares this count."""
 
-    def context(self, onset: int) -> dict[str, Any]:
-        """The evidence that takes no experiment."""
-        stepper = self._stepper
-        return {
-            "onset": onset,
-            "cause": stepper.trends.schedule_as_cause(onset),
-            "grad_norm": stepper.trends.usual_grad_norm,
-            "pruned_at": stepper.effects.pruner.pruned_at,
-            "earliest_restore": self._points.earliest(),
-            "adversarial": len(stepper.watched.optimizers) > 1,
-            "wrapped_half_weights": stepper.effects.has_half_weights and bool(stepper.ddp.wrappers),
-            "supervised": self._coordinator.supervised,
-            "precisions": available_precisions(stepper.watched.device),
-        }
-
-    def resolve(
-        self, fault: Fault, *, essential: bool = True, put_back: Callable[[], None] | None = None
-    ) -> Directive | None:
-        """Raises if the run is to end here. `put_back` returns a fetched batch, before the state is saved."""
-        state = self._state
+    @collective
+    def handle(self, fault: Fault, feed: Feed | None, *, mid_step: bool = False) -> Resolution:
+        """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
+        progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
-        directive = self._coordinator.decide(fault, state.overrides, essential=essential)
-        if directive is None:
-            return None
-        state.overrides = directive.overrides
-        incident = self._coordinator.note(
-            self._as_carried_out(directive, put_back is not None), state.overrides
-        )
+        if (directive := self._decide(self._with_context(fault))) is None:
+            return Resolution(fault.incident)
+        progress.overrides = directive.overrides
+        incident = self._as_carried_out(directive, feed, mid_step)
+        incident = self._coordinator.note(incident, progress.overrides)
+        rolled_back = directive.rollback_to is not None
         if directive.rollback_to is not None:
-            if self._points.go_back(directive.rollback_to) is None:
-                self.halt_with_no_way_back(incident)
-            self._points.durable.passed(state.index)
-            self._heartbeat.step, put_back = state.index, None
-            self.rollbacks += 1
-        self._points.durable.review(state.overrides, self._stepper.trends.monitor.settled_before)
-        self._coordinator.confirm(directive, state.index)
+            self._roll_back(directive.rollback_to, incident)
+        elif Action.RESET_OPTIMIZER in incident.actions:
+            self._applier.reset_optimizers(self._watched.keys_at(progress.overrides.remedies[-1].reset))
+        self._points.review()
+        self._coordinator.confirm(directive, progress.index)
+        unfinished = feed if mid_step and not rolled_back else None
         if Action.RESTART in incident.actions:
-            self._save_for_exit(put_back)
+            self._save_for_exit(unfinished)
             raise RestartRequested(_RESTART_EXIT_CODE, str(incident))
         if Action.HALT in incident.actions and incident.kind is not Kind.COMMAND:
-            self._stepper.effects.cast_weights(state.overrides.latest)
-            self._save_for_exit(put_back)
+            self._applier.cast_weights(progress.overrides.latest)
+            self._save_for_exit(unfinished)
             raise Halted(incident)
-        return directive
+        return Resolution(incident, rolled_back)
 
-    def answer_alarm(self, alarm: Alarm) -> bool:
-        """Returns whether the run was rolled back."""
-        if self._state.overrides.tolerates(alarm.kind, alarm.onset):
-            return False
-        context = self.context(alarm.onset)
-        del context["onset"]
-        directive = self.resolve(policy.fault_from_alarm(alarm, **context))
-        return directive is not None and directive.rollback_to is not None
-
-    def halt_with_no_way_back(self, incident: Incident) -> NoReturn:
+    @collective
+    def halt_for_lack_of_restore_point(self, incident: Incident) -> NoReturn:
         text = f"{incident.message.rstrip('.')}. Halted because no sound restore point is left to go back to."
         halt = Incident(**incident.model_dump(exclude={"id", "time"})).replace(
             message=text, actions=(Action.HALT,)
         )
-        raise Halted(self._coordinator.note(self._stepper.ranks.share(Incident, [halt])[0]))
+        raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
 
-    def _as_carried_out(self, directive: Directive, mid_step: bool) -> Incident:
-        incident, state = directive.incident, self._state
-        if state.cursor is None or state.cursor.can_rewind:
+    def _with_context(self, fault: Fault) -> Fault:
+        """Adds the evidence that is the same whatever found the fault."""
+        # An operator may ask for any step that happens to be there.
+        onset = 0 if fault.command is not None else fault.evidence.onset
+        evidence: Evidence = fault.evidence.replace(
+            pruned_at=self._applier.pruned_at,
+            earliest_restore=self._points.earliest(onset),
+            adversarial=len(self._watched.optimizers) > 1,
+            wrapped_half_weights=self._applier.needs_new_wrapper,
+            supervised=self._coordinator.supervised,
+            precisions=available_precisions(self._watched.device),
+        )
+        return fault.replace(evidence=evidence)
+
+    def _decide(self, fault: Fault) -> Directive | None:
+        """None if there is nothing to do or to say."""
+        overrides = self._progress.overrides
+        if overrides.tolerates(fault.incident.kind, fault.evidence.onset):
+            return None
+        is_a_suggestion = fault.evidence.cause == "rough_start"
+        if is_a_suggestion and not policy.decide(fault, overrides, self._config).incident.actions:
+            return None
+        return self._coordinator.decide(fault, overrides, essential=fault.incident.kind not in _CAN_WAIT)
+
+    def _roll_back(self, step: int, incident: Incident) -> None:
+        if self._points.go_back(step) is None:
+            self.halt_for_lack_of_restore_point(incident)
+        self._heartbeat.step = self._progress.index
+
+    def _as_carried_out(self, directive: Directive, feed: Feed | None, mid_step: bool) -> Incident:
+        incident, index = directive.incident, self._progress.index
+        if feed is None or feed.can_rewind:
             return incident
         if directive.rollback_to is not None:
             return incident.replace(message=f"{incident.message} {_STREAM_GOES_ON}")
-        if mid_step and state.index < incident.step:
-            text = f"{incident.message} The update had landed, so the run is back at step {state.index}."
+        if mid_step and index < incident.step:
+            text = f"{incident.message} The update had landed, so the run is back at step {index}."
             return incident.replace(
                 message=f"{text} {_STREAM_GOES_ON}", actions=(Action.ROLLBACK, *incident.actions)
             )
         return incident
 
-    def _save_for_exit(self, put_back: Callable[[], None] | None) -> None:
-        stepper, state = self._stepper, self._state
-        if put_back is not None:
-            put_back()
-            stepper.effects.pruner.revert()  # the next start may need the weights that this step pruned
+    def _save_for_exit(self, unfinished: Feed | None) -> None:
+        if unfinished is not None:
+            unfinished.put_back(self._progress.index)
+            self._applier.revert_pruning()  # the next start may need the weights that this step pruned
         self._heartbeat.enter(Activity.SAVING)
-        unsound = stepper.ranks.any(bool(stepper.soundness.unsound(stepper.soundness.model_tensors())))
-        if state.updates and not unsound:
-            self._points.save(wait=True)
+        if not self._ranks.any(not self._finiteness.model_is_finite()) and self._progress.updates:
+            self._points.save(final=True)

@@ -10,7 +10,7 @@ from guard.errors import UsageError
 from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 
-_ADAPTERS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
+_FRONT_ENDS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -27,7 +27,7 @@ def attach(
     libraries = [
         kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"
     ]
-    library = next((library for library in libraries if library in _ADAPTERS), None)
+    library = next((library for library in libraries if library in _FRONT_ENDS), None)
     if library is None:
         raise UsageError(
             f"guard.attach takes a Hugging Face or Lightning Trainer, not {type(trainer).__name__}: "
@@ -37,6 +37,6 @@ def attach(
         raise UsageError("this trainer is under guard already")
     load_config(config)  # a wrong key is told now, and not after the data has been prepared
     run = AttachedRun(name, dir, config)
-    importlib.import_module(f"guard_agents.frontends.{_ADAPTERS[library]}.attach").attach(trainer, run)
+    importlib.import_module(f"guard_agents.frontends.{_FRONT_ENDS[library]}.attach").attach(trainer, run)
     _attached.add(trainer)
     return run

@@ -1,204 +1,184 @@
-"""The guarded loop: fetch, step, check, agree, and then commit or recover."""
+"""`guard.watch`: the front end for a step that the user hands over as a function."""
 
-import time
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+import contextlib
+import logging
+import os
+import sys
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from guard.detectors import Alarm
-from guard.records import (
-    Action,
-    Activity,
-    Directive,
-    Evidence,
-    Fault,
-    Incident,
-    Kind,
-    Phase,
-    Step,
-    StepReport,
-)
-from guard_agents.data.feed import Batch, Feed
-from guard_agents.diagnosis.diagnosis import Inquiry, first_sight
-from guard_agents.diagnosis.experiments import Failure
-from guard_agents.diagnosis.replayer import NoWayBack, Rewinder
-from guard_agents.diagnosis.repro import save_repro
-from guard_agents.engine.assembly import Agent
-from guard_agents.step.checks import Sighting
-from guard_agents.step.runner import Result
+from guard.config import ConfigSource
+from guard.errors import Halted, RestartRequested, UsageError
+from guard.records import Activity, Step
+from guard_agents.comm.collective import collective
+from guard_agents.data.batch import Batch
+from guard_agents.data.cursor import Cursor, SavedPosition
+from guard_agents.data.feed import Feed
+from guard_agents.diagnosis.replayer import Rerun
+from guard_agents.engine.assembly import Parts, assemble
+from guard_agents.engine.outcomes import Committed, Stopped
+from guard_agents.frontends import accelerate
+from guard_agents.frontends.run import Run
+from guard_agents.restore.run_state import Scope
+
+log = logging.getLogger("guard")
+
+_LEAVING_TOGETHER_SECONDS = 10.0
 
 
-class Loop:
-    def __init__(self, agent: Agent, step_fn: Callable[[Any], Any], feed: Feed, steps: int | None) -> None:
-        self._agent = agent
-        self._state, self._stepper, self._upkeep = agent.state, agent.stepper, agent.upkeep
-        self._step_fn = step_fn
-        self._feed = feed
-        self._steps = steps
-        self._rewinder = Rewinder(step_fn, feed, agent.stepper, agent.state, agent.points, agent.heartbeat)
-        self._inquiry = Inquiry(step_fn, feed, agent.stepper, agent.state, self._rewinder)
-        self._earlier_batch: Batch | None = None
-        self._observes_only = agent.config.mode == "observe"
-        self._first_update = agent.state.updates
+def watch(
+    *objects: Any,
+    name: str | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    config: ConfigSource = None,
+) -> Run:
+    """Put training state under guard. The same `name` and `dir` resume a run; with no name a run is new.
 
-    def __iter__(self) -> Iterator[Step]:
-        state, heartbeat = self._state, self._agent.heartbeat
+    `objects` are modules, optimizers, schedulers, a GradScaler and anything else with `state_dict` and
+    `load_state_dict`, or one mapping of names to them. Every rank calls this.
+    """
+    return WatchedRun(assemble(accelerate.watchable(objects), name, dir, config))
+
+
+class _Stage(NamedTuple):
+    """A call of `train`, and those that take up where it was left."""
+
+    number: int
+    epochs: int | None
+    """Where it ends, if the user gave no limit."""
+
+
+class WatchedRun(Run):
+    """Its `train` is the loop."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(None)
+        self._session, self._claim, self._resumer, controls, self._between, state = parts[:6]
+        self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
+        self._stage: dict[str, Any] = _Stage(0, None)._asdict()
+        self._was_left = False
+        self._loop: weakref.ref[Generator[Step]] | None = None
+        self._begin(controls, SavedPosition())
+        state.register("data", self._position.save, self._position.load, Scope.POSITION)
+        state.register("stage", self._stage.copy)  # not a method of ours, which would keep the run alive
+        self._resumer.start()
+        weakref.finalize(self, self._claim.abandon)
+
+    @collective
+    def train(
+        self,
+        step_fn: Callable[[Any], Any],
+        data: Iterable[Any] | Callable[[int], Iterable[Any]],
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        accumulate: int = 1,
+        on_epoch_end: Callable[[int], object] | None = None,
+    ) -> Iterator[Step]:
+        if not callable(step_fn):
+            raise UsageError(f"step_fn should be a function of the batch, not {type(step_fn).__name__}")
+        for name, value, least in (("steps", steps, 0), ("epochs", epochs, 0), ("accumulate", accumulate, 1)):
+            if not ((value is None and least == 0) or (isinstance(value, Integral) and value >= least)):
+                raise UsageError(f"{name} should be a whole number of at least {least}, not {value!r}")
+        if self._loop is not None and (unfinished := self._loop()) is not None:
+            unfinished.close()
+        cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat)
+        loop = self._train(accelerate.syncing_once(step_fn, accumulate), cursor, steps, epochs, on_epoch_end)
+        self._loop = weakref.ref(loop)
+        return loop
+
+    def _train(
+        self,
+        step_fn: Callable[[Any], Any],
+        cursor: Cursor,
+        steps: int | None,
+        epochs: int | None,
+        on_epoch_end: Callable[[int], object] | None,
+    ) -> Generator[Step]:
+        previous = self._position.cursor
+        is_other_data = previous is not None and previous.data is not cursor.data
+        if is_other_data:
+            self._require_room(steps, epochs)
+        number = self._stage["number"] + (is_other_data or not self._was_left)
+        resumed = (saved := self._resumer.resumed_entry("stage")) and _Stage(**saved)
+        self._stage.update(number=number, epochs=None)
+        with self._claim.training(lambda: self._session.is_stopped):
+            if self._is_past(steps, epochs, is_earlier_stage=bool(resumed and number < resumed.number)):
+                self._resumer.restore_again()
+                return
+            self._resumer.finish_resuming()
+            cursor, self._was_left = self._placed(cursor), True
+            if steps is None and epochs is None:
+                begins_epoch = previous is not None and cursor.epoch_closed
+                epochs = self._stage["epochs"] = (
+                    resumed and resumed.epochs
+                ) or cursor.epoch + 1 + begins_epoch
+            feed = Feed(
+                cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._between.after_epoch_end
+            )
+            with self._session.guarding(Rerun(step_fn, feed)), contextlib.closing(cursor):
+                try:
+                    yield from self._steps(feed, steps, save_again=on_epoch_end is not None)
+                except GeneratorExit:
+                    self._leave(save_again=on_epoch_end is not None)
+                    raise
+            self._was_left = False
+
+    def _steps(self, feed: Feed, limit: int | None, *, save_again: bool) -> Iterator[Step]:
+        session = self._session
         while True:
-            started, heartbeat.step = time.monotonic(), state.index
-            heartbeat.enter(Activity.SAVING)
-            batch = self._next_batch()
-            if batch is None:
-                if self.finish():
+            if (batch := self._next_batch(feed, limit)) is None:
+                if session.finish(save_again=save_again) is None:
                     return
-            elif (step := self.take(batch, started)) is not None:
-                heartbeat.enter(Activity.USER_CODE)
-                yield step
+            elif isinstance(outcome := session.run_step(batch), Committed):
+                self._heartbeat.enter(Activity.USER_CODE)
+                yield outcome.step
 
-    def take(self, batch: Batch, started: float) -> Step | None:
-        """Train on the batch of the next position. None if it was skipped or the run rolled back."""
-        state = self._state
-        if self._feed.cursor.can_rewind and state.index in state.overrides.skipped:
-            self._stepper.effects.arrive_at(state.index, state.overrides)
-            state.index += 1
+    def _next_batch(self, feed: Feed, limit: int | None) -> Batch | None:
+        if limit is not None and self._session.index >= limit:
+            feed.close_epoch_if_over()
             return None
-        return self._take_step(batch, started)
+        return None if isinstance(self._session.between_steps(), Stopped) else feed.next(self._session.index)
 
-    def finish(self, *, save_again: bool = False) -> bool:
-        """False if the last audit has rolled the run back."""
-        self._agent.heartbeat.enter(Activity.SAVING)
-        has_trained = self._state.updates != self._first_update
-        return self._upkeep.finish(save_again=has_trained and (save_again or self._feed.has_callback))
+    def _require_room(self, steps: int | None, epochs: int | None) -> None:
+        for name, limit, done in (("steps", steps, self.index), ("epochs", epochs, self.epoch + 1)):
+            if limit is not None and 0 < limit <= done:
+                raise UsageError(
+                    f"{name}={limit} leaves nothing to do: {name} count from the start of the run, "
+                    f"so for {limit} more, pass {name}={done + limit}"
+                )
 
-    def _next_batch(self) -> Batch | None:
-        state, feed = self._state, self._feed
-        if self._steps is not None and state.index >= self._steps:
-            if feed.cursor.at_known_end and not feed.cursor.epoch_closed:
-                feed.close_epoch()
-            return None
-        self._upkeep.before_step()
-        feed.lost_batches |= self._agent.recovery.rollbacks > 0
-        return None if self._upkeep.stopped else feed.next(state.index)
+    def _is_past(self, steps: int | None, epochs: int | None, is_earlier_stage: bool) -> bool:
+        """Whether the run is beyond this call, as it is when a script resumes in a later stage."""
+        if steps is None and epochs is None:
+            return is_earlier_stage
+        past_steps = steps is not None and (self.index > steps or (self.index == steps and is_earlier_stage))
+        return past_steps or (epochs is not None and self.epoch >= epochs)
 
-    def _take_step(self, batch: Batch, started: float) -> Step | None:
-        state, stepper = self._state, self._stepper
-        limits: list[float] | None = stepper.trends.limits
-        announced = False
-        while True:
-            result = self._attempt(batch, limits)
-            verdict, alarm = result.verdict, None
-            if not verdict.failed or self._observes_only:
-                alarm = stepper.trends.observe(state.index, verdict)
-                collapsing = alarm is not None and alarm.kind is Kind.SCALE_COLLAPSE and verdict.overflowed
-                if not collapsing or self._observes_only:
-                    return self._commit(batch, result, alarm, started)
-            if verdict.signals.expects_change and alarm is None and not announced:
-                self._rewinder.take_back(result)  # it was judged by baselines that no longer hold
-                limits, announced = None, True
-                continue
-            index = state.index
-            directive = self._recover(batch, result, alarm)
-            actions = directive.incident.actions
-            if directive.rollback_to is not None:
-                return None
-            if Action.SKIP in actions:
-                state.index += state.index == index
-                return None
-            limits = limits if actions else None
+    def _leave(self, *, save_again: bool) -> None:
+        """A `break` and an exception in the loop's body look alike, and may be on one rank only."""
+        if sys.is_finalizing() or not self._ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
+            return
+        if self._between.weights_were_written_to():  # say, an average is swapped in
+            log.warning("step %d is not saved: the loop's body wrote to the weights and left", self.index)
+            return
+        with contextlib.suppress(Halted, RestartRequested):  # they are logged, and no one could catch them
+            self._session.finish(save_again=save_again)
 
-    def _attempt(self, batch: Batch, limits: list[float] | None) -> Result:
-        state, stepper = self._state, self._stepper
-        settings = stepper.effects.arrive_at(state.index, state.overrides)
-        stepper.undo.capture()
-        if stepper.ddp.needs_warming(state.updates):
-            with self._rewinder.leaving_no_trace():
-                throwaway = partial(self._step_fn, batch.copy())
-                self._rewinder.take_back(stepper.run(throwaway, state.index, settings, veto_all=True))
-        step = partial(self._step_fn, batch.take())
-        try:
-            result = stepper.run(step, state.index, settings, limits=limits, signals=self._upkeep.signals)
-        except BaseException:
-            self._feed.cursor.put_back()  # the user may catch this, and call `train` again
-            raise
-        self._upkeep.hear(result.verdict.signals)
-        return result
-
-    def _commit(self, batch: Batch, result: Result, alarm: Alarm | None, started: float) -> Step | None:
-        agent, state, (attempt, verdict) = self._agent, self._state, result
-        index = state.index
-        self._rewinder.note_step()
-        self._feed.note_use(batch)
-        self._earlier_batch = batch
-        state.index, state.updates = index + 1, state.updates + 1
-        if verdict.failed:
-            self._report_unhindered(index, result)
+    def _placed(self, cursor: Cursor) -> Cursor:
+        """The same data goes on where it stood. Other data begins a new epoch, which no rollback crosses."""
+        previous, restored = self._position.cursor, self._position.restored
+        if previous is not None and previous.data is cursor.data:
+            previous.accumulate = cursor.accumulate
+            return previous
+        self._position.cursor = cursor
+        if previous is not None:
+            cursor.begin(previous.epoch + 1)
+            self._between.start_afresh()
+        elif restored is not None:
+            cursor.seek(restored)
         else:
-            agent.auditor.observe(index, result)
-        self._upkeep.after_step()
-        seconds = time.monotonic() - started
-        report = StepReport(
-            step=index,
-            revision=state.overrides.revision,
-            time=time.time(),
-            seconds=seconds,
-            guard_seconds=max(0.0, seconds - attempt.seconds - agent.heartbeat.fetch_seconds),
-            loss=verdict.loss,
-            grad_norm=verdict.grad_norm,
-            lr=verdict.lr and verdict.lr * attempt.passage.settings.lr_factor,
-            loss_scale=verdict.scale,
-            sparsity=verdict.sparsity,
-        )
-        agent.coordinator.report(report)
-        step = Step(index, self._feed.cursor.epoch, verdict.loss, attempt.metrics)
-        return None if alarm is not None and agent.recovery.answer_alarm(alarm) else step
-
-    def _report_unhindered(self, index: int, result: Result) -> None:
-        """In `observe` mode nothing is replayed, so the incident says what the cheap checks saw."""
-        sighting, rank = first_sight(result, self._stepper)
-        where = self._stepper.watched.where(next(iter(sighting.keys), None))
-        incident = Incident(
-            step=index,
-            kind=sighting.kind,
-            message=sighting.text,
-            rank=rank,
-            phase=sighting.phase,
-            where=where,
-        )
-        self._agent.recovery.resolve(Fault(incident=incident, evidence=Evidence(onset=index)))
-
-    def _recover(self, batch: Batch, result: Result, alarm: Alarm | None) -> Directive:
-        agent, index = self._agent, self._state.index
-        agent.heartbeat.enter(Activity.RECOVERING)
-        if alarm is None:
-            sighting, rank = first_sight(result, self._stepper)
-        else:
-            sighting, rank = Sighting(alarm.kind, Phase.BACKWARD, alarm.message), None
-        failure = Failure(index, sighting, rank, batch, self._earlier_batch)
-        try:
-            onset = alarm.onset if alarm else None
-            fault = self._inquiry.investigate(
-                result, failure, agent.recovery.context, agent.auditor.stale_masks, onset
-            )
-        except NoWayBack:
-            agent.recovery.halt_with_no_way_back(
-                Incident(step=index, kind=sighting.kind, message=sighting.text)
-            )
-        self._save_repro(fault.incident, batch)
-        directive = agent.recovery.resolve(fault, put_back=partial(self._feed.put_back, self._state.index))
-        assert directive is not None
-        return directive
-
-    def _save_repro(self, incident: Incident, batch: Batch) -> None:
-        agent, overrides = self._agent, self._state.overrides
-        older = [
-            report.name for report in agent.points.durable.usable(overrides) if report.step <= incident.step
-        ]
-        if agent.ranks.rank == (incident.rank or 0) and agent.config.repro.max_size:
-            save_repro(
-                agent.folder,
-                agent.config.repro,
-                incident,
-                batch=batch.pristine,
-                rng=self._stepper.undo.rng,
-                settings=overrides.settings_at(incident.step),
-                checkpoint=next(iter(older), None),
-            )
+            cursor.begin(0)
+        return cursor

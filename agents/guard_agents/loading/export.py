@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from guard.errors import CheckpointError, UsageError
+from guard.paths import user_path
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.contents import CheckpointContents
@@ -79,7 +80,7 @@ def export_checkpoint(
 def _destination(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
         raise UsageError(f"cannot export to {path}: give a local path")
-    file = Path(path).expanduser()
+    file = user_path(path)
     return file / "model.safetensors" if file.is_dir() or os.fspath(path).endswith("/") else file
 
 

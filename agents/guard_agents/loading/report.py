@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from guard.display import printable
+
 
 @dataclass
 class LoadReport:
@@ -20,4 +22,4 @@ class LoadReport:
 
     def __str__(self) -> str:
         notes = [f"  {note}" for note in self.adapted] + [f"  warning: {note}" for note in self.warnings]
-        return "\n".join([f"loaded {self.path} ({self.format})", *notes])
+        return printable("\n".join([f"loaded {self.path} ({self.format})", *notes]))

@@ -4,9 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard_agents.model.watched import Watched
-from guard_agents.step.undo import SMALL_ELEMENTS, versions
+from guard_agents.model.state_tree import placed_like
+from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.tensors.trees import cloned
+from guard_agents.torch_internals.modules import own_buffers
+from guard_agents.torch_internals.state_dicts import is_unsaved_buffer
+from guard_agents.torch_internals.tensors import versions
 
 
 class _First(NamedTuple):
@@ -17,7 +20,7 @@ class _First(NamedTuple):
     values: torch.Tensor | None
 
 
-class Unsaved:
+class ExtraState:
     """Only what the run has changed is saved, so a resume leaves the rest as the script sets it up."""
 
     def __init__(self, watched: Watched) -> None:
@@ -25,9 +28,9 @@ class Unsaved:
         self._trainable = {key: parameter.requires_grad for key, parameter in watched.parameters.items()}
         self._training = {key: module.training for key, module in watched.modules.items()}
         self._buffers = {
-            key: _first(module._buffers[name])
+            key: _first(own_buffers(module)[name])
             for key, (module, name) in watched.buffer_slots.items()
-            if name in module._non_persistent_buffers_set or module._buffers[name] is None
+            if is_unsaved_buffer(module, name) or own_buffers(module)[name] is None
         }
 
     def changes(self) -> dict[str, Any]:
@@ -70,12 +73,12 @@ class Unsaved:
 
     def _restore_buffer(self, key: str, changed: dict[str, torch.Tensor | None]) -> None:
         (module, name), first = self._watched.buffer_slots[key], self._buffers[key]
-        live = module._buffers.get(name)
+        live = own_buffers(module).get(name)
         if key not in changed and not _has_changed(live, first):
             return
         saved = changed.get(key, first.values)
-        device = self._watched.device if live is None else live.device
-        module._buffers[name] = None if saved is None else saved.detach().to(device, copy=True)
+        like = torch.empty(0, device=self._watched.device) if live is None else live
+        own_buffers(module)[name] = None if saved is None else placed_like(saved.detach(), like)
 
 
 def _first(buffer: torch.Tensor | None) -> _First:

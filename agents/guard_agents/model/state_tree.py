@@ -1,6 +1,5 @@
 """The watched objects' state as one tree, keyed by name, and the way back from it."""
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +14,7 @@ from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.names import plain_key, unwrap
 from guard_agents.tensors.shards import Shard, is_sharded, local
 from guard_agents.tensors.trees import copy_tree, same, tensors_in
+from guard_agents.torch_internals.modules import empty_state_like, own_buffers
 
 Tree = dict[str, Any]
 
@@ -80,9 +80,9 @@ def restore(watched: Watched, tree: Tree) -> None:
     watched.reshard()
     for key, (module, name) in watched.buffer_slots.items():
         model_name, _, buffer_name = key.partition("/")
-        saved, buffer = tree["models"][model_name].get(buffer_name), module._buffers.get(name)
+        saved, buffer = tree["models"][model_name].get(buffer_name), own_buffers(module).get(name)
         if isinstance(saved, torch.Tensor) and buffer is not None and saved.shape != buffer.shape:
-            module._buffers[name] = buffer.new_empty(saved.shape)
+            own_buffers(module)[name] = buffer.new_empty(saved.shape)
     for name, model in watched.models.items():
         _restore_model(model, tree["models"][name])
     for key, saved in tree["objects"].get("/parameters", {}).items():
@@ -110,9 +110,19 @@ def first_difference(watched: Watched, tree: Tree) -> str | None:
 
 
 def placed_like(saved: torch.Tensor | Shard, like: torch.Tensor) -> torch.Tensor:
-    """A copy of a saved tensor on the device, and the mesh, of a live one."""
-    values = saved.values if isinstance(saved, Shard) else saved
-    values = values.to(local(like).device, copy=True)
+    """A copy of a saved tensor with the device, the mesh and the memory layout of a live one.
+
+    Fused optimizers walk memory, so a moment in another layout is paired with the wrong weights.
+    """
+    values, live = saved.values if isinstance(saved, Shard) else saved, local(like)
+    if (
+        live.layout is values.layout is torch.strided
+        and live.shape == values.shape
+        and not live.is_contiguous()
+    ):
+        values = torch.empty_like(live, dtype=values.dtype).copy_(values)
+    else:
+        values = values.to(live.device, copy=True)
     if not (isinstance(saved, Shard) and is_sharded(like)):
         return values
     sharded: Any = like
@@ -173,9 +183,8 @@ def _model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _restore_model(model: nn.Module, saved: dict[str, Any]) -> None:
     model = unwrap(model)
-    state: Any = model.state_dict()
-    loading: Any = OrderedDict()
-    loading._metadata = getattr(state, "_metadata", None)
+    state = model.state_dict()
+    loading = empty_state_like(state)
     for key, now in state.items():
         value = saved[plain_key(model, key)]
         loading[key] = value if isinstance(value, torch.Tensor) else placed_as_now(value, now)

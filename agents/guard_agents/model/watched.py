@@ -11,10 +11,15 @@ from torch.optim import Optimizer
 from guard.errors import UsageError
 from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
 from guard_agents.tensors.names import join, plain_modules
+from guard_agents.torch_internals.modules import own_buffers, own_modules, own_parameters
+from guard_agents.torch_internals.optimizers import takes_hooks
+
+SMALL_ELEMENTS = 2**16
+"""A buffer or an object of this size is cheap enough to copy on every step."""
 
 
 class Watched:
-    """A tensor's key is `<object's name>/<its name in the unwrapped model>`."""
+    """The objects under guard. A tensor's key is `<object's name>/<its name in the unwrapped model>`."""
 
     def __init__(self, objects: Sequence[Any]) -> None:
         self._prefixed = len(objects) == 1 and isinstance(objects[0], Mapping)
@@ -56,7 +61,7 @@ class Watched:
 
     def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
         """A wrapper in the style of Lookahead takes no hooks, so the optimizer inside it is guarded."""
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        if takes_hooks(optimizer):
             self.optimizers[name] = optimizer
             return
         inner = next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
@@ -79,31 +84,31 @@ class Watched:
         self.reshard()
         self.parameters: dict[str, torch.Tensor] = {}
         self.key_of: dict[int, str] = {}
-        for key, parameter in chain(self._slots("_parameters"), self._optimized()):
+        for key, parameter in chain(self._registered(), self._optimized()):
             if id(parameter) not in self.key_of:
                 self.key_of[id(parameter)] = key
                 self.parameters[key] = parameter
         self.buffer_slots = {
             child_key(key, name): (module, name)
             for key, module in self.modules.items()
-            for name in module._buffers
+            for name in own_buffers(module)
         }
         self.device = next(
             (p.device for p in self.parameters.values() if p.device.type != "cpu"), torch.device("cpu")
         )
         modules = self.modules.values()
         self._tables: list[Any] = [
-            table for module in modules for table in (module._parameters, module._modules)
+            table for module in modules for table in (own_parameters(module), own_modules(module))
         ]
-        self._buffer_tables = [module._buffers for module in modules]
+        self._buffer_tables = [own_buffers(module) for module in modules]
         self._shape = self._current_shape()
         self.group_sizes = [
             [len(group["params"]) for group in each.param_groups] for each in self.optimizers.values()
         ]
 
-    def _slots(self, table: str) -> Iterator[tuple[str, torch.Tensor]]:
+    def _registered(self) -> Iterator[tuple[str, torch.Tensor]]:
         for key, module in self.modules.items():
-            for name, tensor in getattr(module, table).items():
+            for name, tensor in own_parameters(module).items():
                 if tensor is not None:
                     yield child_key(key, name), tensor
 
@@ -139,7 +144,7 @@ class Watched:
 
     def buffers(self) -> dict[str, torch.Tensor]:
         """Looked up anew, since a module may assign another tensor to a buffer in any step."""
-        found = {key: module._buffers.get(name) for key, (module, name) in self.buffer_slots.items()}
+        found = {key: own_buffers(module).get(name) for key, (module, name) in self.buffer_slots.items()}
         return {key: buffer for key, buffer in found.items() if buffer is not None}
 
     def owner_key(self, key: str) -> str:

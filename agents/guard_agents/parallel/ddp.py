@@ -1,36 +1,67 @@
-"""Keeps DDP wrappers sound through faults, and sees gradients before they are averaged."""
+"""DDP: every rank holds a replica, and the wrapper averages the gradients."""
 
 import gc
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.layout import Layout, Placement
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import norms
+from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals import ddp
 
 
-class DdpWrappers:
-    def __init__(self, watched: Watched, ranks: Collectives) -> None:
+class Ddp(Layout):
+    """Keeps the wrappers sound through faults, and sees the gradients before they are averaged."""
+
+    holds_weights = True
+
+    def __init__(self, wrappers: list[DistributedDataParallel], watched: Watched, ranks: Collectives) -> None:
+        self._wrappers = wrappers
         self._watched = watched
         self._ranks = ranks
-        self.wrappers = _find_wrappers(watched, search_the_heap=ranks.size > 1)
         self._handles: list[Any] = []
         self._queued: set[int] = set()
         self._synced: list[DistributedDataParallel] = []
-        self._usually_synced = list(self.wrappers)
+        self._usually_synced = list(wrappers)
         self._collectives_at_start = 0
         self._local_norms: list[torch.Tensor] = []
-        self.backward_done_at: float | None = None
-        self._is_fresh = not any(wrapper._has_rebuilt_buckets for wrapper in self.wrappers)
+        self._backward_done_at: float | None = None
+        self._is_fresh = not any(map(ddp.has_rebuilt_buckets, wrappers))
         """No backward pass has told the wrappers in which order to fill their buckets."""
 
+    @classmethod
+    def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
+        inside = [module for model in watched.models.values() for module in model.modules()]
+        found = [module for module in inside if isinstance(module, DistributedDataParallel)]
+        if not found and ranks.size > 1 and not watched.sharded_modules():
+            # The user may watch the bare model and train through a wrapper that they keep to themselves.
+            models = [unwrap(model) for model in watched.models.values()]
+            alive = [thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel)]
+            found = [wrapper for model in models for wrapper in alive if unwrap(wrapper) is model]
+        return cls(found, watched, ranks) if found else None
+
+    def placements(self) -> dict[str, Placement]:
+        placed, key_of = {}, self._watched.key_of
+        for wrapper in self._wrappers:
+            place = Placement(tuple(dist.get_process_group_ranks(wrapper.process_group)))
+            for name, parameter in wrapper.module.named_parameters():
+                is_averaged = name not in wrapper.parameters_to_ignore and not is_sharded(parameter)
+                if is_averaged and id(parameter) in key_of:
+                    placed[key_of[id(parameter)]] = place
+        return placed
+
     def attach(self) -> None:
-        for wrapper in self.wrappers if self._ranks.size > 1 else ():
+        for wrapper in self._wrappers if self._ranks.size > 1 else ():
             trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
             hook = partial(self._on_gradient, wrapper, trainable)
             self._handles += [
@@ -42,7 +73,7 @@ class DdpWrappers:
             self._handles.pop().remove()
 
     def begin_step(self) -> None:
-        self._synced, self._local_norms, self.backward_done_at = [], [], None
+        self._synced, self._local_norms, self._backward_done_at = [], [], None
         self._queued.clear()
         self._collectives_at_start = self._ranks.collectives_started()
 
@@ -52,72 +83,58 @@ class DdpWrappers:
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(partial(self._after_backward, wrapper, trainable))
+            ddp.call_after_backward(partial(self._after_backward, wrapper, trainable))
 
     def _after_backward(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor]) -> None:
         """Queued before DDP's own callback, which overwrites the gradients with their average."""
         self._queued.discard(id(wrapper))
         self._synced.append(wrapper)
-        self.backward_done_at = time.monotonic()
+        self._backward_done_at = time.monotonic()
         if not wrapper.gradient_as_bucket_view:  # else the averaging is already under way, in place
             gradients = [parameter.grad for parameter in trainable if parameter.grad is not None]
             self._local_norms.append(norms(gradients, self._watched.device))
 
+    def backward_done_at(self) -> float | None:
+        return self._backward_done_at
+
     def own_gradient_norm(self) -> float | None:
-        """This rank's, before the averaging spread any fault. Read only when a step has failed."""
         return float(torch.cat(self._local_norms).cpu().double().norm()) if self._local_norms else None
 
-    def finish_collectives(self) -> None:
-        """After an exception, join the all-reduces in which the other ranks wait for this one."""
+    def join_after_error(self) -> None:
         if self._ranks.size == 1:
             return
         nothing_sent = self._ranks.collectives_started() == self._collectives_at_start
         for place, wrapper in enumerate(self._usually_synced[len(self._synced) :]):
-            wrapper.reducer._rebuild_buckets()
-            if place > 0 or nothing_sent:
-                wrapper._check_and_sync_module_buffers()
-            wrapper._match_all_reduce_for_bwd_pass()
-            if wrapper.find_unused_parameters:
-                wrapper._match_unused_params_allreduce()
+            ddp.join_gradient_sync(wrapper, with_buffers=place > 0 or nothing_sent)
 
-    def needs_warming(self, updates: int) -> bool:
-        """Whether a throwaway backward pass must come first, for this step to sum as in an unbroken run.
+    def reset_after_error(self) -> None:
+        self._replace_reducers()  # an exception in the backward pass breaks a reducer
 
-        A wrapper lays its buckets out anew after its first step. With three or more ranks that changes the
-        order of a sum, and so its bits.
+    def weights_were_cast(self) -> None:
+        self._replace_reducers()  # a cast drops its hooks
+
+    def needs_warm_up(self, updates: int) -> bool:
+        """A wrapper lays its buckets out anew after its first step.
+
+        With three or more ranks that changes the order of a sum, and so its bits.
         """
-        if not self.wrappers or self._ranks.size < 3:
+        if self._ranks.size < 3:
             return False
         if updates == 0 and not self._is_fresh:
-            self.rebuild()
+            self._replace_reducers()
         needed, self._is_fresh = updates > 0 and self._is_fresh, self._is_fresh and updates == 0
         return needed
 
-    def rebuild(self) -> None:
-        """Give each wrapper a new reducer: an exception breaks the old one, and a cast drops its hooks."""
-        for wrapper in self.wrappers:
-            ddp: Any = wrapper
-            ddp._remove_autograd_hooks()
-            parameters, expect_sparse = ddp._build_params_for_reducer()
-            names = ddp._build_debug_param_to_name_mapping(parameters)
-            ddp._ddp_init_helper(parameters, expect_sparse, names, ddp.static_graph)
-            ddp._has_rebuilt_buckets, ddp.require_forward_param_sync = False, True
-            if ddp.static_graph:
-                ddp.static_graph = False
-                ddp._set_static_graph()
-            hooks, ddp._comm_hooks = ddp._comm_hooks, []
-            for hook, state in hooks:
-                ddp.register_comm_hook(state, hook)
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        syncs = [wrapper.require_forward_param_sync for wrapper in self._wrappers]
+        try:
+            yield
+        finally:
+            for wrapper, sync in zip(self._wrappers, syncs, strict=True):
+                wrapper.require_forward_param_sync = sync
+
+    def _replace_reducers(self) -> None:
+        for wrapper in self._wrappers:
+            ddp.replace_reducer(wrapper)
         self._is_fresh = True
-
-
-def _find_wrappers(watched: Watched, search_the_heap: bool) -> list[DistributedDataParallel]:
-    inside = [module for model in watched.models.values() for module in model.modules()]
-    found = [module for module in inside if isinstance(module, DistributedDataParallel)]
-    if found or not search_the_heap or watched.sharded_modules():
-        return found
-    # The user may watch the bare model and train through a wrapper that they keep to themselves.
-    models = [unwrap(model) for model in watched.models.values()]
-    alive = [thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel)]
-    return [wrapper for model in models for wrapper in alive if unwrap(wrapper) is model]

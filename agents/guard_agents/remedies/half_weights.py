@@ -6,10 +6,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from guard_agents.model.state_tree import placed_like
+from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import with_half_as
 from guard_agents.tensors.names import plain_modules, unwrap
 from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals.modules import own_buffers, own_parameters
 
 _USERS_TYPES = "_guard_users_types"
 _INPUT_HOOK = "_guard_input_hook"
@@ -20,7 +23,7 @@ def users_types(module: nn.Module) -> dict[str, torch.dtype]:
     if _USERS_TYPES in vars(module):
         types: dict[str, torch.dtype] = vars(module)[_USERS_TYPES]
         return types
-    tensors = {**module._parameters, **module._buffers}
+    tensors = {**own_parameters(module), **own_buffers(module)}
     return {
         name: each.dtype for name, each in tensors.items() if each is not None and each.dtype in HALF_TYPES
     }
@@ -28,7 +31,7 @@ def users_types(module: nn.Module) -> dict[str, torch.dtype]:
 
 def has_half_weights(model: nn.Module) -> bool:
     return any(
-        name in module._parameters for _, module in plain_modules(model) for name in users_types(module)
+        name in own_parameters(module) for _, module in plain_modules(model) for name in users_types(module)
     )
 
 
@@ -42,10 +45,10 @@ def cast_half_weights(model: nn.Module, dtype: torch.dtype | None) -> bool:
             if tensor is None or tensor.dtype is wanted or is_sharded(tensor):  # FSDP2 casts as it gathers
                 continue
             changed, vars(module)[_USERS_TYPES] = True, types
-            if name in module._parameters:
+            if name in own_parameters(module):
                 _cast_parameter(tensor, wanted)
             else:
-                module._buffers[name] = tensor.to(wanted)
+                own_buffers(module)[name] = tensor.to(wanted)
     if changed:
         _cast_inputs(unwrap(model), dtype)
     return changed
@@ -94,6 +97,12 @@ class MasterWeights:
     def __init__(self) -> None:
         self.copies: dict[str, torch.Tensor] = {}
         self._swapped: list[tuple[list[torch.Tensor], int, torch.Tensor]] = []
+
+    def saved(self) -> dict[str, torch.Tensor]:
+        return dict(self.copies)
+
+    def restore(self, watched: Watched, saved: dict[str, Any]) -> None:
+        self.copies = {key: placed_like(master, watched.parameters[key]) for key, master in saved.items()}
 
     @torch.no_grad()
     def swap_in(self, optimizer: Optimizer, key_of: dict[int, str]) -> None:

@@ -43,7 +43,7 @@ def global_threshold(all_scores: Callable[[], Iterable[torch.Tensor]], sparsity:
     """The score at or below which that share of all units lies. Only one layer is in memory at a time."""
     prefix, wanted = 0, None
     for shift in (16, 0):  # a radix select: the bits of non-negative floats sort as the floats do
-        counts = torch.zeros(2**16, dtype=torch.int64)
+        counts = torch.zeros(2**16, dtype=torch.int64, device="cpu")
         for layer in all_scores():
             bits = layer.flatten().view(torch.int32).long()
             digits = bits >> 16 if shift else bits[bits >> 16 == prefix] & 0xFFFF
@@ -55,7 +55,7 @@ def global_threshold(all_scores: Callable[[], Iterable[torch.Tensor]], sparsity:
         digit = int(torch.searchsorted(totals, wanted))
         wanted -= int(totals[digit] - counts[digit])
         prefix = prefix << 16 | digit
-    return float(torch.tensor(prefix, dtype=torch.int32).view(torch.float32))
+    return float(torch.tensor(prefix, dtype=torch.int32, device="cpu").view(torch.float32))
 
 
 def empty_channels(mask: torch.Tensor) -> int:

@@ -23,6 +23,8 @@ class _Before(NamedTuple):
 
 
 class Pruner:
+    """Makes and applies the masks that the `pruning` config asks for."""
+
     def __init__(self, watched: Watched, configured: PruningConfig | None) -> None:
         self._watched = watched
         self._configured = configured
@@ -172,8 +174,11 @@ class Pruner:
     def summary(self) -> dict[str, Any]:
         return dict(self._summary)
 
-    def restore(self, kept: dict[str, torch.Tensor | Shard], summary: dict[str, Any]) -> None:
-        self._summary, self._before = dict(summary), None
+    def restore_summary(self, summary: dict[str, Any]) -> None:
+        self._summary = dict(summary)
+
+    def restore_masks(self, kept: dict[str, torch.Tensor | Shard]) -> None:
+        self._before = None
         self._removed = {
             key: ~(mask.values if isinstance(mask, Shard) else mask).to(self._watched.parameters[key].device)
             for key, mask in kept.items()

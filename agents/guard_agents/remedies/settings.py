@@ -1,28 +1,40 @@
 """Turns `Settings` into their effect on the model and on one run of the step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
-import torch
+from torch.optim import Optimizer
 
 from guard.config import GuardConfig, Precision
 from guard.records import Action, Kind, Overrides, Settings
-from guard_agents.model.user_masks import MaskRepairs, rebuild_masked_weights
+from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched
-from guard_agents.parallel.ddp import DdpWrappers
+from guard_agents.parallel.topology import Topology
 from guard_agents.remedies import half_weights, precision
+from guard_agents.remedies.half_weights import MasterWeights
+from guard_agents.remedies.mask_repairs import MaskRepairs
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.tensors.names import unwrap
-from guard_agents.torch_internals.fsdp import set_fsdp_precision
+from guard_agents.torch_internals.modules import forget_compiled_code
 
 
-class Effects:
-    def __init__(self, watched: Watched, config: GuardConfig, ddp: DdpWrappers) -> None:
+class SettingsApplier:
+    """Puts the precision, master weights and masks that remedies chose into effect."""
+
+    def __init__(
+        self,
+        watched: Watched,
+        config: GuardConfig,
+        topology: Topology,
+        pruner: Pruner,
+        masters: MasterWeights,
+    ) -> None:
         self._watched = watched
         self._config = config
-        self._ddp = ddp
-        self.pruner = Pruner(watched, config.pruning)
-        self.masters = half_weights.MasterWeights()
+        self._topology = topology
+        self._pruner = pruner
+        self._masters = masters
         self.has_half_weights = any(map(half_weights.has_half_weights, watched.models.values()))
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
@@ -38,11 +50,16 @@ class Effects:
         """Weights that were cast from fp16 to bf16 lose bits, and small updates would round away."""
         return settings.master_weights or (self.has_half_weights and settings.precision == "bf16")
 
+    @property
+    def needs_new_wrapper(self) -> bool:
+        """A wider precision means casting weights that a live wrapper holds."""
+        return self.has_half_weights and self._topology.holds_weights
+
     def arrive_at(self, step: int, overrides: Overrides) -> Settings:
         """Make the lasting changes that are due before this step."""
         settings = overrides.settings_at(step)
         self.cast_weights(settings)
-        self.pruner.update(step, settings)
+        self._pruner.update(step, settings)
         for revision, remedy in enumerate(overrides.remedies, 1):
             if remedy.reset and remedy.from_step == step and not overrides.abandons(step + 1, revision):
                 self.reset_optimizers(self._watched.keys_at(remedy.reset))
@@ -59,11 +76,31 @@ class Effects:
         changed = [half_weights.cast_half_weights(model, dtype) for model in self._watched.models.values()]
         if any(changed):
             rebuild_masked_weights(self._watched)
-            self._ddp.rebuild()
+            self._topology.weights_were_cast()
         for optimizer in self._watched.optimizers.values() if any((*changed, *wanted, had_masters)) else ():
             half_weights.cast_optimizer_state(optimizer, with_masters)
         if not with_masters:
-            self.masters.copies.clear()
+            self._masters.copies.clear()
+
+    def swap_in_masters(self, optimizer: Optimizer) -> Callable[[], None]:
+        """For one update. Returns the function that swaps them out again."""
+        self._masters.swap_in(optimizer, self._watched.key_of)
+        return partial(self._masters.swap_out, optimizer)
+
+    def apply_masks(self) -> None:
+        self._pruner.apply()
+
+    def revert_pruning(self) -> None:
+        """Take back the mask update of this step, if it had one."""
+        self._pruner.revert()
+
+    @property
+    def pruned_at(self) -> int | None:
+        return self._pruner.pruned_at
+
+    @property
+    def sparsity(self) -> float | None:
+        return self._pruner.sparsity
 
     def reset_optimizers(self, keys: list[str]) -> None:
         for optimizer in self._watched.optimizers.values():
@@ -75,9 +112,9 @@ class Effects:
         name = self.precision(settings)
         repairs = (settings.live_channels, settings.dense)
         if (name, repairs) != (self._last_precision, self._last_repairs):
-            torch._dynamo.reset_code_caches()  # a compiled graph has its autocast regions and masks baked in
+            forget_compiled_code()  # a compiled graph has its autocast regions and masks baked in
         if name != self._last_precision:
-            set_fsdp_precision(self._watched.sharded_modules(), name and precision.DTYPES[name])
+            self._topology.set_precision(name and precision.DTYPES[name])
         self._last_precision, self._last_repairs = name, repairs
         with ExitStack() as stack:
             if settings.live_channels or settings.dense:
@@ -95,7 +132,7 @@ class Effects:
                 for model in watched.models.values():
                     stack.callback(precision.impose_autocast(unwrap(model), dtype, watched.device))
             # It costs time on every operation, so it is dropped once a whole step has not needed it.
-            needed = self._casts_needed.get(name, not watched.sharded_modules())
+            needed = self._casts_needed.get(name, not self._topology.casts_inputs)
             casts = precision.OverriddenCasts(dtype) if needed else None
             if casts is not None:
                 stack.enter_context(casts)

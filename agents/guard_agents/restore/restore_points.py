@@ -1,147 +1,200 @@
-"""Both tiers of restore points: frequent ones in memory, and durable ones."""
+"""Makes restore points, and goes back to the best one that any tier has."""
 
-import logging
 import time
+from collections.abc import Sequence
 
-from guard.config import GuardConfig
+from guard.config.schema import SnapshotConfig
+from guard.device_errors import device_error
 from guard.errors import CheckpointError
-from guard.records import CheckpointReport, CheckpointState, Kind
+from guard.horizons import RECENT_STEPS
+from guard.records import Kind
 from guard_agents.checkpoints.store import CheckpointUnreachable
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.run_state import RunState
-from guard_agents.restore.snapshots import Snapshot, Snapshots, host_copy, size_of
-from guard_agents.restore.storage_tier import Durable
-from guard_agents.step.runner import Stepper
+from guard_agents.restore.memory_tier import MemoryTier, Snapshot, host_copy, size_of
+from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.storage_tier import StorageTier
+from guard_agents.restore.tier import RestorePoint, Tier
+from guard_agents.restore.verification import Verifier
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.errors import quoted
+from guard_agents.step.finiteness import FinitenessCheck
+from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
 from guard_agents.tensors.trees import copy_tree, same
-
-log = logging.getLogger("guard")
 
 MOST_STEPS_BETWEEN_SNAPSHOTS = 1000
 _FREE_SECONDS_PER_STEP = 20e-6
 _URGENT_TIME_SHARE = 0.05
 
 
+class NoRestorePoint(Exception):
+    """An update has landed, and no sound restore point is left."""
+
+
 class RestorePoints:
+    """The run's snapshots and checkpoints, whichever tier holds them."""
+
     def __init__(
-        self, state: RunState, stepper: Stepper, config: GuardConfig, coordinator: CoordinatorClient
+        self,
+        storage: StorageTier,
+        state: RunState,
+        verifier: Verifier,
+        progress: Progress,
+        detectors: Detectors,
+        finiteness: FinitenessCheck,
+        coordinator: CoordinatorClient,
+        ranks: Collectives,
+        config: SnapshotConfig,
     ) -> None:
+        self._memory = MemoryTier(config.memory)
+        self._storage = storage
+        self._tiers: Sequence[Tier] = (self._memory, storage)
+        """Nearest first."""
         self._state = state
-        self._stepper = stepper
-        self._ranks = stepper.ranks
+        self._verifier = verifier
+        self._progress = progress
+        self._detectors = detectors
+        self._finiteness = finiteness
         self._coordinator = coordinator
-        self._time_share = config.snapshot.time_share
-        self._snapshots = Snapshots(config.snapshot.memory)
-        self.durable = Durable(config.checkpoint, stepper.ranks, coordinator)
+        self._ranks = ranks
+        self._time_share = config.time_share
         self._last_step, self._last_time, self._cost = 0, time.monotonic(), 0.0
+        self._horizon = 0
+        """A restore point at or before this step is kept, however the timed snapshots fall."""
 
     def start_afresh(self) -> None:
         """The model has other parameters now, or the data is other data: nothing older can be restored."""
-        self._state.floor, self.durable.last_step = self._state.index, None
-        self._stepper.trends.expect_change()  # so that no rise is dated to before here
+        self._progress.floor = self._progress.index
+        self._storage.start_afresh()
+        self._detectors.expect_change()  # so that no rise is dated to before here
 
     def snapshot_is_due(self, urgent: bool) -> bool:
-        steps = self._state.index - self._last_step
+        steps = self._progress.index - self._last_step
         share = _URGENT_TIME_SHARE if urgent else self._time_share
         allowance = share * (time.monotonic() - self._last_time) + _FREE_SECONDS_PER_STEP * steps
         return allowance >= self._cost or steps >= MOST_STEPS_BETWEEN_SNAPSHOTS
 
+    @collective
     def snapshot(self) -> Snapshot | None:
         """None if there is no room."""
-        started, tree = time.monotonic(), self._state.capture()
-        size = max(self._ranks.gather(size_of(tree)))
-        settled = self._stepper.trends.monitor.settled_before
-        snapshot = self._snapshots.take(self._state.index, tree, size, settled)
-        self._last_step, self._last_time = self._state.index, time.monotonic()
+        started, step, tree = time.monotonic(), self._progress.index, self._state.capture()
+        size, snapshot, problem = max(self._ranks.gather(size_of(tree))), None, None
+        try:
+            snapshot = self._memory.take(step, tree, size, self._horizon)
+        except (MemoryError, RuntimeError) as error:  # torch's allocators raise the latter
+            if device_error(error):
+                raise
+            problem = quoted(error)
+        if problem := next(filter(None, self._ranks.gather(problem)), None):
+            self._memory.shrink(step)
+            text = f"no snapshot could be taken ({problem}), so fewer are kept from now on"
+            self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="snapshot")
+            snapshot = None
+        if snapshot is not None:
+            for tier in self._tiers:
+                tier.on_snapshot(step, snapshot.tree)
+        self._last_step, self._last_time = step, time.monotonic()
         self._cost = self._last_time - started
         return snapshot
 
-    def save(self, *, wait: bool = False) -> CheckpointReport | None:
-        """Begin a durable checkpoint. With `wait` it is the run's last, and is returned once verified."""
-        state, durable = self._state, self.durable
-        if not wait and not durable.make_way():
-            durable.leave_out(state.index)
-            return None
+    @collective
+    def save(self, *, final: bool = False) -> bool:
+        """Begin a checkpoint. A `final` one is waited for. Returns whether one is known to be whole."""
+        progress, storage = self._progress, self._storage
+        if not final and not storage.make_way():
+            storage.leave_out(progress.index)
+            return False
         self.collect()
-        probe = {
-            "probe": state.run_probe(),
-            "probe_precision": state.overrides.settings_at(state.index).precision,
-        }
-        snapshot = self._snapshots.lent = self.snapshot()
-        tree = snapshot.tree if snapshot else host_copy(state.capture(), share_host_memory=True)
-        tree = {**tree, "run": {**tree["run"], **probe}}
-        durable.start(tree, state.index, state.overrides.revision, self._stepper.soundness.exempt, final=wait)
-        if wait:
+        proof = self._verifier.entries()
+        snapshot = self._memory.lent = self.snapshot()
+        tree = snapshot.tree if snapshot else host_copy(self._state.capture(), share_host_memory=True)
+        tree = {**tree, "run": {**tree["run"], **proof}}
+        storage.start(tree, progress.index, progress.overrides.revision, self._finiteness.exempt, final=final)
+        if final:
             return self.collect()
-        if snapshot is None:  # the tree shares memory with the model, so training cannot go on beside it
-            return durable.collect(abandon=not durable.make_way())
-        return None
+        # With no snapshot the tree shares memory with the model, so training cannot go on beside it.
+        return snapshot is None and storage.collect(abandon=not storage.make_way())
 
-    def collect(self) -> CheckpointReport | None:
-        report = self.durable.collect()
-        self._snapshots.lent = None
-        return report
+    @collective
+    def collect(self) -> bool:
+        """End the save in flight. Returns whether there was one, and it is whole."""
+        is_whole = self._storage.collect()
+        self._memory.lent = None
+        return is_whole
 
-    def earliest(self) -> int | None:
-        if self.durable.make_way():
+    def review(self, settled_before: int | None = None) -> None:
+        """Let go of what no rollback will need, and call healthy what training has stayed well after."""
+        settled = self._detectors.settled_before if settled_before is None else settled_before
+        self._horizon = max(self._horizon, self._detectors.settled_before - RECENT_STEPS)
+        self._storage.review(self._progress.overrides, settled)
+
+    @collective
+    def earliest(self, onset: int) -> int | None:
+        """How far back the policy may send a run whose fault began at `onset`.
+
+        Older snapshots are there by luck of timing, and to count on them would make the remedy depend on it.
+        """
+        if self._storage.make_way():
             self.collect()
-        steps = [snapshot.step for snapshot in self._snapshots.kept]
-        steps += [report.step for report in self.durable.usable(self._state.overrides)]
-        return min((step for step in steps if step >= self._state.floor), default=None)
+        oldest = min((point.step for _, point in self._points()), default=None)
+        return None if oldest is None else max(oldest, min(self._horizon, onset))
 
-    def newest_healthy(self) -> int | None:
-        usable = self.durable.usable(self._state.overrides)
-        return next((report.step for report in usable if report.state is CheckpointState.HEALTHY), None)
-
+    @collective
     def resume(self) -> Tree | None:
-        """Load the newest verified checkpoint. At step 0 nothing is trained, so the script's start wins."""
-        self.durable.warn_of_unreadable()
-        for report in self.durable.usable(self._state.overrides):
-            tree = self._read(report) if report.step > 0 else None
-            if tree is None:
+        """Load the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
+        self._storage.warn_of_unreadable()
+        for tier, point in self._points():
+            if point.step == 0 or (tree := tier.read(point, self._like)) is None:
                 continue
             try:
                 self._state.restore(tree)
             except CheckpointError as error:
                 raise CheckpointError(
-                    f"cannot resume {self._coordinator.folder.url}, since {error}. "
-                    "Give a new run another name."
+                    f"cannot resume {self._storage.run_url}, since {error}. Give a new run another name."
                 ) from None
-            self.durable.passed(report.step)
-            if self._ranks.rank == 0:
-                log.info("resuming %s from step %d", self._coordinator.folder.name, report.step)
+            self._storage.count_from(point.step)
             return tree
         return None
 
-    def go_back(self, step: int, *, training_only: bool = False) -> Tree | None:
+    @collective
+    def go_back(self, step: int, scope: Scope = Scope.HISTORY) -> Tree | None:
         """Restore the newest sound point at or before `step`. None if there is none."""
-        state = self._state
-        in_memory = [snapshot for snapshot in self._snapshots.kept if snapshot.step <= step]
-        on_disk = [report for report in self.durable.usable(state.overrides) if report.step <= step]
-        points: list[Snapshot | CheckpointReport] = [*reversed(in_memory), *on_disk]
-        for point in sorted(points, key=lambda point: -point.step):
-            tree = self._tree_of(point) if point.step >= self._state.floor else None
-            if tree is None:
+        for tier, point in self._points():
+            if point.step > step or (tree := self._read(tier, point)) is None:
                 continue
-            state.restore_training(tree) if training_only else state.restore(tree)
-            if isinstance(point, CheckpointReport):
-                state.prove(tree)
-            soundness = self._stepper.soundness
-            if not self._ranks.any(bool(soundness.unsound(soundness.model_tensors()))):
-                self._snapshots.forget_from(point.step + 1)
+            self._state.restore(tree, scope)
+            if not tier.is_trusted:
+                self._verifier.verify(tree)
+            if not self._ranks.any(not self._finiteness.model_is_finite()):
+                for each in self._tiers:
+                    each.on_restore(point.step)
+                if scope is Scope.HISTORY:
+                    self._storage.count_from(point.step)
                 self._last_step = point.step
                 return tree
         return None
 
-    def _tree_of(self, point: Snapshot | CheckpointReport) -> Tree | None:
+    def restore_more(self, tree: Tree, scope: Scope) -> None:
+        """After `go_back` to a smaller scope."""
+        self._state.restore_more(tree, scope)
+
+    def _points(self) -> list[tuple[Tier, RestorePoint]]:
+        """Newest first, and of equal ones the nearest."""
+        found = [(tier, point) for tier in self._tiers for point in tier.points(self._progress.overrides)]
+        usable = [(tier, point) for tier, point in found if point.step >= self._progress.floor]
+        return sorted(usable, key=lambda pair: -pair[1].step)
+
+    def _read(self, tier: Tier, point: RestorePoint) -> Tree | None:
         try:
-            return point.tree if isinstance(point, Snapshot) else self._read(point)
+            return tier.read(point, self._like)
         except CheckpointUnreachable as error:
-            self._coordinator.warn(
-                Kind.CHECKPOINT_FAILED, point.step, f"a checkpoint is out of reach: {error}"
-            )
+            text = f"a checkpoint is out of reach: {error}"
+            self._coordinator.warn(Kind.CHECKPOINT_FAILED, point.step, text)
             return None
 
-    def _read(self, report: CheckpointReport) -> Tree | None:
-        return self.durable.read(report, copy_tree(self._state.capture(), as_shard, same))
+    def _like(self) -> Tree:
+        like: Tree = copy_tree(self._state.capture(), as_shard, same)
+        return like

@@ -1,15 +1,20 @@
 """The run's side of durable checkpoints: when one is written, and when it is healthy or rejected."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
+from guard.run_folder import RunFolder
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.model.state_tree import Tree
+from guard_agents.restore.tier import RestorePoint, Tier
 
 _USABLE = (CheckpointState.WRITTEN, CheckpointState.VERIFIED, CheckpointState.HEALTHY)
 _ABANDONED = "a rollback went to before it"
@@ -18,13 +23,22 @@ _UNSAVED = -1
 """As `last_step`: equal to no step, so that a run which ends now saves again."""
 
 
-class Durable:
-    """Rank 0 keeps the books, and tells the others when they need to know."""
+class StorageTier(Tier):
+    """The run's checkpoints. Rank 0 keeps the books, and tells the others when they need to know."""
 
-    def __init__(self, config: CheckpointConfig, ranks: Collectives, coordinator: CoordinatorClient) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: CheckpointConfig,
+        ranks: Collectives,
+        coordinator: CoordinatorClient,
+        heartbeat: Heartbeat,
+    ) -> None:
+        self.run_url, self._url = folder.url, folder.checkpoints_url
         self._config = config
         self._ranks = ranks
         self._coordinator = coordinator
+        self._heartbeat = heartbeat
         self._group = ranks.new_gloo_group()
         self._saving: Future[CheckpointReport] | None = None
         self._saving_step = 0
@@ -32,14 +46,16 @@ class Durable:
         self.last_step: int | None = None
         self._counted_from, self._last_time = 0, time.monotonic()
 
+    @collective
     def open(self) -> None:
-        url = self._coordinator.folder.checkpoints_url
+        url = self._url
         self._store = CheckpointStore(
             url,
             keep=self._config.keep,
             group=self._group,
             on_report=self._coordinator.report,
             all_reduce=self._ranks.sum,
+            on_wait=self._heartbeat.progress,
         )
         problem = None
         try:
@@ -53,7 +69,16 @@ class Durable:
     def close(self) -> None:
         self._store.close()
 
-    def usable(self, overrides: Overrides) -> list[CheckpointReport]:
+    @collective
+    def points(self, overrides: Overrides) -> list[RestorePoint]:
+        return [RestorePoint(report.step, report.name) for report in self._usable(overrides)]
+
+    @collective
+    def newest_healthy(self, overrides: Overrides) -> int | None:
+        usable = self._usable(overrides)
+        return next((report.step for report in usable if report.state is CheckpointState.HEALTHY), None)
+
+    def _usable(self, overrides: Overrides) -> list[CheckpointReport]:
         """Newest first, the same on every rank. None is deleted before the next `start` or `review`."""
         self.make_way()
         reports = [
@@ -64,6 +89,7 @@ class Durable:
         reports.sort(key=lambda report: (report.step, report.time), reverse=True)
         return self._ranks.share(CheckpointReport, reports)
 
+    @collective
     def warn_of_unreadable(self) -> None:
         """The store lists a checkpoint with a damaged manifest as rejected, though no incident says so."""
         told = " ".join(incident.message for incident in self._coordinator.incidents)
@@ -75,7 +101,7 @@ class Durable:
             and report.name not in told
         ]
         for report in self._ranks.share(CheckpointReport, unreadable):
-            self._warn_of_damage(report, report.reason)
+            self._warn_of_damage(RestorePoint(report.step, report.name), report.reason)
 
     def is_due(self, step: int) -> bool:
         every = self._config.every
@@ -88,13 +114,19 @@ class Durable:
         return time.monotonic() - self._last_time > 60 * self._config.minutes
 
     @property
+    def is_stalled(self) -> bool:
+        return self._store.is_stalled
+
+    @property
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
+    @collective
     def make_way(self) -> bool:
-        """A collective. Waits for the save in flight while it makes progress; False if storage is stalled."""
+        """Waits for the save in flight while it makes progress; False if storage is stalled."""
         return self._store.wait_for_save()
 
+    @collective
     def start(self, tree: Tree, step: int, revision: int, exempt: set[str], *, final: bool = False) -> None:
         """`final`: the run ends here, so `guard.load` of its folder is to give this state."""
         final = final and not _is_in_doubt(step, self._validations)
@@ -102,24 +134,30 @@ class Durable:
             tree, step=step, revision=revision, may_be_non_finite=sorted(exempt), final=final
         )
         self._saving_step = step
-        self.passed(step)
+        self.count_from(step)
 
-    def passed(self, step: int) -> None:
+    def start_afresh(self) -> None:
+        """No checkpoint so far can be restored, so the next is due at once."""
+        self.last_step = None
+
+    def count_from(self, step: int) -> None:
         """The next checkpoint is counted from here."""
         self.last_step, self._counted_from, self._last_time = step, step, time.monotonic()
 
+    @collective
     def leave_out(self, step: int) -> None:
-        """A collective, for a checkpoint that is due while storage is stalled."""
-        self.passed(step)
+        """For a checkpoint that is due while storage is stalled."""
+        self.count_from(step)
         self.last_step = _UNSAVED
         text = f"the checkpoint of step {step} was left out, as the storage has stopped answering"
         self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="stalled")
 
-    def collect(self, *, abandon: bool = False) -> CheckpointReport | None:
-        """End the save in flight, and warn if it failed. Returns it if it was verified."""
+    @collective
+    def collect(self, *, abandon: bool = False) -> bool:
+        """End the save in flight, and warn if it failed. Returns whether it was verified."""
         saving, self._saving = self._saving, None
         if saving is None:
-            return None
+            return False
         self._store.finish_save(abandon=abandon)
         try:
             report = saving.result()
@@ -128,28 +166,28 @@ class Durable:
         else:
             if report.state is not CheckpointState.REJECTED:
                 self._coordinator.retry_writes()  # if storage was out of reach, it is back
-                return report
+                return True
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
         self.last_step = _UNSAVED if self.last_step == step else self.last_step
         self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
-        return None
+        return False
 
-    def read(self, report: CheckpointReport, like: Tree) -> Tree | None:
-        """None, with a warning, for a damaged one."""
+    @collective
+    def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree | None:
         try:
-            tree: Tree = self._store.read(report.name, like)
+            tree: Tree = self._store.read(point.name, like())
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:
-            self._store.mark(report.name, CheckpointState.REJECTED, str(error))
-            self._warn_of_damage(report, str(error))
+            self._store.mark(point.name, CheckpointState.REJECTED, str(error))
+            self._warn_of_damage(point, str(error))
             return None
         return tree
 
-    def _warn_of_damage(self, report: CheckpointReport, reason: str) -> None:
-        text = f"checkpoint {report.name} is damaged, so an older one is used: {reason}"
-        self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, report.step, text, topic=report.name)
+    def _warn_of_damage(self, point: RestorePoint, reason: str) -> None:
+        text = f"checkpoint {point.name} is damaged, so an older one is used: {reason}"
+        self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, point.step, text, topic=point.name)
 
     def review(self, overrides: Overrides, settled_before: int) -> None:
         """Reject what a rollback abandoned, and call healthy what training has stayed well after."""

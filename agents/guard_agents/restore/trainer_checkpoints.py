@@ -3,24 +3,43 @@
 import logging
 import posixpath
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
+from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Kind
-from guard_agents.engine.assembly import Agent
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.loading.inspection import inspect_checkpoint
 
 log = logging.getLogger("guard")
 
+_READ_SECONDS = 240.0
+_TIDY_SECONDS = 60.0
 
-class Shelf:
-    """All ranks make the same calls, and rank 0 touches the files."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-        self._leads = agent.ranks.rank == 0
+class RunView(Protocol):
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def settled_before(self) -> int: ...
+
+    def warn(self, kind: Kind, text: str, *, topic: str | None = None) -> None: ...
+
+
+class TrainerCheckpoints:
+    """A trainer's own checkpoints. All ranks make the same calls, and rank 0 touches the files."""
+
+    def __init__(self, run: RunView, ranks: Collectives) -> None:
+        self._run = run
+        self._ranks = ranks
+        self._leads = ranks.rank == 0
         self._steps: dict[str, int] = {}
         """Of each checkpoint that is in place."""
         self._settled_before = 0
@@ -29,21 +48,22 @@ class Shelf:
         """The trainer has let go of these, and they are still needed."""
         self.delete: Callable[[str], object] = _delete
 
+    @collective
     def add(self, path: str, *, validate: bool = True) -> None:
         """A checkpoint of the present state."""
-        self._steps[path] = self._agent.state.index
-        self._settled_before = max(self._settled_before, self._agent.stepper.trends.monitor.settled_before)
+        self._steps[path] = self._run.index
+        self._settled_before = max(self._settled_before, self._run.settled_before)
         self.held.discard(path)
         self._damaged.discard(path)
         if validate and not self.validate(path):
             self._damaged.add(path)
 
+    @collective
     def validate(self, path: str) -> bool:
-        agent = self._agent
-        problem = agent.ranks.gather(_problem_of(path) if self._leads else None)[0]
+        problem = self._ranks.gather(_problem_of(path) if self._leads else None)[0]
         if problem is not None:
             text = f"the trainer's checkpoint {path} is not healthy: {problem}"
-            agent.coordinator.warn(Kind.CHECKPOINT_DAMAGED, agent.state.index, text, topic=path)
+            self._run.warn(Kind.CHECKPOINT_DAMAGED, text, topic=path)
         return problem is None
 
     def release(self, *paths: str) -> None:
@@ -61,12 +81,14 @@ class Shelf:
     def newest(self) -> str | None:
         return next(reversed(self._sound()), None)
 
+    @collective
     def listed(self, list_paths: Callable[[], list[str]]) -> list[str]:
         """As rank 0 sees them."""
-        return list(self._agent.ranks.gather(list_paths() if self._leads else None)[0])
+        return list(self._ranks.gather(list_paths() if self._leads else None)[0])
 
+    @collective
     def exists(self, path: str) -> bool:
-        return bool(self._agent.ranks.gather(self._leads and _exists(path))[0])
+        return bool(self._ranks.gather(self._leads and _may_exist(path))[0])
 
     def set_aside_after(self, step: int) -> None:
         """Move away what a rollback abandoned, lest it be resumed from as the newest.
@@ -105,14 +127,14 @@ class Shelf:
 
     def _attempt(self, action: Callable[[str], object], path: str) -> None:
         try:
-            if _exists(path):
-                action(path)
+            call_with_timeout(lambda: _exists(path) and action(path), _TIDY_SECONDS, "moving or deleting it")
         except OSError as error:
             log.warning("could not tidy up the checkpoint %s: %s", path, error)
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": dict(self._steps), "damaged": sorted(self._damaged), "held": sorted(self.held)}
 
+    @collective
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Files do not go back with a rollback, so only a new process takes the saved list."""
         if not self._steps:
@@ -123,7 +145,10 @@ class Shelf:
 
 def _problem_of(path: str) -> str | None:
     try:
-        errors = inspect_checkpoint(path).errors
+        errors = call_with_timeout(partial(inspect_checkpoint, path), _READ_SECONDS, "reading it").errors
+    except (CheckpointUnreachable, TimeoutError, MemoryError) as error:  # which proves nothing against it
+        log.warning("could not check the trainer's checkpoint %s: %s", path, error)
+        return None
     except GuardError as error:
         return str(error)
     return " ".join(filter(None, (errors[0].tensor, errors[0].message))) if errors else None
@@ -132,6 +157,13 @@ def _problem_of(path: str) -> str | None:
 def _exists(path: str) -> bool:
     files, place = fsspec.core.url_to_fs(path)
     return bool(files.exists(place))
+
+
+def _may_exist(path: str) -> bool:
+    try:
+        return call_with_timeout(partial(_exists, path), _TIDY_SECONDS, "looking for it")
+    except OSError:
+        return True
 
 
 def _delete(path: str) -> None:
@@ -145,5 +177,6 @@ def _set_aside(path: str) -> None:
     target = posixpath.join(folder, "rolled-back", name)
     if files.exists(target):
         files.rm(target, recursive=True)
-    files.makedirs(posixpath.dirname(target), exist_ok=True)
+    if isinstance(files, LocalFileSystem):  # on S3 this would ask for the bucket, which a role may not
+        files.makedirs(posixpath.dirname(target), exist_ok=True)
     files.mv(place, target, recursive=True)

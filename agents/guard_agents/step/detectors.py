@@ -11,9 +11,11 @@ _LR_JUMP_LAG_STEPS = 20
 _ROUGH_RISE = 2.0
 
 
-class Trends:
+class Detectors:
+    """The run's detectors. Every rank has the same, since all are fed the same numbers."""
+
     def __init__(self, optimizers: int) -> None:
-        self.monitor = SeriesMonitor()
+        self._monitor = SeriesMonitor()
         self._baselines = [GradientBaseline() for _ in range(optimizers)]
         self._lr: float | None = None
         self._lr_jumped_at: int | None = None
@@ -22,6 +24,21 @@ class Trends:
     @property
     def limits(self) -> list[float]:
         return [baseline.limit for baseline in self._baselines]
+
+    @property
+    def settled_before(self) -> int:
+        """No later alarm is expected to put its onset before this step."""
+        return self._monitor.settled_before
+
+    @property
+    def rising_since(self) -> int | None:
+        """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
+        return self._monitor.rising_since
+
+    @property
+    def high_since(self) -> int | None:
+        """The onset of a clear rise of the loss that has had no verdict yet."""
+        return self._monitor.high_since
 
     @property
     def usual_grad_norm(self) -> float | None:
@@ -48,7 +65,7 @@ class Trends:
         sample = Sample(
             step, verdict.loss, norm, verdict.lr, verdict.scale, verdict.overflowed, verdict.sparsity
         )
-        return self.monitor.observe(sample)
+        return self._monitor.observe(sample)
 
     def schedule_as_cause(self, onset: int) -> str | None:
         if self._lr is not None and self._lr < 0:
@@ -57,14 +74,14 @@ class Trends:
         return "lr_jump" if jumped else None
 
     def expect_change(self) -> None:
-        self.monitor.expect_change()
+        self._monitor.expect_change()
         self._first_and_peak = []
         for baseline in self._baselines:
             baseline.expect_change()
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "monitor": self.monitor.state_dict(),
+            "monitor": self._monitor.state_dict(),
             "baselines": [baseline.state_dict() for baseline in self._baselines],
             "lr": self._lr,
             "lr_jumped_at": self._lr_jumped_at,
@@ -72,7 +89,7 @@ class Trends:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.monitor.load_state_dict(state["monitor"])
+        self._monitor.load_state_dict(state["monitor"])
         for baseline, saved in zip(self._baselines, state["baselines"], strict=True):
             baseline.load_state_dict(saved)
         self._lr, self._lr_jumped_at = state["lr"], state["lr_jumped_at"]

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 import torch
 
-from guard_agents.model.watched import Watched, parameters_of
-from guard_agents.step.undo import SMALL_ELEMENTS, versions
-from guard_agents.tensors.norms import can_be_non_finite, holds_only_minus_inf, is_finite, norms, plain_values
+from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
+from guard_agents.tensors.infinities import is_meant, worst_value
+from guard_agents.tensors.norms import can_be_non_finite, is_finite, norms
+from guard_agents.torch_internals.tensors import versions
 
 Keyed = list[tuple[str, torch.Tensor]]
 
 
-class Soundness:
+class FinitenessCheck:
+    """Knows which tensors to check, and which held NaN or inf from the start."""
+
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
         self.exempt: set[str] = set()
@@ -25,7 +28,9 @@ class Soundness:
         watched = self._watched
         unseen = [(key, tensor) for key, tensor in self.model_tensors() if key not in self._known]
         self._known.update(key for key, _ in unseen)
-        self.exempt.update(key for key, tensor in self._not_finite(unseen) if self._is_meant(key, tensor))
+        self.exempt.update(
+            key for key, tensor in self._not_finite(unseen) if self._is_placeholder(key, tensor)
+        )
         optimized = {id(p) for optimizer in watched.optimizers.values() for p in parameters_of(optimizer)}
         self._trained = [
             (key, parameter)
@@ -33,9 +38,10 @@ class Soundness:
             if id(parameter) in optimized or (parameter.requires_grad and not optimized)
         ]
 
-    def _is_meant(self, key: str, tensor: torch.Tensor) -> bool:
+    def _is_placeholder(self, key: str, tensor: torch.Tensor) -> bool:
+        """Of a tensor that is not finite when first seen. A buffer may wait for its values like that."""
         if key in self._watched.parameters:
-            return not plain_values(tensor).isnan().any()
+            return is_meant(worst_value(tensor), given=True)
         return not key.endswith(("running_mean", "running_var"))
 
     def _checkable(self, tensors: Keyed) -> Keyed:
@@ -73,13 +79,18 @@ class Soundness:
         before, self._large_versions[key] = self._large_versions.get(key), (id(buffer), *versions([buffer]))  # type: ignore[assignment]
         return before != self._large_versions[key]
 
-    def unsound(self, tensors: Keyed, measured: Sequence[float] | None = None) -> list[str]:
+    def non_finite(self, tensors: Keyed, measured: Sequence[float] | None = None) -> list[str]:
         """The keys of the tensors that hold NaN or inf. A buffer of -inf is a mask, whenever it is made."""
-        found = self._not_finite(tensors, measured)
-        is_mask = [
-            key in self._watched.buffer_slots and holds_only_minus_inf(tensor) for key, tensor in found
-        ]
-        return list(dict.fromkeys(key for (key, _), mask in zip(found, is_mask, strict=True) if not mask))
+        bad = (
+            key
+            for key, tensor in self._not_finite(tensors, measured)
+            if not (key in self._watched.buffer_slots and is_meant(worst_value(tensor), given=False))
+        )
+        return list(dict.fromkeys(bad))
+
+    def model_is_finite(self) -> bool:
+        """On this rank."""
+        return not self.non_finite(self.model_tensors())
 
     def _not_finite(self, tensors: Keyed, measured: Sequence[float] | None = None) -> Keyed:
         if measured is None:

@@ -1,73 +1,156 @@
-"""Runs the step on all ranks, for real or as an experiment, and can take a vetoed one back."""
+"""One run of the step on all ranks, be it for real, in a replay or as an experiment."""
 
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import torch
+from torch.optim import Optimizer
 
-from guard.config import GuardConfig
-from guard.records import Activity, Settings
+from guard.device_errors import device_error
+from guard.records import Activity, Overrides, Settings
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.model.user_masks import user_masks
-from guard_agents.model.watched import Watched
-from guard_agents.parallel.ddp import DdpWrappers
-from guard_agents.remedies.settings import Effects
-from guard_agents.step.checks import Attempt, Runner
-from guard_agents.step.detectors import Trends
-from guard_agents.step.finiteness import Soundness
-from guard_agents.step.gate import Gate, Passage
-from guard_agents.step.undo import Undo, versions
+from guard_agents.parallel.topology import Topology
+from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.step.checks import StepChecks
+from guard_agents.step.context import StepContext
+from guard_agents.step.errors import may_be_explained, symptom_of
+from guard_agents.step.gate import BeforeUpdate, Closure, Gate
+from guard_agents.step.undo import Undo
 from guard_agents.step.verdict import Signals, Verdict, agree
 
+_RAISING_TOGETHER_SECONDS = 20.0
 
-class Result(NamedTuple):
+
+class StepResult(NamedTuple):
     """One run of the step: this rank's view, and the common one."""
 
-    attempt: Attempt
+    context: StepContext
     verdict: Verdict
 
 
-class Stepper:
+class StepRunner:
+    """Opens the gate, and after the user's code checks what it did and has the ranks agree."""
+
     def __init__(
-        self, watched: Watched, config: GuardConfig, ranks: Collectives, heartbeat: Heartbeat
+        self,
+        gate: Gate,
+        checks: StepChecks,
+        undo: Undo,
+        applier: SettingsApplier,
+        topology: Topology,
+        ranks: Collectives,
+        heartbeat: Heartbeat,
+        *,
+        observes_only: bool,
     ) -> None:
-        self.watched = watched
-        self.ranks = ranks
+        self._gate = gate
+        self._checks = checks
+        self._undo = undo
+        self._applier = applier
+        self._topology = topology
+        self._ranks = ranks
         self._heartbeat = heartbeat
-        self._observes_only = config.mode == "observe"
-        self.user_state: dict[str, Any] = {}
-        self.shown_index: int | None = None
-        """What `run.index` says while the step runs."""
-        self.ddp = DdpWrappers(watched, ranks)
-        self.effects = Effects(watched, config, self.ddp)
-        self.soundness = Soundness(watched)
-        self.trends = Trends(len(watched.optimizers))
-        self.undo = Undo(watched, self.user_state)
-        self._gate = Gate(watched, self.effects, ranks)
-        self._runner = Runner(watched, self.effects, self._gate, self.ddp, self.soundness)
-        self._masks = list(user_masks(watched))
-        self._masks_seen: list[int] = []
-        self._user_sparsity: float | None = None
+        self._no_limits = [math.inf] * gate.optimizer_count
+        self._observes_only = observes_only
+        self._in_effect = ExitStack()
+        self._context: StepContext | None = None
+        self._started = 0.0
 
-    def attach(self) -> None:
-        self._gate.attach()
-        self.ddp.attach()
+    @property
+    def running_index(self) -> int | None:
+        """The position that the user's code is to see while it runs. None between steps."""
+        return None if self._context is None else self._context.index
 
-    def detach(self) -> None:
-        self._gate.detach()
-        self.ddp.detach()
+    @contextmanager
+    def attached(self, before_update: BeforeUpdate) -> Iterator[None]:
+        """Meanwhile each optimizer calls `before_update`, on this thread."""
+        self._heartbeat.follow_this_thread()
+        with self._gate.hooked(before_update), self._topology.attached():
+            yield
 
-    def refresh(self) -> bool:
-        """Catch up with a model that has changed its form. Returns whether it has."""
-        if not self.watched.refresh():
-            return False
-        self.soundness.reindex()
-        self.undo.reassess()
-        self._masks = list(user_masks(self.watched))
-        return True
+    @contextmanager
+    def without_trace(self) -> Iterator[None]:
+        self._undo.capture()
+        yield
+        self._undo.apply()
 
+    @collective
+    def prepare(self, index: int, overrides: Overrides) -> None:
+        """Make the changes that are due before this step, and the copies that can take it back."""
+        self._applier.arrive_at(index, overrides)
+        self._undo.capture()
+
+    @collective
+    def before_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+        return self._gate.before_update(optimizer, closure)
+
+    def needs_warm_up(self, updates: int) -> bool:
+        return self._topology.needs_warm_up(updates)
+
+    def own_gradient_norm(self) -> float | None:
+        """Of the last step, before the ranks averaged it."""
+        return self._topology.own_gradient_norm()
+
+    def has_updated(self, result: StepResult) -> bool:
+        """On this rank. Where no optimizer was seen to step, the user may update the weights by hand."""
+        context = result.context
+        unseen_update = not (context.gradients or context.overflowed or context.error)
+        return result.verdict.landed or unseen_update or self._checks.form_has_changed()
+
+    def begin(
+        self, index: int, settings: Settings, *, limits: Sequence[float] | None = None, veto_all: bool = False
+    ) -> None:
+        """With no `limits`, any finite gradient passes."""
+        if limits is None or settings.clip_norm is not None:
+            limits = self._no_limits
+        self._context = StepContext(index, settings, None if self._observes_only else limits, veto_all)
+        self._heartbeat.enter(Activity.STEPPING)
+        self._checks.begin()
+        self._topology.begin_step()
+        self._in_effect.enter_context(self._applier.during_step(settings))
+        self._gate.open(self._context)
+        self._started = time.monotonic()
+
+    def leave(self, error: BaseException | None = None) -> None:
+        """Close the gate, and end the step's settings."""
+        self._context = None
+        self._gate.close()
+        if error is None:
+            self._in_effect.close()
+        else:
+            self._in_effect.__exit__(type(error), error, error.__traceback__)
+
+    @collective
+    def end(
+        self, result: Any, signals: Callable[[], Signals] = Signals, *, is_experiment: bool = False
+    ) -> StepResult:
+        """`result` is what the step returned, or the exception that it raised.
+
+        Outside an experiment, an exception that is none of the guard's business is raised again.
+        """
+        context = self._context
+        assert context is not None
+        self.leave(result if isinstance(result, BaseException) else None)
+        context.seconds = time.monotonic() - self._started
+        if not isinstance(result, BaseException):
+            self._topology.end_step()
+            self._checks.measure(context, result)
+        elif isinstance(result, Exception) and self._can_agree_on(result, is_experiment):
+            self._topology.join_after_error()
+            context.error, context.symptom = result, symptom_of(result)
+        else:
+            raise result
+        self._heartbeat.reach_agreement(self._topology.backward_done_at())
+        verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
+        if verdict.raised:
+            self._topology.reset_after_error()
+        return StepResult(context, verdict)
+
+    @collective
     def run(
         self,
         step: Callable[[], Any],
@@ -76,47 +159,23 @@ class Stepper:
         *,
         limits: Sequence[float] | None = None,
         veto_all: bool = False,
-        signals: Callable[[], Signals] = Signals,
-    ) -> Result:
-        """With no `limits`, any finite gradient passes."""
-        if limits is None or settings.clip_norm is not None:
-            limits = [math.inf] * len(self.watched.optimizers)
-        passage = Passage(settings, None if self._observes_only else limits, veto_all)
-        self._heartbeat.enter(Activity.STEPPING)
-        self.shown_index = index
-        try:
-            attempt = self._runner.run(step, passage)
-        finally:
-            self.shown_index = None
-        self._heartbeat.reach_agreement(self.ddp.backward_done_at)
-        verdict = agree(attempt, self.ranks, limits, self._sparsity(), signals())
-        if verdict.raised:
-            self.ddp.rebuild()
-        return Result(attempt, verdict)
+        is_experiment: bool = False,
+    ) -> StepResult:
+        self.begin(index, settings, limits=limits, veto_all=veto_all)
+        return self.end(result_of(step), is_experiment=is_experiment)
 
-    def can_undo(self, result: Result) -> bool:
-        """On this rank. Where no optimizer was seen to step, the user may update the weights by hand."""
-        attempt = result.attempt
-        unseen_update = not (attempt.passage.readings or attempt.overflowed or attempt.error)
-        return not (result.verdict.landed or unseen_update or self.refresh()) and self.undo.suffices
+    def _can_agree_on(self, error: Exception, is_experiment: bool) -> bool:
+        if self._observes_only or device_error(error):
+            return False
+        if self._topology.joins_after_error:
+            return is_experiment or may_be_explained(error)
+        # The others wait in collectives that cannot be stood in for, unless they have raised as well.
+        return is_experiment and self._ranks.all_arrive(_RAISING_TOGETHER_SECONDS)
 
-    def write_marks(self) -> list[int]:
-        """Changes whenever a weight or a mask is written to."""
-        return versions(list(self.watched.parameters.values())) + self._mask_marks()
 
-    def _mask_marks(self) -> list[int]:
-        masks = [
-            mask
-            for found in self._masks
-            if (mask := found.module._buffers.get(f"{found.name}_mask")) is not None
-        ]
-        return [*map(id, masks), *versions(masks)]
-
-    def _sparsity(self) -> float | None:
-        if self._masks and (marks := self._mask_marks()) != self._masks_seen:
-            masks = [found.mask for found in user_masks(self.watched)]
-            kept = torch.stack([mask.count_nonzero() for mask in masks]).sum().item() if masks else 0
-            self._masks_seen = marks
-            self._user_sparsity = 1 - kept / sum(mask.numel() for mask in masks) if masks else None
-        pruned = self.effects.pruner.sparsity
-        return pruned if pruned is not None else self._user_sparsity
+def result_of(step: Callable[[], Any]) -> Any:
+    """What the step returns, or the exception that it raises."""
+    try:
+        return step()
+    except BaseException as error:
+        return error

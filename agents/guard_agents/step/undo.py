@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from guard_agents.model.state_tree import group_settings, restore_group_settings
-from guard_agents.model.watched import Watched
+from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
-
-SMALL_ELEMENTS = 2**16
+from guard_agents.torch_internals.modules import own_buffers
+from guard_agents.torch_internals.optimizers import forget_unscaling, scaler_state, set_scaler_state
+from guard_agents.torch_internals.tensors import foreach_copy, versions
 
 
 class Undo:
@@ -36,10 +37,7 @@ class Undo:
         self.rng = RngState.capture(watched.device)
         self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
         self._objects = {name: copy_tree(thing.state_dict(), cloned) for name, thing in self._light.items()}
-        self._scales = [
-            scaler._scale is not None and (scaler._scale.clone(), scaler._growth_tracker.clone())  # type: ignore[union-attr]
-            for scaler in watched.scalers.values()
-        ]
+        self._scales = [scaler_state(scaler) for scaler in watched.scalers.values()]
         self._user_values = copy_tree(self._user_state, cloned)
         self._slots, self._buffers = watched.buffer_slots, watched.buffers()
         self._small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
@@ -57,7 +55,7 @@ class Undo:
         if sizes != self._sizes:
             self._copies, self._sizes = [cloned(buffer) for buffer in self._small], sizes
         elif self._small:
-            torch._foreach_copy_(self._copies, self._small)
+            foreach_copy(self._copies, self._small)
 
     @property
     def suffices(self) -> bool:
@@ -66,22 +64,26 @@ class Undo:
         return all_light and versions(self._uncopied) == self._versions
 
     @torch.no_grad()
-    def apply(self, *, with_rng: bool = True) -> None:
-        watched = self._watched
-        watched.reshard()
+    def restore_buffers(self) -> None:
+        self._watched.reshard()
         for key, (module, name) in self._slots.items():
-            if key in self._buffers or name in module._buffers:
-                module._buffers[name] = self._buffers.get(key)
+            if key in self._buffers or name in own_buffers(module):
+                own_buffers(module)[name] = self._buffers.get(key)
         for buffer, saved in zip(self._small, self._copies, strict=True):
             if buffer.shape != saved.shape or buffer.dtype != saved.dtype:
                 buffer.data = saved.clone()
             elif buffer.layout is not torch.strided or not torch.equal(buffer, saved):
                 buffer.copy_(saved)  # only if need be: an expanded or inference tensor takes no writes
+
+    @torch.no_grad()
+    def apply(self, *, with_rng: bool = True) -> None:
+        watched = self._watched
+        self.restore_buffers()
         self.apply_groups(self.groups)
         for name, state in self._objects.items():
             watched.others[name].load_state_dict(copy_tree(state, cloned))
         for scaler, scales in zip(watched.scalers.values(), self._scales, strict=True):
-            scaler._scale, scaler._growth_tracker = map(cloned, scales) if scales else (None, None)
+            set_scaler_state(scaler, scales)
         self._restore_user_state()
         clear_gradients(watched)
         if with_rng:
@@ -102,13 +104,6 @@ class Undo:
             restore_group_settings(optimizer, saved)
 
 
-def versions(tensors: list[torch.Tensor]) -> list[int]:
-    try:
-        return [tensor._version for tensor in tensors]
-    except RuntimeError:  # tensors made in inference mode count no versions
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
 @torch.no_grad()
 def clear_gradients(watched: Watched) -> None:
     """Zeroed and not dropped, as code that uses `set_to_none=False` would have left them."""
@@ -116,7 +111,7 @@ def clear_gradients(watched: Watched) -> None:
         if parameter.grad is not None:
             parameter.grad = None if parameter.grad.is_sparse else parameter.grad.detach().zero_()
     for scaler in watched.scalers.values():
-        scaler._per_optimizer_states.clear()
+        forget_unscaling(scaler)
 
 
 def _is_light(thing: Any) -> bool:

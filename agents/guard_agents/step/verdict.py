@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
-from guard_agents.step.checks import Attempt
+from guard_agents.step.context import StepContext
 
 
 class Signals(NamedTuple):
@@ -42,21 +43,21 @@ class Verdict(NamedTuple):
         return math.hypot(*known) if known else None
 
 
+@collective
 def agree(
-    attempt: Attempt, ranks: Collectives, limits: Sequence[float], sparsity: float | None, signals: Signals
+    context: StepContext, ranks: Collectives, optimizers: int, sparsity: float | None, signals: Signals
 ) -> Verdict:
-    passage = attempt.passage
-    means = (attempt.loss, attempt.lr, attempt.scale, sparsity)
-    readings = [passage.readings.get(place) for place in range(len(limits))]
+    means = (context.loss, context.lr, context.scale, sparsity)
+    readings = [context.gradients.get(place) for place in range(optimizers)]
     mine: list[Sequence[float]] = [
-        [attempt.sighting is not None, attempt.error is not None, passage.landed, attempt.overflowed],
+        [context.symptom is not None, context.error is not None, context.landed, context.overflowed],
         [value or 0.0 for value in means],
         [value is not None for value in means],
-        [each.total * each.total / (1 if each.sharded else ranks.size) if each else 0.0 for each in readings],
+        [each.total * each.total / each.copies if each else 0.0 for each in readings],
         [each is not None for each in readings],
         signals,
     ]
-    sums = iter(ranks.sum([value for part in mine for value in part]))
+    sums = iter(ranks.sum([value for part in mine for value in part], ends_step=True))
     flags, totals, counts, squares, stepped, news = ([next(sums) for _ in part] for part in mine)
     failed, raised, landed, overflowed = map(bool, flags)
     loss, lr, scale, sparsity = (
@@ -66,9 +67,9 @@ def agree(
         math.sqrt(square) if count else None for square, count in zip(squares, stepped, strict=True)
     ]
     # Sharded gradients can be within the limit on every rank, and over it together.
-    failed |= passage.limits is not None and any(
+    failed |= context.limits is not None and any(
         norm is not None and each is not None and each.sharded and norm > limit
-        for norm, each, limit in zip(grad_norms, readings, limits, strict=True)
+        for norm, each, limit in zip(grad_norms, readings, context.limits, strict=True)
     )
     return Verdict(
         failed,

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from guard_agents.torch_internals.modules import own_modules
+
 # Matched by class name, since importing these classes would cost every user seconds.
 _WRAPPED_CHILD = {
     "DataParallel": "module",
@@ -32,7 +34,7 @@ def plain_modules(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.M
     """Like `named_modules(remove_duplicate=False)`, with wrappers at any depth left out."""
     module = unwrap(module)
     yield name, module
-    for child_name, child in module._modules.items():
+    for child_name, child in own_modules(module).items():
         if child is not None:
             yield from plain_modules(child, join(name, child_name))
 
@@ -46,7 +48,7 @@ def plain_key(module: nn.Module, key: str) -> str:
             current = getattr(current, child)  # an activation wrapper leaves its own part out of the keys
         if current is None or part != wrapped_child(current):
             kept.append(part)
-        current = None if current is None else current._modules.get(part)
+        current = None if current is None else own_modules(current).get(part)
     return ".".join(kept)
 
 

@@ -7,6 +7,8 @@ from operator import attrgetter
 import torch
 
 from guard_agents.tensors.shards import local
+from guard_agents.torch_internals.serialization import coo_parts
+from guard_agents.torch_internals.tensors import foreach_norm
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _FUSED_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
@@ -17,7 +19,7 @@ def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     """The numbers that this rank holds, as a dense real tensor."""
     tensor = local(tensor)
     if tensor.is_sparse:
-        tensor = tensor._values()
+        tensor = coo_parts(tensor)[1]
     elif tensor.layout is not torch.strided:
         tensor = tensor.values()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
@@ -40,7 +42,7 @@ def norms(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
         groups.setdefault(kind, []).append(place)
     results = [_norms_of_one_kind([tensors[place] for place in places], device) for places in groups.values()]
     order = [place for places in groups.values() for place in places]
-    inverse = torch.tensor(sorted(range(len(order)), key=order.__getitem__))
+    inverse = torch.tensor(sorted(range(len(order)), key=order.__getitem__), device="cpu")
     return torch.cat(results)[inverse.to(device, non_blocking=True)]
 
 
@@ -49,7 +51,7 @@ def _norms_of_one_kind(tensors: list[torch.Tensor], device: torch.device) -> tor
     if plain_values(first) is not first:
         tensors = [plain_values(tensor) for tensor in tensors]
     wide = torch.float32 if tensors[0].dtype in HALF_TYPES else None
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=wide)).to(device, torch.float32)
+    return torch.stack(tuple(foreach_norm(tensors, wide))).to(device, torch.float32)
 
 
 def extremes(tensor: torch.Tensor) -> tuple[float, float]:
@@ -63,11 +65,6 @@ def extremes(tensor: torch.Tensor) -> tuple[float, float]:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     return not can_be_non_finite(tensor) or all(map(math.isfinite, extremes(tensor)))
-
-
-def holds_only_minus_inf(tensor: torch.Tensor) -> bool:
-    """Besides finite values. That is what a mask looks like."""
-    return extremes(tensor)[1] < math.inf
 
 
 def total_norm(tensors: Iterable[torch.Tensor], each: Sequence[float]) -> float:

@@ -13,6 +13,8 @@ CPU = torch.device("cpu")
 
 
 class RngState(NamedTuple):
+    """torch's, Python's and NumPy's global generators at one moment."""
+
     cpu: torch.Tensor
     python: Any
     numpy: Any
@@ -76,3 +78,11 @@ def preserved_rng(device: torch.device) -> Iterator[None]:
         yield
     finally:
         before.restore(device)
+
+
+def save(device: torch.device) -> dict[str, Any]:
+    return RngState.capture(device).to_plain()
+
+
+def load(device: torch.device, plain: dict[str, Any]) -> None:
+    RngState.from_plain(plain).restore(device)

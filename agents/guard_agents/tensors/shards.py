@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from guard_agents.torch_internals.tensors import is_sharded, local, shard_offset
+
+__all__ = ["Shard", "as_shard", "is_sharded", "local"]
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -16,19 +20,9 @@ class Shard:
 
     @classmethod
     def of(cls, tensor: Any) -> "Shard":
-        (chunk,) = tensor.__create_chunk_list__()
-        return cls(local(tensor), tuple(chunk.offsets), tuple(tensor.shape))
+        return cls(local(tensor), shard_offset(tensor), tuple(tensor.shape))
 
 
 def as_shard(leaf: torch.Tensor | Shard) -> torch.Tensor | Shard:
     """A DTensor's part on this rank; anything else as it is."""
     return Shard.of(leaf) if isinstance(leaf, torch.Tensor) and is_sharded(leaf) else leaf
-
-
-def is_sharded(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The values that this rank holds, sharing their memory."""
-    return getattr(tensor, "_local_tensor", tensor)

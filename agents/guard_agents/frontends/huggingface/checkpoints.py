@@ -1,38 +1,40 @@
-"""Puts the trainer's checkpoints on the shelf, which then carries out `save_total_limit`."""
+"""Tracks the trainer's checkpoints, and carries out `save_total_limit`."""
 
 from pathlib import Path
 from typing import Any
 
 from guard_agents.frontends.huggingface.state import BEST
 from guard_agents.frontends.trainers.patching import replaced
-from guard_agents.restore.trainer_checkpoints import Shelf
+from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, shelf: Shelf) -> None:
-        self._trainer, self._shelf = trainer, shelf
+    def __init__(self, trainer: Any, tracked: TrainerCheckpoints) -> None:
+        self._trainer, self._tracked = trainer, tracked
         self._save = trainer._save_checkpoint
 
     def save(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for the trainer's method."""
-        trainer, shelf = self._trainer, self._shelf
+        trainer, tracked = self._trainer, self._tracked
         limit, folder = trainer.args.save_total_limit, Path(trainer._get_output_dir(trial=trial))
         with replaced(trainer.args, save_total_limit=None):
             self._save(model, trial, *args, **kwargs)
         trainer.accelerator.wait_for_everyone()
         newest = str(folder / f"checkpoint-{trainer.state.global_step}")
-        shelf.add(newest)
+        tracked.add(newest)
         if limit and limit > 0:
-            saved = [path for path in shelf.listed(lambda: _oldest_first(folder)) if path not in shelf.held]
+            saved = [
+                path for path in tracked.listed(lambda: _oldest_first(folder)) if path not in tracked.held
+            ]
             protected = {newest, str(Path(trainer.state.best_model_checkpoint or newest))}
-            shelf.release(*[path for path in saved if path not in protected][: max(0, len(saved) - limit)])
+            tracked.release(*[path for path in saved if path not in protected][: max(0, len(saved) - limit)])
 
     def forget_missing(self) -> None:
         state = self._trainer.state
         if state.best_model_checkpoint is None:
             return
-        if self._shelf.exists(state.best_model_checkpoint):
-            self._shelf.held.discard(str(Path(state.best_model_checkpoint)))
+        if self._tracked.exists(state.best_model_checkpoint):
+            self._tracked.held.discard(str(Path(state.best_model_checkpoint)))
         else:
             vars(state).update(dict.fromkeys(BEST))
 

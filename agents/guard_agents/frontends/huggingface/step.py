@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from guard_agents.data.window import Turn, Window
+from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.trainers.patching import replaced
 
 
@@ -23,7 +23,7 @@ class HuggingFaceStep:
         self.grad_norm: Any = None
         self.learning_rate: Any = None
 
-    def run(self, turn: Turn, index: int, *, is_seen: bool) -> Any:
+    def run(self, batches: MicroBatches, index: int, *, is_seen: bool) -> Any:
         trainer, losses = self._trainer, []
         training_step = trainer.training_step
 
@@ -32,7 +32,11 @@ class HuggingFaceStep:
             return losses[-1]
 
         events = ["on_step_begin", "on_step_end", "on_epoch_end"] + ([] if is_seen else ["on_substep_end"])
-        one_update = {"train_dataloader": turn, "steps_in_epoch": len(turn), "num_update_steps_per_epoch": 1}
+        one_update = {
+            "train_dataloader": batches,
+            "steps_in_epoch": len(batches),
+            "num_update_steps_per_epoch": 1,
+        }
         trainer.state.global_step = index
         with (
             replaced(trainer, training_step=noting_loss, _maybe_log_save_evaluate=self._leave),
@@ -41,7 +45,7 @@ class HuggingFaceStep:
             try:
                 self._run_epoch(**{**self._arguments, **one_update, "resume_from_checkpoint": None})
             except _Updated:
-                self._stand_after(turn.window, index)
+                self._stand_after(batches.window, index)
         return sum(losses[1:], losses[0])
 
     def skip(self, window: Window) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from guard_agents.data.window import Turn, Window
+from guard_agents.data.window import MicroBatches, Window
 from guard_agents.data.window_cursor import Source
 from guard_agents.frontends.huggingface.checkpoints import Checkpoints
 from guard_agents.frontends.huggingface.state import Counters, History
@@ -29,7 +29,7 @@ class Training(Adapter):
         self._epoch = self._next_epoch = arguments["epoch"]
         self._step = HuggingFaceStep(trainer, self._run_epoch, arguments)
         with self._run.training(self) as driver:
-            self._checkpoints = Checkpoints(trainer, driver.shelf)
+            self._checkpoints = Checkpoints(trainer, driver.checkpoints)
             with (
                 replaced(handler, on_log=partial(self._on_log, handler.on_log)),
                 replaced(trainer, _evaluate=partial(self._evaluate, trainer._evaluate)),
@@ -46,7 +46,7 @@ class Training(Adapter):
         if not driver.is_resumed:
             driver.begin_epoch(self._epoch)
         if checkpoint:
-            driver.shelf.validate(str(checkpoint))
+            driver.checkpoints.validate(str(checkpoint))
         if checkpoint and not offset:
             self._trainer._load_rng_state(checkpoint)
         driver.open_data(self._source(), self.global_step, self._epoch, offset)
@@ -87,8 +87,8 @@ class Training(Adapter):
     def before_step(self, window: Window) -> None:
         self._call(self._trainer.callback_handler.on_step_begin)
 
-    def step(self, turn: Turn, index: int) -> Any:
-        return self._step.run(turn, index, is_seen=self.is_first_attempt)
+    def step(self, batches: MicroBatches, index: int) -> Any:
+        return self._step.run(batches, index, is_seen=self.is_first_attempt)
 
     def skip(self, window: Window) -> None:
         self._step.skip(window)

@@ -1,25 +1,25 @@
-"""Puts Lightning's checkpoints on the shelf, and keeps `ModelCheckpoint`'s ranking true to the files."""
+"""Tracks Lightning's checkpoints, and keeps `ModelCheckpoint`'s ranking true to the files."""
 
 from typing import Any
 
-from guard_agents.restore.trainer_checkpoints import Shelf
+from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, shelf: Shelf, saver_type: type) -> None:
-        self._trainer, self._shelf, self._saver_type = trainer, shelf, saver_type
+    def __init__(self, trainer: Any, tracked: TrainerCheckpoints, saver_type: type) -> None:
+        self._trainer, self._tracked, self._saver_type = trainer, tracked, saver_type
         self._save = trainer.save_checkpoint
-        shelf.delete = trainer.strategy.remove_checkpoint
+        tracked.delete = trainer.strategy.remove_checkpoint
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Stands in for the trainer's method."""
         self._save(filepath, *args, **kwargs)
         is_written = type(self._trainer.strategy.checkpoint_io).__name__ != "AsyncCheckpointIO"
-        self._shelf.add(str(filepath), validate=is_written)
+        self._tracked.add(str(filepath), validate=is_written)
 
     def remove(self, filepath: Any) -> None:
         """Stands in for the strategy's method."""
-        self._shelf.release(str(filepath))
+        self._tracked.release(str(filepath))
 
     def forget_missing(self) -> None:
         for callback in self._trainer.callbacks:
@@ -27,12 +27,12 @@ class Checkpoints:
                 self._rank_anew(callback)
 
     def _rank_anew(self, saver: Any) -> None:
-        shelf = self._shelf
-        best = {path: score for path, score in saver.best_k_models.items() if shelf.exists(path)}
+        tracked = self._tracked
+        best = {path: score for path, score in saver.best_k_models.items() if tracked.exists(path)}
         if len(best) < len(saver.best_k_models):
             ranked = sorted(best, key=lambda path: float(best[path]), reverse=saver.mode == "max") or [""]
             saver.best_k_models, saver.best_model_score = best, best.get(ranked[0])
             saver.best_model_path, saver.kth_best_model_path = ranked[0], ranked[-1]
-        elif saver.best_model_path and not shelf.exists(saver.best_model_path):
-            saver.best_model_path = shelf.newest() or ""
-        shelf.held -= {*best, saver.best_model_path}
+        elif saver.best_model_path and not tracked.exists(saver.best_model_path):
+            saver.best_model_path = tracked.newest() or ""
+        tracked.held -= {*best, saver.best_model_path}

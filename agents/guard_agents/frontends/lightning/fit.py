@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from guard_agents.data.window import Turn, Window
+from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.lightning.checkpoints import Checkpoints
 from guard_agents.frontends.lightning.data import LightningData
 from guard_agents.frontends.lightning.state import CollectedOutputs, Counters, History, RunningMetrics
@@ -46,14 +46,16 @@ class Fit(Adapter):
         if offset >= fit.max_batches:
             epoch, offset = epoch + 1, 0
         with self._run.training(self) as driver, ExitStack() as stack:
-            self._checkpoints = Checkpoints(trainer, driver.shelf, self._library.callbacks.ModelCheckpoint)
+            self._checkpoints = Checkpoints(
+                trainer, driver.checkpoints, self._library.callbacks.ModelCheckpoint
+            )
             self._intercept(stack)
             if not opens_twice:
                 driver.open_data(source, index, epoch, offset, read=not data.is_restored)
             if not driver.is_resumed:
                 self._counters.stand_before_epoch(epoch)
             if trainer.ckpt_path:
-                driver.shelf.validate(str(trainer.ckpt_path))
+                driver.checkpoints.validate(str(trainer.ckpt_path))
             fit.on_run_start()
             if not (driver.is_resumed or self.is_done):
                 driver.begin_epoch(epoch)
@@ -118,13 +120,13 @@ class Fit(Adapter):
         self._counters.stand_before_batch(window.epoch, window.offset)
         self._step_before, self._outputs_before = self.global_step, self._outputs.lengths()
 
-    def step(self, turn: Turn, index: int) -> Any:
+    def step(self, batches: MicroBatches, index: int) -> Any:
         if self._is_automatic:
             self._counters.set_global_step(index)
         self._outputs.cut_back(self._outputs_before)
         self._is_replaying = not self.is_first_attempt
         try:
-            return self._step.run(turn, is_seen=self.is_first_attempt)
+            return self._step.run(batches, is_seen=self.is_first_attempt)
         finally:
             self._is_replaying = False
 

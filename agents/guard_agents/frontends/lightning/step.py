@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from guard.errors import UsageError
-from guard_agents.data.window import Turn
+from guard_agents.data.window import MicroBatches
 from guard_agents.frontends.lightning.state import Counters
 from guard_agents.frontends.trainers.patching import replaced
 
@@ -46,15 +46,15 @@ class LightningStep:
         self.end: BatchEnd | None = None
         """Of the last run's last batch. None if the module ended the epoch in `on_train_batch_start`."""
 
-    def run(self, turn: Turn, *, is_seen: bool) -> Any:
+    def run(self, batches: MicroBatches, *, is_seen: bool) -> Any:
         """With `is_seen`, all batches but the last end as usual, with their hooks and any validation."""
-        trainer, loop, window = self._trainer, self._loop, turn.window
+        trainer, loop, window = self._trainer, self._loop, batches.window
         self._counters.stand_before_batch(window.epoch, window.offset)
         self._losses, steps_before, count = [], trainer.global_step, 0
         with ExitStack() as stack:
             stack.enter_context(replaced(trainer, callbacks=[self._first_callback, *trainer.callbacks]))
             stack.enter_context(replaced(trainer.strategy, backward=self._noting_loss))
-            for count, (batch, is_last) in enumerate(turn.as_fetched(), 1):  # noqa: B007
+            for count, (batch, is_last) in enumerate(batches.as_fetched(), 1):  # noqa: B007
                 self._goes_on, self.end = is_seen and not is_last, None
                 fetched = _Fetched(batch, done=is_last and window.ends_epoch)
                 try:
@@ -81,11 +81,11 @@ class LightningStep:
         if is_bad or not self._goes_on:
             raise _Leave
 
-    def _loss(self, batches: int, *, has_updated: bool) -> Any:
+    def _loss(self, count: int, *, has_updated: bool) -> Any:
         outputs = self.end.outputs if self.end else None
         if self._losses:
             # Lightning divides by the full count, also in an epoch's shorter last step.
-            share = self._trainer.accumulate_grad_batches / batches
+            share = self._trainer.accumulate_grad_batches / count
             self._last_loss = sum(self._losses[1:], self._losses[0]) * share
         elif outputs and outputs.get("loss") is not None:
             self._last_loss = outputs["loss"]

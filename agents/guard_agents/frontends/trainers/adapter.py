@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from guard_agents.data.window import Turn, Window
+from guard_agents.data.window import MicroBatches, Window
 
 
 class Adapter(ABC):
@@ -42,7 +42,7 @@ class Adapter(ABC):
         """Once for each position, however often the step runs."""
 
     @abstractmethod
-    def step(self, turn: Turn, index: int) -> Any:
+    def step(self, batches: MicroBatches, index: int) -> Any:
         """Run the trainer's own code from the first forward pass to the scheduler, and return the loss."""
 
     @abstractmethod

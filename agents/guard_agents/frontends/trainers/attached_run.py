@@ -1,49 +1,47 @@
-"""The run that `guard.attach` returns. Its agent comes with the optimizer, when training starts."""
+"""The run that `guard.attach` returns. Its session comes with the optimizer, when training starts."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, SupportsFloat
+from typing import Any, NoReturn
 
 from guard.assignment import Assignment
 from guard.config import ConfigSource
 from guard.errors import Halted, UsageError
 from guard.records import Incident
-from guard_agents.engine.assembly import Agent
-from guard_agents.engine.lifecycle import opened
+from guard_agents.data.cursor import SavedPosition
+from guard_agents.engine.assembly import assemble
 from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.driver import Driver
 
 
 class AttachedRun(Run):
+    """It counts steps as the trainer does."""
+
     def __init__(self, name: str | None, dir: str | os.PathLike[str] | None, config: ConfigSource) -> None:
-        self._name, self._dir, self._config = name, dir, config
-        self._latest: Agent | None = None
+        super().__init__(name)
+        self._dir, self._config = dir, config
         self._finished = 0
         self._earlier_incidents: list[Incident] = []
-        self._early_state: dict[str, Any] = {}
-        self._probe: Callable[[], Any] | None = None
         self._standing = (0, 0)
         self._global_steps: dict[str, int] = {}
-
-    @property
-    def _agent(self) -> Agent:  # type: ignore[override]
-        if self._latest is None:
-            raise UsageError("the run begins when the trainer starts to train")
-        return self._latest
 
     @contextmanager
     def training(self, adapter: Adapter) -> Iterator[Driver]:
         """One call of `train()` or `fit()`. After one that finished, the next is a run of its own."""
-        agent = Agent(adapter.objects(), self._next_name(), self._dir, self._config)
-        if self._latest is not None and self._latest.folder.name != agent.folder.name:
+        parts, position = (
+            assemble(adapter.objects(), self._next_name(), self._dir, self._config),
+            SavedPosition(),
+        )
+        controls = parts.controls
+        if self._controls is not None and self.name != controls.name:
             self._earlier_incidents = self.incidents
-        agent.stepper.user_state.update(self.state)
-        self._latest, agent.state.probe = agent, self._probe
+        self._begin(controls, position)
+        driver = Driver(parts, position, adapter, self._note_step)
         try:
-            with opened(agent):
-                yield Driver(agent, adapter, self._note_step)
+            with driver.running():
+                yield driver
         except Halted as halted:
             halted.incident = self._in_trainers_steps(halted.incident)
             raise
@@ -60,7 +58,7 @@ class AttachedRun(Run):
 
     def _note_step(self, index: int, global_step: int) -> None:
         if index != global_step:  # Lightning counts each optimizer's step under manual optimisation
-            for incident in self._agent.coordinator.incidents[len(self._global_steps) :]:
+            for incident in super().incidents[len(self._global_steps) :]:
                 self._global_steps[incident.id] = self._in_trainers_steps(incident, (index, global_step)).step
         self._standing = (index, global_step)
 
@@ -72,40 +70,8 @@ class AttachedRun(Run):
         return incident if step == incident.step else incident.replace(step=step)
 
     @property
-    def name(self) -> str:
-        return self._name if self._latest is None and self._name else super().name
-
-    @property
-    def index(self) -> int:
-        return super().index if self._latest else 0
-
-    @property
-    def epoch(self) -> int:
-        return super().epoch if self._latest else 0
-
-    @property
-    def state(self) -> dict[str, Any]:
-        return super().state if self._latest else self._early_state
-
-    @property
     def incidents(self) -> list[Incident]:
-        return [
-            *self._earlier_incidents,
-            *map(self._in_trainers_steps, super().incidents if self._latest else ()),
-        ]
-
-    def report(self, **metrics: SupportsFloat) -> None:
-        if self._latest is not None:
-            super().report(**metrics)
-
-    def expect_change(self, reason: str) -> None:
-        if self._latest is not None:
-            super().expect_change(reason)
-
-    def probe(self, outputs: Callable[[], Any]) -> None:
-        self._probe = outputs
-        if self._latest is not None:
-            super().probe(outputs)
+        return [*self._earlier_incidents, *map(self._in_trainers_steps, super().incidents)]
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError("this run belongs to a trainer: call the trainer's own `train()` or `fit()`")

@@ -1,118 +1,117 @@
-"""A trainer's epochs and steps, driven by the guard's loop so that they can go back as well as forward."""
+"""A trainer's epochs and steps, in a loop that can go back as well as forward."""
 
-import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
+from guard.errors import Halted, RestartRequested
 from guard.records import Activity
-from guard_agents.data.window import Turn, Window
-from guard_agents.data.window_cursor import Source, WindowCursor, WindowFeed
-from guard_agents.engine.assembly import Agent
-from guard_agents.engine.lifecycle import guarding
-from guard_agents.frontends.loop import Loop
+from guard_agents.data.cursor import SavedPosition
+from guard_agents.data.feed import Feed
+from guard_agents.data.window import MicroBatches, Window
+from guard_agents.data.window_cursor import Source, WindowCursor
+from guard_agents.diagnosis.replayer import Rerun
+from guard_agents.engine.assembly import Parts
+from guard_agents.engine.outcomes import RolledBack, Skipped, StepOutcome
 from guard_agents.frontends.trainers.adapter import Adapter
-from guard_agents.restore.trainer_checkpoints import Shelf
+from guard_agents.model.state_tree import placed_as_now
+from guard_agents.restore.run_state import Scope
+from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
 class Driver:
-    def __init__(self, agent: Agent, adapter: Adapter, step_seen: Callable[[int, int], None]) -> None:
-        self.agent = agent
-        self.shelf = Shelf(agent)
-        self._adapter = adapter
-        self._state = agent.state
-        self._step_seen = step_seen
+    """Calls the session and, through its adapter, the trainer."""
+
+    def __init__(
+        self, parts: Parts, position: SavedPosition, adapter: Adapter, step_seen: Callable[[int, int], None]
+    ) -> None:
+        self._session, self._claim, self._resumer, self._controls, self._between, state = parts[:6]
+        self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
+        self._position, self._adapter, self._step_seen = position, adapter, step_seen
         self._epoch_entered: int | None = None
-        self._rollbacks = 0
-        self.is_resumed = agent.state.position is not None
+        self.checkpoints = TrainerCheckpoints(self._controls, self._ranks)
+        state.register("data", position.save, position.load, Scope.POSITION)
+        self._resumer.start()
+        # The trainer has yet to set up what this is loaded into.
+        state.register("surroundings", self._save, self._load, Scope.HISTORY)
+        self.is_resumed = position.restored is not None
         """From a checkpoint of the guard's, which then counts for more than the trainer's own."""
-        agent.state.surroundings = self
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"trainer": self._adapter.state_dict(), "shelf": self.shelf.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._adapter.load_state_dict(state["trainer"])
-        self._adapter.note_restore()
-        self.shelf.load_state_dict(state["shelf"])
+    def running(self) -> AbstractContextManager[None]:
+        return self._claim.training(lambda: self._session.is_stopped)
 
     def open_data(self, source: Source, index: int, epoch: int, offset: int, *, read: bool = True) -> None:
         """The numbers say where the trainer stands, which may be at a checkpoint of its own."""
-        state = self._state
-        self._cursor = state.cursor = WindowCursor(source, self.agent)
+        self._cursor = self._position.cursor = WindowCursor(
+            source, self._ranks, self._device, self._heartbeat
+        )
         if not self.is_resumed:
-            state.index = state.updates = state.floor = index
+            self._controls.start_at(index)
             self._cursor.begin(epoch)
             self._cursor.pass_over(offset, read=read)
 
     def begin_epoch(self, epoch: int) -> None:
-        self.agent.heartbeat.enter(Activity.USER_CODE)
+        self._heartbeat.enter(Activity.USER_CODE)
         self._adapter.begin_epoch(epoch)
-        self._epoch_entered, self.agent.upkeep.snapshot_soon = epoch, True
+        self._epoch_entered = epoch
+        self._between.request_snapshot()
 
     def drive(self) -> None:
         """To the end of training."""
-        agent = self.agent
-        agent.finish_resuming(for_good=True)
+        self._resumer.finish_resuming()
         if self.is_resumed:
             self._adapter.forget_missing_checkpoints()
-        self._feed = WindowFeed(self._cursor, agent.stepper.watched.device, agent)
-        self._loop = Loop(agent, self._step, self._feed, None)
-        with guarding(agent):
+        self._feed = Feed(self._cursor, self._device, self._heartbeat)
+        with self._session.guarding(Rerun(self._step, self._feed)), closing(self._cursor):
             try:
-                while not self._advance():
-                    self._catch_up_with_rollback()
-            finally:
-                self._catch_up_with_rollback()
-        self.shelf.close()
+                while self._train_to_the_end():
+                    self._follow_rollback()
+            except (Halted, RestartRequested):  # either may come after a rollback
+                self._follow_rollback()
+                raise
+        self.checkpoints.close()
 
-    def _advance(self) -> bool:
-        """One move of the loop. Returns whether training is over."""
-        cursor, upkeep = self._cursor, self.agent.upkeep
-        is_dry = cursor.epoch_closed and not cursor.batches_read
-        if upkeep.stopped or is_dry or self._adapter.is_done:
-            self._end_epoch()
-            return self.agent.recovery.rollbacks == self._rollbacks and self._loop.finish(save_again=True)
-        if cursor.epoch_closed:
-            self.begin_epoch(cursor.epoch + 1)
-            self.agent.heartbeat.enter(Activity.FETCHING)
-            cursor.begin(cursor.epoch + 1)
-        elif self._epoch_entered != cursor.epoch:
-            self._enter_epoch_midway()
-        self._take_step()
-        return False
+    def _train_to_the_end(self) -> RolledBack | None:
+        cursor, session = self._cursor, self._session
+        while not (
+            session.is_stopped or self._adapter.is_done or (cursor.epoch_closed and not cursor.batches_read)
+        ):
+            if cursor.epoch_closed:
+                self.begin_epoch(cursor.epoch + 1)
+                self._heartbeat.enter(Activity.FETCHING)
+                cursor.begin(cursor.epoch + 1)
+            elif self._epoch_entered != cursor.epoch:
+                # After a restore. Hooks hear of the epoch again, but the state already holds what they do.
+                with session.without_trace():
+                    self.begin_epoch(cursor.epoch)
+            self._step_seen(session.index, self._adapter.global_step)
+            if isinstance(outcome := session.between_steps() or self._take_step(), RolledBack):
+                return outcome
+        self._end_epoch()
+        return session.finish(save_again=True)
 
-    def _take_step(self) -> None:
-        agent, adapter, index = self.agent, self._adapter, self._state.index
-        started, agent.heartbeat.step = time.monotonic(), index
-        self._step_seen(index, adapter.global_step)
-        agent.heartbeat.enter(Activity.SAVING)
-        agent.upkeep.before_step()
-        if agent.upkeep.stopped or agent.recovery.rollbacks != self._rollbacks:
-            return
-        if (window := self._feed.next_in_epoch(index)) is None:
+    def _take_step(self) -> StepOutcome | None:
+        window, adapter = self._feed.next_in_epoch(self._session.index), self._adapter
+        if not isinstance(window, Window):
             self._close_epoch()
-            return
+            return None
         adapter.before_step(window)
         adapter.is_first_attempt = True
-        step = self._loop.take(window, started)
-        if agent.recovery.rollbacks == self._rollbacks and self._state.index == index + 1:
-            self._follow_step(window, skipped=step is None)
+        if isinstance(outcome := self._session.run_step(window), RolledBack):
+            return outcome
+        self._heartbeat.enter(Activity.USER_CODE)
+        if skipped := isinstance(outcome, Skipped):
+            window.complete()
+            adapter.skip(window)
+        if adapter.after_step(skipped=skipped) or window.ends_epoch:
+            self._close_epoch()
+        return outcome
 
-    def _step(self, turn: Turn) -> Any:
-        index = self.agent.stepper.shown_index
-        assert index is not None
+    def _step(self, batches: MicroBatches) -> Any:
         try:
-            return self._adapter.step(turn, index)
+            return self._adapter.step(batches, self._controls.index)
         finally:
             self._adapter.is_first_attempt = False
-
-    def _follow_step(self, window: Window, *, skipped: bool) -> None:
-        self.agent.heartbeat.enter(Activity.USER_CODE)
-        if skipped:
-            window.complete()
-            self._adapter.skip(window)
-        if self._adapter.after_step(skipped=skipped) or window.ends_epoch:
-            self._close_epoch()
 
     def _close_epoch(self) -> None:
         self._cursor.epoch_closed = True
@@ -120,19 +119,18 @@ class Driver:
 
     def _end_epoch(self) -> None:
         if self._epoch_entered is not None:
-            self.agent.heartbeat.enter(Activity.USER_CODE)
+            self._heartbeat.enter(Activity.USER_CODE)
             self._epoch_entered = None
             self._adapter.end_epoch()
 
-    def _enter_epoch_midway(self) -> None:
-        """After a restore. Hooks hear of the epoch again, but what they do to the state is in it already."""
-        undo = self.agent.stepper.undo
-        undo.capture()
-        self.begin_epoch(self._cursor.epoch)
-        undo.apply()
+    def _follow_rollback(self) -> None:
+        self.checkpoints.set_aside_after(self._session.index)
+        self._adapter.forget_missing_checkpoints()
 
-    def _catch_up_with_rollback(self) -> None:
-        if self.agent.recovery.rollbacks != self._rollbacks:
-            self._rollbacks = self.agent.recovery.rollbacks
-            self.shelf.set_aside_after(self._state.index)
-            self._adapter.forget_missing_checkpoints()
+    def _save(self) -> dict[str, Any]:
+        return {"trainer": self._adapter.state_dict(), "shelf": self.checkpoints.state_dict()}
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        self._adapter.load_state_dict(placed_as_now(saved["trainer"], self._adapter.state_dict()))
+        self._adapter.note_restore()
+        self.checkpoints.load_state_dict(saved["shelf"])

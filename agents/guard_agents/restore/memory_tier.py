@@ -1,12 +1,15 @@
 """Restore points in host memory, within a budget in bytes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from guard.records import Overrides
 from guard_agents.model.state_tree import Tree
+from guard_agents.restore.tier import RestorePoint, Tier
 from guard_agents.tensors.shards import Shard, as_shard, local
 from guard_agents.tensors.trees import copy_tree, tensors_in
 
@@ -15,13 +18,17 @@ _MOST_SNAPSHOTS = 8
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
+    """A copy of the state in host memory."""
+
     step: int
     tree: Tree
     size: int
 
 
-class Snapshots:
-    """Oldest first. Given the same calls, every rank keeps the same steps."""
+class MemoryTier(Tier):
+    """Snapshots in this process, oldest first. Given the same calls, every rank keeps the same steps."""
+
+    is_trusted = True
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
@@ -29,13 +36,30 @@ class Snapshots:
         self.lent: Snapshot | None = None
         """Being written to disk, so its memory is neither free nor reusable."""
 
-    def take(self, step: int, tree: Tree, size: int, settled_before: int) -> Snapshot | None:
-        """Copy a live tree, if there is room. `size` is the largest of any rank's."""
+    def points(self, overrides: Overrides) -> list[RestorePoint]:
+        return [RestorePoint(snapshot.step) for snapshot in reversed(self.kept)]
+
+    def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree:
+        return next(snapshot.tree for snapshot in self.kept if snapshot.step == point.step)
+
+    def on_restore(self, step: int) -> None:
+        self.forget_from(step + 1)
+
+    def shrink(self, step: int) -> None:
+        """Some rank had no memory for the snapshot of this step, so the budget is what they all held."""
+        self.forget_from(step)
+        self._budget = sum(snapshot.size for snapshot in self.kept)
+
+    def take(self, step: int, tree: Tree, size: int, horizon: int) -> Snapshot | None:
+        """Copy a live tree, if there is room. `size` is the largest of any rank's.
+
+        A snapshot from before step `horizon` is kept for as long as there is room for a second one.
+        """
         if size > self._budget - (self.lent.size if self.lent else 0):
             return None
         dropped = [snapshot for snapshot in self.kept if snapshot.step >= step]
         self.forget_from(step)
-        while (victim := self._dispensable(step, size, settled_before)) is not None:
+        while (victim := self._dispensable(step, size, horizon)) is not None:
             self.kept.remove(victim)
             dropped.append(victim)
         reusable = [snapshot.tree for snapshot in dropped if snapshot is not self.lent][-1:]
@@ -44,9 +68,9 @@ class Snapshots:
         self.kept.append(Snapshot(step, host_copy(tree, spare), size))
         return self.kept[-1]
 
-    def _dispensable(self, step: int, size: int, settled_before: int) -> Snapshot | None:
+    def _dispensable(self, step: int, size: int, horizon: int) -> Snapshot | None:
         """Prefer to keep the oldest that a rollback could need, and the rest ever denser towards now."""
-        if len(self.kept) > 2 and self.kept[2].step <= settled_before:
+        if len(self.kept) > 2 and self.kept[2].step <= horizon:
             return self.kept[0]
         held = {*self.kept, self.lent} if self.lent else set(self.kept)
         if (
@@ -58,7 +82,7 @@ class Snapshots:
 
         def gap_it_would_leave(place: int) -> float:
             if place == 0:
-                return 0 if steps[1] <= settled_before else float("inf")
+                return 0 if steps[1] <= horizon else float("inf")
             return (steps[place + 1] - steps[place - 1]) / (step - steps[place - 1])
 
         places = [place for place, snapshot in enumerate(self.kept) if snapshot is not self.lent]
@@ -102,7 +126,7 @@ def host_copy(tree: Tree, spare: _Spare | None = None, *, share_host_memory: boo
         target = (
             reusable.pop()
             if reusable
-            else torch.empty(source.shape, dtype=source.dtype, pin_memory=source.is_cuda)
+            else torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
         )
         pending.append((target, source))
         return target

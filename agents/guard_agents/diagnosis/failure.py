@@ -1,0 +1,65 @@
+"""A failed step as the ranks first saw it, before any experiment."""
+
+import math
+from dataclasses import dataclass
+
+from guard.detectors import Alarm
+from guard.records import Evidence, Fault, Incident, Kind, Phase
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.model.watched import Watched
+from guard_agents.step.context import Symptom
+from guard_agents.step.runner import StepResult
+
+_NEAREST_THE_SOURCE = (None, Phase.LOSS, Phase.BUFFER, Phase.BACKWARD, Phase.OPTIMIZER)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Equal on all ranks."""
+
+    index: int
+    symptom: Symptom
+    rank: int | None
+    """The one that the symptom points to."""
+    onset: int | None = None
+    """If a detector has dated it."""
+
+    @classmethod
+    def of_alarm(cls, alarm: Alarm) -> "Failure":
+        return cls(alarm.step, Symptom(alarm.kind, Phase.BACKWARD, alarm.message), None, alarm.onset)
+
+    @classmethod
+    @collective
+    def of_step(cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives) -> "Failure":
+        """From the most telling of the ranks' symptoms."""
+        index = result.context.index
+        seen, own_norms = zip(*ranks.gather([result.context.symptom, own_gradient_norm]), strict=True)
+        symptoms = {
+            rank: Symptom(Kind(each[0]), each[1] and Phase(each[1]), each[2], tuple(each[3]))
+            for rank, each in enumerate(seen)
+            if each
+        }
+        if not symptoms:
+            text = f"the gradient norm is {result.verdict.grad_norm:.3g}"
+            return cls(index, Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text), None)
+        rank = min(symptoms, key=lambda rank: _NEAREST_THE_SOURCE.index(symptoms[rank].phase))
+        symptom = symptoms[rank]
+        if symptom.phase is Phase.BACKWARD and None not in own_norms:
+            sizes = [norm if math.isfinite(norm) else math.inf for norm in own_norms]
+            return cls(index, symptom, sizes.index(max(sizes)))
+        alike = sum(each.phase is symptom.phase for each in symptoms.values())
+        is_spread = symptom.phase in (Phase.BACKWARD, Phase.OPTIMIZER) and alike > 1
+        return cls(index, symptom, None if is_spread else rank)
+
+    def undiagnosed(self, watched: Watched) -> Fault:
+        """What the cheap checks saw, and no more."""
+        incident = Incident(
+            step=self.index,
+            kind=self.symptom.kind,
+            message=self.symptom.text,
+            rank=self.rank,
+            phase=self.symptom.phase,
+            where=watched.where(next(iter(self.symptom.keys), None)),
+        )
+        return Fault(incident=incident, evidence=Evidence(onset=self.index))

@@ -1,0 +1,88 @@
+"""This process's hold on a run: its name, its coordinator and its storage."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from guard.errors import Halted, Preempted, RestartRequested
+from guard.records import Outcome
+from guard.run_folder import RunFolder
+from guard_agents.comm.collective import collective
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.restore.storage_tier import StorageTier
+from guard_agents.step.progress import Progress
+
+_OUTCOMES = {
+    Halted: Outcome.HALTED,
+    RestartRequested: Outcome.RESTARTING,
+    Preempted: Outcome.PREEMPTED,
+    GeneratorExit: Outcome.STOPPED,
+}
+_latest: "weakref.WeakValueDictionary[str, Claim]" = weakref.WeakValueDictionary()
+
+
+class Claim:
+    """Taken for each stretch of training, and released however it ends. It keeps no model alive."""
+
+    def __init__(
+        self, folder: RunFolder, coordinator: CoordinatorClient, storage: StorageTier, progress: Progress
+    ) -> None:
+        self.name, self._url = folder.name, folder.url
+        self._coordinator = coordinator
+        self._storage = storage
+        self._progress = progress
+        self._pid = os.getpid()
+        self._is_held = self._is_training = False
+
+    @collective
+    def take(self) -> None:
+        if self._is_held:
+            return
+        if (earlier := _latest.get(self._url)) is not None:
+            earlier.yield_to_successor()
+        self._progress.overrides = self._coordinator.open()
+        try:
+            self._storage.open()
+        except BaseException:
+            self._coordinator.close(Outcome.FAILED)
+            raise
+        self._is_held, _latest[self._url] = True, self
+
+    def release(self, outcome: Outcome) -> None:
+        if self._pid != os.getpid() or not self._is_held:  # a forked loader worker has a copy
+            return
+        self._is_held = self._is_training = False
+        try:
+            self._storage.close()
+        finally:
+            self._coordinator.close(outcome)
+
+    @collective
+    @contextmanager
+    def training(self, was_stopped: Callable[[], bool]) -> Iterator[None]:
+        """Holds the run, and tells the coordinator how it ended."""
+        outcome = Outcome.FAILED
+        self.take()
+        self._is_training = True
+        try:
+            yield
+            outcome = Outcome.STOPPED if was_stopped() else Outcome.FINISHED
+        except (Halted, RestartRequested, Preempted, GeneratorExit) as end:
+            outcome = _OUTCOMES[type(end)]
+            raise
+        finally:
+            self.release(outcome)
+
+    def yield_to_successor(self) -> None:
+        """As when a notebook's cell is run again."""
+        if not self._is_training:
+            self.release(Outcome.STOPPED)
+
+    def abandon(self, outcome: Outcome = Outcome.STOPPED) -> None:
+        """Let go of a run that the user no longer holds."""
+        if threading.current_thread() is threading.main_thread():
+            self.release(outcome)
+        elif self._is_held:  # the garbage collector may run on a thread that releasing waits for
+            threading.Thread(target=self.release, args=(outcome,), name="guard-close").start()

@@ -1,0 +1,92 @@
+"""What a script or a trainer may ask of its run, and tell it, apart from the steps themselves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from guard.errors import UsageError
+from guard.records import Action, Incident, Kind
+from guard_agents.comm.collective import collective
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.engine.between_steps import BetweenSteps
+from guard_agents.engine.signals import SignalRelay
+from guard_agents.model.watched import Watched
+from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.restore.verification import Verifier
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.progress import Progress
+from guard_agents.step.runner import StepRunner
+
+
+class Controls:
+    """The engine's side of `guard.Run`."""
+
+    def __init__(
+        self,
+        name: str,
+        user_state: dict[str, Any],
+        progress: Progress,
+        runner: StepRunner,
+        between: BetweenSteps,
+        relay: SignalRelay,
+        detectors: Detectors,
+        verifier: Verifier,
+        applier: SettingsApplier,
+        watched: Watched,
+        coordinator: CoordinatorClient,
+    ) -> None:
+        self.name = name
+        self.user_state = user_state
+        self._progress = progress
+        self._runner = runner
+        self._between = between
+        self._relay = relay
+        self._detectors = detectors
+        self._verifier = verifier
+        self._applier = applier
+        self._watched = watched
+        self._coordinator = coordinator
+
+    @property
+    def index(self) -> int:
+        """Inside a step, its position, also in a replay. Outside, that of the next step."""
+        running = self._runner.running_index
+        return self._progress.index if running is None else running
+
+    @property
+    def settled_before(self) -> int:
+        """Training has stayed well after every earlier step."""
+        return self._detectors.settled_before
+
+    @property
+    def incidents(self) -> Sequence[Incident]:
+        return self._coordinator.incidents
+
+    def start_at(self, index: int) -> None:
+        """For a new run whose script has loaded a checkpoint of its own."""
+        self._progress.index = self._progress.updates = self._progress.floor = index
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        self._relay.report(metrics)
+
+    def expect_change(self) -> None:
+        self._relay.expect_change()
+
+    def set_probe(self, outputs: Callable[[], Any] | None) -> None:
+        self._verifier.probe = outputs
+
+    @collective
+    def warn(self, kind: Kind, text: str, *, topic: str | None = None) -> None:
+        self._coordinator.warn(kind, self.index, text, topic=topic)
+
+    @collective
+    def reset_optimizer(self, names: Sequence[str]) -> None:
+        if self._runner.running_index is not None:
+            raise UsageError("call run.reset_optimizer between steps, not inside one")
+        self._between.notice_outside_changes()
+        if unknown := [name for name in names if not self._watched.keys_at([name])]:
+            raise UsageError(f"no watched module or parameter is called {unknown[0]!r}")
+        self._applier.reset_optimizers(self._watched.keys_at(names or ["*"]))
+        self._between.request_snapshot()
+        self._relay.expect_change()
+        text = f"the script reset the optimizer's state for {', '.join(names) or 'all parameters'}"
+        self._coordinator.warn(Kind.COMMAND, self.index, text, actions=(Action.RESET_OPTIMIZER,))

@@ -1,0 +1,27 @@
+"""Second thoughts about a lowered learning rate, as faults for the policy to decide."""
+
+from collections.abc import Iterator
+
+from guard.config import GuardConfig
+from guard.horizons import PROGRESS_STEPS
+from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides
+from guard_agents.step.detectors import Detectors
+
+
+def follow_ups(step: int, overrides: Overrides, detectors: Detectors, config: GuardConfig) -> Iterator[Fault]:
+    if _has_been_quiet(step, overrides, config.lr_recovery_steps):
+        text = f"the last {config.lr_recovery_steps} steps were quiet"
+        incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=text)
+        yield Fault(incident=incident, evidence=Evidence(onset=step))
+    # After a blow-up in the first steps, a start that is still rough calls for a further cut.
+    if overrides.remedies and step <= PROGRESS_STEPS and (rough := detectors.rough_start):
+        incident = Incident(step=step, kind=Kind.LOSS_SPIKE, message=rough)
+        yield Fault(incident=incident, evidence=Evidence(onset=0, cause="rough_start"))
+
+
+def _has_been_quiet(step: int, overrides: Overrides, quiet: int | None) -> bool:
+    if quiet is None or overrides.latest.lr_factor >= 1:
+        return False
+    last_cut = next((each for each in reversed(overrides.remedies) if Action.LOWER_LR in each.actions), None)
+    is_ours = last_cut is not None and last_cut.kind is not Kind.COMMAND
+    return is_ours and step >= overrides.remedies[-1].seen_at + quiet

@@ -1,0 +1,77 @@
+"""What one rank learns between steps, kept until the step's all-reduce has told it to all."""
+
+import math
+from collections.abc import Mapping
+
+from guard.assignment import SIGTERM_SEEN
+from guard.records import Kind
+from guard_agents.comm.collective import collective
+from guard_agents.control.client import CoordinatorClient
+from guard_agents.restore.restore_points import RestorePoints
+from guard_agents.restore.storage_tier import StorageTier
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.verdict import Signals
+
+
+class SignalRelay:
+    """Collects this rank's signals, and holds the ranks' agreed ones until they are acted on."""
+
+    def __init__(
+        self,
+        coordinator: CoordinatorClient,
+        points: RestorePoints,
+        storage: StorageTier,
+        detectors: Detectors,
+        rank: int,
+    ) -> None:
+        self._coordinator = coordinator
+        self._points = points
+        self._storage = storage
+        self._detectors = detectors
+        self._leads = rank == 0
+        self._agreed = Signals()
+        self._expects_change = self._bad_metric = self._good_metric = False
+        self.changed_outside_step = False
+        """No replay could repeat that, so a snapshot is urgent."""
+
+    def expect_change(self) -> None:
+        self._expects_change = True
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """A lone NaN may be an empty class's score. A NaN loss, or nothing but NaN, is the model's."""
+        bad = [name for name, value in metrics.items() if not math.isfinite(value)]
+        is_bad = bool(bad) and (len(bad) == len(metrics) or any("loss" in name.lower() for name in bad))
+        self._bad_metric |= is_bad
+        self._good_metric |= bool(metrics) and not is_bad
+
+    def send(self) -> Signals:
+        """This rank's, for the next all-reduce."""
+        leads, urgent = self._leads, self.changed_outside_step
+        signals = Signals(
+            command=leads and self._coordinator.command_waiting,
+            preempted=SIGTERM_SEEN.is_set(),
+            snapshot_due=(leads or urgent) and self._points.snapshot_is_due(urgent),
+            checkpoint_due=leads and self._storage.time_is_up,
+            saving=self._storage.is_saving,
+            expects_change=self._expects_change,
+            bad_metric=self._bad_metric,
+            good_metric=self._good_metric,
+        )
+        self._expects_change = self._bad_metric = self._good_metric = False
+        return signals
+
+    @collective
+    def receive(self, signals: Signals, step: int) -> None:
+        self._agreed = signals
+        if signals.expects_change:
+            self._detectors.expect_change()
+        if signals.bad_metric or signals.good_metric:
+            self._storage.note_validation(step, passed=not signals.bad_metric)
+        if signals.bad_metric:
+            text = "a validation result is not finite, so no checkpoint since the last good one is healthy"
+            self._coordinator.warn(Kind.BAD_METRIC, step, text)
+
+    def take(self) -> Signals:
+        """Those of the last step, once. With no news, a save may still be in flight."""
+        agreed, self._agreed = self._agreed, Signals(saving=True)
+        return agreed

@@ -1,0 +1,60 @@
+"""One run of the step on one rank: the orders that it runs under, and what was seen."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from guard.records import Kind, Phase, Settings
+
+
+class Symptom(NamedTuple):
+    """A fault as the cheap checks see it, which is seldom where it was born."""
+
+    kind: Kind
+    phase: Phase | None
+    text: str
+    keys: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Gradients:
+    """One optimizer's gradients on this rank, just before its update."""
+
+    parameters: list[torch.Tensor]
+    norms: list[float]
+    total: float
+    copies: int
+    """How many ranks hold these same gradients."""
+    sharded: bool
+
+
+@dataclass(slots=True)
+class StepContext:
+    """The runner gives the orders. The gate and the checks fill in the rest."""
+
+    index: int
+    settings: Settings
+    limits: Sequence[float] | None
+    """For each optimizer's gradient norm. With None, nothing is vetoed."""
+    veto_all: bool = False
+
+    gradients: dict[int, Gradients] = field(default_factory=dict)
+    """By the optimizer's place."""
+    refused: Gradients | None = None
+    landed: bool = False
+    """Weights or optimizer state may have changed."""
+
+    loss: float = math.nan
+    loss_value: Any = None
+    """As the step returned it, for the probe to trace."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    lr: float | None = None
+    scale: float | None = None
+    overflowed: bool = False
+    error: Exception | None = None
+    symptom: Symptom | None = None
+    seconds: float = 0.0
+    """In the user's code."""

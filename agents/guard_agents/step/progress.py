@@ -1,0 +1,25 @@
+"""Where the run stands."""
+
+from dataclasses import dataclass, field
+
+from guard.records import Overrides, Settings
+
+
+@dataclass
+class Progress:
+    """The position in the run, and all that was decided for it. It is equal on all ranks."""
+
+    index: int = 0
+    """The position of the next step."""
+    updates: int = 0
+    """Accepted steps on the way here."""
+    floor: int = 0
+    """No rollback goes to before this step."""
+    overrides: Overrides = field(default_factory=Overrides)
+
+    @property
+    def settings(self) -> Settings:
+        return self.overrides.settings_at(self.index)
+
+    def commit(self) -> None:
+        self.index, self.updates = self.index + 1, self.updates + 1

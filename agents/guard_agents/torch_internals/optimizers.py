@@ -1,0 +1,33 @@
+"""An optimizer's hooks, and a GradScaler's state without a read from the device."""
+
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+ScalerState = tuple[torch.Tensor, ...]
+
+
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper that never calls `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def scale_of(scaler: GradScaler) -> torch.Tensor | float:
+    return scaler._init_scale if scaler._scale is None else scaler._scale.clone()
+
+
+def scaler_state(scaler: GradScaler) -> ScalerState:
+    """A copy. It is empty before the first loss has been scaled."""
+    return tuple(each.clone() for each in (scaler._scale, scaler._growth_tracker) if each is not None)
+
+
+def set_scaler_state(scaler: GradScaler, state: ScalerState) -> None:
+    copies: Any = [each.clone() for each in state] or (None, None)
+    scaler._scale, scaler._growth_tracker = copies
+
+
+def forget_unscaling(scaler: GradScaler) -> None:
+    """Let a step that was cut short begin again."""
+    scaler._per_optimizer_states.clear()

@@ -1,0 +1,41 @@
+"""Version counters, fused list operations, and the insides of sharded and sparse tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each grows when its tensor is written to in place."""
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # tensors made in inference mode count no versions
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def foreach_norm(tensors: list[torch.Tensor], dtype: torch.dtype | None) -> Sequence[torch.Tensor]:
+    return torch._foreach_norm(tensors, 2, dtype=dtype)
+
+
+def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_scale(tensors: list[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether it is a DTensor, a class that takes a second to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The values that this rank holds, sharing their memory."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shard_offset(sharded: Any) -> tuple[int, ...]:
+    (chunk,) = sharded.__create_chunk_list__()
+    return tuple(chunk.offsets)
