@@ -25,13 +25,14 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     command:
-      - --config.file=/etc/prometheus/prometheus.yaml
+      - --config.file=/guard/deploy/prometheus/prometheus.yaml
       - --storage.tsdb.path=/prometheus
     ports:
       - 127.0.0.1:9090:9090
     volumes:
-      - ./prometheus/prometheus.yaml:/etc/prometheus/prometheus.yaml:ro
-      - ../helm/training-guard/files/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+      # Laid out as in the repository, since the config names the rules by a relative path.
+      - ./prometheus/prometheus.yaml:/guard/deploy/prometheus/prometheus.yaml:ro
+      - ../helm/training-guard/files/alerts.yaml:/guard/helm/training-guard/files/alerts.yaml:ro
       - prometheus:/prometheus
     restart: unless-stopped
 

@@ -1,6 +1,6 @@
 # promtool test rules deploy/prometheus/alerts.test.yaml
 # Each case has a run named `bad`, which must alert, beside look-alikes that must not. Time starts at 0.
-rule_files: [alerts.yaml]
+rule_files: [../../helm/training-guard/files/alerts.yaml]
 evaluation_interval: 1m
 
 tests:

@@ -3,7 +3,7 @@ global:
   evaluation_interval: 15s
 
 rule_files:
-  - alerts.yaml
+  - ../../helm/training-guard/files/alerts.yaml
 
 scrape_configs:
   - job_name: training-guard  # the alert rules select this name

@@ -122,6 +122,5 @@ def test_an_alert_has_a_runbook_entry_and_a_case_in_which_it_fires(rule):
 def test_the_dashboards_are_what_their_source_builds(tmp_path):
     run(sys.executable, ROOT / "deploy/grafana/build_dashboards.py", tmp_path)
     built = {path.name: path.read_text() for path in tmp_path.iterdir()}
-    for folder in (CHART / "files/dashboards", ROOT / "deploy/grafana/dashboards"):
-        kept = {path.name: path.read_text() for path in folder.iterdir()}
-        assert kept == built, "run python deploy/grafana/build_dashboards.py"
+    kept = {path.name: path.read_text() for path in (CHART / "files/dashboards").iterdir()}
+    assert kept == built, "run python deploy/grafana/build_dashboards.py"

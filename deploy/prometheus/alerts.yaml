@@ -1,1 +1,0 @@
-../../helm/training-guard/files/alerts.yaml
