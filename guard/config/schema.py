@@ -156,6 +156,8 @@ class GuardConfig(Section):
     """Seconds without progress after which a rank is hung."""
     decision_timeout: _Seconds = Field(60.0, gt=0)
     """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
+    node_timeout: _Seconds | None = Field(None, gt=0)
+    """Seconds that the launcher waits for a lost node to be replaced. Unset, it is `hang_timeout`."""
     preemption_grace: _Seconds = Field(60.0, gt=0)
     """Seconds that the launcher waits for the workers to save after SIGTERM."""
     check_replicas: bool = True

@@ -75,7 +75,7 @@ dashboards:
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
-# A RayJob that runs your script under `guard run`. It needs KubeRay.
+# A RayJob that runs your script under `guard run`. It needs KubeRay 1.5.1 or later.
 job:
   enabled: false
   # The run's name. The same name and storage resume a run. Empty: the release's name.
@@ -91,13 +91,20 @@ job:
   source: ""
   args: []
   # The guard's config keys, merged over the script's.
-  config: {}
+  config:
+    # Time for Kubernetes to give a lost node up, add another and pull the image.
+    node_timeout: 1800
+  # Of the RayJob, as in {kueue.x-k8s.io/queue-name: research} or {volcano.sh/queue-name: research}.
+  labels: {}
+  annotations: {}
   # For the head and the workers, as in a container's spec.
   env: []
   envFrom: []
   volumes: []
   volumeMounts: []
   serviceAccountName: ""
+  # Merged over one that meets Pod Security `restricted`.
+  securityContext: {}
   # Ray's runtime_env.
   runtimeEnv: {}
   # New Ray clusters to try after the job has failed. A halt counts as a failure too.
@@ -122,16 +129,24 @@ job:
     gpusPerRank: 1
     gpuResource: nvidia.com/gpu
     # Of one pod. Leave room for the guard's snapshots: up to `snapshot.memory` for each rank.
+    # Other devices go in `limits`, as in {rdma/hca_shared_devices_a: 1} or {vpc.amazonaws.com/efa: 4}.
     resources:
       requests: {cpu: 4, memory: 32Gi}
       limits: {memory: 32Gi}
     nodeSelector: {}
     tolerations: []
     affinity: {}
-    # Above the config key `preemption_grace`.
+    priorityClassName: ""
+    runtimeClassName: ""
+    podLabels: {}
+    podAnnotations: {}
+    # Needs the nodes' addresses in networkPolicy.extraClients.
+    hostNetwork: false
+    # The head's too. It is raised to 10 s above `config.preemption_grace`, if you set that.
     terminationGracePeriodSeconds: 90
 
   # The head runs the launcher and no rank. Keep it off nodes that can be preempted.
+  # All but `resources` also apply to the pod that submits the job.
   head:
     resources:
       requests: {cpu: 1, memory: 4Gi}
@@ -139,3 +154,9 @@ job:
     nodeSelector: {}
     tolerations: []
     affinity: {}
+    priorityClassName: ""
+    podLabels: {}
+    # An autoscaler would evict the head to free its node, and so end the job.
+    podAnnotations:
+      cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
+      karpenter.sh/do-not-disrupt: "true"

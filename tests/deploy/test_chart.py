@@ -6,6 +6,7 @@ import json
 import pytest
 import yaml
 
+from guard.config import GuardConfig, load_config
 from tests.support.deployment import (
     CHART,
     ROOT,
@@ -91,6 +92,10 @@ def as_pods(objects):
     ]
 
 
+def manuals_example(number):
+    return yaml.safe_load((ROOT / "docs/kubernetes.md").read_text().split("```yaml")[number].split("```")[0])
+
+
 def secrets_in(cluster, namespace):
     found = cluster.objects(namespace, "secrets")
     return {each["metadata"]["name"]: each["data"] for each in found if not each["type"].startswith("helm")}
@@ -157,15 +162,69 @@ def test_workers_get_their_gpus_and_placement_and_no_operator_token():
     objects = rendered(EVERYTHING)
     _, head, workers = (template["spec"] for template in ray_templates(only("RayJob", objects)))
     assert workers["containers"][0]["resources"]["limits"] == {"memory": "32Gi", "nvidia.com/gpu": 8}
-    assert PLACEMENT.items() <= workers.items()
+    assert workers["nodeSelector"] == PLACEMENT["nodeSelector"]
+    yours, *for_a_lost_node = workers["tolerations"]
+    assert [yours] == PLACEMENT["tolerations"]
+    assert [each["key"].split("/")[1] for each in for_a_lost_node] == ["not-ready", "unreachable"]
     assert "gpu" not in json.dumps(head)
     assert "operator-token" not in json.dumps(only("RayJob", objects))
     assert "--workers 8" in only("ConfigMap", objects, "-job")["data"]["launch.sh"]
 
 
+def test_a_lost_nodes_pods_are_evicted_long_before_the_launcher_gives_up(cluster):
+    namespace = cluster.restricted_namespace("eviction")
+    objects = rendered(EVERYTHING, namespace=namespace)
+    _, _, head, worker = cluster.admitted(namespace, as_pods(objects))
+    config = load_config(json.loads(only("ConfigMap", objects, "-job")["data"]["config.json"]))
+
+    def seconds_to_eviction(pod):
+        return {each.get("tolerationSeconds") for each in pod["spec"]["tolerations"]} - {None}
+
+    assert seconds_to_eviction(head) == {300}  # the API server's default
+    assert seconds_to_eviction(worker) == {60}
+    assert (config.node_timeout, config.hang_timeout) == (1800, GuardConfig().hang_timeout)
+
+
+@pytest.mark.parametrize(
+    ("job", "seconds"),
+    [
+        ({}, 90),
+        ({"config": {"preemption_grace": 299.5}}, 310),
+        ({"config": {"preemption_grace": 5}, "workers": {"terminationGracePeriodSeconds": 25}}, 25),
+    ],
+)
+def test_kubernetes_and_ray_both_leave_a_deleted_pod_the_time_to_save(job, seconds):
+    for template in ray_templates(only("RayJob", rendered({"job": job | {"enabled": True}})))[1:]:
+        variables = {each["name"]: each.get("value") for each in template["spec"]["containers"][0]["env"]}
+        assert template["spec"]["terminationGracePeriodSeconds"] == seconds
+        assert variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == str(seconds)
+
+
+def test_the_manuals_values_for_rdma_and_a_queue_reach_the_job(cluster):
+    values = manuals_example(2)
+    values["job"]["enabled"] = True
+    objects = rendered(values, namespace="default")
+    cluster.dry_run("default", objects)
+    cluster.kubectl("create", "serviceaccount", "default")
+    coordinator, submitter, head, worker = cluster.admitted("default", as_pods(objects))
+    assert only("RayJob", objects)["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    assert worker["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "infiniband"
+    assert worker["metadata"]["labels"]["team"] == "llm"
+    assert (worker["spec"]["hostNetwork"], worker["spec"]["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    assert "hostNetwork" not in head["spec"]
+    [container] = worker["spec"]["containers"]
+    assert {"rdma/hca_shared_devices_a", "nvidia.com/gpu"} <= container["resources"]["requests"].keys()
+    assert container["securityContext"] == {
+        "runAsUser": 0,
+        "runAsNonRoot": False,
+        "allowPrivilegeEscalation": False,
+        "capabilities": {"drop": ["ALL"], "add": ["IPC_LOCK", "DAC_OVERRIDE"]},
+    }
+    assert "IPC_LOCK" not in json.dumps([coordinator, submitter])
+
+
 def test_the_manuals_example_asks_for_sixteen_gpus():
-    example = (ROOT / "docs/kubernetes.md").read_text().split("```yaml")[1].split("```")[0]
-    launch = only("ConfigMap", rendered(yaml.safe_load(example)), "-job")["data"]["launch.sh"]
+    launch = only("ConfigMap", rendered(manuals_example(1)), "-job")["data"]["launch.sh"]
     assert all(words in launch for words in ("--workers 16", "--gpus-per-worker 1", "'--steps' '100000'"))
 
 
@@ -205,12 +264,25 @@ def test_the_rules_select_the_job_that_the_monitor_sets(tmp_path):
         ({"job": {"workers": {"pods": 0}}}, "pods"),
         ({"job": {"name": "../other"}}, "name"),
         ({"job": {"storage": {"url": "/not/shared"}}}, "url"),
+        ({"job": {"enabled": True, "workers": {"hostNetwork": True}}}, "networkPolicy.extraClients"),
     ],
 )
 def test_a_wrong_value_is_refused_by_name(values, named):
     refused = helm("template", CHART, values=values, check=False)
     assert refused.returncode == 1
     assert named in refused.stderr
+
+
+def test_the_packaged_chart_holds_the_dashboards_and_the_rules(tmp_path):
+    helm("package", CHART, "--destination", tmp_path)
+    [package] = tmp_path.iterdir()
+    for template in ("templates/dashboards.yaml", "templates/prometheusrule.yaml"):
+        packed, loose = (
+            helm("template", chart, "--show-only", template, values=EVERYTHING).stdout
+            for chart in (package, CHART)
+        )
+        assert packed == loose
+        assert "guard_run_state" in packed
 
 
 def test_the_chart_lints():

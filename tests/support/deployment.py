@@ -38,7 +38,7 @@ def crd_folder():
     return folder
 
 
-def run(*command, input=None, env=None, check=True, cwd=None):
+def run(*command, input=None, env=None, check=True, cwd=None, seconds=240):
     done = subprocess.run(
         list(map(str, command)),
         input=input,
@@ -46,7 +46,7 @@ def run(*command, input=None, env=None, check=True, cwd=None):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=240,
+        timeout=seconds,
     )
     assert not (check and done.returncode), f"{command} exited {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
@@ -138,6 +138,11 @@ class Cluster:
         strictly = ("--dry-run=server", "--validate=strict", "--warnings-as-errors")
         text = yaml.safe_dump_all(objects)
         return self.kubectl("apply", "-n", namespace, *strictly, "-f", "-", input=text, check=check)
+
+    def admitted(self, namespace, objects):
+        """The objects as they would be stored, with the server's defaults."""
+        create = ("create", "-n", namespace, "--dry-run=server", "--validate=strict", "-o", "json", "-f", "-")
+        return [json.loads(self.kubectl(*create, input=json.dumps(each)).stdout) for each in objects]
 
 
 @contextlib.contextmanager

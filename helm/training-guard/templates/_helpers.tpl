@@ -66,7 +66,7 @@ securityContext: {{- toYaml $root.Values.podSecurityContext | nindent 2 }}
 {{- with $root.Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- range $key, $value := pick (index . 1) "nodeSelector" "tolerations" "affinity" }}
+{{- range $key, $value := pick (index . 1) "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" }}
 {{- if $value }}
 {{ $key }}: {{- toYaml $value | nindent 2 }}
 {{- end }}

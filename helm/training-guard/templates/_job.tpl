@@ -15,10 +15,24 @@ exec guard run --ray-address auto \
 {{- range $job.args }} {{ include "guard.shellWord" . }}{{ end }}
 {{ end -}}
 
-{{- define "guard.jobLabels" -}}
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-app.kubernetes.io/part-of: {{ .Chart.Name }}
-app.kubernetes.io/component: job
+{{/* The metadata of one of the job's pods. Takes (list $ GROUP_VALUES). */}}
+{{- define "guard.jobPodMetadata" -}}
+{{- $root := first . -}}
+{{- $group := index . 1 -}}
+{{- $labels := dict "app.kubernetes.io/instance" $root.Release.Name "app.kubernetes.io/part-of" $root.Chart.Name "app.kubernetes.io/component" "job" -}}
+labels: {{- merge $labels ($group.podLabels | default dict) | toYaml | nindent 2 }}
+{{- with $group.podAnnotations }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end -}}
+
+{{/* A deleted pod must outlive the launcher's wait for the save. */}}
+{{- define "guard.graceSeconds" -}}
+{{- $seconds := int .Values.job.workers.terminationGracePeriodSeconds -}}
+{{- with .Values.job.config.preemption_grace -}}
+{{- $seconds = max $seconds (addf . 10 | ceil | int) -}}
+{{- end -}}
+{{- $seconds -}}
 {{- end -}}
 
 {{/* The head's or a worker's pod template. Takes (list $ GROUP_VALUES RESOURCES). */}}
@@ -26,8 +40,7 @@ app.kubernetes.io/component: job
 {{- $root := first . -}}
 {{- $group := index . 1 -}}
 {{- $job := $root.Values.job -}}
-metadata:
-  labels: {{- include "guard.jobLabels" $root | nindent 4 }}
+metadata: {{- include "guard.jobPodMetadata" (list $root $group) | nindent 2 }}
 spec:
   {{- include "guard.podBasics" (list $root $group) | nindent 2 }}
   {{- with $job.serviceAccountName }}
@@ -35,11 +48,19 @@ spec:
   {{- else }}
   automountServiceAccountToken: false
   {{- end }}
-  terminationGracePeriodSeconds: {{ int $job.workers.terminationGracePeriodSeconds }}
+  {{- if $group.hostNetwork }}
+  hostNetwork: true
+  dnsPolicy: ClusterFirstWithHostNet  # or the pod could not look up the head or the coordinator
+  {{- end }}
+  terminationGracePeriodSeconds: {{ include "guard.graceSeconds" $root }}
   containers:
     - name: ray
       {{- include "guard.image" (list $root $job.image) | nindent 6 }}
-      securityContext: {{- include "guard.restricted" . | nindent 8 }}
+      securityContext: {{- mergeOverwrite (include "guard.restricted" . | fromYaml) ($job.securityContext | default dict) | toYaml | nindent 8 }}
+      lifecycle:
+        preStop:
+          exec:
+            command: [python, -P, -m, guard.launch.pre_stop]
       resources: {{- toYaml (index . 2) | nindent 8 }}
       env:
         - name: GUARD_ADDRESS
@@ -50,6 +71,9 @@ spec:
         {{- end }}
         - name: RAY_USAGE_STATS_ENABLED
           value: "0"
+        # Left alone, Ray kills the ranks of a deleted pod after 30 s, saved or not.
+        - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+          value: {{ include "guard.graceSeconds" $root | quote }}
         {{- with $job.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -21,9 +21,6 @@ spec:
     spec:
       {{- include "guard.podBasics" (list . .Values) | nindent 6 }}
       automountServiceAccountToken: false
-      {{- with .Values.priorityClassName }}
-      priorityClassName: {{ quote . }}
-      {{- end }}
       containers:
         - name: coordinator
           {{- include "guard.image" (list . .Values.image) | nindent 10 }}
