@@ -18,11 +18,11 @@ test: .venv/.development
 	$(PYTEST) -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
 
 SLOW := GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels $(PYTEST) -n 2 --dist loadfile
-test-slow: .venv/.models .venv/.wheels
+test-slow: .venv/.models .venv/.wheels .venv/.ray-default
 	.ci/tools
 	$(SLOW) -m "slow and not extra and not gpu"
 
-test-extra: .venv/.models .venv/.wheels .venv/.transformers-4
+test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base
 	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
@@ -63,6 +63,15 @@ gpu: .venv/.development
 .venv/.wheels: .venv/.development
 	cd deploy && $(BIN)/python -c "import install_coordinator as i; print(*i.coordinator_requirements(), sep='\n')" \
 		| $(BIN)/python -m pip download --quiet --dest $(CURDIR)/.tools/wheels -r /dev/stdin hatchling
+	touch $@
+
+# The training image's Ray, with its job server. Kept apart, because it slows the start of every other test's Ray.
+.venv/.ray-default: .venv/.development
+	$(PIP) --upgrade --target .tools/ray-default "ray[default]==$$($(BIN)/python -c 'import ray; print(ray.__version__)')"
+	touch $@
+
+.venv/.image-base: .venv/.development .ci/image-base deploy/Dockerfile
+	.ci/image-base
 	touch $@
 
 # The Trainer of transformers 4 has another loop, and an adapter of its own.

@@ -15,16 +15,18 @@ RUN python /src/deploy/install_coordinator.py /opt/guard
 
 
 FROM ${PYTHON_IMAGE} AS training
-# KubeRay's probes call wget, and torch.compile needs a compiler.
+# torch.compile needs a compiler. NCCL falls back to TCP without the verbs libraries. KubeRay 1.5 probes with wget.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ wget \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers wget \
     && rm -rf /var/lib/apt/lists/*
 # On Linux, torch's default wheels bring their own CUDA libraries. Ray's job server is in ray[default].
 ARG TORCH=torch==2.13.0
 ARG RAY=ray[default,train]==2.61.*
 RUN pip install --no-cache-dir "${TORCH}" "${RAY}"
 RUN --mount=from=source,source=/src,target=/src pip install --no-cache-dir /src
-RUN useradd --uid 10001 --user-group --create-home guard && install -d -o guard -g guard /app
+# OpenShift runs a pod under an id of its own, in group 0.
+RUN useradd --uid 10001 --user-group guard && install -d -o guard -g 0 -m 775 /app /home/guard
+ENV HOME=/home/guard
 # Where some clusters mount the node's driver.
 ENV PATH=${PATH}:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001

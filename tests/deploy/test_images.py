@@ -1,4 +1,4 @@
-"""The Dockerfile and the compose file, as far as they can be tested without building an image."""
+"""The Dockerfile and the compose file."""
 
 import json
 import os
@@ -37,6 +37,11 @@ def test_the_chart_and_compose_name_this_release():
     compose = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
     assert compose["services"]["coordinator"]["image"] == f"training-guard:{version}"
+
+
+def test_the_chart_tells_kuberay_the_images_version_of_ray():
+    [minor] = re.findall(r"^ARG RAY=.*==(\d+\.\d+)", DOCKERFILE, re.M)
+    assert f'rayVersion: "{minor}.' in (CHART / "templates/rayjob.yaml").read_text()
 
 
 @pytest.mark.slow
