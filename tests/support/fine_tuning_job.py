@@ -27,7 +27,7 @@ weights = [float("nan") if (rank, index) == (1, BAD_STEP) else 1.0 for index in 
 
 gpt = transformers.AutoModelForCausalLM.from_pretrained(MODEL, local_files_only=True)
 model = guard.prepare(gpt)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.003)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.0005)
 
 
 def train_step(batch):
