@@ -9,6 +9,7 @@ from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, child_key
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.tensors.shards import local
+from guard_agents.tensors.subclasses import is_wrapper
 from guard_agents.torch_internals.modules import own_parameters
 
 _SPARSE_FROM = 0.1
@@ -64,6 +65,7 @@ class Regrowth:
             and weight.dim() > 1
             and local(weight).numel() >= _FEWEST_ELEMENTS
             and weight.layout is torch.strided
+            and not is_wrapper(local(weight))
             and child_key(key, name) not in masked
             and not isinstance(module, nn.Embedding)  # zero rows there are padding, or new tokens
         }

@@ -60,6 +60,7 @@ def explain(
     In the backward pass, `operation` is the forward one whose derivative the kernel is part of.
     """
     tensors = [plain_values(arg) for arg in args if isinstance(arg, torch.Tensor) and arg.is_floating_point()]
+    tensors = [each.float() if each.element_size() == 1 else each for each in tensors]  # float8 has no `min`
     if any(tensor.numel() == 0 for tensor in tensors[:1]):
         return "too_few_samples", "its input is empty"
     known = [

@@ -8,12 +8,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import CheckpointError
+from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.names import plain_key, unwrap
 from guard_agents.tensors.shards import Shard, is_sharded, local
-from guard_agents.tensors.trees import copy_tree, same, tensors_in
+from guard_agents.tensors.subclasses import (
+    copy_into,
+    is_flattened,
+    is_wrapper,
+    require_rebuildable,
+    require_same_form,
+    unflatten_all,
+)
+from guard_agents.tensors.trees import copy_tree, flatten_all, same, tensors_in
 from guard_agents.torch_internals.modules import empty_state_like, own_buffers
 
 Tree = dict[str, Any]
@@ -24,13 +33,14 @@ def live_tree(watched: Watched) -> Tree:
     objects = {name: thing.state_dict() for name, thing in _self_saving(watched).items()}
     if loose := {key: tensor for key, tensor in watched.parameters.items() if not watched.in_a_model(key)}:
         objects["/parameters"] = loose
-    return {
+    tree: Tree = {
         "models": {name: dict(_model_state(model)) for name, model in watched.models.items()},
         "optimizers": {
             name: _optimizer_state(watched, optimizer) for name, optimizer in _by_name(watched).items()
         },
         "objects": objects,
     }
+    return flatten_all(tree)
 
 
 def add_saved_groups(watched: Watched, tree: Tree) -> None:
@@ -60,6 +70,7 @@ def check_fit(watched: Watched, tree: Tree) -> None:
         _same_names(f"the tensors of `{name}`", set(state), set(tree["models"][name]))
         for key, value in state.items():
             saved = tree["models"][name][key]
+            require_same_form(key, saved, value)
             if isinstance(value, nn.Parameter):
                 shape = saved.full_shape if isinstance(saved, Shard) else tuple(saved.shape)
                 if shape != tuple(value.shape):
@@ -72,6 +83,8 @@ def check_fit(watched: Watched, tree: Tree) -> None:
             {f"{key} in group {n}" for n, g in enumerate(side) for key in g["params"]} for side in groups
         )
         _same_names(f"the parameters of `{name}`", now, then)
+        for key, slots in tree["optimizers"][name]["state"].items():
+            require_rebuildable(key, slots, watched.parameters[key])
 
 
 @torch.no_grad()
@@ -86,7 +99,8 @@ def restore(watched: Watched, tree: Tree) -> None:
     for name, model in watched.models.items():
         _restore_model(model, tree["models"][name])
     for key, saved in tree["objects"].get("/parameters", {}).items():
-        watched.parameters[key].copy_(placed_like(saved, watched.parameters[key]))
+        loose = watched.parameters[key]
+        copy_into(loose, saved if is_flattened(saved) else placed_like(saved, loose))
     for name, optimizer in _by_name(watched).items():
         _restore_optimizer(watched, optimizer, tree["optimizers"][name])
     for name, thing in _self_saving(watched).items():
@@ -119,6 +133,7 @@ def placed_like(saved: torch.Tensor | Shard, like: torch.Tensor) -> torch.Tensor
         live.layout is values.layout is torch.strided
         and live.shape == values.shape
         and not live.is_contiguous()
+        and not is_wrapper(live)
     ):
         values = torch.empty_like(live, dtype=values.dtype).copy_(values)
     else:
@@ -134,11 +149,12 @@ def placed_like(saved: torch.Tensor | Shard, like: torch.Tensor) -> torch.Tensor
 
 def placed_as_now(saved: Any, now: Any) -> Any:
     """A copy of a saved value whose tensors are where those of the present value are."""
-    present = dict(tensors_in(now))
+    present = dict(tensors_in(flatten_all(now)))
     like = {id(tensor): present.get(path, tensor) for path, tensor in tensors_in(saved)}
-    return copy_tree(
+    placed = copy_tree(
         saved, lambda leaf: placed_like(leaf, like[id(leaf.values if isinstance(leaf, Shard) else leaf)])
     )
+    return unflatten_all(placed, now)
 
 
 def group_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -187,8 +203,10 @@ def _restore_model(model: nn.Module, saved: dict[str, Any]) -> None:
     loading = empty_state_like(state)
     for key, now in state.items():
         value = saved[plain_key(model, key)]
-        loading[key] = value if isinstance(value, torch.Tensor) else placed_as_now(value, now)
-    model.load_state_dict(loading)
+        loading[key] = (
+            value if isinstance(value, torch.Tensor) or is_flattened(value) else placed_as_now(value, now)
+        )
+    load_state(model, loading)
 
 
 def _optimizer_state(watched: Watched, optimizer: Optimizer) -> dict[str, Any]:
@@ -219,6 +237,7 @@ def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, 
                 else copy_tree(value, lambda leaf, like=parameter: placed_like(leaf, like))  # type: ignore[misc]
                 for name, value in state.items()
             }
+            unflatten_all(optimizer.state[parameter], parameter)
 
 
 def _same_names(what: str, now: set[str], then: set[str]) -> None:

@@ -8,6 +8,7 @@ import torch
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.infinities import is_meant, worst_value
 from guard_agents.tensors.norms import can_be_non_finite, is_finite, norms
+from guard_agents.tensors.subclasses import is_packed
 from guard_agents.torch_internals.tensors import versions
 
 Keyed = list[tuple[str, torch.Tensor]]
@@ -41,7 +42,7 @@ class FinitenessCheck:
     def _is_placeholder(self, key: str, tensor: torch.Tensor) -> bool:
         """Of a tensor that is not finite when first seen. A buffer may wait for its values like that."""
         if key in self._watched.parameters:
-            return is_meant(worst_value(tensor), given=True)
+            return is_packed(tensor) or is_meant(worst_value(tensor), given=True)
         return not key.endswith(("running_mean", "running_var"))
 
     def _checkable(self, tensors: Keyed) -> Keyed:

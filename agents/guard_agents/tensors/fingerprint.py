@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from guard_agents.tensors.shards import local
+from guard_agents.tensors.subclasses import leaves
 
 _COLUMNS = 1021
 _ROWS_AT_ONCE = 1024
@@ -17,10 +17,17 @@ _WORD = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 def fingerprints(tensors: Iterable[torch.Tensor]) -> list[int]:
     """One integer per tensor, with one host read. It catches accidents, not forgery."""
     scratch: dict[torch.device, torch.Tensor] = {}
-    digests = [_digest(local(tensor).detach(), scratch) for tensor in tensors]
+    digests = [
+        functools.reduce(_chain, (_digest(leaf.detach(), scratch) for leaf in leaves(tensor)))
+        for tensor in tensors
+    ]
     if not digests:
         return []
     return torch.stack([digest.to(digests[0].device) for digest in digests]).tolist()
+
+
+def _chain(total: torch.Tensor, digest: torch.Tensor) -> torch.Tensor:
+    return total * 1_000_003 + digest.to(total.device)
 
 
 def _digest(tensor: torch.Tensor, scratch: dict[torch.device, torch.Tensor]) -> torch.Tensor:
@@ -33,7 +40,7 @@ def _digest(tensor: torch.Tensor, scratch: dict[torch.device, torch.Tensor]) -> 
     words = flat.view(_WORD[min(flat.element_size(), 4)])
     for chunk in words.split(_COLUMNS * _ROWS_AT_ONCE):
         sums = chunk.long() if len(chunk) <= _COLUMNS else _column_and_row_sums(chunk, scratch)
-        total = total * 1_000_003 + (sums * _weights(sums.device)[: len(sums)]).sum()
+        total = _chain(total, (sums * _weights(sums.device)[: len(sums)]).sum())
     return total
 
 

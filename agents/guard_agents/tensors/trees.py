@@ -4,11 +4,14 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from guard_agents.tensors.shards import Shard
+from guard_agents.tensors.subclasses import flatten, is_wrapper, with_inner
+
+T = TypeVar("T")
 
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -50,7 +53,15 @@ def same(value: Any) -> Any:
 
 
 def cloned(tensor: torch.Tensor) -> torch.Tensor:
+    if is_wrapper(tensor):
+        return with_inner(tensor, lambda _, inner: cloned(inner))
     return tensor.detach().clone()
+
+
+def flatten_all(tree: T) -> T:
+    """The tree with each wrapper subclass as a dict of its inner tensors. No tensor is copied."""
+    flattened: T = copy_tree(tree, flatten, same)
+    return flattened
 
 
 def tensors_in(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
