@@ -61,7 +61,7 @@ def clip_gradients(case: Case) -> Plan | None:
         return None
     limit = float(f"{_CLIP_TIMES_USUAL * usual:.2g}")
     return Plan(
-        f"turned on gradient clipping at norm {limit:g}", (Action.RESET_OPTIMIZER,), {"clip_norm": limit}
+        f"turned on gradient clipping at norm {limit:g}", (Action.CLIP_GRADIENTS,), {"clip_norm": limit}
     )
 
 

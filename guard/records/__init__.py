@@ -2,7 +2,7 @@
 
 from guard.records.base import Record
 from guard.records.directives import Command, Directive, Overrides, Remedy, Settings
-from guard.records.faults import Evidence, Experiment, Fault, Trial
+from guard.records.faults import Comparison, Evidence, Experiment, Fault, RateTrial, Trial
 from guard.records.incidents import Action, Incident, Kind, Phase
 from guard.records.progress import (
     Activity,
@@ -21,6 +21,7 @@ __all__ = [
     "CheckpointReport",
     "CheckpointState",
     "Command",
+    "Comparison",
     "Directive",
     "Evidence",
     "Experiment",
@@ -31,6 +32,7 @@ __all__ = [
     "Overrides",
     "Phase",
     "Pulse",
+    "RateTrial",
     "Record",
     "Remedy",
     "Settings",

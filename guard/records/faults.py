@@ -5,7 +5,7 @@ from enum import StrEnum
 from guard.config import Precision
 from guard.records.base import Record
 from guard.records.directives import Command
-from guard.records.incidents import Incident
+from guard.records.incidents import Action, Incident
 
 
 class Experiment(StrEnum):
@@ -30,6 +30,33 @@ class Trial(Record):
     passed: bool
 
 
+class Comparison(Record):
+    """The mean loss of the latest batches on several sets of weights. One that is not finite is inf."""
+
+    step: int
+    """The earlier weights are from before this step."""
+    logged: float
+    """When the run trained on these batches."""
+    present: float
+    earlier: float
+    """With the trained weights of that time, and all else as it is now."""
+    all_earlier: float | None = None
+    """With its buffers and untrained weights too, such as a teacher's."""
+    path: tuple[float, ...] = ()
+    """At even distances along the line from the earlier weights to the present ones."""
+    slopes: tuple[float, ...] = ()
+    """The gradient along that line, at the same places."""
+
+
+class RateTrial(Record):
+    """A stretch of training from before a fault to past it, at a lower learning rate."""
+
+    lr_factor: float
+    first_loss: float
+    last_loss: float | None
+    """None if the fault came back."""
+
+
 class Evidence(Record):
     """What diagnosis found out about a fault, for the policy to decide on."""
 
@@ -51,13 +78,18 @@ class Evidence(Record):
     earliest_restore: int | None = 0
     """The oldest step that the run can still go back to; None when it has no restore point."""
     adversarial: bool = False
-    """The step has several optimizers."""
+    """Its optimizers serve different losses, as in a GAN."""
     wrapped_half_weights: bool = False
     """A wider precision means casting weights that a live wrapper holds."""
     supervised: bool = False
     """A launcher can restart the workers."""
     precisions: tuple[Precision, ...] = ("fp32",)
     """What the device can compute in."""
+    comparison: Comparison | None = None
+    """For a rise of the loss. None if that experiment was not made."""
+    rate_trials: tuple[RateTrial, ...] = ()
+    inert: tuple[Action, ...] = ()
+    """Actions that would change nothing, as a lower rate does where no optimizer is watched."""
 
     def passed(self, experiment: Experiment) -> bool | None:
         """Whether any trial of this experiment passed; None when none was made."""

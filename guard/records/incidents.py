@@ -31,6 +31,7 @@ class Action(StrEnum):
     CHANGE_PRECISION = "change_precision"
     ADJUST_PRUNING = "adjust_pruning"
     RESET_OPTIMIZER = "reset_optimizer"
+    CLIP_GRADIENTS = "clip_gradients"
     RESTART = "restart"
     HALT = "halt"
 

@@ -54,7 +54,7 @@ def test_a_warm_up_past_the_stable_rate(tmp_path, world_size):
     results = on_ranks(world_size, train)
     for loss, actions, weights, last in results:
         assert loss < 0.1 and last == STEPS - 1
-        assert {"rollback", "lower_lr"} <= set(actions) <= {"rollback", "lower_lr", "skip", "reset_optimizer"}
+        assert {"rollback", "lower_lr"} <= set(actions) <= {"rollback", "lower_lr", "skip", "clip_gradients"}
         assert_same_bits(weights, results[0][2])
 
 

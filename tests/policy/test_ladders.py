@@ -38,7 +38,7 @@ def test_the_rate_is_halved_to_its_floor_and_a_halt_undoes_it_all():
     directives = ladder(rises, min_lr_factor=0.125)
     assert remedies(directives) == [
         "lower_lr",
-        "lower_lr+reset_optimizer",
+        "lower_lr+clip_gradients",
         "lower_lr",
         "reset_optimizer",
         "halt",

@@ -46,7 +46,7 @@ def with_frequent_spikes(folder, **options):
     ]
     job = Job(mlp, loss=lambda model, batch: (model(batch[0]) - batch[1]).abs().mean(), **options)
     job.guarded(folder, data, {"on_loss_rise": "warn"})
-    assert job.actions == ["skip"] * 5 + ["rollback", "reset_optimizer"]
+    assert job.actions == ["skip"] * 5 + ["rollback", "clip_gradients"]
     return job
 
 
