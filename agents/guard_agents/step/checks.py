@@ -103,7 +103,7 @@ def _spelt(value: float) -> str:
     return "NaN" if math.isnan(value) else str(value)
 
 
-def _is_scalar(value: Any) -> bool:
+def is_scalar(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1
     return isinstance(value, Real) or (isinstance(value, np.ndarray) and isinstance(value[()], Real))
@@ -111,7 +111,7 @@ def _is_scalar(value: Any) -> bool:
 
 def _scalars_of(result: Any) -> dict[str, Any]:
     values = result if isinstance(result, Mapping) else {"loss": result}
-    if not _is_scalar(loss := values.get("loss")):
+    if not is_scalar(loss := values.get("loss")):
         got = (
             f"a tensor of shape {tuple(loss.shape)}"
             if isinstance(loss, torch.Tensor)
@@ -121,7 +121,7 @@ def _scalars_of(result: Any) -> dict[str, Any]:
         raise UsageError(
             f'the step function should return its loss, or a mapping with a "loss", and gave {got}'
         )
-    return {name: value for name, value in values.items() if _is_scalar(value)}
+    return {name: value for name, value in values.items() if is_scalar(value)}
 
 
 def _read_together(vector: torch.Tensor, *groups: list[Any]) -> list[list[float]]:

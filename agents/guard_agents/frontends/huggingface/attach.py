@@ -9,8 +9,8 @@ import transformers
 from guard.errors import UsageError
 from guard_agents.frontends.accelerate import refuse_unsupported
 from guard_agents.frontends.huggingface import old_loop
-from guard_agents.frontends.huggingface.step import unheard
-from guard_agents.frontends.huggingface.training import Training
+from guard_agents.frontends.huggingface.adapter import HuggingFaceAdapter
+from guard_agents.frontends.huggingface.step import ignore_event
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import replaced, require
 
@@ -38,8 +38,8 @@ def attach(trainer: Any, run: AttachedRun) -> None:
             with old_loop.taken_over(trainer, run, kwargs):
                 return train(*args, **kwargs)
         with (
-            replaced(trainer, _run_epoch=Training(trainer, run, trainer._run_epoch).run_all_epochs),
-            replaced(trainer.callback_handler, on_epoch_begin=unheard),
+            replaced(trainer, _run_epoch=HuggingFaceAdapter(trainer, run, trainer._run_epoch).run_all_epochs),
+            replaced(trainer.callback_handler, on_epoch_begin=ignore_event),
         ):
             return train(*args, **kwargs)
 

@@ -9,16 +9,17 @@ from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
 class Checkpoints:
+    """The folders that the trainer saves, of which the guard decides when each may be deleted."""
+
     def __init__(self, trainer: Any, tracked: TrainerCheckpoints) -> None:
         self._trainer, self._tracked = trainer, tracked
-        self._save = trainer._save_checkpoint
 
-    def save(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        """Stands in for the trainer's method."""
+    def save(self, save: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        """Wraps the trainer's method."""
         trainer, tracked = self._trainer, self._tracked
         limit, folder = trainer.args.save_total_limit, Path(trainer._get_output_dir(trial=trial))
         with replaced(trainer.args, save_total_limit=None):
-            self._save(model, trial, *args, **kwargs)
+            save(model, trial, *args, **kwargs)
         trainer.accelerator.wait_for_everyone()
         newest = str(folder / f"checkpoint-{trainer.state.global_step}")
         tracked.add(newest)

@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from guard.errors import UsageError
-from guard_agents.frontends.huggingface.training import Training
+from guard_agents.frontends.huggingface.adapter import HuggingFaceAdapter
+from guard_agents.frontends.huggingface.step import fire
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import do_nothing, replaced
 
@@ -26,11 +27,11 @@ def refuse_unsupported(args: Any) -> None:
 @contextmanager
 def taken_over(trainer: Any, run: AttachedRun, given: dict[str, Any]) -> Iterator[None]:
     """All training happens inside the first `on_epoch_begin`. The trainer's loop then finds no batches."""
-    training, handler = Training(trainer, run, partial(_update, trainer)), trainer.callback_handler
+    adapter, handler = HuggingFaceAdapter(trainer, run, partial(_update, trainer)), trainer.callback_handler
 
     def train(*_: Any) -> Any:
         trainer._tr_loss = torch.tensor(0.0, device=trainer.args.device)
-        training.run_all_epochs(**_epoch_arguments(trainer, given))
+        adapter.run_all_epochs(**_epoch_arguments(trainer, given))
         trainer._total_loss_scalar += trainer._tr_loss.item()
         idle.enter_context(replaced(trainer, get_batch_samples=lambda *_: ([], None)))
         idle.enter_context(replaced(trainer, _load_rng_state=do_nothing))
@@ -65,10 +66,6 @@ def _epoch_arguments(trainer: Any, given: dict[str, Any]) -> dict[str, Any]:
 def _update(trainer: Any, model: Any, train_dataloader: list[Any], **_: Any) -> None:
     """An epoch of one update."""
     args, accelerator, handler = trainer.args, trainer.accelerator, trainer.callback_handler
-
-    def call(event: Any) -> None:
-        trainer.control = event(args, trainer.state, trainer.control)
-
     batches, items = trainer.get_batch_samples(iter(train_dataloader), len(train_dataloader), args.device)
     trainer.current_gradient_accumulation_steps = len(batches)
     for count, inputs in enumerate(batches, 1):
@@ -78,12 +75,12 @@ def _update(trainer: Any, model: Any, train_dataloader: list[Any], **_: Any) -> 
             trainer._tr_loss += trainer.training_step(model, inputs, items)
         trainer.current_flos += float(trainer.floating_point_ops(inputs))
         if not is_last:
-            call(handler.on_substep_end)
+            fire(trainer, handler.on_substep_end)
     clips = (args.max_grad_norm or 0) > 0
     grad_norm = accelerator.clip_grad_norm_(model.parameters(), args.max_grad_norm) if clips else None
-    call(handler.on_pre_optimizer_step)
+    fire(trainer, handler.on_pre_optimizer_step)
     trainer.optimizer.step()
-    call(handler.on_optimizer_step)
+    fire(trainer, handler.on_optimizer_step)
     learning_rate = trainer._get_learning_rate()
     on_plateau = isinstance(trainer.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
     if not (accelerator.optimizer_step_was_skipped or on_plateau):

@@ -5,33 +5,34 @@ from collections.abc import Callable
 from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
-from guard_agents.frontends.trainers.patching import replaced
+from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
 
 
-def unheard(args: Any, state: Any, control: Any, **_: Any) -> Any:
-    """Stands in for an event of the callback handler."""
+def ignore_event(args: Any, state: Any, control: Any, **_: Any) -> Any:
+    """Replaces an event of the callback handler, so that no callback gets it."""
     return control
 
 
-class _Updated(BaseException):
-    pass
+def fire(trainer: Any, event: Callable[..., Any]) -> None:
+    trainer.control = event(trainer.args, trainer.state, trainer.control)
 
 
 class HuggingFaceStep:
+    """Runs or skips one update, and keeps what the trainer logs of it."""
+
     def __init__(self, trainer: Any, run_epoch: Callable[..., None], arguments: dict[str, Any]) -> None:
         self._trainer, self._run_epoch, self._arguments = trainer, run_epoch, arguments
         self.grad_norm: Any = None
         self.learning_rate: Any = None
 
-    def run(self, batches: MicroBatches, index: int, *, is_seen: bool) -> Any:
+    def run(self, batches: MicroBatches, index: int, *, is_rerun: bool) -> Any:
         trainer, losses = self._trainer, []
-        training_step = trainer.training_step
 
-        def noting_loss(*args: Any, **kwargs: Any) -> Any:
+        def noting_loss(training_step: Any, *args: Any, **kwargs: Any) -> Any:
             losses.append(training_step(*args, **kwargs))
             return losses[-1]
 
-        events = ["on_step_begin", "on_step_end", "on_epoch_end"] + ([] if is_seen else ["on_substep_end"])
+        events = ["on_step_begin", "on_step_end", "on_epoch_end"] + (["on_substep_end"] if is_rerun else [])
         one_update = {
             "train_dataloader": batches,
             "steps_in_epoch": len(batches),
@@ -39,18 +40,19 @@ class HuggingFaceStep:
         }
         trainer.state.global_step = index
         with (
-            replaced(trainer, training_step=noting_loss, _maybe_log_save_evaluate=self._leave),
-            replaced(trainer.callback_handler, **dict.fromkeys(events, unheard)),
+            wrapped(trainer, training_step=noting_loss),
+            replaced(trainer, _maybe_log_save_evaluate=self._leave),
+            replaced(trainer.callback_handler, **dict.fromkeys(events, ignore_event)),
         ):
             try:
                 self._run_epoch(**{**self._arguments, **one_update, "resume_from_checkpoint": None})
-            except _Updated:
-                self._stand_after(batches.window, index)
+            except LeaveLoop:
+                self._move_past(batches.window, index)
         return sum(losses[1:], losses[0])
 
     def skip(self, window: Window) -> None:
         trainer = self._trainer
-        self._stand_after(window, trainer.state.global_step)
+        self._move_past(window, trainer.state.global_step)
         self.grad_norm, self.learning_rate = None, trainer._get_learning_rate()
         if "metrics" not in inspect.signature(trainer.lr_scheduler.step).parameters:
             trainer.lr_scheduler.step()
@@ -62,9 +64,9 @@ class HuggingFaceStep:
 
     def _leave(self, _: Any, grad_norm: Any, *__: Any, learning_rate: Any = None, **___: Any) -> None:
         self.grad_norm, self.learning_rate = grad_norm, learning_rate
-        raise _Updated
+        raise LeaveLoop
 
-    def _stand_after(self, window: Window, index: int) -> None:
+    def _move_past(self, window: Window, index: int) -> None:
         state = self._trainer.state
         state.global_step = index + 1
         state.epoch = window.epoch + (window.offset + len(window.held)) / self._arguments["steps_in_epoch"]

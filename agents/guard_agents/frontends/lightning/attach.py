@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from guard.errors import UsageError
-from guard_agents.frontends.lightning.fit import Fit
+from guard_agents.frontends.lightning.adapter import LightningAdapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import replaced, require
 
@@ -28,7 +28,7 @@ def attach(trainer: Any, run: AttachedRun) -> None:
 
     def guarded() -> Any:
         """The tuner's trial runs, which diverge on purpose, do not come this way."""
-        with replaced(trainer.fit_loop, run=lambda: Fit(trainer, run, library).run()):
+        with replaced(trainer.fit_loop, run=lambda: LightningAdapter(trainer, run, library).run()):
             return run_stage()
 
     trainer._run_stage = guarded

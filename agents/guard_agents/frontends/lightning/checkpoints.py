@@ -6,27 +6,28 @@ from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
 class Checkpoints:
+    """The files that Lightning saves, of which the guard decides when each may be deleted."""
+
     def __init__(self, trainer: Any, tracked: TrainerCheckpoints, saver_type: type) -> None:
         self._trainer, self._tracked, self._saver_type = trainer, tracked, saver_type
-        self._save = trainer.save_checkpoint
         tracked.delete = trainer.strategy.remove_checkpoint
 
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Stands in for the trainer's method."""
-        self._save(filepath, *args, **kwargs)
+    def save(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Wraps the trainer's method."""
+        save(filepath, *args, **kwargs)
         is_written = type(self._trainer.strategy.checkpoint_io).__name__ != "AsyncCheckpointIO"
         self._tracked.add(str(filepath), validate=is_written)
 
     def remove(self, filepath: Any) -> None:
-        """Stands in for the strategy's method."""
+        """Replaces the strategy's method."""
         self._tracked.release(str(filepath))
 
     def forget_missing(self) -> None:
         for callback in self._trainer.callbacks:
             if isinstance(callback, self._saver_type):
-                self._rank_anew(callback)
+                self._rank_again(callback)
 
-    def _rank_anew(self, saver: Any) -> None:
+    def _rank_again(self, saver: Any) -> None:
         tracked = self._tracked
         best = {path: score for path, score in saver.best_k_models.items() if tracked.exists(path)}
         if len(best) < len(saver.best_k_models):

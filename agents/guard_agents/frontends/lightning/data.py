@@ -11,6 +11,8 @@ from guard_agents.frontends.trainers.patching import replaced
 
 
 class LightningData:
+    """Sets the loaders up as Lightning would, and opens them for any epoch."""
+
     def __init__(self, trainer: Any) -> None:
         if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
             raise UsageError(
@@ -21,10 +23,10 @@ class LightningData:
         self._is_direct = False
         self._was_restarting = trainer.fit_loop.restarting
         self.is_restored = self._was_restarting and bool(self._fit._combined_loader_states_to_load)
-        """Stateful loaders stand where Lightning's own checkpoint left them."""
+        """Stateful loaders are where Lightning's own checkpoint left them."""
 
     def set_up(self, *, hidden: bool) -> Source:
-        """Lightning opens the loaders to measure them. If they are `hidden`, it gets stand-ins."""
+        """Lightning opens the loaders to measure them. If they are `hidden`, it gets placeholders."""
         fit = self._fit
         load_states = fit._load_combined_loader_states
         with ExitStack() as stack:
@@ -32,8 +34,8 @@ class LightningData:
             def hide_loaders() -> None:
                 with replaced(fit, _restarting=self._was_restarting):
                     load_states()
-                stand_ins = [_of_same_length(loader) for loader in fit._combined_loader.flattened]
-                stack.enter_context(replaced(fit._combined_loader, _flattened=stand_ins))
+                placeholders = [_of_same_length(loader) for loader in fit._combined_loader.flattened]
+                stack.enter_context(replaced(fit._combined_loader, _flattened=placeholders))
 
             if hidden:
                 stack.enter_context(replaced(fit, _load_combined_loader_states=hide_loaders))

@@ -22,12 +22,12 @@ class Counters:
         progress = (self._epochs, self._batches, self._updates, *others)
         self._trackers = [tracker for each in progress for tracker in (each.total, each.current)]
 
-    def stand_before_epoch(self, epoch: int) -> None:
+    def move_to_epoch(self, epoch: int) -> None:
         for tracker in (self._epochs.total, self._epochs.current):
             _set_all(tracker, epoch)
 
-    def stand_before_batch(self, epoch: int, offset: int) -> None:
-        self.stand_before_epoch(epoch)
+    def move_to_batch(self, epoch: int, offset: int) -> None:
+        self.move_to_epoch(epoch)
         self._epochs.increment_ready()
         self._epochs.increment_started()
         _set_all(self._batches.current, offset)
@@ -60,22 +60,21 @@ class RunningMetrics:
     def __init__(self, trainer: Any) -> None:
         self._module = trainer.lightning_module
         self._results = trainer.fit_loop.epoch_loop._results
-        self._update = self._results.update_metrics
         self._metrics = {
             name: each for name, each in self._module.named_modules() if isinstance(each, Metric)
         }
-        self._awaited: dict[str, dict[str, Any]] = {}
+        self._restored: dict[str, dict[str, Any]] = {}
         """Sums of an earlier process, whose names have not been logged in this one yet."""
 
-    def update_metrics(self, key: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        """Stands in for the method of Lightning's results."""
-        if key in self._awaited:
-            vars(self._results[key]).update(self._awaited.pop(key))
+    def update_metrics(self, update: Any, key: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Wraps the method of Lightning's results."""
+        if key in self._restored:
+            vars(self._results[key]).update(self._restored.pop(key))
             self._results[key].to(value.device)
-        self._update(key, value, *args, **kwargs)
+        update(key, value, *args, **kwargs)
 
     def end_epoch(self) -> None:
-        self._awaited = {}
+        self._restored = {}
 
     def state_dict(self) -> dict[str, Any]:
         logged = {
@@ -85,7 +84,7 @@ class RunningMetrics:
             for key, result in self._results.items()
         }
         return {
-            "logged": {**self._awaited, **logged},
+            "logged": {**self._restored, **logged},
             "metrics": {
                 name: _sizes(each, [*each._defaults, "_update_count"]) for name, each in self._metrics.items()
             },
@@ -95,7 +94,7 @@ class RunningMetrics:
         results = self._results
         for key in results.keys() - state["logged"].keys():
             del results[key]
-        self._awaited = {key: saved for key, saved in state["logged"].items() if key not in results}
+        self._restored = {key: saved for key, saved in state["logged"].items() if key not in results}
         for key, result in results.items():
             vars(result).update(state["logged"][key], _computed=None)
         for name, metric in self._metrics.items():
@@ -121,9 +120,10 @@ class CollectedOutputs:
 
 
 class History:
-    """What changes between steps: the callbacks, the data module and the validation results."""
+    """What changes between steps: the callbacks, the data module, validation results and outputs."""
 
-    def __init__(self, trainer: Any, timer_type: type) -> None:
+    def __init__(self, trainer: Any, timer_type: type, outputs: CollectedOutputs) -> None:
+        self._outputs = outputs
         self._trainer, self._loop, self._timer_type = trainer, trainer.fit_loop.epoch_loop, timer_type
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,6 +135,7 @@ class History:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "validation": loop.val_loop.batch_progress.state_dict(),
             "should_stop": trainer.should_stop,
+            "outputs": self._outputs.lengths(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -151,6 +152,7 @@ class History:
         trainer._logger_connector._callback_metrics = state["metrics"]
         self._loop.val_loop.batch_progress.load_state_dict(state["validation"])
         trainer.should_stop = state["should_stop"]
+        self._outputs.cut_back(state["outputs"])
 
     def _averaged_models(self) -> list[AveragedModel]:
         """`WeightAveraging` leaves its model out of its `state_dict`."""

@@ -1,6 +1,5 @@
 """One update of a Lightning module: the epoch loop's own `advance`, left before the last batch's end."""
 
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ import torch
 from guard.errors import UsageError
 from guard_agents.data.window import MicroBatches
 from guard_agents.frontends.lightning.state import Counters
-from guard_agents.frontends.trainers.patching import replaced
+from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
 
 
 class BatchEnd(NamedTuple):
@@ -19,12 +18,8 @@ class BatchEnd(NamedTuple):
     batch_idx: int
 
 
-class _Leave(BaseException):
-    pass
-
-
 class _Fetched:
-    """Stands in for the loop's data fetcher."""
+    """A data fetcher that gives one batch."""
 
     def __init__(self, batch: Any, done: bool) -> None:
         self._batch, self.done = batch, done
@@ -34,33 +29,35 @@ class _Fetched:
 
 
 class LightningStep:
+    """Runs one update, and finds its loss."""
+
     def __init__(self, trainer: Any, counters: Counters, callback_type: type) -> None:
         self._trainer, self._loop = trainer, trainer.fit_loop.epoch_loop
         self._counters = counters
         self._first_callback = callback_type()
         self._first_callback.on_train_batch_end = self._on_batch_end
-        self._backward = trainer.strategy.backward
         self._losses: list[torch.Tensor] = []
         self._last_loss: Any = 0.0
-        self._goes_on = False
+        self._runs_batch_end = False
         self.end: BatchEnd | None = None
         """Of the last run's last batch. None if the module ended the epoch in `on_train_batch_start`."""
 
-    def run(self, batches: MicroBatches, *, is_seen: bool) -> Any:
-        """With `is_seen`, all batches but the last end as usual, with their hooks and any validation."""
+    def run(self, batches: MicroBatches, *, is_rerun: bool) -> Any:
+        """Except in a rerun, all batches but the last end as usual, with their hooks and any validation."""
         trainer, loop, window = self._trainer, self._loop, batches.window
-        self._counters.stand_before_batch(window.epoch, window.offset)
+        self._counters.move_to_batch(window.epoch, window.offset)
         self._losses, steps_before, count = [], trainer.global_step, 0
-        with ExitStack() as stack:
-            stack.enter_context(replaced(trainer, callbacks=[self._first_callback, *trainer.callbacks]))
-            stack.enter_context(replaced(trainer.strategy, backward=self._noting_loss))
+        with (
+            replaced(trainer, callbacks=[self._first_callback, *trainer.callbacks]),
+            wrapped(trainer.strategy, backward=self._noting_loss),
+        ):
             for count, (batch, is_last) in enumerate(batches.as_fetched(), 1):  # noqa: B007
-                self._goes_on, self.end = is_seen and not is_last, None
+                self._runs_batch_end, self.end = not (is_rerun or is_last), None
                 fetched = _Fetched(batch, done=is_last and window.ends_epoch)
                 try:
                     loop.advance(fetched)
                     loop.on_advance_end(fetched)
-                except _Leave:
+                except LeaveLoop:
                     trainer.lightning_module._current_fx_name = None
                     if not is_last:
                         loop.batch_progress.increment_completed()
@@ -69,17 +66,21 @@ class LightningStep:
                     break
         return self._loss(count, has_updated=trainer.global_step != steps_before)
 
-    def _noting_loss(self, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _noting_loss(self, backward: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """Under manual optimisation, `training_step` seldom returns its loss."""
         self._losses.append(loss.detach().float().mean())
-        return self._backward(loss, *args, **kwargs)
+        return backward(loss, *args, **kwargs)
 
     def _on_batch_end(self, trainer: Any, module: Any, *arguments: Any) -> None:
         self.end = BatchEnd(*arguments)
         # Hooks may hold collectives, so on several ranks none can be left out on one rank's word.
-        is_bad = self._goes_on and trainer.world_size == 1 and not all(map(torch.isfinite, self._losses[-1:]))
-        if is_bad or not self._goes_on:
-            raise _Leave
+        is_bad = (
+            self._runs_batch_end
+            and trainer.world_size == 1
+            and not all(map(torch.isfinite, self._losses[-1:]))
+        )
+        if is_bad or not self._runs_batch_end:
+            raise LeaveLoop
 
     def _loss(self, count: int, *, has_updated: bool) -> Any:
         outputs = self.end.outputs if self.end else None

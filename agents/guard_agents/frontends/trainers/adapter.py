@@ -2,20 +2,32 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from guard_agents.data.window import MicroBatches, Window
 
 
-class Adapter(ABC):
-    """Its `state_dict` is what changes between steps: callbacks, logs and the best checkpoint."""
+class Stateful(Protocol):
+    """Whatever can be saved and loaded."""
 
-    is_first_attempt = False
-    """Only then may the step be seen by loggers and by hooks that follow a batch."""
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Adapter(ABC):
+    """One call of `train()` or `fit()`, cut into the pieces that the `Driver` puts in order."""
+
+    history: Stateful
+    """What changes between steps: callbacks, logs and the best checkpoint."""
+    is_rerun = False
+    """The step is being run again, which loggers and the hooks that follow a batch must not see."""
     _last_logged = _logged_up_to = -1
 
     def may_log(self, step: int) -> bool:
-        """Loggers cannot take back what they have been told, so they hear of each step once."""
+        """Loggers cannot take back what they have been told, so they get each step once."""
+        if self.is_rerun:
+            return False
         self._last_logged = max(self._last_logged, step)
         return step > self._logged_up_to
 
@@ -59,9 +71,3 @@ class Adapter(ABC):
     @abstractmethod
     def forget_missing_checkpoints(self) -> None:
         """After a restore, the best checkpoint of that time may be gone."""
-
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, saved: dict[str, Any]) -> None: ...

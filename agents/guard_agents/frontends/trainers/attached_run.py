@@ -1,7 +1,7 @@
 """The run that `guard.attach` returns. Its session comes with the optimizer, when training starts."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -14,17 +14,18 @@ from guard_agents.engine.assembly import assemble
 from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.driver import Driver
+from guard_agents.step.checks import is_scalar
 
 
 class AttachedRun(Run):
-    """It counts steps as the trainer does."""
+    """The run of a trainer, whose incidents count steps as that trainer does."""
 
     def __init__(self, name: str | None, dir: str | os.PathLike[str] | None, config: ConfigSource) -> None:
         super().__init__(name)
         self._dir, self._config = dir, config
         self._finished = 0
         self._earlier_incidents: list[Incident] = []
-        self._standing = (0, 0)
+        self._latest = (0, 0)
         self._global_steps: dict[str, int] = {}
 
     @contextmanager
@@ -60,11 +61,11 @@ class AttachedRun(Run):
         if index != global_step:  # Lightning counts each optimizer's step under manual optimisation
             for incident in super().incidents[len(self._global_steps) :]:
                 self._global_steps[incident.id] = self._in_trainers_steps(incident, (index, global_step)).step
-        self._standing = (index, global_step)
+        self._latest = (index, global_step)
 
     def _in_trainers_steps(self, incident: Incident, later: tuple[int, int] | None = None) -> Incident:
         """Exact for an incident of this process, and in proportion for an earlier one."""
-        index, global_step = later if later and incident.step != self._standing[0] else self._standing
+        index, global_step = later if later and incident.step != self._latest[0] else self._latest
         scaled = round(incident.step * global_step / index) if index else incident.step
         step = self._global_steps.get(incident.id, scaled)
         return incident if step == incident.step else incident.replace(step=step)
@@ -72,6 +73,10 @@ class AttachedRun(Run):
     @property
     def incidents(self) -> list[Incident]:
         return [*self._earlier_incidents, *map(self._in_trainers_steps, super().incidents)]
+
+    def report_numbers(self, metrics: Mapping[str, Any]) -> None:
+        """A trainer's validation results, of which only the scalars count."""
+        self.report(**{name: value for name, value in metrics.items() if is_scalar(value)})
 
     def train(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UsageError("this run belongs to a trainer: call the trainer's own `train()` or `fit()`")

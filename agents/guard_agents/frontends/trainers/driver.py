@@ -23,12 +23,13 @@ class Driver:
     """Calls the session and, through its adapter, the trainer."""
 
     def __init__(
-        self, parts: Parts, position: SavedPosition, adapter: Adapter, step_seen: Callable[[int, int], None]
+        self, parts: Parts, position: SavedPosition, adapter: Adapter, on_step: Callable[[int, int], None]
     ) -> None:
         self._session, self._claim, self._resumer, self._controls, self._between, state = parts[:6]
         self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
-        self._position, self._adapter, self._step_seen = position, adapter, step_seen
+        self._position, self._adapter, self._on_step = position, adapter, on_step
         self._epoch_entered: int | None = None
+        self._has_run = False
         self.checkpoints = TrainerCheckpoints(self._controls, self._ranks)
         state.register("data", position.save, position.load, Scope.POSITION)
         self._resumer.start()
@@ -41,7 +42,7 @@ class Driver:
         return self._claim.training(lambda: self._session.is_stopped)
 
     def open_data(self, source: Source, index: int, epoch: int, offset: int, *, read: bool = True) -> None:
-        """The numbers say where the trainer stands, which may be at a checkpoint of its own."""
+        """The numbers say where the trainer is, which may be at a checkpoint of its own."""
         self._cursor = self._position.cursor = WindowCursor(
             source, self._ranks, self._device, self._heartbeat
         )
@@ -81,10 +82,10 @@ class Driver:
                 self._heartbeat.enter(Activity.FETCHING)
                 cursor.begin(cursor.epoch + 1)
             elif self._epoch_entered != cursor.epoch:
-                # After a restore. Hooks hear of the epoch again, but the state already holds what they do.
+                # After a restore. The epoch's hooks run again, but the state already holds what they do.
                 with session.without_trace():
                     self.begin_epoch(cursor.epoch)
-            self._step_seen(session.index, self._adapter.global_step)
+            self._on_step(session.index, self._adapter.global_step)
             if isinstance(outcome := session.between_steps() or self._take_step(), RolledBack):
                 return outcome
         self._end_epoch()
@@ -96,7 +97,7 @@ class Driver:
             self._close_epoch()
             return None
         adapter.before_step(window)
-        adapter.is_first_attempt = True
+        self._has_run = False
         if isinstance(outcome := self._session.run_step(window), RolledBack):
             return outcome
         self._heartbeat.enter(Activity.USER_CODE)
@@ -108,10 +109,11 @@ class Driver:
         return outcome
 
     def _step(self, batches: MicroBatches) -> Any:
+        self._adapter.is_rerun, self._has_run = self._has_run, True
         try:
             return self._adapter.step(batches, self._controls.index)
         finally:
-            self._adapter.is_first_attempt = False
+            self._adapter.is_rerun = False
 
     def _close_epoch(self) -> None:
         self._cursor.epoch_closed = True
@@ -128,9 +130,10 @@ class Driver:
         self._adapter.forget_missing_checkpoints()
 
     def _save(self) -> dict[str, Any]:
-        return {"trainer": self._adapter.state_dict(), "shelf": self.checkpoints.state_dict()}
+        return {"trainer": self._adapter.history.state_dict(), "shelf": self.checkpoints.state_dict()}
 
     def _load(self, saved: dict[str, Any]) -> None:
-        self._adapter.load_state_dict(placed_as_now(saved["trainer"], self._adapter.state_dict()))
+        history = self._adapter.history
+        history.load_state_dict(placed_as_now(saved["trainer"], history.state_dict()))
         self._adapter.note_restore()
         self.checkpoints.load_state_dict(saved["shelf"])

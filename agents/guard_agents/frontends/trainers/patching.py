@@ -1,13 +1,18 @@
 """Replaces methods of one trainer, never of its class, and checks that those we lean on exist."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
 from guard.errors import UsageError
 
 _INHERITED = object()
+
+
+class LeaveLoop(BaseException):
+    """Raised by a replaced method to get out of the trainer's loop, once the update is done."""
 
 
 @contextmanager
@@ -23,6 +28,11 @@ def replaced(thing: Any, **attributes: Any) -> Iterator[None]:
                 own.pop(name, None)
             else:
                 own[name] = value
+
+
+def wrapped(thing: Any, **wrappers: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Each wrapper gets the method that it replaces as its first argument."""
+    return replaced(thing, **{name: partial(each, getattr(thing, name)) for name, each in wrappers.items()})
 
 
 def do_nothing(*_: Any, **__: Any) -> None:

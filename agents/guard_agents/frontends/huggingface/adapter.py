@@ -1,39 +1,40 @@
 """One call of `train()`, with the trainer's events in their usual order."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from numbers import Real
 from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.data.window_cursor import Source
 from guard_agents.frontends.huggingface.checkpoints import Checkpoints
 from guard_agents.frontends.huggingface.state import Counters, History
-from guard_agents.frontends.huggingface.step import HuggingFaceStep
+from guard_agents.frontends.huggingface.step import HuggingFaceStep, fire
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.driver import Driver
-from guard_agents.frontends.trainers.patching import replaced
+from guard_agents.frontends.trainers.patching import wrapped
 
 
-class Training(Adapter):
+class HuggingFaceAdapter(Adapter):
+    """Takes the place of the trainer's loop over epochs."""
+
+    history: History
+
     def __init__(self, trainer: Any, run: AttachedRun, run_epoch: Callable[..., None]) -> None:
         self._trainer, self._run, self._run_epoch = trainer, run, run_epoch
         self._on_epoch_begin = trainer.callback_handler.on_epoch_begin
-        self._history = History(trainer)
+        self.history = History(trainer)
 
     def run_all_epochs(self, **arguments: Any) -> None:
         """In place of the first, since the trainer's `for epoch in range` cannot follow a rollback."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         self._arguments = arguments
-        self._epoch = self._next_epoch = arguments["epoch"]
+        self._epoch = self.history.next_epoch = arguments["epoch"]
         self._step = HuggingFaceStep(trainer, self._run_epoch, arguments)
         with self._run.training(self) as driver:
             self._checkpoints = Checkpoints(trainer, driver.checkpoints)
             with (
-                replaced(handler, on_log=partial(self._on_log, handler.on_log)),
-                replaced(trainer, _evaluate=partial(self._evaluate, trainer._evaluate)),
-                replaced(trainer, _save_checkpoint=self._checkpoints.save),
+                wrapped(handler, on_log=self._on_log),
+                wrapped(trainer, _evaluate=self._evaluate, _save_checkpoint=self._checkpoints.save),
             ):
                 self._start(driver)
                 driver.drive()
@@ -77,47 +78,36 @@ class Training(Adapter):
     @property
     def is_done(self) -> bool:
         state = self._trainer.state
-        is_past = state.global_step >= state.max_steps or self._next_epoch >= state.num_train_epochs
+        is_past = state.global_step >= state.max_steps or self.history.next_epoch >= state.num_train_epochs
         return bool(is_past or self._trainer.control.should_training_stop)
 
     def begin_epoch(self, epoch: int) -> None:
-        self._epoch = self._next_epoch = epoch
-        self._call(self._on_epoch_begin)
+        self._epoch = self.history.next_epoch = epoch
+        fire(self._trainer, self._on_epoch_begin)
 
     def before_step(self, window: Window) -> None:
-        self._call(self._trainer.callback_handler.on_step_begin)
+        fire(self._trainer, self._trainer.callback_handler.on_step_begin)
 
     def step(self, batches: MicroBatches, index: int) -> Any:
-        return self._step.run(batches, index, is_seen=self.is_first_attempt)
+        return self._step.run(batches, index, is_rerun=self.is_rerun)
 
     def skip(self, window: Window) -> None:
         self._step.skip(window)
 
     def after_step(self, *, skipped: bool) -> bool:
-        self._call(self._trainer.callback_handler.on_step_end)
+        fire(self._trainer, self._trainer.callback_handler.on_step_end)
         self._log_save_evaluate()
         return bool(self._trainer.control.should_epoch_stop)
 
     def end_epoch(self) -> None:
         state = self._trainer.state
         is_cut_short = state.global_step >= state.max_steps
-        self._next_epoch = self._epoch + (not is_cut_short)
-        self._call(self._trainer.callback_handler.on_epoch_end)
+        self.history.next_epoch = self._epoch + (not is_cut_short)
+        fire(self._trainer, self._trainer.callback_handler.on_epoch_end)
         self._log_save_evaluate()
 
     def forget_missing_checkpoints(self) -> None:
         self._checkpoints.forget_missing()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**self._history.state_dict(), "next_epoch": self._next_epoch}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._history.load_state_dict(saved)
-        self._next_epoch = saved["next_epoch"]
-
-    def _call(self, event: Any) -> None:
-        trainer = self._trainer
-        trainer.control = event(trainer.args, trainer.state, trainer.control)
 
     def _log_save_evaluate(self) -> None:
         trainer, given = self._trainer, self._arguments
@@ -140,5 +130,5 @@ class Training(Adapter):
 
     def _evaluate(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
         metrics = evaluate(*args, **kwargs)
-        self._run.report(**{name: value for name, value in metrics.items() if isinstance(value, Real)})
+        self._run.report_numbers(metrics)
         return metrics

@@ -2,9 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,12 @@ from guard_agents.frontends.lightning.state import CollectedOutputs, Counters, H
 from guard_agents.frontends.lightning.step import LightningStep
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
-from guard_agents.frontends.trainers.patching import do_nothing, replaced
+from guard_agents.frontends.trainers.patching import do_nothing, replaced, wrapped
 
 
-class Fit(Adapter):
+class LightningAdapter(Adapter):
+    """Takes the place of Lightning's fit loop."""
+
     def __init__(self, trainer: Any, run: AttachedRun, library: Any) -> None:
         self._trainer, self._run, self._library = trainer, run, library
         self._fit, self._loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -28,18 +29,16 @@ class Fit(Adapter):
         self._step = LightningStep(trainer, self._counters, library.Callback)
         self._outputs = CollectedOutputs(trainer.lightning_module)
         self._steps_per_batch = len(trainer.optimizers)
-        self._history = History(trainer, library.callbacks.Timer)
-        self._is_replaying = False
+        self.history = History(trainer, library.callbacks.Timer, self._outputs)
 
     def run(self) -> None:
-        """In place of the fit loop's."""
         trainer, fit, data = self._trainer, self._fit, LightningData(self._trainer)
         if fit.skip:
             fit.setup_data()
             return
         # Lightning opens the loaders before any hook. In a second fit it opens them again after the hooks.
         opens_twice = trainer.current_epoch > 0 and not fit.is_resuming
-        index, epoch, offset = self._stand_still()
+        index, epoch, offset = self._starting_position()
         source = data.set_up(hidden=not opens_twice)
         if fit.skip:
             return
@@ -53,7 +52,7 @@ class Fit(Adapter):
             if not opens_twice:
                 driver.open_data(source, index, epoch, offset, read=not data.is_restored)
             if not driver.is_resumed:
-                self._counters.stand_before_epoch(epoch)
+                self._counters.move_to_epoch(epoch)
             if trainer.ckpt_path:
                 driver.checkpoints.validate(str(trainer.ckpt_path))
             fit.on_run_start()
@@ -64,7 +63,7 @@ class Fit(Adapter):
             driver.drive()
         fit.on_run_end()
 
-    def _stand_still(self) -> tuple[int, int, int]:
+    def _starting_position(self) -> tuple[int, int, int]:
         """The step, epoch and batch at which a checkpoint or an earlier fit left Lightning's loops."""
         fit, loop = self._fit, self._loop
         epochs, batches = fit.epoch_progress.current, loop.batch_progress
@@ -81,16 +80,15 @@ class Fit(Adapter):
 
     def _intercept(self, stack: ExitStack) -> None:
         trainer, loop = self._trainer, self._loop
-        parts: list[tuple[Any, dict[str, Any]]] = [
-            (trainer, {"save_checkpoint": self._checkpoints.save}),
-            (trainer.strategy, {"remove_checkpoint": self._checkpoints.remove}),
-            (loop, {"_broadcast_sigterm_tensor": do_nothing}),
-            (loop.val_loop, {"run": partial(self._validate, loop.val_loop.run)}),
-            (loop._results, {"update_metrics": self._metrics.update_metrics}),
-            *((each, {"log_metrics": partial(self._log, each.log_metrics)}) for each in trainer.loggers),
-        ]
-        for part, attributes in parts:
-            stack.enter_context(replaced(part, **attributes))
+        for patch in (
+            wrapped(trainer, save_checkpoint=self._checkpoints.save),
+            replaced(trainer.strategy, remove_checkpoint=self._checkpoints.remove),
+            replaced(loop, _broadcast_sigterm_tensor=do_nothing),
+            wrapped(loop.val_loop, run=self._validate),
+            wrapped(loop._results, update_metrics=self._metrics.update_metrics),
+            *(wrapped(logger, log_metrics=self._log) for logger in trainer.loggers),
+        ):
+            stack.enter_context(patch)
         # On SIGTERM the guard has all ranks save at one step. Lightning's handler would leave before that.
         users = trainer._signal_connector._original_handlers.get(signal.SIGTERM)
         if users is not None and threading.current_thread() is threading.main_thread():
@@ -112,23 +110,19 @@ class Fit(Adapter):
         return bool(self._fit.done)
 
     def begin_epoch(self, epoch: int) -> None:
-        self._counters.stand_before_epoch(epoch)
+        self._counters.move_to_epoch(epoch)
         self._fit.on_advance_start()
         self._loop.reset()
 
     def before_step(self, window: Window) -> None:
-        self._counters.stand_before_batch(window.epoch, window.offset)
+        self._counters.move_to_batch(window.epoch, window.offset)
         self._step_before, self._outputs_before = self.global_step, self._outputs.lengths()
 
     def step(self, batches: MicroBatches, index: int) -> Any:
         if self._is_automatic:
             self._counters.set_global_step(index)
         self._outputs.cut_back(self._outputs_before)
-        self._is_replaying = not self.is_first_attempt
-        try:
-            return self._step.run(batches, is_seen=self.is_first_attempt)
-        finally:
-            self._is_replaying = False
+        return self._step.run(batches, is_rerun=self.is_rerun)
 
     def skip(self, window: Window) -> None:
         loop = self._loop
@@ -158,7 +152,7 @@ class Fit(Adapter):
         return False
 
     def _end_skipped_batch(self) -> None:
-        """It has no outputs, so only the callbacks that go by the clock and the count hear of it."""
+        """It has no outputs, so only the callbacks that go by the clock and the count are called."""
         trainer, kinds = self._trainer, self._library.callbacks
         trainer._logger_connector.on_batch_start(None)
         for callback in trainer.callbacks:
@@ -170,25 +164,13 @@ class Fit(Adapter):
         self._metrics.end_epoch()
 
     def _log(self, log_metrics: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if not self._is_replaying and self.may_log(self._loop._batches_that_stepped):
+        if self.may_log(self._loop._batches_that_stepped):
             log_metrics(*args, **kwargs)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:
         outputs = validate()
-        self._run.report(**dict(_numbers(outputs or ())))
+        self._run.report_numbers({name: value for each in outputs or () for name, value in each.items()})
         return outputs
 
     def forget_missing_checkpoints(self) -> None:
         self._checkpoints.forget_missing()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {**self._history.state_dict(), "outputs": self._outputs.lengths()}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._history.load_state_dict(saved)
-        self._outputs.cut_back(saved["outputs"])
-
-
-def _numbers(outputs: Sequence[dict[str, Any]]) -> Iterator[tuple[str, float]]:
-    for metrics in outputs:
-        yield from ((name, value) for name, value in metrics.items() if torch.as_tensor(value).numel() == 1)
