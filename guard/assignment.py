@@ -32,6 +32,10 @@ class Assignment(Record):
     """How many GPUs this worker was given. None where the launcher does not hand them out."""
     device_index: int | None = None
     """The first of them, among the node's visible devices."""
+    supervised: bool = True
+    """The launcher restarts workers that die or hang."""
+    scratch: str | None = None
+    """A folder in which the job's processes count their runs, and note that they have trained."""
 
     @classmethod
     def from_environment(cls) -> Self | None:

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from guard.cli.commands.check import check
 from guard.cli.commands.demo import demo
+from guard.cli.commands.exec import exec_
 from guard.cli.commands.export import export
 from guard.cli.commands.incidents import incidents
 from guard.cli.commands.replay import replay
@@ -33,7 +34,9 @@ def build_app() -> typer.Typer:
     )
     app.command(rich_help_panel="Train")(demo)
     # Whatever follows the script is the script's, even --help or --name.
-    app.command(rich_help_panel="Train", context_settings={"allow_interspersed_args": False})(run)
+    passes_on = {"allow_interspersed_args": False}
+    app.command("exec", rich_help_panel="Train", context_settings=passes_on)(exec_)
+    app.command(rich_help_panel="Train", context_settings=passes_on)(run)
     app.command(rich_help_panel="Train")(serve)
     for command in (status, incidents, report, rollback, set_, stop):
         app.command(command.__name__.rstrip("_"), rich_help_panel="Operate")(command)

@@ -5,10 +5,12 @@ import logging
 import os
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 from guard.config import ConfigSource
 from guard.errors import UsageError
+from guard.exec.scratch import NOTHING_GUARDED, scratch_folder
 from guard.launch.arguments import new_assignment
 from guard.launch.connection import connect_to_ray
 from guard.launch.gpus import why_torch_sees_no_gpu
@@ -27,11 +29,13 @@ def launch_script(
     name: str | None = None,
     dir: str | os.PathLike[str] | None = None,
     config: ConfigSource = None,
+    auto: bool = False,
     on_line: Callable[[int, str], None] | None = None,
     terminal: TerminalOutput | None = None,
 ) -> None:
     """Run a script to its end, as `guard run` does.
 
+    With `auto`, a script that does not call the guard is guarded as by `guard exec`.
     `on_line(rank, line)` takes the workers' output, which otherwise goes to the terminal through `terminal`.
     Raises `Halted`, `WorkerFailed` for an error in the script, `UsageError`, and `Preempted` after SIGTERM.
     """
@@ -43,7 +47,11 @@ def launch_script(
         raise UsageError(f"a worker takes whole GPUs or a fraction of one, not {gpus_per_worker:g}")
     assignment = new_assignment(name, dir, config)
     environment = dict(os.environ)
-    with connect_to_ray(ray_address, quiet=True) as is_private, tempfile.TemporaryDirectory() as scratch:
+    with (
+        scratch_folder(assignment) if auto else nullcontext() as notes,
+        connect_to_ray(ray_address, quiet=True) as is_private,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         # Imported late, so that wrong input is refused at once and Ray starts meanwhile.
         from ray.train.v2.api.config import RunConfig, ScalingConfig
 
@@ -53,7 +61,7 @@ def launch_script(
 
         gpus = _default_gpus(is_private) if gpus_per_worker is None else gpus_per_worker
         command = (os.fspath(script), *arguments)
-        work = Script(command, str(Path.cwd()), environment if is_private else None)
+        work = Script(command, str(Path.cwd()), environment if is_private else None, auto)
         spec = JobSpec(
             work=functools.partial(run_script, work),
             scaling=ScalingConfig(
@@ -66,7 +74,10 @@ def launch_script(
             reusable=True,
             on_output=by_line(on_line) if on_line else terminal or TerminalOutput(),
         )
-        supervise(spec, assignment)
+        # On a cluster, the workers may not see the launcher's folders.
+        supervise(spec, assignment.replace(scratch=str(notes)) if notes and is_private else assignment)
+        if notes and is_private and not any(notes.iterdir()):
+            logger.warning(NOTHING_GUARDED)
 
 
 def _default_gpus(is_private: bool) -> int:

@@ -16,6 +16,8 @@ from pathlib import Path
 
 from guard.device_errors import device_error
 from guard.errors import Interrupted
+from guard.exec.bootstrapping import has_bootstrap
+from guard.launch.lone_worker import withhold_rank_variables
 
 
 def main() -> None:
@@ -25,6 +27,8 @@ def main() -> None:
     report = _Report(descriptor)
     atexit.register(report.at_exit)  # the first to be registered runs last
     _restore_signals()
+    if os.environ["WORLD_SIZE"] == "1" and has_bootstrap(os.environ):
+        withhold_rank_variables()
     try:
         _run_as_main(script)
     except Interrupted as error:

@@ -10,6 +10,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from guard.exec.bootstrapping import with_bootstrap
 from guard.launch.backend import on_sigterm
 from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.gpus import visible_gpus, why_torch_sees_no_gpu
@@ -27,6 +28,8 @@ class Script:
     cwd: str
     environment: dict[str, str] | None
     """The launcher's, when the workers are on its machine. On a cluster each node's own is used."""
+    auto: bool = False
+    """Guard it even if it never calls the guard."""
 
 
 def run_script(script: Script, mailbox: Mailbox) -> None:
@@ -69,4 +72,5 @@ def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbo
     if visible and is_first and (problem := why_torch_sees_no_gpu(environment)):
         warning = f"guard: the workers on {host} were given GPUs, but {problem}\n"
         mailbox.post(Output(rank, True, warning.encode()))
+    environment = with_bootstrap(environment) if script.auto else environment
     return ScriptProcess(rendezvous.rank, script.command, cwd, environment, mailbox.post)

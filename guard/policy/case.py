@@ -1,5 +1,6 @@
 """A fault seen against what was already tried, and the plan that a rule makes for it."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,8 @@ class Plan:
     keeps_skips: bool = False
     reset: tuple[str, ...] = ()
     tolerates: bool = False
+    abandons: bool = False
+    """What was saved after this step is dropped, though nothing is restored."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Case:
         for remedy in self.overrides.remedies:
             if remedy.seen_at > furthest + PROGRESS_STEPS:
                 episode = []
-            if remedy.kind is Kind.COMMAND or Action.HALT in remedy.actions:
+            if remedy.kind in (Kind.COMMAND, Kind.NEW_START) or Action.HALT in remedy.actions:
                 episode, furthest = [], -1
             elif remedy.kind is not Kind.QUIET_STRETCH:
                 episode.append(remedy)
@@ -105,11 +108,16 @@ class Case:
 
     @property
     def may_skip(self) -> bool:
-        share = self.config.max_skip_share
-        allowance = max(_LEAST_SKIP_ALLOWANCE, share * min(self.step + 1, RECENT_STEPS))
-        return share > 0 and len(self.recent(self.overrides.skipped)) < allowance
+        return may_skip(self.step, self.overrides, self.config)
 
     def reachable(self, step: int, margin: int = 0) -> int | None:
         """`margin` steps before `step`, or as near to that as can be restored. None if `step` cannot be."""
         earliest = self.evidence.earliest_restore
         return None if earliest is None or earliest > step else max(earliest, step - margin)
+
+
+def may_skip(step: int, overrides: Overrides, config: GuardConfig) -> bool:
+    """Whether the budget has room for skipping this step."""
+    share, skipped = config.max_skip_share, overrides.skipped
+    recent = bisect_right(skipped, step) - bisect_right(skipped, step - RECENT_STEPS)
+    return share > 0 and recent < max(_LEAST_SKIP_ALLOWANCE, share * min(step + 1, RECENT_STEPS))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from guard.config import GuardConfig
 from guard.horizons import RECENT_STEPS
-from guard.policy import command_rules, remedies, series_rules, step_rules
+from guard.policy import command_rules, live_rules, remedies, series_rules, step_rules
 from guard.policy.case import Case, Plan
 from guard.records import (
     Action,
@@ -33,6 +33,7 @@ _RULES = {
     Kind.LOSS_SPIKE: series_rules.for_loss_spike,
     Kind.DIVERGENCE: series_rules.for_divergence,
     Kind.DEAD_RUN: series_rules.for_dead_run,
+    Kind.NEW_START: live_rules.for_new_start,
     Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,
 }
 _LOCAL_ACTIONS = {Action.SKIP, Action.RETRY}
@@ -62,7 +63,9 @@ def _plan(case: Case) -> Plan:
     rule = _RULES.get(case.incident.kind)
     if rule is None or case.config.mode == "observe":
         return Plan()
-    if case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
+    if case.evidence.update is not None:
+        rule = live_rules.for_failed_step
+    elif case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
         rule = step_rules.for_bad_state
     plan = rule(case)
     if not plan.actions or Action.HALT in plan.actions:
@@ -104,7 +107,7 @@ def _overrides(case: Case, plan: Plan) -> Overrides:
     if plan.actions == (Action.RETRY,):
         kept = (retry for retry in overrides.retried if retry > step - RECENT_STEPS)
         return overrides.replace(retried=(*kept, step))
-    if not (plan.actions or plan.changes or plan.tolerates):
+    if not (plan.actions or plan.changes or plan.tolerates or plan.abandons):
         return overrides
     from_step = step if plan.rollback_to is None else plan.rollback_to
     remedy = Remedy(
@@ -115,7 +118,7 @@ def _overrides(case: Case, plan: Plan) -> Overrides:
         from_step=from_step,
         settings=_undone(case, plan.undo).replace(**plan.changes),
         level=case.evidence.level,
-        rolled_back=plan.rollback_to is not None,
+        rolled_back=plan.rollback_to is not None or plan.abandons,
         reset=plan.reset,
         tolerates=plan.tolerates,
     )

@@ -2,7 +2,7 @@
 
 from guard.records.base import Record
 from guard.records.directives import Command, Directive, Overrides, Remedy, Settings
-from guard.records.faults import Comparison, Evidence, Experiment, Fault, RateTrial, Trial
+from guard.records.faults import Comparison, Evidence, Experiment, Fault, RateTrial, Trial, Update
 from guard.records.incidents import Action, Incident, Kind, Phase
 from guard.records.progress import (
     Activity,
@@ -39,5 +39,6 @@ __all__ = [
     "Step",
     "StepReport",
     "Trial",
+    "Update",
     "Worker",
 ]

@@ -23,6 +23,16 @@ class Experiment(StrEnum):
     PREVIOUS_MASKS = "previous_masks"
 
 
+class Update(StrEnum):
+    """What became of the update of a failed step that cannot be run again."""
+
+    VETOED = "vetoed"
+    APPLIED = "applied"
+    """Its gradients were finite, and so are the weights."""
+    HARMFUL = "harmful"
+    """It made weights or optimizer state non-finite."""
+
+
 class Trial(Record):
     """One run of an experiment, and whether the step then passed."""
 
@@ -84,12 +94,14 @@ class Evidence(Record):
     supervised: bool = False
     """A launcher can restart the workers."""
     precisions: tuple[Precision, ...] = ("fp32",)
-    """What the device can compute in."""
+    """What the step can be run in."""
     comparison: Comparison | None = None
     """For a rise of the loss. None if that experiment was not made."""
     rate_trials: tuple[RateTrial, ...] = ()
     inert: tuple[Action, ...] = ()
     """Actions that would change nothing, as a lower rate does where no optimizer is watched."""
+    update: Update | None = None
+    """Only for a step that cannot be run again."""
 
     def passed(self, experiment: Experiment) -> bool | None:
         """Whether any trial of this experiment passed; None when none was made."""

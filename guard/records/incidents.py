@@ -73,6 +73,7 @@ class Kind(StrEnum):
     RESIZED = "resized"
     # A change that no fault caused.
     COMMAND = "command"
+    NEW_START = "new_start"
     SETTING_CHANGED = "setting_changed"
     QUIET_STRETCH = "quiet_stretch"
 

@@ -74,7 +74,8 @@ def _rank_main(rank, world_size, scratch, call, environment):
         )
         result = function(rank, *args)
         Path(scratch, f"result-{rank}").write_bytes(cloudpickle.dumps(result))
-        dist.barrier()
+        if dist.is_initialized():
+            dist.barrier()
     except BaseException:
         if not Path(scratch, f"result-{rank}").exists():
             Path(scratch, f"error-{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")

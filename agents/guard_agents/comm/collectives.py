@@ -93,17 +93,7 @@ class Collectives:
         if self.size == 1:
             return True
         self._meetings += 1
-        key = f"guard/{self._key}/{self._meetings}"
-        deadline = time.monotonic() + seconds
-        try:
-            store = distributed_state.default_store()
-            store.add(key, 1)
-            while (everyone := store.add(key, 0) == self.size) is False and time.monotonic() < deadline:
-                time.sleep(0.01)
-            # The first to write the verdict decides for all, so a latecomer cannot go on alone.
-            return bool(store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True")
-        except (RuntimeError, ValueError):  # the group is destroyed, or its store has died
-            return False
+        return meet(f"guard/{self._key}/{self._meetings}", self.size, seconds)
 
     def collectives_started(self) -> int:
         """Of the user's, on the default group. Safe to call from any thread, and no collective."""
@@ -111,3 +101,17 @@ class Collectives:
             return distributed_state.collectives_started() if self.size > 1 else 0
         except (RuntimeError, AttributeError):
             return 0
+
+
+def meet(key: str, size: int, seconds: float) -> bool:
+    """Whether `size` ranks come with this key in time. It needs no group of ours."""
+    deadline = time.monotonic() + seconds
+    try:
+        store = distributed_state.default_store()
+        store.add(key, 1)
+        while (everyone := store.add(key, 0) == size) is False and time.monotonic() < deadline:
+            time.sleep(0.01)
+        # The first to write the verdict decides for all, so a latecomer cannot go on alone.
+        return bool(store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True")
+    except (RuntimeError, ValueError):  # the group is destroyed, or its store has died
+        return False

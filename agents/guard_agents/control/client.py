@@ -47,7 +47,8 @@ class CoordinatorClient:
         heartbeat: Heartbeat,
     ) -> None:
         self.folder = folder
-        self.supervised = assignment is not None
+        launch = assignment if assignment and assignment.supervised else None
+        self.supervised = launch is not None
         self._config = config
         self._ranks = ranks
         self._heartbeat = heartbeat
@@ -55,8 +56,8 @@ class CoordinatorClient:
         self._worker = Worker(
             run=folder.name,
             run_id="",
-            job=assignment.job if assignment else ranks.gather(new_id())[0],
-            attempt=assignment.attempt if assignment else 0,
+            job=launch.job if launch else ranks.gather(new_id())[0],
+            attempt=launch.attempt if launch else 0,
             rank=ranks.rank,
             world_size=ranks.size,
             host=ranks.host,

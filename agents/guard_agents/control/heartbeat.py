@@ -1,15 +1,20 @@
 """What this rank is doing, for the heartbeat that tells a hung rank from those that wait for it."""
 
+import contextlib
 import sys
 import threading
 import time
 import traceback
 from types import FrameType
 
+import psutil
+
 from guard.records import Activity, Pulse
 from guard_agents.comm.collectives import Collectives
 
 _SMOOTHING = 0.1
+_LEAST_CPU_SHARE = 0.005
+_CLOCK_TICKS = 0.015
 _STACK_DEPTH = 12
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
 
@@ -22,14 +27,17 @@ class Heartbeat:
         self._suspicious_after = min(hang_timeout / 4, 10.0)
         self._now = (Activity.STARTING, time.monotonic())
         self._progressed = 0.0
-        self._thread = threading.get_ident()
+        self._thread = threading.current_thread()
+        self._cpu_sample = (0.0, 0.0)
+        self.is_opaque = False
+        """The step holds work of unknown length, such as an evaluation, so only idleness shows a hang."""
         self.fetch_seconds = 0.0
         self._own_seconds = 0.0
         self._steps_done = 0
         self.step = 0
 
     def follow_this_thread(self) -> None:
-        self._thread = threading.get_ident()
+        self._thread = threading.current_thread()
 
     def enter(self, activity: Activity) -> None:
         (left, since), now = self._now, time.monotonic()
@@ -50,8 +58,13 @@ class Heartbeat:
 
     def pulse(self) -> Pulse:
         activity, since = self._now
+        is_long = self.is_opaque and time.monotonic() - since > self._suspicious_after
+        if is_long and activity is Activity.STEPPING and self._is_computing():
+            activity, self._progressed = Activity.USER_CODE, time.monotonic()
         seconds = time.monotonic() - max(since, self._progressed)
-        frame = sys._current_frames().get(self._thread) if seconds > self._suspicious_after else None
+        frame = (
+            sys._current_frames().get(self._thread.ident or 0) if seconds > self._suspicious_after else None
+        )
         return Pulse(
             step=self.step,
             activity=activity,
@@ -62,6 +75,17 @@ class Heartbeat:
             own_seconds=self._own_seconds,
             stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else "",
         )
+
+    def _is_computing(self) -> bool:
+        """Whether the training thread or a child process has used the CPU since the last look."""
+        process = psutil.Process()
+        own = (each for each in process.threads() if each.id == self._thread.native_id)
+        seconds = sum(each.user_time + each.system_time for each in own)
+        for child in process.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                seconds += sum(child.cpu_times()[:2])
+        (before, then), self._cpu_sample = self._cpu_sample, (seconds, time.monotonic())
+        return abs(seconds - before) > _CLOCK_TICKS + _LEAST_CPU_SHARE * (time.monotonic() - then)
 
 
 def _is_compiling(frame: FrameType) -> bool:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Generic, TypeVar
 
 from guard.errors import GuardError
 from guard.horizons import PROGRESS_STEPS
@@ -21,8 +22,11 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.errors import cause_of
 from guard_agents.step.runner import StepResult
 
+B = TypeVar("B")
+"""The kind of batch that the front end can show."""
 
-class Diagnosis(ABC):
+
+class Diagnosis(ABC, Generic[B]):
     """How a session takes a failed step back and finds its cause. Every method is a collective."""
 
     def __init__(self, watched: Watched, ranks: Collectives) -> None:
@@ -36,23 +40,26 @@ class Diagnosis(ABC):
     def undiagnosed(self, failure: Failure) -> Fault:
         return failure.undiagnosed(self._watched)
 
+    def after_step(self) -> None:
+        """The user's code has run."""
+
     @abstractmethod
-    def before_step(self, batch: Batch) -> list[float] | None:
+    def before_step(self, batch: B) -> list[float] | None:
         """Returns the gradient norms above which this step's update is vetoed, if any is."""
 
     @abstractmethod
-    def after_commit(self, batch: Batch) -> None: ...
+    def after_commit(self, batch: B) -> None: ...
 
     @abstractmethod
     def take_back(self, result: StepResult) -> None:
         """Raises `NoRestorePoint` if that cannot be done."""
 
     @abstractmethod
-    def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault:
+    def investigate(self, failure: Failure, result: StepResult, batch: B) -> Fault:
         """Leaves the run just before the step."""
 
 
-class DiagnosisByReplay(Diagnosis):
+class DiagnosisByReplay(Diagnosis[Batch]):
     """For a step that can be run again."""
 
     def __init__(

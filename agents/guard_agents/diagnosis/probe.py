@@ -6,7 +6,8 @@ origin, the tags travel with the values, and only a tag that reaches the loss or
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -70,10 +71,15 @@ class Probe(TorchDispatchMode):
     def run(self, step: Callable[[], Any]) -> Any:
         self._outermost = sys._getframe()
         try:
-            with torch.compiler.set_stance("force_eager"), self:
+            with self.armed():
                 return step()
         finally:
             self._outermost = None
+
+    @contextmanager
+    def armed(self) -> Iterator[None]:
+        with torch.compiler.set_stance("force_eager"), self:
+            yield
 
     def culprit(self, loss: Any, *, or_latest: bool) -> Origin | None:
         """The origin of what spoilt the loss or a gradient. `or_latest`: the fault showed elsewhere."""

@@ -85,7 +85,11 @@ class Replayer:
     def leaving_no_trace(self) -> Iterator[None]:
         """Proves that the replays inside left every bit as it was, and repairs the state if they did not."""
         before = None if self._has_side_effects else self._fingerprints()
-        yield
+        self._heartbeat.is_opaque = True  # a step under the probe takes many times as long
+        try:
+            yield
+        finally:
+            self._heartbeat.is_opaque = False
         if before is not None and self._ranks.any(self._fingerprints() != before):
             self._has_side_effects = True
             self._rewind()

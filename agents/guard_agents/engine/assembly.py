@@ -9,7 +9,8 @@ import torch
 
 from guard.assignment import Assignment
 from guard.config import ConfigSource, load_config
-from guard.run_folder import RunFolder, new_run_name
+from guard.errors import ConfigError
+from guard.run_folder import RunFolder
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.audits.state import StateAudit
@@ -20,6 +21,7 @@ from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
 from guard_agents.diagnosis.experiments import Experiments
+from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.engine.between_steps import BetweenSteps
@@ -27,6 +29,7 @@ from guard_agents.engine.claim import Claim
 from guard_agents.engine.commit import Committer
 from guard_agents.engine.controls import Controls
 from guard_agents.engine.faults import FaultHandler
+from guard_agents.engine.naming import run_folder
 from guard_agents.engine.resume import Resumer
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
@@ -52,8 +55,6 @@ from guard_agents.step.runner import StepRunner
 from guard_agents.step.undo import Undo
 from guard_agents.tensors import rng
 
-_unnamed_runs: dict[str, int] = {}
-
 
 class Parts(NamedTuple):
     """What a front end takes from the assembly."""
@@ -67,20 +68,31 @@ class Parts(NamedTuple):
     ranks: Collectives
     device: torch.device
     heartbeat: Heartbeat
+    folder: RunFolder
 
 
 @collective
 def assemble(
-    objects: Sequence[Any], name: str | None, dir: str | os.PathLike[str] | None, source: ConfigSource
+    objects: Sequence[Any],
+    name: str | None,
+    dir: str | os.PathLike[str] | None,
+    source: ConfigSource,
+    assignment: Assignment | None = None,
+    *,
+    can_replay: bool = True,
 ) -> Parts:
-    """Nothing is claimed or read until `Resumer.start`."""
-    assignment = Assignment.from_environment()
+    """Nothing is claimed or read yet. Unless we `can_replay` steps, only the model is ours to restore."""
+    assignment = assignment or Assignment.from_environment()
     config = load_config(source, assignment.config if assignment else None)
     watched = Watched(objects)
-    join_process_group()
+    if can_replay:
+        join_process_group()
+    elif config.precision is not None:
+        raise ConfigError("`precision` needs guard.watch or a Trainer, whose step the guard runs")
     ranks = Collectives(watched.device, assignment.host if assignment else None)
-    folder = _run_folder(name, dir, assignment, ranks)
+    folder = run_folder(name, dir, assignment, ranks)
     heartbeat = Heartbeat(ranks, config.hang_timeout)
+    heartbeat.is_opaque = not can_replay
     coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat)
     topology, progress, user_state = Topology(watched, ranks), Progress(), dict[str, Any]()
     observes_only = config.mode == "observe"
@@ -89,7 +101,10 @@ def assemble(
     applier = SettingsApplier(watched, config, topology, pruner, masters)
 
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
-    changes, detectors = ModelChanges(watched, finiteness, undo), Detectors(len(watched.optimizers))
+    changes, detectors = (
+        ModelChanges(watched, finiteness, undo, marks=can_replay),
+        Detectors(len(watched.optimizers)),
+    )
     gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
     runner = StepRunner(gate, checks, undo, applier, topology, ranks, heartbeat, observes_only=observes_only)
 
@@ -97,21 +112,20 @@ def assemble(
     replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None
     state_audit = StateAudit(watched, finiteness, replicas, ranks)
 
-    state, extra, scripted = (
-        RunState(watched, progress, applier, changes),
-        ExtraState(watched),
-        Hyperparameters(watched),
-    )
+    state = RunState(watched, progress, applier, changes, goes_forward=not can_replay)
+    scripted = Hyperparameters(watched)
     state.register("world_size", lambda: ranks.size)
     state.register("exempt", lambda: sorted(finiteness.exempt), finiteness.exempt.update, Scope.FORM)
-    state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
-    state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
     state.register("masks", pruner.masks, pruner.restore_masks, per_rank=False)
     state.register("pruning", pruner.summary, pruner.restore_summary)
     state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
-    state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
-    state.register("state", lambda: user_state, partial(_load_user_state, user_state), Scope.POSITION)
     state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
+    if can_replay:
+        extra = ExtraState(watched)
+        state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
+        state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
+        state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
+        state.register("state", lambda: user_state, partial(_load_user_state, user_state), Scope.POSITION)
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
     verifier = Verifier(watched, topology, progress, ranks)
@@ -119,7 +133,9 @@ def assemble(
         storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, config.snapshot
     )
 
-    def diagnosis_for(rerun: Rerun) -> Diagnosis:
+    def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
+        if rerun is None:
+            return LiveDiagnosis(config, undo, detectors, finiteness, progress, watched, ranks)
         replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
         experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
         repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)
@@ -161,7 +177,7 @@ def assemble(
         watched,
         coordinator,
     )
-    return Parts(session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat)
+    return Parts(session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat, folder)
 
 
 def _load_user_state(user_state: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -169,16 +185,3 @@ def _load_user_state(user_state: dict[str, Any], saved: dict[str, Any]) -> None:
     placed = placed_as_now(saved, user_state)
     user_state.clear()
     user_state.update(placed)
-
-
-def _run_folder(
-    name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Collectives
-) -> RunFolder:
-    if assignment is None:
-        return RunFolder(dir, ranks.gather(new_run_name())[0] if name is None else name)
-    name = assignment.name or name
-    if name is None:  # each such run is new, yet a restarted worker must come upon the same names
-        key = f"{assignment.job}/{assignment.attempt}"
-        count = _unnamed_runs[key] = _unnamed_runs.get(key, 0) + 1
-        name = assignment.default_name + (f"-{count}" if count > 1 else "")
-    return RunFolder(assignment.dir or dir, name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from guard.assignment import SIGTERM_SEEN
 from guard.config import GuardConfig
 from guard.errors import Preempted
-from guard.records import Command, Evidence, Fault, Incident, Kind
+from guard.records import Command, Evidence, Fault, Incident, Kind, Overrides
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collective import collective
@@ -60,6 +60,20 @@ class BetweenSteps:
     def request_snapshot(self) -> None:
         """On every rank."""
         self._snapshot_requested = True
+
+    @collective
+    def at_new_start(self, step: int) -> Iterator[Fault]:
+        """What an earlier start left under this name, beyond this step, no longer leads here."""
+        progress = self._progress
+        progress.start_at(step)
+        self._state_audit.trust(step)
+        if any(point.step > step for point in self._storage.points(progress.overrides)) or (
+            progress.overrides != Overrides()
+        ):
+            incident = Incident(
+                step=step, kind=Kind.NEW_START, message=f"the script starts again at step {step}"
+            )
+            yield Fault(incident=incident, evidence=Evidence(onset=step))
 
     @collective
     def before_step(self) -> Iterator[Fault]:

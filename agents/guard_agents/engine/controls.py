@@ -58,12 +58,23 @@ class Controls:
         return self._detectors.settled_before
 
     @property
+    def high_since(self) -> int | None:
+        """The onset of a clear rise of the loss that has had no verdict yet."""
+        return self._detectors.high_since
+
+    @property
+    def onset(self) -> int:
+        """Of the fault that the latest remedy was for."""
+        remedy = self._progress.overrides.remedies[-1]
+        return remedy.from_step if remedy.kind is Kind.COMMAND else remedy.onset
+
+    @property
     def incidents(self) -> Sequence[Incident]:
         return self._coordinator.incidents
 
     def start_at(self, index: int) -> None:
         """For a new run whose script has loaded a checkpoint of its own."""
-        self._progress.index = self._progress.updates = self._progress.floor = index
+        self._progress.start_at(index)
 
     def report(self, metrics: Mapping[str, float]) -> None:
         self._relay.report(metrics)
@@ -77,6 +88,10 @@ class Controls:
     @collective
     def warn(self, kind: Kind, text: str, *, topic: str | None = None) -> None:
         self._coordinator.warn(kind, self.index, text, topic=topic)
+
+    def warn_alone(self, kind: Kind, text: str, *, topic: str) -> None:
+        """On any one rank. Only rank 0's warning is recorded."""
+        self._coordinator.note(Incident(step=self.index, kind=kind, message=f"{text}."), topic=topic)
 
     @collective
     def reset_optimizer(self, names: Sequence[str]) -> None:

@@ -21,6 +21,7 @@ from guard_agents.step.progress import Progress
 _RESTART_EXIT_CODE = 75
 _CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
 """Training is sound without a decision on these."""
+_SCRIPT_GOES_ON = "The script's own data and schedule go on forward."
 _STREAM_GOES_ON = (
     "The data is a one-shot stream, so it goes on forward: the batches since then are not seen again."
 )
@@ -63,7 +64,7 @@ class FaultHandler:
         """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
-        if (directive := self._decide(self._with_context(fault))) is None:
+        if (directive := self._decide(self._with_context(fault, feed))) is None:
             return Resolution(fault.incident)
         progress.overrides = directive.overrides
         incident = self._as_carried_out(directive, feed, mid_step)
@@ -93,7 +94,7 @@ class FaultHandler:
         )
         raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
 
-    def _with_context(self, fault: Fault) -> Fault:
+    def _with_context(self, fault: Fault, feed: Feed | None) -> Fault:
         """Adds the evidence that is the same whatever found the fault."""
         # An operator may ask for any step that happens to be there.
         onset = 0 if fault.command is not None else fault.evidence.onset
@@ -103,7 +104,7 @@ class FaultHandler:
             adversarial=len(self._watched.optimizers) > 1,
             wrapped_half_weights=self._applier.needs_new_wrapper,
             supervised=self._coordinator.supervised,
-            precisions=available_precisions(self._watched.device),
+            precisions=() if feed is None else available_precisions(self._watched.device),
         )
         return fault.replace(evidence=evidence)
 
@@ -124,6 +125,8 @@ class FaultHandler:
 
     def _as_carried_out(self, directive: Directive, feed: Feed | None, mid_step: bool) -> Incident:
         incident, index = directive.incident, self._progress.index
+        if feed is None and directive.rollback_to is not None:
+            return incident.replace(message=f"{incident.message} {_SCRIPT_GOES_ON}")
         if feed is None or feed.can_rewind:
             return incident
         if directive.rollback_to is not None:

@@ -1,7 +1,7 @@
 """The sequence of a guarded step. A front end owns the loop, and calls this."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,7 @@ class Session:
         between: BetweenSteps,
         relay: SignalRelay,
         progress: Progress,
-        diagnosis_for: Callable[[Rerun], Diagnosis],
+        diagnosis_for: Callable[[Rerun | None], Diagnosis[Any]],
         *,
         observes_only: bool,
     ) -> None:
@@ -73,12 +73,24 @@ class Session:
         return self._is_stopped
 
     @contextmanager
-    def guarding(self, rerun: Rerun) -> Iterator[None]:
-        """One stretch of training. `rerun` lets the session run a step again, to diagnose it."""
-        self._rerun, self._diagnosis = rerun, self._diagnosis_for(rerun)
-        self._first_update = self._progress.updates
-        with self._runner.attached(self.before_update), deferring_sigterm():
-            yield
+    def guarding(self, rerun: Rerun | None) -> Iterator[None]:
+        """One stretch of training. `rerun` lets the session run a step again, to diagnose it.
+
+        Without it the script owns its data, its resuming and its signals.
+        """
+        self._rerun, self._feed = rerun, None if rerun is None else rerun.feed
+        self._diagnosis, self._first_update = self._diagnosis_for(rerun), self._progress.updates
+        with self._runner.attached(self.before_update), deferring_sigterm() if rerun else nullcontext():
+            try:
+                yield
+            finally:
+                self._diagnosis.after_step()
+                self._runner.leave()
+
+    @collective
+    def start_over(self, index: int) -> None:
+        """In place of a resume, for a script that has done its own."""
+        self._work_through(self._between.at_new_start(index))
 
     @collective
     def between_steps(self) -> RolledBack | Stopped | None:
@@ -87,11 +99,11 @@ class Session:
         return Stopped() if self._is_stopped else self._work_through(self._between.before_step())
 
     @collective
-    def begin_step(self, batch: Batch) -> Skipped | None:
+    def begin_step(self, batch: Batch | None) -> Skipped | None:
         """With an outcome, there is no step to run and none to end."""
         progress = self._progress
         self._runner.prepare(progress.index, progress.overrides)
-        if progress.index in progress.overrides.skipped and self._rerun.feed.can_rewind:
+        if progress.index in progress.overrides.skipped and self._feed is not None and self._feed.can_rewind:
             progress.index += 1
             return Skipped()
         self._batch, self._limits = batch, self._diagnosis.before_step(batch)
@@ -107,6 +119,7 @@ class Session:
     def end_step(self, result: Any) -> StepOutcome:
         """`result` is the loss, a mapping with a "loss", or the exception that the step raised."""
         while (outcome := self._judge(self._agree(result))) is None:
+            assert self._rerun is not None and self._batch is not None
             progress = self._progress
             self._runner.prepare(progress.index, progress.overrides)
             self._diagnosis.before_step(self._batch)
@@ -117,6 +130,7 @@ class Session:
     @collective
     def run_step(self, batch: Batch) -> StepOutcome:
         """The whole step, for a front end that has it as a function."""
+        assert self._rerun is not None
         return self.begin_step(batch) or self.end_step(result_of(partial(self._rerun.step, batch.take())))
 
     @collective
@@ -131,11 +145,12 @@ class Session:
         return self._runner.without_trace()
 
     def _agree(self, result: Any) -> StepResult:
+        self._diagnosis.after_step()
         try:
             step = self._runner.end(result, self._relay.send)
         except BaseException:
-            # The user may catch this, and train on.
-            self._rerun.feed.put_back(self._progress.index, with_rng=False)
+            if self._feed is not None:  # the user may catch this, and train on
+                self._feed.put_back(self._progress.index, with_rng=False)
             raise
         self._relay.receive(step.verdict.signals, self._progress.index)
         return step
@@ -156,8 +171,8 @@ class Session:
 
     def _commit(self, step: StepResult, alarm: Alarm | None) -> Committed | RolledBack:
         self._diagnosis.after_commit(self._batch)
-        committed = self._committer.commit(step, self._rerun.feed.epoch)
-        if step.verdict.failed:  # in `observe` mode, where nothing is replayed
+        committed = self._committer.commit(step, self._feed.epoch if self._feed else 0)
+        if step.verdict.failed and self._observes_only:  # so nothing is replayed
             self._handle(self._diagnosis.undiagnosed(self._failure_of(step)))
         if alarm is not None:
             cause, usual = self._detectors.schedule_as_cause(alarm.onset), self._detectors.usual_grad_norm
@@ -165,7 +180,7 @@ class Session:
                 return RolledBack(self._progress.index)
         return committed
 
-    def _recover(self, failure: Failure, step: StepResult) -> Skipped | RolledBack | None:
+    def _recover(self, failure: Failure, step: StepResult) -> StepOutcome | None:
         try:
             fault = self._diagnosis.investigate(failure, step, self._batch)
         except NoRestorePoint:
@@ -178,6 +193,8 @@ class Session:
         if is_skipped:
             self._progress.index += 1
             return Skipped(incident)
+        if self._rerun is None:
+            return self._commit(step, None)
         self._limits = self._limits if incident.actions else None
         return None
 
@@ -195,7 +212,7 @@ class Session:
         return None
 
     def _handle(self, fault: Fault, *, mid_step: bool = False) -> Resolution:
-        resolution = self._faults.handle(fault, self._rerun.feed, mid_step=mid_step)
+        resolution = self._faults.handle(fault, self._feed, mid_step=mid_step)
         if resolution.rolled_back:
             self._between.after_rollback()
         return resolution

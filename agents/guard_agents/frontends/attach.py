@@ -7,7 +7,7 @@ from typing import Any
 
 from guard.config import ConfigSource, load_config
 from guard.errors import UsageError
-from guard_agents.frontends.run import Run
+from guard_agents.frontends.run import CALLED_BY_SCRIPT, Run
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 
 _FRONT_ENDS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
@@ -24,6 +24,12 @@ def attach(
 
     The same `name` and `dir` resume a run; with no name a run is new. Every rank calls this.
     """
+    CALLED_BY_SCRIPT.set()
+    load_config(config)  # a wrong key is told now, and not after the data has been prepared
+    return attach_run(trainer, AttachedRun(name, dir, config))
+
+
+def attach_run(trainer: Any, run: AttachedRun) -> Run:
     libraries = [
         kind.__module__.partition(".")[0] for kind in type(trainer).__mro__ if kind.__name__ == "Trainer"
     ]
@@ -35,8 +41,6 @@ def attach(
         )
     if trainer in _attached:
         raise UsageError("this trainer is under guard already")
-    load_config(config)  # a wrong key is told now, and not after the data has been prepared
-    run = AttachedRun(name, dir, config)
     importlib.import_module(f"guard_agents.frontends.{_FRONT_ENDS[library]}.attach").attach(trainer, run)
     _attached.add(trainer)
     return run

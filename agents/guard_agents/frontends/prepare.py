@@ -10,6 +10,7 @@ from guard.assignment import Assignment
 from guard.config import Precision
 from guard.run_folder import RunFolder
 from guard_agents.comm.devices import join_process_group, local_device
+from guard_agents.control.record_reader import peek_overrides
 from guard_agents.remedies.half_weights import cast_half_weights
 from guard_agents.remedies.precision import DTYPES
 from guard_agents.tensors.shards import is_sharded
@@ -41,5 +42,4 @@ def _precision_in_force() -> Precision | None:
     assignment = Assignment.from_environment()
     if assignment is None or assignment.name is None or assignment.dir is None:
         return None
-    record = RunFolder(assignment.dir, assignment.name).read_record()
-    return record.overrides.latest.precision if record else None
+    return peek_overrides(RunFolder(assignment.dir, assignment.name)).latest.precision

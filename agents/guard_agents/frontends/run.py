@@ -1,6 +1,7 @@
 """The run as its script sees it."""
 
 import logging
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, SupportsFloat
@@ -11,6 +12,9 @@ from guard_agents.data.cursor import SavedPosition
 from guard_agents.engine.controls import Controls
 
 log = logging.getLogger("guard")
+
+CALLED_BY_SCRIPT = threading.Event()
+"""Set by `watch` and `attach`. A launcher then guards nothing of its own accord."""
 
 
 class Run(ABC):

@@ -12,6 +12,8 @@ from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.changes import ModelChanges
 from guard_agents.step.progress import Progress
 from guard_agents.step.undo import clear_gradients
+from guard_agents.tensors.trees import cloned, copy_tree, same
+from guard_agents.torch_internals.hooks import unseen_by_autograd
 
 
 class Scope(IntEnum):
@@ -38,8 +40,16 @@ class RunState:
     """The run as one tree, and the way back from one."""
 
     def __init__(
-        self, watched: Watched, progress: Progress, applier: SettingsApplier, changes: ModelChanges
+        self,
+        watched: Watched,
+        progress: Progress,
+        applier: SettingsApplier,
+        changes: ModelChanges,
+        *,
+        goes_forward: bool,
     ) -> None:
+        """With `goes_forward`, a restore leaves the position and the optimizers' settings alone."""
+        self._goes_forward = goes_forward
         self._watched = watched
         self._progress = progress
         self._applier = applier
@@ -72,6 +82,18 @@ class RunState:
         return tree
 
     def restore(self, tree: Tree, up_to: Scope = Scope.HISTORY) -> None:
+        if not self._goes_forward:
+            self._restore(tree, up_to)
+            return
+        index, optimizers = self._progress.index, self._watched.optimizers.values()
+        groups = [copy_tree(state_tree.group_settings(each), cloned, same) for each in optimizers]
+        with unseen_by_autograd([*self._watched.parameters.values(), *self._watched.buffers().values()]):
+            self._restore(tree, up_to)
+        for optimizer, settings in zip(optimizers, groups, strict=True):
+            state_tree.restore_group_settings(optimizer, settings)
+        self._progress.index = index
+
+    def _restore(self, tree: Tree, up_to: Scope) -> None:
         run, watched, progress = tree["run"], self._watched, self._progress
         self._changes.refresh()
         prune_as_saved(watched, tree["models"])

@@ -28,7 +28,9 @@ class Change(Flag):
 class ModelChanges:
     """Keeps the parts that index the model up to date, and tells when weights or masks were written to."""
 
-    def __init__(self, watched: Watched, finiteness: FinitenessCheck, undo: Undo) -> None:
+    def __init__(self, watched: Watched, finiteness: FinitenessCheck, undo: Undo, *, marks: bool) -> None:
+        """Without `marks`, writes go unnoticed: they matter only to a replay."""
+        self._marks = marks
         self._watched = watched
         self._finiteness = finiteness
         self._undo = undo
@@ -47,7 +49,7 @@ class ModelChanges:
         return True
 
     def mark(self) -> None:
-        self._left_as = self._write_marks()
+        self._left_as = self._write_marks() if self._marks else []
 
     def reindex(self) -> None:
         """After a restore, which may have cast tensors or changed which are trained."""

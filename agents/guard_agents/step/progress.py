@@ -21,5 +21,9 @@ class Progress:
     def settings(self) -> Settings:
         return self.overrides.settings_at(self.index)
 
+    def start_at(self, index: int) -> None:
+        """For a script that has loaded a checkpoint of its own."""
+        self.index = self.updates = self.floor = index
+
     def commit(self) -> None:
         self.index, self.updates = self.index + 1, self.updates + 1

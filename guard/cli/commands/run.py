@@ -1,9 +1,10 @@
 """`guard run`: launches a training script."""
 
-import logging
 from typing import Annotated
 
 import typer
+
+from guard.cli.job_options import ConfigFile, JobDir, JobName, log_to_stderr
 
 
 def run(
@@ -24,18 +25,17 @@ def run(
             help="A Ray cluster's HOST:PORT, or auto.", show_default="RAY_ADDRESS, else this machine"
         ),
     ] = None,
-    name: Annotated[str | None, typer.Option(help="The run's name. The same name resumes a run.")] = None,
-    dir: Annotated[str | None, typer.Option(help="The folder or URL that holds runs.")] = None,
-    config: Annotated[
-        str | None, typer.Option(help="A YAML, JSON or TOML file, merged over the script's.")
-    ] = None,
+    name: JobName = None,
+    dir: JobDir = None,
+    config: ConfigFile = None,
+    auto: Annotated[bool, typer.Option(help="Guard a script that never calls guard.watch or attach.")] = True,
 ) -> None:
     """Run a training script on Ray workers, and restart them when one dies or hangs."""
     from guard.errors import GuardError, Halted, Preempted
     from guard.launch.output import TerminalOutput
     from guard.launch.script import launch_script
 
-    logger, terminal = _log_to_stderr(), TerminalOutput()
+    logger, terminal = log_to_stderr(), TerminalOutput()
     try:
         launch_script(
             script,
@@ -46,6 +46,7 @@ def run(
             name=name,
             dir=dir,
             config=config,
+            auto=auto,
             terminal=terminal,
         )
     except Halted as halt:
@@ -58,11 +59,3 @@ def run(
     except KeyboardInterrupt:
         logger.warning("interrupted")
         raise typer.Exit(130) from None
-
-
-def _log_to_stderr() -> logging.Logger:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("guard: %(message)s"))
-    logger = logging.getLogger("guard")
-    logger.addHandler(handler)
-    return logger

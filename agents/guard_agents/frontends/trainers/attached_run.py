@@ -1,7 +1,7 @@
 """The run that `guard.attach` returns. Its session comes with the optimizer, when training starts."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -20,9 +20,17 @@ from guard_agents.step.checks import is_scalar
 class AttachedRun(Run):
     """The run of a trainer, whose incidents count steps as that trainer does."""
 
-    def __init__(self, name: str | None, dir: str | os.PathLike[str] | None, config: ConfigSource) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        dir: str | os.PathLike[str] | None,
+        config: ConfigSource,
+        assignment: Assignment | None = None,
+        on_start: Callable[[str], None] = lambda name: None,
+    ) -> None:
         super().__init__(name)
         self._dir, self._config = dir, config
+        self._assignment, self._on_start = assignment or Assignment.from_environment(), on_start
         self._finished = 0
         self._earlier_incidents: list[Incident] = []
         self._latest = (0, 0)
@@ -32,7 +40,7 @@ class AttachedRun(Run):
     def training(self, adapter: Adapter) -> Iterator[Driver]:
         """One call of `train()` or `fit()`. After one that finished, the next is a run of its own."""
         parts, position = (
-            assemble(adapter.objects(), self._next_name(), self._dir, self._config),
+            assemble(adapter.objects(), self._next_name(), self._dir, self._config, self._assignment),
             SavedPosition(),
         )
         controls = parts.controls
@@ -42,6 +50,7 @@ class AttachedRun(Run):
         driver = Driver(parts, position, adapter, self._note_step)
         try:
             with driver.running():
+                self._on_start(self.name)
                 yield driver
         except Halted as halted:
             halted.incident = self._in_trainers_steps(halted.incident)
@@ -49,8 +58,7 @@ class AttachedRun(Run):
         self._finished += 1
 
     def _next_name(self) -> str | None:
-        assignment = Assignment.from_environment()
-        if self._finished and assignment is not None and assignment.name is not None:
+        if self._finished and self._assignment is not None and self._assignment.name is not None:
             raise UsageError(
                 "the trainer starts a second training, which needs a run of its own: "
                 "name the run in guard.attach, and not with `guard run --name`"

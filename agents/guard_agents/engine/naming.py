@@ -1,0 +1,47 @@
+"""Which run a call of the guard is, given what the script and its launcher say."""
+
+import contextlib
+import itertools
+import os
+from pathlib import Path
+
+from guard.assignment import Assignment
+from guard.run_folder import RunFolder, new_run_name
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+
+_unnamed_runs: dict[str, int] = {}
+
+
+@collective
+def run_folder(
+    name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Collectives
+) -> RunFolder:
+    if assignment is not None:
+        name, dir = assignment.name or name, assignment.dir or dir
+    if name is None:
+        name = ranks.gather(_next_name(assignment) if ranks.rank == 0 else None)[0]
+    return RunFolder(dir, name)
+
+
+def _next_name(assignment: Assignment | None) -> str:
+    """Each such run is new, yet a restarted worker must come upon the same names."""
+    if assignment is None:
+        return new_run_name()
+    start = f"{assignment.job}-{assignment.attempt}-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    count = _unnamed_runs[start] = _next_number(assignment.scratch, start) or _unnamed_runs.get(start, 0) + 1
+    return assignment.default_name + (f"-{count}" if count > 1 else "")
+
+
+def _next_number(scratch: str | None, start: str) -> int | None:
+    """Over all the processes of a command, such as the trainings of a sweep. None without the folder."""
+    if scratch is None:
+        return None
+    for number in itertools.count(1):
+        try:
+            with contextlib.suppress(FileExistsError):
+                Path(scratch, f"run-{start}-{number}").touch(exist_ok=False)
+                return number
+        except OSError:
+            break
+    return None

@@ -1,0 +1,139 @@
+"""Finds what a script trains, starting from the optimizer that is about to update."""
+
+import gc
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from guard.errors import UsageError
+from guard_agents.model.copies import alive, outermost
+from guard_agents.model.watched import parameters_of
+from guard_agents.tensors.names import unwrap
+from guard_agents.tensors.norms import is_finite
+from guard_agents.tensors.shards import is_sharded
+from guard_agents.torch_internals import distributed
+from guard_agents.torch_internals.hooks import has_uneven_inputs, is_in_backward
+
+
+class Found(NamedTuple):
+    """What one training of a script consists of."""
+
+    models: list[nn.Module]
+    optimizers: list[Optimizer]
+    scalers: list[torch.amp.GradScaler]
+    schedulers: int
+    is_parallel: bool
+    """A wrapper keeps all ranks in step."""
+
+    def as_watched(self) -> list[Any]:
+        """Several models go by the script's own names for them, where it has any."""
+        things = [*self.models, *self.optimizers, *self.scalers]
+        if len(self.models) < 2:
+            return things
+        variables = {id(value): name for name, value in vars(sys.modules["__main__"]).items()}
+        counts, named = Counter[str](), {}
+        for thing in things:
+            name = variables.get(id(thing)) or type(unwrap(thing) if thing in self.models else thing).__name__
+            counts[name] += 1
+            named[name if counts[name] == 1 else f"{name}_{counts[name]}"] = thing
+        return [named]
+
+    def describe(self) -> str:
+        weights = {
+            id(each): each.numel() for optimizer in self.optimizers for each in parameters_of(optimizer)
+        }
+        models = " and ".join(type(unwrap(model)).__name__ for model in self.models[:3]) or "plain tensors"
+        optimizers = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers[:3])
+        extras = ["a scheduler"] * bool(self.schedulers) + ["a GradScaler"] * bool(self.scalers)
+        return ", ".join([f"{models} ({sum(weights.values()):,} trained weights)", optimizers, *extras])
+
+
+def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[torch.amp.GradScaler]) -> Found:
+    """`others` are in no training yet, oldest first. Raises `UsageError` for what cannot be guarded."""
+    if is_in_backward():
+        raise UsageError("its optimizer updates during the backward pass")
+    optimizers = _without_overlap(first, list(others))
+    heap, wanted = (
+        gc.get_objects(),
+        {id(each) for optimizer in optimizers for each in parameters_of(optimizer)},
+    )
+    modules = alive(nn.Module, heap)
+    models = _covering(outermost(modules), wanted)
+    wrappers = [
+        module
+        for module in alive(DistributedDataParallel, modules)
+        if "reducer" in vars(module) and not wanted.isdisjoint(map(id, module.parameters()))
+    ]
+    if any(map(has_uneven_inputs, wrappers)):
+        raise UsageError("its ranks may take different numbers of steps, inside DDP's `join`")
+    if any(dist.get_world_size(wrapper.process_group) == 1 < dist.get_world_size() for wrapper in wrappers):
+        raise UsageError("each of its ranks trains alone")
+    schedulers = [
+        each for each in alive(torch.optim.lr_scheduler.LRScheduler, heap) if _drives(each, optimizers)
+    ]
+    is_parallel = bool(wrappers) or any(map(is_sharded, parameters_of(first)))
+    return Found(models, optimizers, list(scalers), len(schedulers), is_parallel)
+
+
+def ranks_are_in_step(found: Found, collectives_before: int) -> bool:
+    """Without a wrapper, a script that has used collectives since it made its optimizer averages by hand."""
+    is_alone = not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+    return is_alone or found.is_parallel or distributed.collectives_started() > collectives_before
+
+
+def updates_so_far(optimizers: Iterable[Optimizer]) -> int:
+    """As the optimizers count them, for a script that has loaded a checkpoint of its own."""
+    states = (next(iter(optimizer.state.values()), None) for optimizer in optimizers)
+    return max(
+        (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=0
+    )
+
+
+def reset_poisoned_statistics(models: Iterable[nn.Module]) -> None:
+    """The first batch went through the model before there was a copy of its buffers."""
+    for module in (module for model in models for module in model.modules()):
+        reset = getattr(module, "reset_running_stats", None)
+        if reset is not None and not all(map(is_finite, module.buffers(recurse=False))):
+            reset()
+
+
+def _without_overlap(first: Optimizer, others: list[Optimizer]) -> list[Optimizer]:
+    """Not those inside a wrapper, nor an earlier one for the same weights that the script has replaced."""
+    weights, place = set(map(id, parameters_of(first))), others.index(first) if first in others else 0
+    inner = [
+        value for each in (first, *others) for value in vars(each).values() if isinstance(value, Optimizer)
+    ]
+    return [
+        each
+        for number, each in enumerate(others if first in others else [first, *others])
+        if each is first
+        or not (each in inner or (number < place and weights == set(map(id, parameters_of(each)))))
+    ]
+
+
+def _covering(roots: list[nn.Module], wanted: set[int]) -> list[nn.Module]:
+    """The fewest modules that hold these parameters, in the order in which the optimizers have them."""
+    holdings = [(root, wanted.intersection(map(id, root.parameters()))) for root in roots]
+    models, covered = [], set[int]()
+    for root, held in sorted(holdings, key=lambda pair: (-len(pair[1]), _key(pair[0]))):
+        if held - covered:
+            models.append(root)
+            covered |= held
+    return models
+
+
+def _key(root: nn.Module) -> tuple[Any, ...]:
+    """The same on every rank, which the order of the heap is not."""
+    variables = [name for name, value in vars(sys.modules["__main__"]).items() if value is root]
+    return len(list(unwrap(root).modules())), [tuple(each.shape) for each in root.parameters()], variables
+
+
+def _drives(scheduler: Any, optimizers: list[Optimizer]) -> bool:
+    return any(vars(scheduler).get("optimizer") is optimizer for optimizer in optimizers)

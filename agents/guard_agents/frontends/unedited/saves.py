@@ -1,0 +1,193 @@
+"""The script's own `torch.save`: atomic, checked, and never the end of its last good file."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from guard.errors import CheckpointError
+from guard.records import Kind
+from guard_agents.engine.controls import Controls
+from guard_agents.model.watched import Watched
+from guard_agents.tensors.infinities import is_meant, worst_value
+from guard_agents.tensors.norms import is_finite
+from guard_agents.tensors.trees import copy_tree, same, tensors_in
+
+
+class _Version(NamedTuple):
+    """A file that the script has since overwritten."""
+
+    step: int
+    link: Path
+
+
+class _File:
+    """A path that the script has saved a model to."""
+
+    def __init__(self) -> None:
+        self.step = -1
+        """Of the save that is there now. What was there before the run counts as good."""
+        self.identity: tuple[int, int] | None = None
+        self.earlier: list[_Version] = []
+
+
+class ScriptCheckpoints:
+    """A divergence is seen only some time after it began, so overwritten files are kept until it cannot be.
+
+    They are hard links, which cost no copying. Nothing here is a collective, since one rank may save alone.
+    """
+
+    def __init__(self, controls: Controls, watched: Watched, run_folder: Path | None) -> None:
+        self._controls = controls
+        self._watched = watched
+        self._run_folder = run_folder
+        self._files: dict[Path, _File] = {}
+        self._folders: dict[Path, Path] = {}
+        self._links = 0
+        self._tidy_up = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
+        self._tidy_up.atexit = False
+
+    def save(self, value: Any, path: Path, write: Callable[[Path], None]) -> None:
+        weights = self._weights_in(value)
+        bad = next((name for name, tensor in weights.items() if _is_bad(tensor)), None)
+        if bad is not None:
+            target = _beside(path, "rejected") if path.exists() else path
+            kept = f", so it went to {target.name} and the earlier file is kept" if target != path else ""
+            self._warn(path, f"what the script saved to {path} is not finite in {bad}{kept}")
+            write_atomically(target, write)
+            return
+        if not weights:
+            write_atomically(path, write)
+            return
+        file = self._files.setdefault(path, _File())
+        write_atomically(path, write, lambda: self._keep(path, file))
+        file.step, file.identity = self._controls.index, _identity(path)
+
+    def roll_back(self) -> None:
+        """Put back the files from before the fault's onset."""
+        for path, file in self._saved_after(self._controls.onset):
+            good = self._newest_before(file, self._controls.onset)
+            text = f"{path} was saved at step {file.step}, after the fault began"
+            if good is not None:
+                os.replace(good.link, path)  # noqa: PTH105
+                file.step, file.identity = good.step, _identity(path)
+                text += ", and the file that it had replaced is back in its place"
+            self._drop(file, keep=[each for each in file.earlier if good and each.step < good.step])
+            self._warn(path, text)
+
+    def close(self) -> None:
+        since = self._controls.high_since
+        for path, file in self._saved_after(since) if since is not None else ():
+            if (good := self._newest_before(file, since or 0)) is not None:
+                os.replace(good.link, target := _beside(path, "last-good"))  # noqa: PTH105
+                self._warn(
+                    path, f"{path} was saved in a rise of the loss, so {target.name} keeps the one before"
+                )
+        self._files.clear()
+        self._tidy_up()
+
+    def _weights_in(self, value: Any) -> dict[str, torch.Tensor]:
+        """Tensors in the shapes of the model's. Others, such as metrics, may well hold NaN."""
+        shapes = {each.shape for each in self._watched.parameters.values()}
+        opened = copy_tree(
+            value, same, lambda each: each.state_dict() if isinstance(each, nn.Module) else each
+        )
+        return {name or "it": tensor for name, tensor in tensors_in(opened) if tensor.shape in shapes}
+
+    def _keep(self, path: Path, file: _File) -> None:
+        """Of the versions so far, the newest settled one, and the one that will be settled next."""
+        self._links += 1
+        with contextlib.suppress(OSError):  # there is no file yet, or its file system has no hard links
+            link = self._folder_for(path) / str(self._links)
+            link.hardlink_to(path)
+            file.earlier.append(_Version(file.step if file.identity == _identity(path) else -1, link))
+        settled = sum(each.step <= self._controls.settled_before for each in file.earlier)
+        self._drop(file, keep=file.earlier[max(0, settled - 1) :][:2])
+
+    def _folder_for(self, path: Path) -> Path:
+        """In the run's folder, where no script that lists its checkpoints looks, if a link can go there."""
+        device, run = path.stat().st_dev, self._run_folder
+        home = run if run is not None and run.stat().st_dev == device else path.parent
+        if home not in self._folders:
+            self._folders[home] = Path(tempfile.mkdtemp(prefix=".guard-", dir=home))
+        return self._folders[home]
+
+    def _saved_after(self, step: int) -> list[tuple[Path, _File]]:
+        files = self._files.items()
+        return [(path, file) for path, file in files if file.step > step and file.identity == _identity(path)]
+
+    def _newest_before(self, file: _File, step: int) -> _Version | None:
+        return next((each for each in reversed(file.earlier) if each.step <= step), None)
+
+    def _drop(self, file: _File, keep: list[_Version]) -> None:
+        for version in set(file.earlier).difference(keep):
+            version.link.unlink(missing_ok=True)
+        file.earlier = keep
+
+    def _warn(self, path: Path, text: str) -> None:
+        self._controls.warn_alone(Kind.CHECKPOINT_DAMAGED, text, topic=f"{path} {self._controls.index}")
+
+
+def replaceable(target: Any) -> Path | None:
+    """None for an open file, a device, or a folder that takes no second file."""
+    if not isinstance(target, str | os.PathLike):
+        return None
+    path = Path(os.fsdecode(target)).resolve()
+    is_plain = (path.is_file() and os.access(path, os.W_OK)) or not path.exists()
+    return path if is_plain and os.access(path.parent, os.W_OK) and not path.is_mount() else None
+
+
+def write_atomically(
+    path: Path, write: Callable[[Path], None], before_replacing: Callable[[], None] = lambda: None
+) -> None:
+    """The draft has the file's own name, which `torch.save` writes into the archive."""
+    with tempfile.TemporaryDirectory(prefix=".guard-", dir=path.parent) as folder:
+        write(draft := Path(folder, path.name))
+        _check(draft, path)
+        if path.exists():
+            shutil.copymode(path, draft)
+        before_replacing()
+        try:
+            draft.replace(path)
+        except OSError:  # as for a file that is mounted into a container
+            shutil.copyfile(draft, path)
+
+
+def _check(draft: Path, path: Path) -> None:
+    with draft.open("rb") as file:
+        os.fsync(file.fileno())
+        if zipfile.is_zipfile(file) and torch.serialization.get_crc32_options():
+            with zipfile.ZipFile(file) as archive:
+                if (member := archive.testzip()) is not None:
+                    raise CheckpointError(
+                        f"{path} is left as it was: the new {member} did not read back whole"
+                    )
+
+
+def _is_bad(tensor: torch.Tensor) -> bool:
+    return not is_finite(tensor) and not is_meant(worst_value(tensor), given=True)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_ino, found.st_mtime_ns
+
+
+def _beside(path: Path, word: str) -> Path:
+    return path.with_name(f"{path.name}.{word}")  # which no pattern such as `*.pt` takes for a checkpoint
+
+
+def _remove_folders(folders: dict[Path, Path], pid: int) -> None:
+    for folder in folders.values() if pid == os.getpid() else ():
+        shutil.rmtree(folder, ignore_errors=True)

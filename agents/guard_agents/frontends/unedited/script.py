@@ -1,0 +1,251 @@
+"""Follows one process of an unedited script through its trainings, and gets out of its way when it must."""
+
+import atexit
+import multiprocessing.util
+import os
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim import Optimizer
+
+from guard.assignment import Assignment
+from guard.device_errors import device_error
+from guard.errors import Halted, UsageError
+from guard.records import Action, Outcome
+from guard_agents.comm.collectives import meet
+from guard_agents.frontends.run import CALLED_BY_SCRIPT
+from guard_agents.frontends.unedited import discovery, notices, saves
+from guard_agents.frontends.unedited.losses import Losses
+from guard_agents.frontends.unedited.training import Training
+from guard_agents.model.watched import parameters_of
+from guard_agents.tensors.rng import preserved_rng
+from guard_agents.torch_internals import distributed
+from guard_agents.torch_internals.hooks import is_in_backward, is_nested_step
+from guard_agents.torch_internals.optimizers import takes_hooks
+
+_TRAINING = "_guard_training"
+_SHORT_STEPS = 10
+_MOST_SHORT_TRAININGS = 3
+_MEETING_SECONDS = 120.0
+_CALLS_THE_GUARD = re.compile(
+    rb"^[^#\n]*(guard\.(watch|attach)\(|from guard import .*\b(watch|attach)\b)", re.M
+)
+
+
+class Script:
+    """Gets the events that the hooks see. Apart from a halt or a stop, it raises nothing into the script."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        # Only the first training gets the name itself.
+        self.assignment = assignment.replace(
+            name=None, default_name=assignment.name or assignment.default_name
+        )
+        self.has_own_guard = _calls_the_guard()
+        self.is_left_to_a_trainer = False
+        self.updates_seen = 0
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Those in no training yet, with the count of collectives when each was made."""
+        self._trainings: weakref.WeakSet[Training] = weakref.WeakSet()
+        self._latest: Callable[[], Training | None] = lambda: None
+        self._scaler: torch.amp.GradScaler | None = None
+        """While its `step` runs."""
+        self._losses = Losses()
+        self._depth = self._short_trainings = self._started = self._steps_since_start = 0
+        self._is_off = self._has_halted = self._has_reported = False
+        self._pid = os.getpid()
+        atexit.register(self.close)
+        multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
+
+    @property
+    def is_active(self) -> bool:
+        self.has_own_guard |= CALLED_BY_SCRIPT.is_set()
+        return (
+            not (self._is_off or self.has_own_guard or self.is_left_to_a_trainer) and self._pid == os.getpid()
+        )
+
+    def made(self, optimizer: Optimizer) -> None:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        self._optimizers[optimizer] = distributed.collectives_started() if is_distributed else 0
+
+    def forget_optimizers(self) -> None:
+        """Those that a trainer has made and used."""
+        self._optimizers.clear()
+
+    def scaled(self, loss: Any) -> None:
+        if self.is_active:
+            self._losses.scaled(loss)
+
+    def backward(self, roots: Any, gradients: Any) -> None:
+        if self.is_active and not is_in_backward():
+            with self._harmless():
+                self._losses.backward(roots, gradients)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        self.updates_seen += 1
+        if self._has_halted:  # the script has caught `Halted`, and would burn its GPUs for ever
+            sys.exit(1)
+        self._depth = self._depth + 1 if self._depth and is_nested_step() else 1
+        if self._depth == 1 and self._scaler is None:
+            self._before(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._depth = max(0, self._depth - 1)
+        if self._depth == 0 and self._scaler is None:
+            self._after(optimizer)
+            self.end_round()
+
+    @contextmanager
+    def scaler_step(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Iterator[None]:
+        """It is the optimizer's turn even if the update is left out. The round ends at its `update`."""
+        self._scaler = scaler
+        try:
+            self._before(optimizer := _unwrapped(optimizer))
+            yield
+            self._after(optimizer)
+        finally:
+            self._scaler = None
+
+    def end_round(self) -> None:
+        if self.is_active and (training := self._latest()) is not None:
+            with self._harmless():
+                training.end_round(self._losses)
+
+    def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
+        training = self._latest() if self.is_active else None
+        path = saves.replaceable(target) if training is not None else None
+        write(target) if training is None or path is None else training.checkpoints.save(value, path, write)
+
+    def close(self) -> None:
+        """At the process's end, or before its process group's."""
+        if self._pid == os.getpid():
+            self._close_all(Outcome.FAILED if hasattr(sys, "last_value") else Outcome.FINISHED)
+
+    def _before(self, optimizer: Optimizer) -> None:
+        if not self.is_active:
+            if not self._has_reported:
+                self._has_reported = True
+                notices.note_training()
+            if self.has_own_guard:
+                self._close_all(Outcome.FINISHED)
+            return
+        with self._harmless():
+            if _TRAINING not in vars(optimizer):
+                self._start(optimizer)
+            training = vars(optimizer)[_TRAINING]
+            self._latest = weakref.ref(training) if training else lambda: None
+            if training is None:
+                self._losses.take()
+            else:
+                training.before_update(self._losses)
+
+    def _after(self, optimizer: Optimizer) -> None:
+        if self.is_active and (training := vars(optimizer).get(_TRAINING)) is not None:
+            training.after_update(optimizer)
+            self._steps_since_start += 1
+
+    def _start(self, optimizer: Optimizer) -> None:
+        """A training for this optimizer and all others that have none, or else none for this one."""
+        vars(optimizer)[_TRAINING], made_at = None, self._optimizers.get(optimizer, 0)
+        with preserved_rng(next((each.device for each in parameters_of(optimizer)), torch.device("cpu"))):
+            found = discovery.discover(optimizer, list(self._optimizers), filter(None, [self._scaler]))
+            self._optimizers.pop(optimizer, None)
+            if self._started and not found.models:  # an attack on the input, a fit of a few numbers
+                return
+            is_short = self._started and self._steps_since_start < _SHORT_STEPS
+            self._short_trainings = self._short_trainings + 1 if is_short else 0
+            if self._short_trainings >= _MOST_SHORT_TRAININGS:
+                raise UsageError("it makes a new optimizer every few steps")
+            if not (discovery.ranks_are_in_step(found, made_at) and self._all_ranks_arrive(found)):
+                notices.leave_unguarded(found.describe(), "the ranks do not train it together")
+                return
+            self._end_trainings_of(found)
+            notices.log_to_stderr()
+            training = Training(found, self._own_assignment())
+        self._trainings.add(training)
+        self._started, self._steps_since_start = self._started + 1, 0
+        for each in found.optimizers:
+            vars(each)[_TRAINING] = training
+            self._optimizers.pop(each, None)
+
+    def _all_ranks_arrive(self, found: discovery.Found) -> bool:
+        if not (dist.is_available() and dist.is_initialized()) or found.is_parallel:
+            return True
+        return meet(f"guard/training/{self._started}", dist.get_world_size(), _MEETING_SECONDS)
+
+    def _own_assignment(self) -> Assignment:
+        """Workers that never form a group each train by themselves, and so each is a run."""
+        assignment, rank = self.assignment, os.environ.get("RANK", "0")
+        if (dist.is_available() and dist.is_initialized()) or os.environ.get("WORLD_SIZE", "1") == "1":
+            return assignment
+        name = assignment.default_name + (f"-rank{rank}" if rank != "0" else "")
+        return assignment.replace(default_name=name, supervised=False, scratch=None)
+
+    def _end_trainings_of(self, found: discovery.Found) -> None:
+        """A new optimizer for the same weights begins the script's next stage."""
+        weights = {id(each) for optimizer in found.optimizers for each in parameters_of(optimizer)}
+        for training in list(self._trainings):
+            if any(
+                id(each) in weights for optimizer in training.optimizers for each in parameters_of(optimizer)
+            ):
+                self._end(training, Outcome.FINISHED)
+
+    def _close_all(self, outcome: Outcome) -> None:
+        for training in list(self._trainings):
+            self._end(training, outcome)
+
+    def _end(self, training: Training, outcome: Outcome) -> None:
+        self._trainings.discard(training)
+        if self._latest() is training:
+            self._latest = lambda: None
+        for optimizer in training.optimizers:
+            vars(optimizer).pop(_TRAINING, None)
+        try:
+            training.close(outcome)
+        except Exception as error:
+            notices.log.warning("could not close the run: %r", error)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Halted as halt:
+            self._has_halted = True
+            if Action.ROLLBACK in halt.incident.actions and (training := self._latest()) is not None:
+                with suppress(OSError):
+                    training.checkpoints.roll_back()
+            self._close_all(Outcome.HALTED)
+            _exit_without_traceback()
+            raise
+        except Exception as error:
+            if device_error(error):
+                raise
+            self._is_off = True
+            self._close_all(Outcome.FAILED)
+            notices.leave_unguarded("the script", error)
+
+
+def _calls_the_guard() -> bool:
+    """Such a script is guarded its own way, and its other loops are meant to be plain."""
+    try:
+        return bool(_CALLS_THE_GUARD.search(Path(vars(sys.modules["__main__"])["__file__"]).read_bytes()))
+    except (KeyError, OSError):
+        return False
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """The optimizer whose hooks run, inside a wrapper that has none."""
+    inner = vars(optimizer).get("optimizer")
+    return optimizer if takes_hooks(optimizer) or inner is None else _unwrapped(inner)
+
+
+def _exit_without_traceback() -> None:
+    """The incident has been printed, and a stack that ends in our hook would only hide it."""
+    users = sys.excepthook
+    sys.excepthook = lambda kind, error, stack: None if kind is Halted else users(kind, error, stack)

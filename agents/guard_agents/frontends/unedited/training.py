@@ -1,0 +1,116 @@
+"""One training of an unedited script, as calls of a `Session`."""
+
+import sys
+import weakref
+from contextlib import ExitStack
+
+from torch.optim import Optimizer
+
+from guard.assignment import Assignment
+from guard.records import Outcome
+from guard_agents.comm.collective import collective
+from guard_agents.engine.assembly import assemble
+from guard_agents.engine.outcomes import RolledBack, Stopped
+from guard_agents.frontends.unedited import discovery, notices
+from guard_agents.frontends.unedited.losses import Losses
+from guard_agents.frontends.unedited.rounds import Rounds
+from guard_agents.frontends.unedited.saves import ScriptCheckpoints
+from guard_agents.model.copies import Copies
+from guard_agents.model.watched import Watched
+
+_LOOK_FOR_COPIES_AT = (2, 128, 8192)
+"""Steps after the start. Scripts often make their EMA only after a warm-up."""
+
+
+class Training:
+    """The session's step runs from the end of one round of updates to the end of the next.
+
+    So it holds the script's whole loop body, and nothing is done to the model while the script uses it.
+    """
+
+    @collective
+    def __init__(self, found: discovery.Found, assignment: Assignment) -> None:
+        """At the first update, whose gradients are there already."""
+        discovery.reset_poisoned_statistics(found.models)
+        objects = found.as_watched()
+        self._copies = Copies(watched := Watched(objects))
+        parts = assemble(objects, None, None, None, assignment, can_replay=False)
+        self._session, self._claim, self._controls = parts.session, parts.claim, parts.controls
+        self._between, state = parts.between, parts.state
+        state.register("copies", self._copies.state_dict, self._copies.load_state_dict)
+        self.optimizers = found.optimizers
+        self.checkpoints = ScriptCheckpoints(self._controls, watched, parts.folder.local_path)
+        self._rounds = Rounds(map(id, found.optimizers))
+        self._usual_terms = self.steps = 0
+        self._is_in_round = False
+        self._open = ExitStack()
+        self._claim.take()
+        # The optimizers hold this object, so that it lives as long as the script's model, and no longer.
+        weakref.finalize(self, self._claim.abandon, Outcome.FINISHED).atexit = False
+        try:
+            self._open.enter_context(self._session.guarding(None))
+            self._announce(found)
+            self._session.start_over(discovery.updates_so_far(found.optimizers))
+            self._begin_step()
+        except BaseException:
+            self.close(Outcome.FAILED)
+            raise
+
+    @collective
+    def before_update(self, losses: Losses) -> None:
+        if self._rounds.is_complete:  # a scaler of the script's own has not told us of its `update`
+            self.end_round(losses)
+        if not self._is_in_round:
+            self._is_in_round = True
+            self._between.notice_outside_changes()
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """Or after a GradScaler has left it out."""
+        self._rounds.note_update(id(optimizer))
+
+    @collective
+    def end_round(self, losses: Losses) -> None:
+        """Ends the step and begins the next, once every optimizer has had its turn."""
+        if not self._rounds.is_complete:
+            return
+        self._rounds.begin()
+        self._is_in_round, self.steps = False, self.steps + 1
+        loss, terms = losses.take()
+        self._usual_terms = self._usual_terms or terms
+        if terms not in (0, self._usual_terms):  # as in the short last step of an epoch
+            loss = loss * (self._usual_terms / terms)
+        self._follow(self._session.end_step(loss))
+        if self.steps in _LOOK_FOR_COPIES_AT:
+            self._copies.look_again()
+        self._begin_step()
+
+    def close(self, outcome: Outcome) -> None:
+        """On this rank alone. The step that is open is the rest of the script, and gets no verdict."""
+        try:
+            self._open.close()
+            self.checkpoints.close()
+        finally:
+            self._claim.release(outcome)
+
+    def _begin_step(self) -> None:
+        while self._follow(self._session.between_steps()):
+            pass
+        self._session.begin_step(None)
+
+    def _follow(self, outcome: object) -> bool:
+        """Returns whether the run has gone back."""
+        if isinstance(outcome, Stopped):
+            self._session.finish()
+            self.close(Outcome.STOPPED)
+            sys.exit(0)
+        if isinstance(outcome, RolledBack):
+            self.checkpoints.roll_back()
+        return isinstance(outcome, RolledBack)
+
+    def _announce(self, found: discovery.Found) -> None:
+        copies = " and copies of the weights, such as an EMA," if self._copies.found else ""
+        notices.say(
+            f"guarding {found.describe()}{copies} as run {self._controls.name}: bad updates are vetoed, "
+            "a divergence is rolled back, and torch.save is checked. With guard.watch, a skip would leave "
+            "no trace, the data would go back too, a resume would be exact, and causes would be tested."
+        )

@@ -1,0 +1,161 @@
+"""Finds the copies that a script keeps of its model, such as an EMA, which no optimizer knows of."""
+
+import gc
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.tensors.fingerprint import fingerprints
+from guard_agents.tensors.shards import local
+
+_LEAST_SHARE = 0.25
+"""Of the trained weights, for a part of the model to be worth averaging."""
+_Shapes = tuple[torch.Size, ...]
+
+
+class Copy:
+    """Tensors in the shapes of a watched module's. It may be an average, or a frozen reference."""
+
+    def __init__(
+        self, label: str, read: Callable[[], list[torch.Tensor]], originals: Sequence[torch.Tensor]
+    ) -> None:
+        self.label = label
+        self.tensors = read
+        """The live ones, weights first. There are none once the script has let go of the copy."""
+        self._originals = originals
+        self._first_seen = self._digest()
+        self._has_moved = False
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether the script has changed it since it was found."""
+        self._has_moved = self._has_moved or self._digest() != self._first_seen
+        return self._has_moved
+
+    @torch.no_grad()
+    def load(self, saved: Sequence[torch.Tensor] | None) -> None:
+        """With None it starts again from the model's weights, as an average does."""
+        for tensor, source in zip(self.tensors(), saved or self._originals, strict=False):
+            if local(tensor).shape == local(source).shape:
+                local(tensor).data.copy_(local(source))
+
+    def _digest(self) -> list[int]:
+        trained = [
+            each for each, its in zip(self.tensors(), self._originals, strict=False) if its.requires_grad
+        ]
+        return fingerprints(trained[:1] + trained[-1:])
+
+
+class Copies:
+    """A model's copies as part of the run's state. One that never changes takes no room."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self.found = find_copies(watched, in_containers=True)
+
+    def look_again(self) -> None:
+        """Only for modules: by now a list or dict of such tensors may be one of our own snapshots."""
+        known = {id(tensor) for copy in self.found for tensor in copy.tensors()}
+        self.found += [copy for copy in find_copies(self._watched) if id(copy.tensors()[0]) not in known]
+
+    def state_dict(self) -> dict[str, list[torch.Tensor]]:
+        moving = [(place, copy) for place, copy in enumerate(self.found) if copy.has_moved]
+        return {str(place): [local(tensor) for tensor in copy.tensors()] for place, copy in moving}
+
+    def load_state_dict(self, saved: dict[str, list[torch.Tensor]]) -> None:
+        """Call it after the model is restored."""
+        for place, copy in enumerate(self.found):
+            if copy.has_moved:
+                copy.load(saved.get(str(place)))
+
+
+def alive(kind: type[Any], heap: Iterable[Any]) -> list[Any]:
+    """Not by `isinstance`, which would wake lazy modules and proxies."""
+    return [thing for thing in heap if issubclass(type(thing), kind)]
+
+
+def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    whole = [module for module in modules if "training" in vars(module)]
+    inner = {id(child) for module in whole for child in module.children()}
+    return [module for module in whole if id(module) not in inner]
+
+
+def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
+    """By a scan of the heap, which takes about a tenth of a second."""
+    heap, originals = gc.get_objects(), _originals(watched)
+    optimizers: list[Optimizer] = [each for each in alive(Optimizer, heap) if "param_groups" in vars(each)]
+    trained = {
+        id(each) for optimizer in optimizers for each in parameters_of(optimizer)
+    } | watched.key_of.keys()
+    modules = [
+        copy for root in outermost(alive(nn.Module, heap)) for copy in _inside(root, originals, trained)
+    ]
+    if not in_containers:
+        return modules
+    taken = {_address(tensor) for copy in modules for tensor in copy.tensors()}
+    taken |= {_address(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None}
+    for optimizer in optimizers:
+        taken |= {_address(each) for state in optimizer.state.values() for each in _tensors_of(state)}
+    lengths, copies = {len(shapes) for shapes in originals}, modules
+    for thing in heap:
+        if type(thing) in (list, dict, OrderedDict) and len(thing) in lengths:
+            tensors = _tensors_of(thing)
+            if (sources := originals.get(_shapes(tensors))) and _address(tensors[0]) not in taken:
+                taken.add(_address(tensors[0]))
+                label = f"a {type(thing).__name__} of weights"
+                copies.append(Copy(label, lambda held=thing: _tensors_of(held), sources))  # type: ignore[misc]
+    return copies
+
+
+def _originals(watched: Watched) -> dict[_Shapes, list[torch.Tensor]]:
+    """The lists of tensors that a script might copy, by their shapes."""
+    total = sum(each.numel() for each in watched.parameters.values() if each.requires_grad)
+    found: dict[_Shapes, list[torch.Tensor]] = {}
+    for module in watched.modules.values():
+        trained: list[Any] = [each for each in module.parameters() if each.requires_grad]
+        if trained and sum(each.numel() for each in trained) >= _LEAST_SHARE * total:
+            state = [each for part in module.modules() for each in _own_tensors(part)]
+            found |= {_shapes(tensors): tensors for tensors in (list(module.parameters()), trained, state)}
+    return found
+
+
+def _inside(module: nn.Module, originals: dict[_Shapes, list[torch.Tensor]], trained: set[int]) -> list[Copy]:
+    weights = list(module.parameters())
+    if not weights or any(map(nn.parameter.is_lazy, weights)) or weights[0].is_meta:
+        return []
+    sources = originals.get(_shapes(weights))
+    if sources is None or not trained.isdisjoint(map(id, weights)):
+        return [copy for child in module.children() for copy in _inside(child, originals, trained)]
+    held = weakref.ref(module)
+
+    def read() -> list[torch.Tensor]:
+        return [] if (copy := held()) is None else [*copy.parameters(), *copy.buffers()]
+
+    return [Copy(f"a {type(module).__name__}", read, sources)]
+
+
+def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+def _tensors_of(container: Any) -> list[torch.Tensor]:
+    return alive(torch.Tensor, container.values() if isinstance(container, dict) else container)
+
+
+def _shapes(tensors: Sequence[torch.Tensor]) -> _Shapes:
+    return tuple(
+        torch.Size() if nn.parameter.is_lazy(each) or each.is_nested else each.shape for each in tensors
+    )
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return local(tensor).data_ptr()
+    except RuntimeError:  # it has no memory of its own, as a sparse one or a compiler's
+        return 0

@@ -1,0 +1,34 @@
+"""What it takes to watch a training loop from outside."""
+
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+
+def is_nested_step() -> bool:
+    """From a step hook: whether a wrapper's `step` has called this one, or a subclass its parent's."""
+    wrapper = Optimizer.profile_hook_step(print).__code__
+    return sum(frame.f_code is wrapper for frame, _ in traceback.walk_stack(sys._getframe())) > 1
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_uneven_inputs(ddp: Any) -> bool:
+    """Inside `Join`, a rank that runs out of data stands in for DDP's collectives, and for no others."""
+    return bool(ddp._join_config.enable)
+
+
+@contextmanager
+def unseen_by_autograd(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Writes inside do not break a graph that the script still holds."""
+    with ExitStack() as stack:
+        for tensor in tensors:
+            stack.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor))
+        yield

@@ -1,0 +1,1 @@
+"""`guard exec`: guards the training processes of any command, with no edits and no Ray."""

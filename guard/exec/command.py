@@ -1,0 +1,65 @@
+"""Runs a command as if the guard were not between it and its caller."""
+
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.errors import UsageError
+from guard.exec.bootstrapping import with_bootstrap
+from guard.exec.scratch import NOTHING_GUARDED, scratch_folder
+
+log = logging.getLogger("guard")
+
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_PR_SET_PDEATHSIG = 1
+
+
+def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
+    """Ends this process as the command ended."""
+    with scratch_folder(assignment) as scratch:
+        assignment = assignment.replace(supervised=False, scratch=str(scratch))
+        code = _run(command, with_bootstrap(os.environ) | {ASSIGNMENT_VARIABLE: assignment.model_dump_json()})
+        if code == 0 and not any(scratch.iterdir()):
+            log.warning(NOTHING_GUARDED)
+    if code < 0:
+        if -code not in (signal.SIGKILL, signal.SIGSTOP):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.raise_signal(-code)
+    sys.exit(code)
+
+
+def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+    try:
+        child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_parent)
+    except OSError as error:
+        raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
+
+    def forward(number: int, _: object) -> None:
+        if not (number in _FROM_THE_KEYBOARD and _has_the_terminal()):  # which has sent it to the child too
+            child.send_signal(number)
+
+    for number in _FORWARDED:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, forward)
+    return child.wait()
+
+
+def _die_with_parent() -> None:
+    """SIGKILL cannot be forwarded."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _has_the_terminal() -> bool:
+    try:
+        with open("/dev/tty") as terminal:  # noqa: PTH123
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

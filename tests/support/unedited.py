@@ -1,0 +1,58 @@
+"""Runs a function as `guard exec` would run a script, in forked processes that have imported torch."""
+
+import contextlib
+import io
+import os
+import sys
+from typing import Any, NamedTuple
+
+import cloudpickle
+import torch.distributed as dist
+
+import guard
+from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.run_folder import RunFolder
+from tests.support.ranks import on_ranks
+from tests.support.training import seed_everything
+
+
+class Ended(NamedTuple):
+    plain: Any
+    """What the script returned without the guard, if that was asked for."""
+    result: Any
+    """What it returned, or the `Halted` or `SystemExit` that ended it."""
+    stderr: str
+    incidents: list
+
+    @property
+    def actions(self):
+        return [str(action) for incident in self.incidents for action in incident.actions]
+
+
+def exec_script(script, folder, *, ranks=1, config=None, plain=False):
+    """Rank 0's end. `plain` may be another script, to be run without the guard."""
+
+    def on_rank(rank):
+        from guard_agents.frontends.unedited import hooks
+
+        os.chdir(folder)
+        if ranks == 1:
+            dist.destroy_process_group()
+        seed_everything(0)
+        expected = plain and (script if plain is True else plain)()
+        assignment = Assignment(name="job", default_name="", job="a", config=config or {}, supervised=False)
+        os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
+        hooks.install()
+        seed_everything(0)
+        with contextlib.redirect_stderr(io.StringIO()) as stderr:
+            try:
+                result = script()
+            except (guard.Halted, SystemExit) as end:
+                result = end
+            hooks.current_script().close()
+        return expected, result, stderr.getvalue()
+
+    cloudpickle.register_pickle_by_value(sys.modules[script.__module__])
+    ended = on_ranks(ranks, on_rank)[0]
+    record = RunFolder(folder / "runs", "job").read_record()
+    return Ended(*ended, list(record.incidents) if record else [])

@@ -1,0 +1,347 @@
+"""Hand-written loops that have never heard of the guard."""
+
+import copy
+import gc
+import os
+import subprocess
+import sys
+import time
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import guard
+from guard.coordinator.history import load_history
+from tests.support.training import NAN, Job, assert_same_bits, batches, layers, mlp, mse, stateful_mlp, whole
+from tests.support.unedited import exec_script
+
+
+def is_finite(*modules):
+    return all(
+        bool(each.isfinite().all()) for module in modules for each in whole(module.state_dict()).values()
+    )
+
+
+def loop(bad=(), left_out=(), wrap=lambda model: model, scale=None, fused=None, net=stateful_mlp):
+    """Accumulation, clipping, a scheduler, an evaluation and an EMA."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    model = wrap(bare := net())
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=fused)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 40)
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale or 1, enabled=scale is not None)
+    data = batches(60, rank)
+    for step in range(30):
+        buffers = copy.deepcopy(dict(bare.named_buffers()))
+        for x, y in data[2 * step : 2 * step + 2]:
+            loss = mse(model, (x * NAN if step in bad and rank == 0 else x, y)) / 2
+            scaler.scale(loss).backward()
+        if step in left_out:
+            bare.load_state_dict(buffers, strict=False)
+        else:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.zero_grad()
+        scheduler.step()
+        if step % 10 == 9:
+            with torch.no_grad():
+                mse(model.eval(), data[0])
+            model.train()
+    return [whole(bare.state_dict()), whole(optimizer.state_dict()["state"]), torch.get_rng_state()]
+
+
+SHAPES = {
+    "plain": ({}, 1),
+    "scaler": ({"scale": 2.0**10}, 1),
+    "fused scaler": ({"scale": 2.0**10, "fused": True}, 1),
+    "compiled": ({"wrap": lambda model: torch.compile(model, backend="aot_eager")}, 1),
+    "ddp": ({"wrap": DistributedDataParallel}, 2),
+    "fsdp2": ({"wrap": fully_shard, "net": mlp}, 2),
+}
+
+
+@pytest.mark.parametrize("shape", ["plain", "ddp"])
+def test_a_healthy_run_keeps_its_bits_and_hears_one_line(tmp_path, shape):
+    options, ranks = SHAPES[shape]
+    ended = exec_script(lambda: loop(**options), tmp_path, ranks=ranks, plain=True)
+    assert_same_bits(ended.result, ended.plain)
+    (line,) = ended.stderr.splitlines()
+    assert (
+        "Sequential (241 trained weights), AdamW, a scheduler" in line
+        and "as run job" in line
+        and "guard.watch" in line
+    )
+    assert ended.incidents == []
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_bad_batch_costs_its_update_and_nothing_else(tmp_path, shape):
+    options, ranks = SHAPES[shape]
+    ended = exec_script(
+        lambda: loop(bad={12}, **options), tmp_path, ranks=ranks, plain=lambda: loop(left_out={12}, **options)
+    )
+    assert_same_bits(ended.result, ended.plain)
+    assert [(each.step, each.actions) for each in ended.incidents] == [(12, ("skip",))]
+
+
+def test_a_bad_first_batch(tmp_path):
+    ended = exec_script(lambda: loop(bad={0}), tmp_path, plain=lambda: loop(left_out={0}))
+    assert_same_bits(ended.result, ended.plain)
+
+
+def test_an_extreme_gradient_is_vetoed_but_a_lasting_change_is_let_through(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        for step, batch in enumerate(batches(70)):
+            optimizer.zero_grad()
+            model.fc2.weight.register_hook(lambda gradient: gradient * 1e5) if step == 60 else None
+            mse(model, (batch[0], batch[1] * (1e5 if step == 40 else 1))).backward()
+            optimizer.step()
+
+    ended = exec_script(script, tmp_path)
+    assert [(each.step, each.kind, each.actions) for each in ended.incidents] == [
+        (step, "gradient_spike", ("skip",)) for step in (40, 60)
+    ]
+
+
+def gan(bad=(), critic_steps=1):
+    generator, critic = layers(fc=nn.Linear(3, 6)), stateful_mlp()
+    for_critic, for_generator = (torch.optim.Adam(each.parameters(), 1e-3) for each in (critic, generator))
+    for step, (real, _) in enumerate(batches(25)):
+        fake = generator(torch.randn(24, 3))
+        for _ in range(critic_steps):
+            critic.zero_grad()
+            F.softplus(-critic(real * NAN if step in bad else real)).mean().backward()
+            F.softplus(critic(fake.detach())).mean().backward()
+            for_critic.step()
+        generator.zero_grad()
+        F.softplus(-critic(fake)).mean().backward()
+        for_generator.step()
+    return [generator.state_dict(), critic.state_dict(), is_finite(generator, critic)]
+
+
+@pytest.mark.parametrize("critic_steps", [1, 3])
+def test_one_round_of_all_optimizers_is_a_step(tmp_path, critic_steps):
+    ended = exec_script(lambda: gan({9}, critic_steps), tmp_path)
+    assert ended.result[2] and [(each.step, each.actions) for each in ended.incidents] == [(9, ("skip",))]
+
+
+def test_an_optimizer_that_never_steps_is_not_waited_for(tmp_path):
+    def script():
+        spare = torch.optim.SGD(mlp().parameters(), 0.1)
+        return loop(bad={20}), spare.defaults
+
+    ended = exec_script(script, tmp_path, plain=lambda: (mlp(), loop(left_out={20}))[1])
+    assert_same_bits(ended.result[0], ended.plain)
+
+
+def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp_path):
+    def script():
+        model = mlp()
+        average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.995))
+        shadow = {name: value.clone() for name, value in model.state_dict().items()}
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        data, rates = batches(420), []
+        for step, batch in enumerate(data):
+            optimizer.param_groups[0]["lr"] = 0.03 if step < 300 else 1.0
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+            rates.append(optimizer.param_groups[0]["lr"])
+            average.update_parameters(model)
+            for name, value in model.state_dict().items():
+                shadow[name].lerp_(value, 0.005)
+            if step % 3 == 0:
+                torch.save(model.state_dict(), "last.pt")
+        losses = []
+        for state in (model.state_dict(), average.module.state_dict(), shadow, torch.load("last.pt")):
+            (judge := mlp()).load_state_dict(state)
+            losses.append(mse(judge, data[0]).item())
+        return losses, set(rates), sorted(each.name for each in tmp_path.iterdir())
+
+    ended = exec_script(script, tmp_path, config={"snapshot.time_share": 0.1})
+    losses, rates, files = ended.result
+    assert max(losses) < 0.3 and rates == {0.03, 1.0} and files == ["last.pt", "runs"], ended.stderr
+    assert {"rollback", "lower_lr"} <= set(ended.actions)
+    assert "data and schedule go on forward" in ended.stderr and "back in its place" in ended.stderr
+    assert not list(tmp_path.rglob(".guard-*"))
+
+
+class Root(nn.Module):
+    def forward(self, hidden):
+        return hidden + (hidden * 0).sqrt()
+
+
+def test_a_fault_on_every_step_ends_in_an_explained_halt(tmp_path):
+    def script():
+        try:
+            loop(net=lambda: layers(fc1=nn.Linear(6, 4), root=Root(), fc2=nn.Linear(4, 1)))
+        except Exception:  # as a script does that retries whatever went wrong
+            loop()
+
+    ended = exec_script(script, tmp_path)
+    halt = ended.incidents[-1]
+    assert (halt.operation, halt.where, halt.phase) == ("sqrt", "root", "backward") and "halt" in halt.actions
+    assert halt.source.endswith(f":{Root.forward.__code__.co_firstlineno + 1}") and "epsilon" in halt.message
+    assert ended.result.code == 1 and "lower_lr" not in ended.actions
+
+
+def test_a_fault_that_recurs_is_traced_to_its_line(tmp_path):
+    ended = exec_script(lambda: loop(bad={5, 11, 17}), tmp_path)
+    assert ended.actions == ["skip"] * 3
+    assert [each.source is not None for each in ended.incidents] == [False, False, True]
+
+
+def test_an_update_that_spoils_the_weights_is_rolled_back(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        for step, batch in enumerate(batches(30)):
+            optimizer.param_groups[0]["lr"] = NAN if step == 20 else 0.03
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        return is_finite(model)
+
+    ended = exec_script(script, tmp_path)
+    assert (ended.result, ended.actions) == (True, ["rollback"])
+
+
+def test_the_scripts_own_saves(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        mse(model, batches(1)[0]).backward()
+        optimizer.step()
+        torch.save({"model": model.state_dict()}, "model.pt")
+        good = (tmp_path / "model.pt").read_bytes()
+        with pytest.raises(Exception, match="pickle"):
+            torch.save({"model": model.state_dict(), "hook": lambda: None}, "model.pt")
+        torch.save({"model": {key: value * NAN for key, value in model.state_dict().items()}}, "model.pt")
+        for _ in range(2):
+            torch.save({"accuracy of each class": torch.full((7,), NAN)}, "metrics.pt")
+        return good
+
+    ended = exec_script(script, tmp_path)
+    assert (tmp_path / "model.pt").read_bytes() == ended.result
+    assert sorted(each.name for each in tmp_path.iterdir()) == [
+        "metrics.pt",
+        "model.pt",
+        "model.pt.rejected",
+        "runs",
+    ]
+    assert [each.kind for each in ended.incidents] == ["checkpoint_damaged"]
+
+
+def test_each_fold_is_a_run_and_is_freed_when_the_script_drops_it(tmp_path):
+    def script():
+        made = []
+        for _ in range(2):
+            loop(bad={12}, net=lambda: made.append(weakref.ref(model := stateful_mlp())) or model)
+            gc.collect()
+        return [each() for each in made]
+
+    ended = exec_script(script, tmp_path)
+    assert ended.result == [None, None] and ended.stderr.count("Skipped the update") == 2
+    assert sorted(each.name for each in (tmp_path / "runs").iterdir()) == ["job", "job-2"]
+
+
+def test_a_second_start_from_the_top_forgets_the_first_ones_remedies(tmp_path):
+    def script(lr):
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for batch in batches(60):
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    assert "lower_lr" in exec_script(lambda: script(1.5), tmp_path).actions
+    ended = exec_script(lambda: script(0.02), tmp_path, plain=True)
+    assert_same_bits(ended.result, ended.plain)
+    assert ended.incidents[-1].kind == "new_start"
+
+
+def test_where_the_guard_cannot_work_it_says_so_and_steps_aside(tmp_path):
+    (tmp_path / "blocked").mkdir()
+    (tmp_path / "blocked" / "runs").write_text("a file")
+
+    def script():
+        os.chdir(tmp_path / "blocked")
+        return loop()
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert_same_bits(ended.result, ended.plain)
+    assert "goes on unguarded" in ended.stderr
+
+
+def test_ranks_with_uneven_inputs_are_left_alone(tmp_path):
+    def script():
+        model = DistributedDataParallel(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with model.join():
+            for batch in batches(3 + 2 * dist.get_rank()):
+                mse(model, batch).backward()
+                optimizer.step()
+        return "done"
+
+    ended = exec_script(script, tmp_path, ranks=2)
+    assert ended.result == "done" and "different numbers of steps" in ended.stderr
+
+
+def test_a_script_that_calls_the_guard_is_guarded_once(tmp_path):
+    def script():
+        data = batches(10)
+        data[4][0][0, 0] = NAN
+        job = Job()
+        job.guarded(None, data)
+        return job.indices
+
+    ended = exec_script(script, tmp_path)
+    assert ended.result == [0, 1, 2, 3, 5, 6, 7, 8, 9] and "guarding" not in ended.stderr
+    assert [each.message.endswith("preprocessing.") for each in ended.incidents] == [True]
+
+
+def test_an_idle_script_hangs_and_a_busy_one_does_not(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step, batch in enumerate(batches(8)):
+            mse(model, batch).backward()
+            optimizer.step()
+            until = time.monotonic() + 4 * (step == 2)
+            while time.monotonic() < until:
+                mse(model, batch)
+            time.sleep(7 * (step == 5))
+        time.sleep(1.5)
+
+    exec_script(script, tmp_path, config={"hang_timeout": 2})
+    assert [(each.kind, each.step) for each in load_history(tmp_path / "runs", "job").incidents] == [
+        ("hang", 6)
+    ]
+
+
+def test_an_operator_stops_the_script(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        for step, batch in enumerate(batches(20) * 200):
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+            time.sleep(0.02)
+            if step == 3:
+                subprocess.Popen([sys.executable, "-m", "guard", "stop", "--name", "job"])
+
+    ended = exec_script(script, tmp_path)
+    assert ended.result.code == 0 and ended.actions == ["halt"]
+    assert guard.load(tmp_path / "runs" / "job", mlp()).warnings == []
