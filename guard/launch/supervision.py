@@ -146,7 +146,7 @@ class _Job:
         return group
 
     def _await_room(self) -> None:
-        scaling, patience = self._spec.scaling, self._config.hang_timeout
+        scaling, patience = self._spec.scaling, self._config.node_timeout or self._config.hang_timeout
         deadline, has_warned = time.monotonic() + patience, False
         while (fitting := room(scaling, usable_nodes())) < scaling.min_workers and not can_grow(scaling):
             shortage = f"cluster has room for {fitting} of {scaling.min_workers} workers"

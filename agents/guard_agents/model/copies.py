@@ -121,7 +121,8 @@ def _originals(watched: Watched) -> dict[_Shapes, list[torch.Tensor]]:
         trained: list[Any] = [each for each in module.parameters() if each.requires_grad]
         if trained and sum(each.numel() for each in trained) >= _LEAST_SHARE * total:
             state = [each for part in module.modules() for each in _own_tensors(part)]
-            found |= {_shapes(tensors): tensors for tensors in (list(module.parameters()), trained, state)}
+            weights: list[Any] = list(module.parameters())
+            found |= {_shapes(tensors): tensors for tensors in (weights, trained, state)}
     return found
 
 

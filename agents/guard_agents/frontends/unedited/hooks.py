@@ -82,7 +82,7 @@ def _destroy_group(original: Any, group: Any = None) -> None:
 
 
 def _after_fork() -> None:
-    """A fork may be a rank that has yet to train. One of a process that trains is a helper, and left alone."""
+    """A fork may be a rank that has yet to train. That of a process which trains is left alone."""
     global _script
     if _script is not None and not _script.updates_seen:
         _script = None
