@@ -7,7 +7,7 @@ import guard_agents
 
 ROOT = Path(guard_agents.__file__).parent
 TREES = {path.relative_to(ROOT): ast.parse(path.read_text()) for path in sorted(ROOT.rglob("*.py"))}
-COLLECTIVES = {"sum", "any", "gather", "gather_records", "share", "from_first", "all_arrive"}
+COLLECTIVES = {"sum", "any", "gather", "reduce", "gather_records", "share", "from_first", "all_arrive"}
 
 
 def calls_of(function):

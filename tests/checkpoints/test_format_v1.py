@@ -57,7 +57,7 @@ def test_it_is_listed_and_each_ranks_tree_is_read(checkpoint):
     reader = CheckpointReader(Folder.at(checkpoint))
     for rank in (0, 1):
         assert identical(reader.tree({}, rank, world_size=2), tree_as_saved(rank))
-    chunks = reader.manifest.tensors["models.model.weight"].chunks
+    chunks = reader.index.tensors["models.model.weight"].chunks
     assert [chunk.fingerprint for chunk in chunks] == fingerprints(WEIGHT.split(2))
 
 

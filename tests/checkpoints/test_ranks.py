@@ -1,4 +1,3 @@
-import json
 import os
 import resource
 import signal
@@ -14,6 +13,8 @@ from torch.distributed.fsdp import fully_shard
 import guard
 from guard.records import CheckpointState as State
 from guard_agents.checkpoints import shared_folder
+from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.exchange import gather_json
 from guard_agents.tensors.shards import Shard
 from tests.support.checkpoints import (
@@ -187,8 +188,8 @@ def load_sharded(rank, checkpoint):
 def test_fsdp_state_is_resharded_from_two_ranks_to_three_to_one(tmp_path):
     name, (weights, moments) = on_ranks(2, train_sharded, tmp_path)[0]
     name = on_ranks(3, reshard, tmp_path, name)[0]
-    manifest = json.loads((tmp_path / name / "manifest.json").read_text())["content"]
-    assert len(manifest["tensors"]["models.model.fc1.weight"]["chunks"]) == 3
+    stored = CheckpointReader(Folder.at(tmp_path / name)).index.tensors
+    assert len(stored["models.model.fc1.weight"].chunks) == 3
 
     plain = mlp(3, hidden=7)
     tree = open_store(tmp_path).read(name, tree_of(plain))

@@ -112,12 +112,12 @@ def test_a_damaged_checkpoint_does_not_count_as_the_healthy_one_to_keep(tmp_path
 
 def test_checkpoints_of_a_later_release_are_refused_and_never_deleted(tmp_path):
     folders = [write_ours(tmp_path, small_tree(), step=step) for step in range(4)]
-    content = json.dumps({"version": 2}).encode()
+    content = json.dumps({"version": 3}).encode()
     sealed = b'{"sha256":"%s","content":%s}\n' % (hashlib.sha256(content).hexdigest().encode(), content)
     for folder in folders:
         (folder / "manifest.json").write_bytes(sealed)
     store = open_store(tmp_path)
-    with pytest.raises(guard.CheckpointError, match="version 2: upgrade"):
+    with pytest.raises(guard.CheckpointError, match="version 3: upgrade"):
         store.read(folders[0].name, {})
     save(store, 9)
     store.close()

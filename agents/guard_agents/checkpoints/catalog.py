@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.manifest import (
+    FROZEN,
+    FROZEN_SUFFIX,
     MANIFEST,
     STATE,
     Header,
@@ -33,6 +35,9 @@ class Listing:
     from_newer_release: set[str] = field(default_factory=set)
     final: set[str] = field(default_factory=set)
     """Those in whose state a run ended."""
+    frozen: set[str] = field(default_factory=set)
+    """The shared files that they refer to."""
+    has_unreadable: bool = False
 
 
 class Catalog:
@@ -68,6 +73,14 @@ class Catalog:
         (self.folder / name).remove(MANIFEST)
         self.folder.remove(name)
 
+    def remove_unused_frozen(self) -> None:
+        """Not during a save, which refers to its files only once it is committed."""
+        folder = self.folder / FROZEN
+        names = {name for name in folder.names() if name.endswith(FROZEN_SUFFIX)}
+        if names and not (listing := self.scan()).has_unreadable:  # such a one may refer to any
+            for name in names - listing.frozen:
+                folder.remove(name)
+
     def _serials(self) -> dict[str, int]:
         return {name: int(parts["serial"]) for name in self.folder.names() if (parts := NAME.fullmatch(name))}
 
@@ -83,6 +96,7 @@ class Catalog:
             raise
         except CheckpointError as error:
             listing.reports.append(report.replace(state=CheckpointState.REJECTED, reason=str(error)))
+            listing.has_unreadable = True
             if isinstance(error, NewerFormat):
                 listing.from_newer_release.add(name)
             return
@@ -91,7 +105,8 @@ class Catalog:
             return
         if record is not None:
             report = report.replace(state=record.state, reason=record.reason, seconds=record.seconds)
-        listing.reports.append(report.replace(**header.model_dump(exclude={"version", "final"})))
+        listing.reports.append(report.replace(**header.model_dump(exclude={"version", "final", "frozen"})))
+        listing.frozen.update(header.frozen)
         if header.final:
             listing.final.add(name)
 

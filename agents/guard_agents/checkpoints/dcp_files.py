@@ -22,7 +22,8 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from guard_agents.checkpoints.manifest import Extent, Region, StoredTensor
+from guard_agents.checkpoints.index import StoredTensor
+from guard_agents.checkpoints.manifest import FROZEN, Extent, Region
 from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import BYTES_PER_CALL, Folder
 from guard_agents.checkpoints.worker import storage_call
@@ -31,31 +32,43 @@ from guard_agents.torch_internals.serialization import dcp_location
 DCP_METADATA = ".metadata"
 
 
-def write_tensors(folder: Folder, rank: int, tensors: Iterable[torch.Tensor]) -> list[Extent]:
-    name, extents = f"__{rank}_0.distcp", []
+def write_tensors(folder: Folder, name: str, tensors: Iterable[torch.Tensor]) -> list[Extent]:
     with folder.create(name) as file:
-        for tensor in tensors:
-            stream = _ChecksummedStream(file, name)
-            writer = _writer_into(stream)
-            properties = TensorProperties(dtype=tensor.dtype)
-            data = TensorWriteData(_chunk(Region.whole(tuple(tensor.shape))), properties, tensor.shape)
-            item = WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
-            (plan,) = writer.prepare_global_plan([SavePlan([item])])
-            writer.write_data(plan, _OneTensor(tensor)).wait()
-            extents.append(stream.extent())
+        return _serialize(file, name, tensors)
+
+
+def measure_tensors(tensors: Iterable[torch.Tensor]) -> list[Extent]:
+    """The extents that `write_tensors` would give, but for the file's name."""
+    return _serialize(_Counter(), "unnamed", tensors)
+
+
+def _serialize(file: Any, name: str, tensors: Iterable[torch.Tensor]) -> list[Extent]:
+    extents = []
+    for tensor in tensors:
+        stream = _ChecksummedStream(file, name)
+        writer = _writer_into(stream)
+        properties = TensorProperties(dtype=tensor.dtype)
+        data = TensorWriteData(_chunk(Region.whole(tuple(tensor.shape))), properties, tensor.shape)
+        item = WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
+        (plan,) = writer.prepare_global_plan([SavePlan([item])])
+        writer.write_data(plan, _OneTensor(tensor)).wait()
+        extents.append(stream.extent())
     return extents
 
 
 def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Extent:
     """Write the index with which torch alone can read the tensors."""
     described: dict[str, Any] = {}
-    results = []
+    results, linked = [], set(folder.names())
     for key, tensor in tensors.items():
         properties = TensorProperties(dtype=torch_constant(tensor.dtype, torch.dtype))
         chunks = [_chunk(chunk.region) for chunk in tensor.chunks]
         described[key] = TensorStorageMetadata(properties, torch.Size(tensor.shape), chunks)
         for chunk in tensor.chunks:
-            place = dcp_location(chunk.extent.file, chunk.extent.start, chunk.extent.length)
+            path = chunk.extent.file
+            if chunk.extent.is_frozen and path not in linked:
+                path = f"../{FROZEN}/{path}"
+            place = dcp_location(path, chunk.extent.start, chunk.extent.length)
             results.append(WriteResult(MetadataIndex(key, chunk.region.offset), chunk.extent.length, place))
     metadata = Metadata(described, planner_data={key: (key,) for key in described})
     with folder.create(DCP_METADATA) as file:
@@ -80,6 +93,18 @@ def _writer_into(stream: io.IOBase) -> FileSystemWriter:
     writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
     writer.fs = _OneStream(stream)
     return writer
+
+
+class _Counter:
+    """A file that keeps nothing but its length."""
+
+    _length = 0
+
+    def tell(self) -> int:
+        return self._length
+
+    def write(self, content: memoryview) -> None:
+        self._length += len(content)
 
 
 class _ChecksummedStream(io.RawIOBase):

@@ -2,19 +2,21 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
 from typing import Annotated, TypeVar
 
-from pydantic import Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointState, Record
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.exchange import CheckpointUnreachable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
+FROZEN = "frozen"
+"""The folder, beside the checkpoints, of the files that they share."""
+FROZEN_SUFFIX = ".tensors"
 _SEAL = re.compile(rb'\{"sha256":"([0-9a-f]{64})","content":(.*)\}\n', re.DOTALL)
 
 Shape = tuple[NonNegativeInt, ...]
@@ -35,6 +37,10 @@ class Extent(Record):
     start: NonNegativeInt
     length: NonNegativeInt
     sha256: str
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.file.endswith(FROZEN_SUFFIX)
 
     def read(self, folder: Folder) -> bytes:
         for _ in range(2):  # bytes that went wrong on the way say nothing against the file
@@ -59,18 +65,37 @@ class Region(Record):
 
 
 class Chunk(Record):
-    """A region of a tensor, and where it is stored."""
+    """A tensor or a shard of one, and where it is stored."""
 
-    region: Region
-    extent: Extent
-    fingerprint: int
-
-
-class StoredTensor(Record):
+    id: str
+    """Equal on all ranks that hold these bits under this key."""
+    key: str
     dtype: str
     shape: Shape
+    region: Region
     must_be_finite: bool
+    fingerprint: int
+    crc: int
+    rank: NonNegativeInt
+    """The first that held it."""
+    extent: Extent
+
+
+class Share(Record):
+    """What one rank wrote."""
+
+    tree: Extent
+    """Its structure and its plain values."""
     chunks: tuple[Chunk, ...]
+
+    def extents(self) -> list[Extent]:
+        return [self.tree, *(chunk.extent for chunk in self.chunks)]
+
+
+class Part(Record):
+    """The part of a manifest that one node wrote."""
+
+    shares: Annotated[tuple[Share, ...], Field(min_length=1)]
 
 
 class Header(Versioned):
@@ -82,28 +107,20 @@ class Header(Versioned):
     size: int
     final: bool = False
     """The run ended in this state: it finished, halted, or was stopped or preempted."""
+    frozen: tuple[str, ...] = ()
+    """The shared files that it refers to."""
 
 
 class Manifest(Header):
-    """Commits a checkpoint, and says where each of its bytes belongs."""
+    """Commits a checkpoint. Its parts say where each byte belongs."""
 
-    tensors: dict[str, StoredTensor]
-    trees: Annotated[tuple[Extent, ...], Field(min_length=1)]
-    """The structure and the plain values of each rank."""
-    dcp_metadata: Extent
+    world_size: PositiveInt
+    ranks_per_part: PositiveInt
+    parts: tuple[Extent, ...]
+    stages: tuple[NonNegativeInt, ...]
+    """Of the ranks whose models have the same keys, the first. A pipeline has several."""
+    dcp_metadata: Extent | None = None
     """For torch's own tools. It is a pickle, so the guard checks its bytes and never loads it."""
-
-    def extents(self) -> Iterator[Extent]:
-        yield from self.trees
-        yield self.dcp_metadata
-        for tensor in self.tensors.values():
-            yield from (chunk.extent for chunk in tensor.chunks)
-
-    def file_sizes(self) -> dict[str, int]:
-        sizes: dict[str, int] = {}
-        for extent in self.extents():
-            sizes[extent.file] = max(sizes.get(extent.file, 0), extent.start + extent.length)
-        return sizes
 
 
 class StateRecord(Versioned):
@@ -114,7 +131,7 @@ class StateRecord(Versioned):
     seconds: float = 0.0
 
 
-R = TypeVar("R", bound=Versioned)
+R = TypeVar("R", bound=Record)
 
 
 def write_sealed(folder: Folder, name: str, record: Versioned) -> None:
@@ -124,17 +141,26 @@ def write_sealed(folder: Folder, name: str, record: Versioned) -> None:
 
 
 def read_sealed(folder: Folder, name: str, kind: type[R]) -> R:
+    return parsed(name, unsealed(folder, name)[1], kind)
+
+
+def unsealed(folder: Folder, name: str) -> tuple[int, bytes]:
+    """The version and the content."""
     for _ in range(2):  # as for an extent
         seal = _SEAL.fullmatch(folder.read(name))
         if seal is not None and hashlib.sha256(seal[2]).hexdigest().encode() == seal[1]:
             break
     else:
         raise CheckpointError(f"{name} is damaged or truncated: it fails its checksum")
+    version = parsed(name, seal[2], Versioned).version
+    if version > FORMAT_VERSION:
+        raise NewerFormat(f"{name} has format version {version}: upgrade training-guard to read it")
+    return version, seal[2]
+
+
+def parsed(name: str, content: bytes, kind: type[R]) -> R:
     try:
-        version = Versioned.model_validate_json(seal[2]).version
-        if version > FORMAT_VERSION:
-            raise NewerFormat(f"{name} has format version {version}: upgrade training-guard to read it")
-        return kind.model_validate_json(seal[2])
+        return kind.model_validate_json(content)
     except ValidationError as error:
         problem = error.errors()[0]
         raise CheckpointError(f"{name} is malformed at {problem['loc']}: {problem['msg']}") from None

@@ -9,26 +9,25 @@ from typing import Any
 import torch
 
 from guard.errors import CheckpointError
+from guard_agents.checkpoints.files import CheckpointFiles
 from guard_agents.checkpoints.finiteness import count_non_finite
-from guard_agents.checkpoints.manifest import (
-    MANIFEST,
-    Chunk,
-    Extent,
-    Manifest,
-    NewerFormat,
-    Region,
-    read_sealed,
-)
+from guard_agents.checkpoints.flat_state import digests, plain_on_host
+from guard_agents.checkpoints.index import Index, Reference, StoredTensor
+from guard_agents.checkpoints.manifest import Chunk, NewerFormat, Region
 from guard_agents.checkpoints.regions import assemble
-from guard_agents.checkpoints.scalars import torch_constant
+from guard_agents.checkpoints.scalars import dtype_name, torch_constant
 from guard_agents.checkpoints.storage import Folder, MissingFile
-from guard_agents.checkpoints.values import Decoder, TreePath
+from guard_agents.checkpoints.values import Decoder, TreePath, is_dense
 from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.tensors.shards import Shard
 
 
 class Undecodable(CheckpointError):
     """The bytes are as they were written, but this process cannot make values of them."""
+
+
+class NotFinite(CheckpointError):
+    """The bytes are as they were written, and hold NaN or inf."""
 
 
 @contextlib.contextmanager
@@ -49,63 +48,69 @@ class CheckpointReader:
     """Gives the tensors and trees of one checkpoint, in any sharding."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self.manifest = read_sealed(folder, MANIFEST, Manifest)
-        self._verified: set[Extent] = set()
-        self._sizes = self.manifest.file_sizes()
-        self._complete_files: set[str] = set()
+        self._files = CheckpointFiles(folder)
+        self.index = Index(self._files)
+        self.manifest = self.index.manifest
+        self.replaced: list[str] = []
+        """The damage to each frozen tensor that `tree` took from the live model."""
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Check the bytes and the finiteness of this rank's share of the files, as far as not yet read."""
-        share = self._share(rank, world_size)
-        for key, tensor in self.manifest.tensors.items():
-            for chunk in tensor.chunks:
-                if (
-                    tensor.must_be_finite
-                    and chunk.extent.file in share
-                    and chunk.extent not in self._verified
-                ):
-                    found = count_non_finite(self._load(key, chunk))
-                    if not found.could_be_mask:
-                        raise CheckpointError(f"{key} is not finite: it holds {found}")
+        for share in self.index.shares(rank, world_size):
+            self.verify_chunks(share.chunks)
         self.verify_unread(rank, world_size)
 
-    def verify_unread(self, rank: int = 0, world_size: int = 1) -> None:
-        share = self._share(rank, world_size)
-        for extent in self.manifest.extents():
-            if extent.file in share and extent not in self._verified:
-                self._read(extent)
+    def verify_chunks(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.extent in self._files.verified:
+                continue
+            if not chunk.must_be_finite:
+                self._files.read(chunk.extent)
+            elif not (found := count_non_finite(self.load(chunk))).could_be_mask:
+                raise NotFinite(f"{chunk.key} is not finite: it holds {found}")
 
-    def tensor(self, key: str, region: Region | None = None) -> torch.Tensor:
+    def verify_unread(self, rank: int = 0, world_size: int = 1) -> None:
+        """But for frozen tensors, which the ranks that hold them can replace."""
+        extents = [extent for share in self.index.shares(rank, world_size) for extent in share.extents()]
+        if rank == 0 and self.manifest.dcp_metadata is not None:
+            extents.append(self.manifest.dcp_metadata)
+        for extent in extents:
+            if extent not in self._files.verified and not extent.is_frozen:
+                self._files.read(extent)
+
+    def load(self, chunk: Chunk) -> torch.Tensor:
+        content = self._files.read(chunk.extent)
+        tensor = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True, mmap=False)
+        if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != chunk.region.shape:
+            raise CheckpointError(f"{chunk.key} is not what the manifest describes")
+        return tensor
+
+    def tensor(self, stored: StoredTensor, region: Region | None = None) -> torch.Tensor:
         """A stored tensor or a part of it, whichever way it was sharded."""
-        stored = self.manifest.tensors[key]
-        chunks = {chunk.region: chunk for chunk in stored.chunks}
         return assemble(
-            key,
+            stored.name,
             region or Region.whole(stored.shape),
             torch_constant(stored.dtype, torch.dtype),
-            chunks,
-            lambda part: self._load(key, chunks[part]),
+            stored.by_region,
+            lambda part: self.load(stored.by_region[part]),
         )
 
     def decode(
         self,
         rank: int,
         like: Any,
-        fetch: Callable[[str, Region | None, TreePath, Any], Any],
+        fetch: Callable[[Chunk, Region | None, TreePath, Any], Any],
         realize: Callable[[Any], Any] | None = None,
     ) -> Any:
-        """A rank's tree. `fetch` gets each tensor's key, saved shard, path and live value."""
-        extent = self.manifest.trees[rank if rank < len(self.manifest.trees) else 0]
-        content = self._read(extent)
+        """A rank's tree. `fetch` gets the chunk that the rank held, its shard, path and live value."""
+        extent = self.index.share(rank if rank < self.manifest.world_size else 0).tree
+        content = self._files.read(extent)
         try:
             document = json.loads(content)
 
             def fetch_by_index(index: int, path: TreePath, live: Any) -> Any:
-                reference = document["tensors"][index]
-                return fetch(
-                    reference["key"], reference["region"] and Region(**reference["region"]), path, live
-                )
+                reference = Reference(**document["tensors"][index])
+                return fetch(self.index.chunk(reference), reference.region, path, live)
 
             return Decoder(fetch_by_index, realize).decode(document["tree"], like)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -114,41 +119,40 @@ class CheckpointReader:
     def tree(self, like: Any, rank: int = 0, world_size: int = 1) -> Any:
         """What `rank` saved, with its tensors sharded as those of `like` are."""
         parameters = _parameters(like)
-        resized = world_size != len(self.manifest.trees)
+        resized = world_size != self.manifest.world_size
         loaded: dict[tuple[str, Region | None], torch.Tensor | Shard] = {}
 
-        def fetch(key: str, saved: Region | None, path: TreePath, live: Any) -> torch.Tensor | Shard:
-            shape = self.manifest.tensors[key].shape
+        def fetch(chunk: Chunk, saved: Region | None, path: TreePath, live: Any) -> torch.Tensor | Shard:
             models = (live, parameters.get(_parameter_of(path)))
-            region = _wanted(shape, models, None if resized else saved)
-            if (key, region) not in loaded:  # tied weights come back as one object
-                values = self.tensor(key, region)
-                loaded[key, region] = values if region is None else Shard(values, region.offset, shape)
-            return loaded[key, region]
+            region = _wanted(chunk.shape, models, None if resized else saved)
+            if (chunk.id, region) not in loaded:  # tied weights come back as one object
+                if chunk.region == (region or Region.whole(chunk.shape)):
+                    values = self._load_or_take(chunk, live)
+                else:
+                    values = self.tensor(self.index.whole(chunk), region)
+                loaded[chunk.id, region] = (
+                    values if region is None else Shard(values, region.offset, chunk.shape)
+                )
+            return loaded[chunk.id, region]
 
         return self.decode(rank, like, fetch)
 
-    def _share(self, rank: int, world_size: int) -> set[str]:
-        data_files_together = sorted(self._sizes, key=lambda name: (name.rpartition(".")[2], len(name), name))
-        return set(data_files_together[rank::world_size])
-
-    def _load(self, key: str, chunk: Chunk) -> torch.Tensor:
-        content = self._read(chunk.extent)
-        tensor = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True, mmap=False)
-        if not isinstance(tensor, torch.Tensor) or tuple(tensor.shape) != chunk.region.shape:
-            raise CheckpointError(f"{key} is not what the manifest describes")
-        return tensor
-
-    def _read(self, extent: Extent) -> bytes:
-        if extent.file not in self._complete_files:
-            size, expected = self.folder.size(extent.file), self._sizes[extent.file]
-            if size != expected:
-                problem = "truncated" if size < expected else "damaged"
-                raise CheckpointError(f"{extent.file} is {problem}: it has {size} bytes, not {expected}")
-            self._complete_files.add(extent.file)
-        content = extent.read(self.folder)
-        self._verified.add(extent)
-        return content
+    def _load_or_take(self, chunk: Chunk, live: Any) -> torch.Tensor:
+        """Older checkpoints share a damaged frozen tensor, but the script has usually loaded the same."""
+        try:
+            return self.load(chunk)
+        except CheckpointUnreachable:
+            raise
+        except CheckpointError as damage:
+            live = live.values if isinstance(live, Shard) else live
+            if not (chunk.extent.is_frozen and is_dense(live)):
+                raise
+            values = plain_on_host(live).clone()
+            found = dtype_name(values.dtype), tuple(values.shape), *digests(values)
+            if found != (chunk.dtype, chunk.region.shape, chunk.fingerprint, chunk.crc):
+                raise
+            self.replaced.append(str(damage))
+            return values
 
 
 def _parameters(like: Any) -> dict[str | None, Any]:

@@ -115,6 +115,8 @@ class RetentionManager:
             for report in self.scan().reports if going else ():
                 if report.name in going & self._expired:
                     self._delete(report)
+            if going:
+                self._catalog.remove_unused_frozen()
         except CheckpointError as error:
             logger.warning("could not delete old checkpoints; will try again: %s", error)
 

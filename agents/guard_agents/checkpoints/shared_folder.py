@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed import ProcessGroup
-
 from guard.errors import CheckpointError, UsageError
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.collective import collective
-from guard_agents.comm.exchange import gather_json
+from guard_agents.comm.rank_tree import RankTree, Reduction
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +21,7 @@ _QUIET_SECONDS = 5.0
 
 
 @collective
-def require_shared(folder: Folder, group: ProcessGroup, io: Callable[[Callable[[], Any]], Any]) -> None:
+def require_shared(folder: Folder, ranks: RankTree, io: Callable[[Callable[[], Any]], Any]) -> None:
     """Storage that is down or full passes with a warning: training need not wait for it."""
 
     def attempt(work: Callable[[], Any]) -> Any:
@@ -33,16 +31,18 @@ def require_shared(folder: Folder, group: ProcessGroup, io: Callable[[Callable[[
             logger.warning("could not check that the workers share %s: %s", folder, error)
             return None
 
-    token = gather_json(attempt(lambda: _leave_token(folder)) if group.rank() == 0 else None, group)[0]
+    token = ranks.run(lambda: attempt(lambda: _leave_token(folder)) if ranks.rank == 0 else None)
     if token is None:
         return
-    blind = gather_json(attempt(lambda: None if _sees(folder, token) else socket.gethostname()), group)
-    if group.rank() == 0:
+    me = f"rank {ranks.rank} on {socket.gethostname()}"
+    first_few = Reduction(lambda lists: [each for some in lists for each in some][:4])
+    blind = ranks.run(lambda: [me] if attempt(lambda: not _sees(folder, token)) else [], first_few)
+    if ranks.rank == 0:
         with contextlib.suppress(CheckpointError):
             io(lambda: folder.remove(token))
-    if ranks := [f"rank {rank} on {host}" for rank, host in enumerate(blind) if host is not None]:
+    if blind:
         raise UsageError(
-            f"the workers do not share {folder}: {', '.join(ranks[:4])} cannot see what rank 0 wrote there. "
+            f"the workers do not share {folder}: {', '.join(blind)} cannot see what rank 0 wrote there. "
             "Set `dir` to a shared file system or to a URL such as s3://bucket/runs"
         )
 

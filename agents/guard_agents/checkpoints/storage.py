@@ -141,6 +141,12 @@ class Folder:
             Path(draft).replace(self._path_of(name))
             _sync_directory(self.path)
 
+    def link(self, name: str, source: "Folder") -> None:
+        """Make a hard link to the file of that name in `source`, if the storage has such links."""
+        if self.is_local:
+            with contextlib.suppress(OSError), storage_call():
+                os.link((source / name).path, self._path_of(name))
+
     def remove(self, name: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""
         with contextlib.suppress(MissingFile), self._reaching(name):

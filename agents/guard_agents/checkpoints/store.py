@@ -14,13 +14,16 @@ from torch.distributed import ProcessGroup
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
+from guard_agents.checkpoints.commit import Commit
 from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
 from guard_agents.checkpoints.retention_manager import RetentionManager, Review
 from guard_agents.checkpoints.shared_folder import require_shared
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.checkpoints.worker import POLL_SECONDS, Job, StorageWorker
+from guard_agents.checkpoints.write_plan import WritePlan
 from guard_agents.checkpoints.writer import CheckpointWriter
-from guard_agents.comm.exchange import CheckpointUnreachable, together
+from guard_agents.comm.exchange import CheckpointUnreachable
+from guard_agents.comm.rank_tree import RankTree, Round
 
 __all__ = ["CheckpointStore", "CheckpointUnreachable"]
 
@@ -61,8 +64,8 @@ class CheckpointStore:
         """`on_wait` is called now and then during a wait that has a bound of its own, and so is no hang."""
         self._on_wait = on_wait
         self._folder = Folder.at(url)
-        self._group, self._all_reduce = group, all_reduce
-        self._rank, self._world_size = (0, 1) if group is None else (group.rank(), group.size())
+        self._ranks, self._all_reduce = RankTree(group), all_reduce
+        self._rank, self._world_size = self._ranks.rank, self._ranks.size
         self._worker = StorageWorker(on_wait)
         self._catalog = Catalog(self._folder)
         self._retention = RetentionManager(self._catalog, keep, on_report, self._request_flush)
@@ -72,8 +75,9 @@ class CheckpointStore:
         self._flush_is_queued = False
         self._may_hold_debris = True
         self._warned_of: set[str] = set()
-        if group is not None and self._world_size > 1:
-            self._run(lambda: require_shared(self._folder, group, self._worker.io))
+        self._frozen_damage: str | None = None
+        if self._world_size > 1:
+            self._run(lambda: require_shared(self._folder, self._ranks, self._worker.io))
         atexit.register(self.close)
 
     def list(self) -> builtins.list[CheckpointReport]:
@@ -92,11 +96,13 @@ class CheckpointStore:
         step: int,
         revision: int,
         may_be_non_finite: Collection[str] = (),
+        frozen: Collection[str] = (),
         final: bool = False,
     ) -> Future[CheckpointReport]:
         """Leave `tree` alone until the future is done. It gives the same report or error on every rank.
 
         `final` says that the run ends in this state, which makes it the one to load from the run's folder.
+        The `frozen` tensors of the models, as `MODEL/KEY`, are not stored again while they stay the same.
         """
         # Storage whose calls are always slow, such as an fsync of gigabytes, is given longer.
         self._stall_seconds = min(max(STALL_SECONDS, 2 * self._save_job.slowest_call), BACKGROUND_SECONDS / 2)
@@ -104,7 +110,7 @@ class CheckpointStore:
         header = {"step": step, "revision": revision, "final": final}
         self._retention.save_began()
         self._saving = self._worker.submit(
-            self._save_job, lambda: self._save(tree, header, may_be_non_finite)
+            self._save_job, lambda: self._save(tree, header, may_be_non_finite, frozen)
         )
         return self._saving
 
@@ -138,15 +144,21 @@ class CheckpointStore:
         """The tree that this rank saved, sharded as `like` is."""
         trees = []
 
-        def read_and_verify() -> Any:
+        def read_and_verify() -> str | None:
             with only_proven_damage(self._folder / name):
                 reader = CheckpointReader(self._folder / name)
                 tree = reader.tree(like, self._rank, self._world_size)
                 reader.verify_unread(self._rank, self._world_size)
-            return tree
+            trees.append(tree)
+            return next(iter(reader.replaced), None)
 
-        self._run(lambda: self._on_each_rank(lambda: trees.append(_with_retries(read_and_verify))))
+        self._frozen_damage = self._run(lambda: self._on_each_rank(lambda: _with_retries(read_and_verify)))
         return trees[0]
+
+    def take_frozen_damage(self) -> str | None:
+        """After a save or a read, on every rank: damage to a frozen tensor that the live one made good."""
+        damage, self._frozen_damage = self._frozen_damage, None
+        return damage
 
     def mark(self, name: str, state: CheckpointState, reason: str = "") -> None:
         """For a checkpoint that was listed or saved. Storage is told in the background, by rank 0."""
@@ -182,11 +194,11 @@ class CheckpointStore:
         self._awaited_job = job
         return future.result()
 
-    def _on_each_rank(self, work: Callable[[], Any]) -> builtins.list[Any]:
-        return together(lambda: self._worker.io(work), self._group)
+    def _on_each_rank(self, work: Callable[[], Any], round: Round | None = None) -> Any:
+        return self._ranks.run(lambda: self._worker.io(work), round)
 
     def _on_rank_zero(self, work: Callable[[], Any]) -> Any:
-        return together(lambda: self._worker.io(work) if self._rank == 0 else None, self._group)[0]
+        return self._ranks.run(lambda: self._worker.io(work) if self._rank == 0 else None)
 
     def _request_flush(self) -> None:
         def flush() -> None:
@@ -201,18 +213,20 @@ class CheckpointStore:
             self._worker.submit(Job(BACKGROUND_SECONDS), flush)
 
     def _save(
-        self, tree: Any, header: dict[str, Any], may_be_non_finite: Collection[str]
+        self, tree: Any, header: dict[str, Any], may_be_non_finite: Collection[str], frozen: Collection[str]
     ) -> CheckpointReport:
         started, name, report = time.monotonic(), None, None
         try:
             name = self._on_rank_zero(lambda: self._begin(header["step"], header["revision"]))
             writer = CheckpointWriter(self._folder / name, self._rank, self._world_size)
-            infos = self._on_each_rank(lambda: writer.flatten(tree, may_be_non_finite))
-            extents = self._on_each_rank(lambda: writer.write_share(infos))
+            plan = WritePlan(self._rank, self._ranks.ranks_per_node)
+            assignments = self._on_each_rank(lambda: writer.flatten(tree, may_be_non_finite, frozen), plan)
+            commit = Commit(self._folder / name, self._ranks, header, self._worker.io)
+            self._on_each_rank(lambda: writer.write_share(assignments), commit)
             self._warn_once(writer.left_out)
-            self._on_rank_zero(lambda: writer.commit(extents, **header))
             written = CheckpointReport(**self._on_rank_zero(lambda: self._announce_written(name)))
-            reason = next(filter(None, self._on_each_rank(lambda: _with_retries(writer.verify_share))), "")
+            reason = self._on_each_rank(lambda: _with_retries(writer.verify_share))
+            self._frozen_damage = self._ranks.run(lambda: next(iter(writer.repaired), None))
             state = CheckpointState.REJECTED if reason else CheckpointState.VERIFIED
             judged = written.replace(state=state, reason=reason, seconds=time.monotonic() - started)
             report = CheckpointReport(**self._on_rank_zero(lambda: self._record(judged)))
@@ -231,6 +245,8 @@ class CheckpointStore:
             for name in self._retention.scan().debris:
                 with contextlib.suppress(CheckpointError):
                     self._catalog.remove(name)
+            with contextlib.suppress(CheckpointError):
+                self._catalog.remove_unused_frozen()
             self._may_hold_debris = False
         return self._catalog.new_name(step, revision)
 
@@ -254,6 +270,7 @@ class CheckpointStore:
         self._catalog.remove(name)
         if report is not None:
             self._retention.announce(report.replace(state=CheckpointState.DELETED))
+        self._catalog.remove_unused_frozen()
 
     def _warn_once(self, left_out: dict[str, str]) -> None:
         for path in sorted(left_out.keys() - self._warned_of):

@@ -1,144 +1,125 @@
-"""Decides which rank writes which tensor, so that what is equal on several ranks is stored once."""
+"""Decides which rank writes which tensor, so that what is equal on several ranks is stored once.
 
-import math
-import zlib
-from collections.abc import Collection
+A node's leader compares its ranks' tensors one by one. It then sorts them into bundles, of which other nodes
+are likely to hold all or none, and nodes compare one digest for each bundle.
+"""
+
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+from guard_agents.checkpoints.flat_state import HeldTensor, digest_of
+from guard_agents.checkpoints.frozen_files import is_packed
+from guard_agents.comm.rank_tree import Round
 
-from guard.records import Record
-from guard_agents.checkpoints.manifest import Region, Shape
-from guard_agents.checkpoints.scalars import dtype_name
-from guard_agents.checkpoints.values import Encoder, TreePath, dotted
-from guard_agents.tensors.fingerprint import fingerprints
-from guard_agents.tensors.shards import Shard
+_SMALL_BYTES = 1 << 16
+"""What differs between replicas, such as the statistics of a norm, is usually smaller."""
+_MOST_WRITING_NODES = 8
+"""For one bundle. A rank that resumes reads the part of each."""
 
-
-class TensorInfo(Record):
-    """A tensor or a shard that one rank holds."""
-
-    key: str
-    dtype: str
-    shape: Shape
-    region: Region
-    sharded: bool
-    must_be_finite: bool
-    fingerprint: int
-    crc: int
-    """A second digest: the fingerprint misses changes that cancel along rows and columns."""
+Holders = dict[str, list[int]]
+"""For a bundle's digest, the first rank that holds it in each of the first nodes that do."""
 
 
-class FlatState:
-    """One rank's tree, split into JSON and the tensors that the JSON refers to by index."""
+class Offer(NamedTuple):
+    """What a leader has to know of a tensor."""
 
-    def __init__(self, tree: Any, may_be_non_finite: Collection[str], *, compared: bool) -> None:
-        self.tensors: list[torch.Tensor] = []
-        self.infos: list[TensorInfo] = []
-        self._exempt = set(may_be_non_finite)
-        self._compared = compared
-        self._seen: dict[tuple[int, Any], tuple[int, torch.Tensor]] = {}
-        self._keys: set[str] = set()
-        encoder = Encoder(self._place)
-        self.structure = encoder.encode(tree)
-        self.left_out = encoder.left_out
+    id: str
+    size: int
+    kind: int
+    packed: bool
 
-    def _place(self, value: torch.Tensor | Shard, path: TreePath) -> int:
-        tensor, offset = (value.values, value.offset) if isinstance(value, Shard) else (value, None)
-        if (id(tensor), offset) not in self._seen:
-            self._seen[id(tensor), offset] = len(self.tensors), tensor  # held, so that its id stays its own
-            plain = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
-            self.tensors.append(plain)
-            self.infos.append(self._info(value, plain, path))
-        return self._seen[id(tensor), offset][0]
-
-    def _info(self, value: torch.Tensor | Shard, tensor: torch.Tensor, path: TreePath) -> TensorInfo:
-        key = dotted(path).encode(errors="replace").decode()
-        while key in self._keys:
-            key += "'"
-        self._keys.add(key)
-        region = Region.whole(tuple(tensor.shape))
-        exempt = path[:1] == ("models",) and "/".join(map(str, path[1:3])) in self._exempt
-        return TensorInfo(
-            key=key,
-            dtype=dtype_name(tensor.dtype),
-            shape=value.full_shape if isinstance(value, Shard) else region.shape,
-            region=region.replace(offset=tuple(value.offset)) if isinstance(value, Shard) else region,
-            sharded=isinstance(value, Shard),
-            must_be_finite=path[:1] in (("models",), ("optimizers",)) and not exempt,
-            fingerprint=fingerprints([tensor])[0],
-            crc=zlib.crc32(raw_bytes(tensor)) if self._compared else 0,
-        )
+    @classmethod
+    def of(cls, held: HeldTensor) -> "Offer":
+        size = held.values.nbytes
+        kind = held.sharded + 2 * held.must_be_finite + 4 * (size < _SMALL_BYTES)
+        return cls(held.id, size, kind, is_packed(held))
 
 
-def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+class Assignment(NamedTuple):
+    """What a rank is told of one of its tensors."""
+
+    writes: bool
+    part: int
+    """The node that writes it."""
+    first_holder: int
 
 
 @dataclass
-class Piece:
-    """One chunk to be written."""
-
-    info: TensorInfo
-    holders: dict[int, int] = field(default_factory=dict)
-    """For each rank that has these very bits, their index in its FlatState."""
-    writer: int = 0
-
-
-@dataclass
-class Variant:
-    """One value of a key. A key has several when the ranks differ."""
-
-    first: TensorInfo
-    pieces: dict[Region, Piece] = field(default_factory=dict)
-
-    def accepts(self, info: TensorInfo) -> bool:
-        if (info.dtype, info.shape, info.sharded) != (
-            self.first.dtype,
-            self.first.shape,
-            self.first.sharded,
-        ):
-            return False
-        rival = self.pieces.get(info.region)
-        return rival is None or (rival.info.fingerprint, rival.info.crc) == (info.fingerprint, info.crc)
+class _Piece:
+    offer: Offer
+    holders: list[int] = field(default_factory=list)
+    part: int = 0
+    first_holder: int = 0
+    writer: int | None = None
 
 
-class WritePlan:
-    """Every rank computes the same one from the tensors that all ranks hold."""
+class WritePlan(Round):
+    """Each rank gives its offers, and gets an assignment for each."""
 
-    def __init__(self, infos: list[list[TensorInfo]]) -> None:
-        self.variants: dict[str, Variant] = {}
-        self.stored_keys: list[list[str]] = [[] for _ in infos]
-        """For each rank, the stored key of each tensor in its FlatState."""
-        self._names: dict[str, list[str]] = {}
-        for rank, held in enumerate(infos):
-            for index, info in enumerate(held):
-                name = self._variant_for(info, rank)
-                self.stored_keys[rank].append(name)
-                self.variants[name].pieces.setdefault(info.region, Piece(info)).holders[rank] = index
-        self._spread(len(infos))
+    def __init__(self, rank: int, ranks_per_node: int) -> None:
+        self._rank, self._ranks_per_node = rank, ranks_per_node
+        self._held: list[list[_Piece]] = []
+        self._bundles: dict[str, list[_Piece]] = {}
 
-    def pieces(self) -> list[tuple[str, Piece]]:
-        return [(key, piece) for key, variant in self.variants.items() for piece in variant.pieces.values()]
+    def in_node(self, values: list[Any]) -> Holders:
+        pieces: dict[str, _Piece] = {}
+        for rank, offers in enumerate(values, self._rank):
+            self._held.append([pieces.setdefault(each[0], _Piece(Offer(*each))) for each in offers])
+            for piece in self._held[-1]:
+                piece.holders.append(rank)
+        bundles = defaultdict(list)
+        for piece in sorted(pieces.values(), key=lambda piece: (-piece.offer.size, piece.offer.id)):
+            bundles[piece.offer.kind, *piece.holders].append(piece)
+        self._bundles = {
+            digest_of([(piece.offer.id, piece.offer.packed) for piece in bundle]): bundle
+            for bundle in bundles.values()
+        }
+        return {
+            digest: bundle[0].holders[:1]
+            for digest, bundle in self._bundles.items()
+            if sum(piece.offer.size for piece in bundle) >= _SMALL_BYTES
+        }
 
-    def _variant_for(self, info: TensorInfo, rank: int) -> str:
-        names = self._names.setdefault(info.key, [])
-        for name in names:
-            if self.variants[name].accepts(info):
-                return name
-        name = info.key
-        while name in self.variants:
-            name += f"@{rank}"
-        names.append(name)
-        self.variants[name] = Variant(info)
-        return name
+    def merge(self, values: list[Holders]) -> Holders:
+        merged: Holders = {}
+        for holders in values:
+            common = merged.keys() & holders.keys()
+            joined = {digest: (merged[digest] + holders[digest])[:_MOST_WRITING_NODES] for digest in common}
+            merged |= holders
+            merged |= joined
+        return merged
 
-    def _spread(self, world_size: int) -> None:
-        """What only one rank can write goes first; then the largest, each to the least loaded holder."""
-        loads = [0] * world_size
-        sized = [(piece, math.prod(piece.info.region.shape)) for _, piece in self.pieces()]
-        for piece, size in sorted(sized, key=lambda item: (len(item[0].holders), -item[1])):
-            piece.writer = min(piece.holders, key=loads.__getitem__)
-            loads[piece.writer] += size
+    def answer(self, value: Holders) -> Holders:
+        return {digest: holders for digest, holders in value.items() if len(holders) > 1}
+
+    def narrow(self, answer: Holders, value: Holders) -> Holders:
+        return {digest: answer[digest] for digest in answer.keys() & value.keys()}
+
+    def for_node(self, answer: Holders, size: int) -> list[Any]:
+        ours = []
+        for digest, bundle in self._bundles.items():
+            holders = answer.get(digest, bundle[0].holders[:1])
+            for place, piece in enumerate(bundle):
+                holder = holders[0 if piece.offer.packed else place % len(holders)]
+                piece.part, piece.first_holder = holder // self._ranks_per_node, holders[0]
+                if piece.part == self._rank // self._ranks_per_node:
+                    ours.append(piece)
+        _spread(ours)
+        return [
+            [Assignment(piece.writer == rank, piece.part, piece.first_holder) for piece in held]
+            for rank, held in enumerate(self._held, self._rank)
+        ]
+
+
+def _spread(pieces: list[_Piece]) -> None:
+    """What only one rank can write goes first; then the largest, each to the least loaded holder.
+
+    Packed tensors always go to the same rank, or their file would change.
+    """
+    loads: dict[int, int] = defaultdict(int)
+    for piece in sorted(
+        pieces, key=lambda piece: (not piece.offer.packed, len(piece.holders), -piece.offer.size)
+    ):
+        piece.writer = piece.holders[0] if piece.offer.packed else min(piece.holders, key=loads.__getitem__)
+        loads[piece.writer] += piece.offer.size

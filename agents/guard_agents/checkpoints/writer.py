@@ -1,24 +1,17 @@
-"""Writes one checkpoint on all ranks, commits it, and reads it back."""
+"""Writes one rank's share of a checkpoint, and reads it back."""
 
 import json
-import time
 from collections.abc import Collection
 from typing import Any
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints import dcp_files
-from guard_agents.checkpoints.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    Chunk,
-    Extent,
-    Manifest,
-    StoredTensor,
-    write_sealed,
-)
-from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
+from guard_agents.checkpoints.flat_state import FlatState, HeldTensor
+from guard_agents.checkpoints.frozen_files import FrozenFile, frozen_files
+from guard_agents.checkpoints.manifest import FORMAT_VERSION, Chunk, Extent, Share
+from guard_agents.checkpoints.reader import CheckpointReader, NotFinite, only_proven_damage
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.checkpoints.write_plan import FlatState, TensorInfo, WritePlan
+from guard_agents.checkpoints.write_plan import Assignment, Offer
 from guard_agents.comm.exchange import CheckpointUnreachable
 
 
@@ -27,70 +20,83 @@ class CheckpointWriter:
 
     def __init__(self, folder: Folder, rank: int, world_size: int) -> None:
         self._folder, self._rank, self._world_size = folder, rank, world_size
-        self._plan: WritePlan
-        self._flat_state: FlatState
+        self._state: FlatState
+        self._frozen: list[FrozenFile] = []
+        self.repaired: list[str] = []
+        """The damage to each frozen file that was written anew."""
 
     @property
     def left_out(self) -> dict[str, str]:
-        return self._flat_state.left_out
+        return self._state.left_out
 
-    def flatten(self, tree: Any, may_be_non_finite: Collection[str]) -> list[Any]:
-        self._flat_state = FlatState(tree, may_be_non_finite, compared=self._world_size > 1)
-        return [info.model_dump() for info in self._flat_state.infos]
+    def flatten(self, tree: Any, may_be_non_finite: Collection[str], frozen: Collection[str]) -> list[Offer]:
+        self._state = FlatState(tree, may_be_non_finite, frozen, compared=self._world_size > 1)
+        return [Offer.of(held) for held in self._state.tensors]
 
-    def write_share(self, infos: list[Any]) -> list[Any]:
-        """Returns the extent of this rank's tree, then those of the pieces that it wrote."""
-        plan = self._plan = WritePlan([[TensorInfo.model_validate(each) for each in held] for held in infos])
-        rank, flat_state = self._rank, self._flat_state
-        references = [
-            {"key": key, "region": info.region.model_dump() if info.sharded else None}
-            for key, info in zip(plan.stored_keys[rank], flat_state.infos, strict=True)
-        ]
-        document = {"version": FORMAT_VERSION, "tensors": references, "tree": flat_state.structure}
-        content = json.dumps(document, separators=(",", ":")).encode()
-        extents = [dcp_files.write_bytes(self._folder, f"rank-{rank}.json", content)]
-        if mine := [flat_state.tensors[p.holders[rank]] for _, p in plan.pieces() if p.writer == rank]:
-            extents += dcp_files.write_tensors(self._folder, rank, mine)
-        return [extent.model_dump() for extent in extents]
-
-    def commit(self, written: list[Any], step: int, revision: int, final: bool) -> None:
-        extents = [map(Extent.model_validate, share) for share in written]
-        trees = tuple(next(share) for share in extents)
-        tensors = {
-            key: StoredTensor(
-                dtype=variant.first.dtype,
-                shape=variant.first.shape,
-                must_be_finite=variant.first.must_be_finite,
-                chunks=tuple(
-                    Chunk(
-                        region=region, extent=next(extents[piece.writer]), fingerprint=piece.info.fingerprint
-                    )
-                    for region, piece in variant.pieces.items()
-                ),
-            )
-            for key, variant in self._plan.variants.items()
-        }
-        metadata = dcp_files.write_metadata(self._folder, tensors)
-        size = metadata.length + sum(extent["length"] for share in written for extent in share)
-        manifest = Manifest(
-            step=step,
-            revision=revision,
-            final=final,
-            time=time.time(),
-            size=size,
-            tensors=tensors,
-            trees=trees,
-            dcp_metadata=metadata,
+    def write_share(self, assignments: list[Any]) -> dict[str, Any]:
+        planned = list(zip(self._state.tensors, (Assignment(*each) for each in assignments), strict=True))
+        tree = self._write_tree(planned)
+        extents, size = self._write_tensors([held for held, assignment in planned if assignment.writes])
+        chunks = tuple(
+            Chunk(**held._asdict(), rank=assignment.first_holder, extent=extents[held.id])
+            for held, assignment in planned
+            if assignment.writes
         )
-        write_sealed(self._folder, MANIFEST, manifest)
+        return {
+            "share": Share(tree=tree, chunks=chunks).model_dump_json(),
+            "frozen": [file.name for file in self._frozen],
+            "stages": {self._state.stage: self._rank},
+            "size": tree.length + size,
+            "chunks": len(chunks),
+        }
 
     def verify_share(self) -> str:
         """Why the checkpoint is unfit; empty when this rank's share of it is sound."""
         try:
             with only_proven_damage(self._folder):
-                CheckpointReader(self._folder).verify(self._rank, self._world_size)
+                reader = CheckpointReader(self._folder)
+                self._repair_frozen(reader)
+                reader.verify(self._rank, self._world_size)
         except CheckpointUnreachable:
             raise
         except CheckpointError as error:
             return str(error)
         return ""
+
+    def _write_tree(self, planned: list[tuple[HeldTensor, Assignment]]) -> Extent:
+        references = [
+            {
+                "key": held.key,
+                "region": held.region.model_dump() if held.sharded else None,
+                "id": held.id,
+                "part": assignment.part,
+            }
+            for held, assignment in planned
+        ]
+        document = {"version": FORMAT_VERSION, "tensors": references, "tree": self._state.structure}
+        content = json.dumps(document, separators=(",", ":")).encode()
+        return dcp_files.write_bytes(self._folder, f"rank-{self._rank}.json", content)
+
+    def _write_tensors(self, tensors: list[HeldTensor]) -> tuple[dict[str, Extent], int]:
+        """Their extents by id, and how many bytes were new."""
+        extents: dict[str, Extent] = {}
+        if own := {held.id: held.values for held in tensors if not held.frozen}:
+            written = dcp_files.write_tensors(self._folder, f"__{self._rank}_0.distcp", own.values())
+            extents.update(zip(own, written, strict=True))
+        size = sum(extent.length for extent in extents.values())
+        self._frozen = frozen_files(self._folder, tensors)
+        for file in self._frozen:
+            size += file.store()
+            extents |= file.extents
+        return extents, size
+
+    def _repair_frozen(self, reader: CheckpointReader) -> None:
+        chunks = {chunk.id: chunk for chunk in reader.index.share(self._rank).chunks}
+        for file in self._frozen:
+            try:
+                reader.verify_chunks(chunks[identity] for identity in file.extents)
+            except (CheckpointUnreachable, NotFinite):
+                raise
+            except CheckpointError as damage:
+                file.write()
+                self.repaired.append(str(damage))

@@ -12,8 +12,9 @@ import torch.distributed as dist
 
 from guard.errors import GuardError
 from guard.records import Record
-from guard_agents.comm.exchange import gather_json
+from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
 from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
+from guard_agents.comm.rank_tree import RankTree, Round
 from guard_agents.torch_internals import distributed as distributed_state
 
 R = TypeVar("R", bound=Record)
@@ -33,6 +34,7 @@ class Collectives:
         self._interface = reachable_interface() if self.size > 1 else None
         self._timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
         self._control = self._per_step = self.new_gloo_group()
+        self._tree = RankTree(self._control)
         self._device = torch.device("cpu")
         self._meetings = 0
         if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend_config():
@@ -64,6 +66,13 @@ class Collectives:
         """Each rank's JSON value."""
         return [value] if self.size == 1 else gather_json(value, self._control)
 
+    def reduce(self, value: Any, round: Round | None = None) -> Any:
+        """The first JSON value that is not empty, or what `round` makes of them. No rank hears from all."""
+        try:
+            return self._tree.run(lambda: value, round)
+        except CheckpointUnreachable as error:  # as torch's collectives raise for a lost rank
+            raise RuntimeError(str(error)) from error
+
     def gather_records(self, kind: type[R], records: list[R]) -> list[list[R]]:
         if self.size == 1:
             return [records]
@@ -72,7 +81,10 @@ class Collectives:
 
     def share(self, kind: type[R], records: list[R]) -> list[R]:
         """Rank 0's records."""
-        return self.gather_records(kind, records if self.rank == 0 else [])[0]
+        if self.size == 1:
+            return records
+        texts = self.reduce([record.model_dump_json() for record in records] if self.rank == 0 else [])
+        return [kind.model_validate_json(text) for text in texts]
 
     def from_first(self, kind: type[R], make: Callable[[], R]) -> R:
         """Call `make` on rank 0 and give all ranks its record, or raise its GuardError on all."""

@@ -59,7 +59,7 @@ def _load(
 ) -> None:
     report.format = source.format
     report.warnings += source.warnings
-    contents = CheckpointContents.of(source.tree)
+    contents = CheckpointContents.of(source.tree_for(target.state))
     selection = select(contents, target, part, report)
     conversion = Conversion(selection, target, source.masks.get(selection.part, {}), report)
     resize_plan = ResizePlan(target, conversion.values)

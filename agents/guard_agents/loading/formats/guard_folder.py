@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from guard.errors import CheckpointError
 from guard.records import CheckpointState
 from guard_agents.checkpoints.catalog import read_state
+from guard_agents.checkpoints.index import StoredTensor
 from guard_agents.checkpoints.manifest import MANIFEST, STATE
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.scalars import torch_constant
@@ -33,31 +35,67 @@ def read_guard_folder(folder: Folder) -> OpenCheckpoint:
         raise Rejected(f"its run rejected it: {record.reason or 'no reason was recorded'}")
 
     @functools.cache
-    def lazy(key: str) -> LazyTensor:
-        stored = reader.manifest.tensors[key]
-
+    def lazy(stored: StoredTensor) -> LazyTensor:
         def stream() -> Iterator[torch.Tensor]:
-            return (reader.tensor(key, chunk.region) for chunk in stored.chunks)
+            return map(reader.load, stored.chunks)
 
         dtype = torch_constant(stored.dtype, torch.dtype)
-        excused = key.startswith("models.") and not stored.must_be_finite
-        return LazyTensor(dtype, stored.shape, lambda: reader.tensor(key), stream, excused)
+        excused = stored.name.startswith("models.") and not stored.must_be_finite
+        return LazyTensor(dtype, stored.shape, lambda: reader.tensor(stored), stream, excused)
 
     same_world = (
-        dist.is_available() and dist.is_initialized() and dist.get_world_size() == len(reader.manifest.trees)
+        dist.is_available() and dist.is_initialized() and dist.get_world_size() == reader.manifest.world_size
     )
-    tree = reader.decode(dist.get_rank() if same_world else 0, None, lambda key, *_: lazy(key), realize)
+    others = reader.manifest.stages if len(reader.manifest.stages) > 1 else ()
+    stages = [
+        reader.decode(rank, None, lambda chunk, *_: lazy(reader.index.whole(chunk)), realize)
+        for rank in dict.fromkeys([dist.get_rank() if same_world else 0, *others])
+    ]
+    masks = {name: mask for stage in reversed(stages) for name, mask in stage.pop("masks", {}).items()}
+    for stage in stages:
+        for section in ("masters", "run"):
+            stage.pop(section, None)
+    tree = functools.reduce(_with_stage, stages)
     source = OpenCheckpoint("training-guard", tree, reader.verify, unwrapped=True)
-    for name, mask in tree.pop("masks", {}).items():
+    source.stages = [] if tree is stages[0] else stages
+    for name, mask in masks.items():
         for model in tree["models"]:
             if name.startswith(f"{model}/"):
                 source.masks.setdefault(f"models.{model}", {})[name.removeprefix(f"{model}/")] = mask
-    for section in ("masters", "run"):
-        tree.pop(section, None)
-    own = sorted(key for key in reader.manifest.tensors if key.startswith("models.") and "@" in key)
+    own = sorted(key for key in reader.index.tensors if key.startswith("models.") and "@" in key)
     if own and not same_world:
         example = own[0].partition("@")[0]
         source.warnings.append(
             f"the ranks held different values of tensors such as {example}; these are rank 0's"
         )
     return source
+
+
+def _with_stage(tree: dict[str, Any], stage: dict[str, Any]) -> dict[str, Any]:
+    """With the tensors that only a later stage of a pipeline holds, and their optimizers' state."""
+    models, optimizers = dict(tree.get("models", {})), dict(tree.get("optimizers", {}))
+    if all(state.keys() <= models.get(name, {}).keys() for name, state in stage.get("models", {}).items()):
+        return tree
+    for name, state in stage["models"].items():
+        models[name] = _first_of_each(models.get(name, {}), state)
+    for name, later in stage.get("optimizers", {}).items():
+        known = optimizers.get(name, {"state": {}, "param_groups": []})
+        groups = [dict(group) for group in known["param_groups"]]
+        taken = {key for group in groups for key in group["params"]}
+        for group in later["param_groups"]:
+            keys = [key for key in group["params"] if key not in taken]
+            if twin := next((each for each in groups if _settings(each) == _settings(group)), None):
+                twin["params"] = twin["params"] + keys
+                twin.pop("param_names", None)
+            else:
+                groups.append({**group, "params": keys})
+        optimizers[name] = {"state": _first_of_each(known["state"], later["state"]), "param_groups": groups}
+    return {**tree, "models": models, "optimizers": optimizers}
+
+
+def _first_of_each(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    return first | {key: value for key, value in second.items() if key not in first}
+
+
+def _settings(group: dict[str, Any]) -> str:
+    return repr(realize({key: value for key, value in group.items() if key not in ("params", "param_names")}))

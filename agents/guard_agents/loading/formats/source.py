@@ -52,6 +52,13 @@ class OpenCheckpoint:
     masks: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
     """The guard's own pruning masks, by the model's place in the tree and then by key."""
     warnings: list[str] = field(default_factory=list)
+    stages: list[Any] = field(default_factory=list)
+    """Of a pipeline, the trees that `tree` is joined from."""
+
+    def tree_for(self, keys: Iterable[str]) -> Any:
+        """The stage whose model has just these keys, or else the whole."""
+        wanted = set(keys)
+        return next((each for each in self.stages if wanted in map(set, each["models"].values())), self.tree)
 
 
 def realize(value: Any) -> Any:
