@@ -135,13 +135,15 @@ class GuardConfig(Section):
     mode: Annotated[Literal["repair", "halt", "observe"], _AnyCase] = "repair"
     """What a fault leads to: a remedy, a halt, or only a report."""
     on_loss_rise: Annotated[Literal["repair", "warn"] | None, _AnyCase] = None
-    """What a loss that stays up leads to. Unset: `warn` with several optimizers, else `repair`."""
+    """What a loss that stays up leads to. Unset: `warn` for adversarial losses, else `repair`."""
     precision: Annotated[Precision | None, _AnyCase] = None
     """The precision that the step starts in. Unset, your own code decides."""
     lr_factor: _Number = Field(0.5, gt=0, lt=1)
     """What the learning rate is multiplied by each time it is lowered."""
     min_lr_factor: _Number = Field(1 / 64, gt=0, le=1)
     """The lowest share of your learning rate that the guard will train with."""
+    lr_trial_steps: _Count = Field(100, ge=0)
+    """How far past a fault each lower rate is tried before one is chosen. With 0, it is cut by one notch."""
     lr_recovery_steps: _Count | None = Field(None, ge=1)
     """Quiet steps after which a lowered rate is raised by one notch. Unset, it stays lowered."""
     max_skip_share: _Number = Field(0.1, ge=0, le=0.5)

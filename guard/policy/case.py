@@ -29,6 +29,8 @@ class Plan:
     tolerates: bool = False
     abandons: bool = False
     """What was saved after this step is dropped, though nothing is restored."""
+    finding: str = ""
+    """What an experiment showed, to be told before the reason."""
 
 
 @dataclass(frozen=True)

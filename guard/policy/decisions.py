@@ -68,6 +68,10 @@ def _plan(case: Case) -> Plan:
     elif case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
         rule = step_rules.for_bad_state
     plan = rule(case)
+    return replace(_within_limits(case, plan), finding=plan.finding)
+
+
+def _within_limits(case: Case, plan: Plan) -> Plan:
     if not plan.actions or Action.HALT in plan.actions:
         return plan
     if case.config.mode == "halt":
@@ -94,7 +98,7 @@ def _with_restart(case: Case, plan: Plan) -> Plan:
 
 def _directive(case: Case, plan: Plan) -> Directive:
     advice = case.cause.advice if case.cause else ""
-    sentences = [text[0].upper() + text[1:] for text in (plan.reason, advice) if text]
+    sentences = [text[0].upper() + text[1:] for text in (plan.finding, plan.reason, advice) if text]
     message = ". ".join([case.incident.message, *sentences]) + "."
     incident = case.incident.replace(message=message, actions=plan.actions)
     return Directive(incident=incident, overrides=_overrides(case, plan), rollback_to=plan.rollback_to)

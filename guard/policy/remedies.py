@@ -5,6 +5,7 @@ from typing import Any
 
 from guard.config import PruningConfig
 from guard.horizons import ROLLBACK_MARGIN_STEPS
+from guard.policy import rates
 from guard.policy.case import Case, Plan
 from guard.records import Action, Kind
 
@@ -39,12 +40,12 @@ def give_back_skips(case: Case, plan: Plan) -> Plan:
 
 
 def lower_lr(case: Case) -> Plan | None:
-    factor = case.settings.lr_factor * case.config.lr_factor
-    if factor < case.config.min_lr_factor * (1 - 1e-9):
+    if not (factors := rates.lower_factors(case)):
         return None
-    plan = Plan(
-        f"lowered the learning rate to {factor:.3g} of yours", (Action.LOWER_LR,), {"lr_factor": factor}
-    )
+    trials = case.evidence.rate_trials
+    factor = best.lr_factor if (best := rates.best_of(trials)) else factors[0]
+    reason = f"lowered the learning rate to {factor:.3g} of yours{rates.describe(trials)}"
+    plan = Plan(reason, (Action.LOWER_LR,), {"lr_factor": factor})
     # A fault that comes back may have begun earlier than it seemed.
     rolled = roll_back(case, plan, margin=ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful))
     if rolled is None or rolled.rollback_to is None:
@@ -57,7 +58,7 @@ def lower_lr(case: Case) -> Plan | None:
 
 def clip_gradients(case: Case) -> Plan | None:
     usual = case.evidence.grad_norm
-    if case.settings.clip_norm is not None or not usual:
+    if case.settings.clip_norm is not None or not usual or Action.CLIP_GRADIENTS in case.evidence.inert:
         return None
     limit = float(f"{_CLIP_TIMES_USUAL * usual:.2g}")
     return Plan(

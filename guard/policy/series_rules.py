@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from guard.horizons import NO_BASELINE_STEPS, PROGRESS_STEPS, PRUNING_LAG_STEPS
-from guard.policy import remedies
+from guard.policy import blame, remedies
 from guard.policy.case import Case, Plan
 from guard.records import Action, Kind, Remedy
 
@@ -15,6 +15,14 @@ _MOST_CUTS_FOR_MARGIN = 2
 def for_divergence(case: Case) -> Plan:
     if _only_warns(case):
         return Plan()
+    if (found := case.evidence.comparison) is None:
+        return _repair(case)
+    verdict = blame.blame_for(found, case.evidence.level or 0.0)
+    plan = _repair(case) if verdict is blame.Blame.WEIGHTS else Plan("training goes on untouched")
+    return replace(plan, finding=blame.describe(found, verdict))
+
+
+def _repair(case: Case) -> Plan:
     if case.evidence.cause == "negative_lr":
         return remedies.halt(case, "no remedy changes the sign of the learning rate")
     failed = _same_rise_before(case)
@@ -24,6 +32,8 @@ def for_divergence(case: Case) -> Plan:
         return _blame_the_data(case)
     if case.reachable(case.evidence.onset) is None:
         return remedies.halt(case, "no restore point is older than the rise")
+    if remedy is None and Action.LOWER_LR in case.evidence.inert:
+        return remedies.halt(case, "the step updates through no watched optimizer whose rate can be lowered")
     return remedy or remedies.halt(case, "the learning rate is at its floor")
 
 
@@ -74,7 +84,9 @@ def _calm_the_optimizer(case: Case) -> Plan | None:
             changes={**lower.changes, **clip.changes},
         )
     if lower is None and not any(remedy.reset for remedy in case.episode):
-        return remedies.roll_back(case, clip or remedies.reset_optimizer(case))
+        has_moments = Action.RESET_OPTIMIZER not in case.evidence.inert
+        last = clip or (remedies.reset_optimizer(case) if has_moments else None)
+        return last and remedies.roll_back(case, last)
     return lower
 
 
@@ -97,7 +109,8 @@ def _same_rise_before(case: Case) -> list[Remedy]:
 
 def _blame_the_data(case: Case) -> Plan:
     undo = tuple(remedy for remedy in case.episode if case.began_like(remedy))
-    reason = "undid the remedies, since the same rise came back at the same place: it belongs to the data"
+    reason = "undid the remedies, since the same rise came back at the same place"
+    reason += ": it belongs to the data" if case.evidence.comparison is None else ""
     plan = Plan(reason, undo=undo, tolerates=True)
     start = max(min(remedy.from_step for remedy in undo), case.evidence.earliest_restore or 0)
     rolled = remedies.roll_back(case, plan, start) if start <= case.evidence.onset else None

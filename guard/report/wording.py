@@ -148,6 +148,14 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "loss rose by", number(evidence.level)
     if evidence.grad_norm is not None:
         yield "usual gradient norm", number(evidence.grad_norm)
+    if found := evidence.comparison:
+        yield (
+            f"on the weights of step {found.step:,}",
+            f"{number(found.earlier)}, now {number(found.present)}",
+        )
+    for trial in evidence.rate_trials:
+        ending = "failed" if trial.last_loss is None else f"loss {number(trial.last_loss)}"
+        yield f"trial at rate \N{MULTIPLICATION SIGN}{trial.lr_factor:.3g}", ending
     if evidence.unstable:
         yield "beforehand", "already unstable"
     yield "parameters", _some(list(evidence.parameters))

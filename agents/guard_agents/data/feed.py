@@ -31,7 +31,7 @@ class Feed:
     ) -> None:
         """`after_callback` is called in the next epoch, before its first fetch, if `on_epoch_end` has run."""
         self._cursor = cursor
-        self._epochs = epochs
+        self._epochs = self._epochs_of_the_run = epochs
         self._on_epoch_end = on_epoch_end
         self._after_callback = after_callback
         self._device = device
@@ -63,6 +63,18 @@ class Feed:
         """For a loop that crosses from epoch to epoch itself. Its replays go no further than this epoch."""
         self._epochs = self._cursor.epoch + 1
         return self._fetch(index)
+
+    @collective
+    def next_unseen(self, index: int) -> Batch | None:
+        """For an experiment, which draws the numbers that the run drew, and ends epochs with no callback."""
+        cursor = self._cursor
+        with self.retracing():
+            if not cursor.epoch_closed and (batch := self._fetch(index)) is not None:
+                return batch
+            if cursor.epoch + 1 == self._epochs_of_the_run:
+                return None
+            cursor.begin(cursor.epoch + 1)
+            return self._fetch(index)
 
     @collective
     def peek(self, distance: int) -> Batch | None:

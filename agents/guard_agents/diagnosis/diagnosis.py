@@ -12,6 +12,7 @@ from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.replayer import Replayer
@@ -43,6 +44,10 @@ class Diagnosis(ABC, Generic[B]):
     def after_step(self) -> None:
         """The user's code has run."""
 
+    def examine(self, fault: Fault) -> Fault:
+        """Adds the experiments that the policy wants before a rollback, as far as they can be made."""
+        return fault
+
     @abstractmethod
     def before_step(self, batch: B) -> list[float] | None:
         """Returns the gradient norms above which this step's update is vetoed, if any is."""
@@ -66,6 +71,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self,
         replayer: Replayer,
         experiments: Experiments,
+        examiner: Examiner,
         repro: ReproWriter,
         detectors: Detectors,
         state_audit: StateAudit,
@@ -76,6 +82,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         super().__init__(watched, ranks)
         self._replayer = replayer
         self._experiments = experiments
+        self._examiner = examiner
         self._repro = repro
         self._detectors = detectors
         self._state_audit = state_audit
@@ -89,7 +96,12 @@ class DiagnosisByReplay(Diagnosis[Batch]):
 
     def after_commit(self, batch: Batch) -> None:
         self._replayer.note_step(batch)
+        self._examiner.note_step(batch)
         self._earlier_batch = batch
+
+    @collective
+    def examine(self, fault: Fault) -> Fault:
+        return self._examiner.examine(fault)
 
     @collective
     def take_back(self, result: StepResult) -> None:

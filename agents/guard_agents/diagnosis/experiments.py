@@ -69,7 +69,7 @@ class Experiments:
         watched: Watched,
         ranks: Collectives,
     ) -> None:
-        self._step_fn, self._feed = rerun
+        self._step_fn, self._feed = rerun.step, rerun.feed
         self._runner = runner
         self._replayer = replayer
         self._undo = undo

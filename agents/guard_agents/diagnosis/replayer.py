@@ -1,11 +1,11 @@
 """Takes the run back to just before a step that failed, as often as the experiments need."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from guard.records import Activity
+from guard.records import Activity, Overrides, Settings
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
@@ -27,6 +27,10 @@ class Rerun(NamedTuple):
 
     step: Callable[[Any], Any]
     feed: Feed
+    steps: int | None = None
+    """Where the run ends, if the data does not say."""
+    unseen: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Around further runs of a step that stands. Keeps what the front end has yet to report of it."""
 
 
 class Replayer:
@@ -44,7 +48,7 @@ class Replayer:
         ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        self._step_fn, self._feed = rerun
+        self._step_fn, self._feed = rerun.step, rerun.feed
         self._runner = runner
         self._undo = undo
         self._applier = applier
@@ -62,6 +66,12 @@ class Replayer:
         self._feed.note_use(batch)
         self._groups_at[self._progress.index] = self._undo.groups
         self._groups_at.pop(self._progress.index - MOST_STEPS_BETWEEN_SNAPSHOTS - 1, None)
+
+    def arrive(self, overrides: Overrides) -> Settings:
+        """Before a step of a detour, make the changes that the guard and the loop's body made there."""
+        index = self._heartbeat.step = self._progress.index
+        self._undo.apply_groups(self._groups_at.get(index, []))
+        return self._applier.arrive_at(index, overrides)
 
     @collective
     def warm_up(self, batch: Batch) -> None:

@@ -19,7 +19,9 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
+from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.replayer import Replayer, Rerun
@@ -101,10 +103,7 @@ def assemble(
     applier = SettingsApplier(watched, config, topology, pruner, masters)
 
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
-    changes, detectors = (
-        ModelChanges(watched, finiteness, undo, marks=can_replay),
-        Detectors(len(watched.optimizers)),
-    )
+    changes, detectors = ModelChanges(watched, finiteness, undo, marks=can_replay), Detectors(watched)
     gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
     runner = StepRunner(gate, checks, undo, applier, topology, ranks, heartbeat, observes_only=observes_only)
 
@@ -139,13 +138,15 @@ def assemble(
         replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
         experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
         repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)
+        detour = Detour(rerun, runner, replayer, undo, changes, state, points, progress, watched, ranks)
+        examiner = Examiner(config, detour, detectors, undo, progress, watched, ranks)
         return DiagnosisByReplay(
-            replayer, experiments, repro, detectors, state_audit, auditor, watched, ranks
+            replayer, experiments, examiner, repro, detectors, state_audit, auditor, watched, ranks
         )
 
     relay = SignalRelay(coordinator, points, storage, detectors, ranks.rank)
     faults = FaultHandler(
-        config, coordinator, points, progress, watched, applier, finiteness, ranks, heartbeat
+        config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat
     )
     between = BetweenSteps(
         config, relay, points, storage, auditor, state_audit, changes, detectors, progress, coordinator, ranks

@@ -1,5 +1,6 @@
 """The one path from a fault to the policy, and the one place that carries out what it decides."""
 
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from guard import policy
@@ -15,6 +16,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
+from guard_agents.step.detectors import Detectors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 
@@ -43,6 +45,7 @@ class FaultHandler:
         coordinator: CoordinatorClient,
         points: RestorePoints,
         progress: Progress,
+        detectors: Detectors,
         watched: Watched,
         applier: SettingsApplier,
         finiteness: FinitenessCheck,
@@ -53,6 +56,7 @@ class FaultHandler:
         self._coordinator = coordinator
         self._points = points
         self._progress = progress
+        self._detectors = detectors
         self._watched = watched
         self._applier = applier
         self._finiteness = finiteness
@@ -60,11 +64,13 @@ class FaultHandler:
         self._heartbeat = heartbeat
 
     @collective
-    def handle(self, fault: Fault, feed: Feed | None, *, mid_step: bool = False) -> Resolution:
+    def handle(
+        self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], *, mid_step: bool = False
+    ) -> Resolution:
         """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
-        if (directive := self._decide(self._with_context(fault, feed))) is None:
+        if (directive := self._decide(self._with_context(fault, feed), examine)) is None:
             return Resolution(fault.incident)
         progress.overrides = directive.overrides
         incident = self._as_carried_out(directive, feed, mid_step)
@@ -98,17 +104,19 @@ class FaultHandler:
         """Adds the evidence that is the same whatever found the fault."""
         # An operator may ask for any step that happens to be there.
         onset = 0 if fault.command is not None else fault.evidence.onset
+        inert = self._ranks.gather(self._detectors.inert_actions())
         evidence: Evidence = fault.evidence.replace(
             pruned_at=self._applier.pruned_at,
             earliest_restore=self._points.earliest(onset),
-            adversarial=len(self._watched.optimizers) > 1,
+            adversarial=self._ranks.any(self._detectors.is_adversarial),
+            inert=tuple(action for action in Action if all(action in each for each in inert)),
             wrapped_half_weights=self._applier.needs_new_wrapper,
             supervised=self._coordinator.supervised,
             precisions=() if feed is None else available_precisions(self._watched.device),
         )
         return fault.replace(evidence=evidence)
 
-    def _decide(self, fault: Fault) -> Directive | None:
+    def _decide(self, fault: Fault, examine: Callable[[Fault], Fault]) -> Directive | None:
         """None if there is nothing to do or to say."""
         overrides = self._progress.overrides
         if overrides.tolerates(fault.incident.kind, fault.evidence.onset):
@@ -116,6 +124,8 @@ class FaultHandler:
         is_a_suggestion = fault.evidence.cause == "rough_start"
         if is_a_suggestion and not policy.decide(fault, overrides, self._config).incident.actions:
             return None
+        fault = examine(fault)
+        self._heartbeat.enter(Activity.RECOVERING)
         return self._coordinator.decide(fault, overrides, essential=fault.incident.kind not in _CAN_WAIT)
 
     def _roll_back(self, step: int, incident: Incident) -> None:

@@ -80,7 +80,11 @@ class Session:
         """
         self._rerun, self._feed = rerun, None if rerun is None else rerun.feed
         self._diagnosis, self._first_update = self._diagnosis_for(rerun), self._progress.updates
-        with self._runner.attached(self.before_update), deferring_sigterm() if rerun else nullcontext():
+        with (
+            self._runner.attached(self.before_update),
+            self._detectors.attached(),
+            deferring_sigterm() if rerun else nullcontext(),
+        ):
             try:
                 yield
             finally:
@@ -212,7 +216,7 @@ class Session:
         return None
 
     def _handle(self, fault: Fault, *, mid_step: bool = False) -> Resolution:
-        resolution = self._faults.handle(fault, self._feed, mid_step=mid_step)
+        resolution = self._faults.handle(fault, self._feed, self._diagnosis.examine, mid_step=mid_step)
         if resolution.rolled_back:
             self._between.after_rollback()
         return resolution

@@ -119,7 +119,7 @@ class WatchedRun(Run):
             feed = Feed(
                 cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._between.after_epoch_end
             )
-            with self._session.guarding(Rerun(step_fn, feed)), contextlib.closing(cursor):
+            with self._session.guarding(Rerun(step_fn, feed, steps)), contextlib.closing(cursor):
                 try:
                     yield from self._steps(feed, steps, save_again=on_epoch_end is not None)
                 except GeneratorExit:

@@ -177,6 +177,12 @@ class RestorePoints:
                 return tree
         return None
 
+    @collective
+    def read(self, step: int) -> Tree | None:
+        """The newest point at or before `step`, without going back to it."""
+        older = ((tier, point) for tier, point in self._points() if point.step <= step)
+        return next(filter(None, (self._read(tier, point) for tier, point in older)), None)
+
     def restore_more(self, tree: Tree, scope: Scope) -> None:
         """After `go_back` to a smaller scope."""
         self._state.restore_more(tree, scope)

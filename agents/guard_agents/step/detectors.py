@@ -1,25 +1,45 @@
 """Feeds the series detectors with what the ranks agreed on."""
 
 import math
+from contextlib import AbstractContextManager
+from statistics import median
 from typing import Any
 
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
+from guard.records import Action
+from guard_agents.model.watched import Watched
+from guard_agents.step.optimizer_use import OptimizerUse
 from guard_agents.step.verdict import Verdict
 
 _LR_JUMP = 2.0
 _LR_JUMP_LAG_STEPS = 20
 _ROUGH_RISE = 2.0
+_LOSSES_KEPT = 1500
+_NEAR_STEPS = 5
 
 
 class Detectors:
     """The run's detectors. Every rank has the same, since all are fed the same numbers."""
 
-    def __init__(self, optimizers: int) -> None:
+    def __init__(self, watched: Watched) -> None:
         self._monitor = SeriesMonitor()
-        self._baselines = [GradientBaseline() for _ in range(optimizers)]
+        self._baselines = [GradientBaseline() for _ in watched.optimizers]
+        self._use = OptimizerUse(watched)
+        self._losses: dict[int, float] = {}
         self._lr: float | None = None
         self._lr_jumped_at: int | None = None
         self._first_and_peak: list[float] = []
+
+    def attached(self) -> AbstractContextManager[None]:
+        return self._use.attached()
+
+    @property
+    def is_adversarial(self) -> bool:
+        """Whether the optimizers serve different losses, on this rank."""
+        return self._use.is_adversarial
+
+    def inert_actions(self) -> list[Action]:
+        return self._use.inert_actions()
 
     @property
     def limits(self) -> list[float]:
@@ -52,7 +72,10 @@ class Detectors:
         return f"the loss still rose from {first:.3g} to {peak:.3g} at the start" if is_rough else None
 
     def observe(self, step: int, verdict: Verdict) -> Alarm | None:
+        self._use.end_step(verdict)
+        self._losses.pop(step - _LOSSES_KEPT, None)
         if math.isfinite(verdict.loss):
+            self._losses[step] = verdict.loss
             first, peak = self._first_and_peak or (verdict.loss, verdict.loss)
             self._first_and_peak = [first, max(peak, verdict.loss)]
         for baseline, norm in zip(self._baselines, verdict.grad_norms, strict=True):
@@ -72,6 +95,20 @@ class Detectors:
             return "negative_lr"
         jumped = self._lr_jumped_at is not None and self._lr_jumped_at >= onset - _LR_JUMP_LAG_STEPS
         return "lr_jump" if jumped else None
+
+    def losses(self, start: int, end: int) -> list[float]:
+        """Of those of these steps that this process has trained lately."""
+        return [self._losses[step] for step in range(start, end) if step in self._losses]
+
+    def loss_near(self, step: int) -> float | None:
+        """What the weights from before this step were worth at the time."""
+        near = self.losses(step - _NEAR_STEPS + 1, step + 1)
+        return median(near) if near else None
+
+    def accept_rise(self) -> None:
+        """The rise was no fault, so a true one must not pass for more of the same."""
+        self._monitor.expect_change()
+        self._first_and_peak = []
 
     def expect_change(self) -> None:
         self._monitor.expect_change()

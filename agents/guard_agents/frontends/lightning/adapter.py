@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -123,6 +123,16 @@ class LightningAdapter(Adapter):
             self._counters.set_global_step(index)
         self._outputs.cut_back(self._outputs_before)
         return self._step.run(batches, is_rerun=self.is_rerun)
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        before, self._outputs_before = self._outputs_before, self._outputs.lengths()
+        try:
+            with super().unseen():
+                yield
+        finally:
+            self._outputs.cut_back(self._outputs_before)
+            self._outputs_before = before
 
     def skip(self, window: Window) -> None:
         loop = self._loop

@@ -1,7 +1,8 @@
 """What the guard needs to know of one call of a trainer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from guard_agents.data.window import MicroBatches, Window
@@ -23,6 +24,17 @@ class Adapter(ABC):
     is_rerun = False
     """The step is being run again, which loggers and the hooks that follow a batch must not see."""
     _last_logged = _logged_up_to = -1
+    _step: Any
+    """Runs one update, and holds what `after_step` reports of it."""
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Around experiments that come between a step and its `after_step`."""
+        reported = dict(vars(self._step))
+        try:
+            yield
+        finally:
+            vars(self._step).update(reported)
 
     def may_log(self, step: int) -> bool:
         """Loggers cannot take back what they have been told, so they get each step once."""

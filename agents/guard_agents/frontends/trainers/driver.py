@@ -63,7 +63,8 @@ class Driver:
         if self.is_resumed:
             self._adapter.forget_missing_checkpoints()
         self._feed = Feed(self._cursor, self._device, self._heartbeat)
-        with self._session.guarding(Rerun(self._step, self._feed)), closing(self._cursor):
+        rerun = Rerun(self._step, self._feed, unseen=self._adapter.unseen)
+        with self._session.guarding(rerun), closing(self._cursor):
             try:
                 while self._train_to_the_end():
                     self._follow_rollback()

@@ -1,0 +1,111 @@
+"""Makes the experiments that the policy asks for before it rolls a run back."""
+
+from functools import partial
+from statistics import fmean
+
+from guard.config import GuardConfig
+from guard.horizons import NO_BASELINE_STEPS
+from guard.policy.blame import Blame, blame_for
+from guard.policy.requests import wants_comparison
+from guard.records import Comparison, Fault
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.comparison import compare
+from guard_agents.diagnosis.detour import Detour
+from guard_agents.diagnosis.earlier_weights import EarlierWeights, Inconclusive
+from guard_agents.diagnosis.rate_trials import with_rate_trials
+from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
+from guard_agents.model.state_tree import Tree
+from guard_agents.model.watched import Watched
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.progress import Progress
+from guard_agents.step.undo import Undo
+
+_PEAK_OF_A_BLOW_UP = 5
+_CLEAR_SHARE_OF_THE_RISE = 1 / 6
+_ORDINARY_RISE = 100
+
+
+class Examiner:
+    """Compares a risen loss with that of the weights before its onset, and tries lower rates."""
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        detour: Detour,
+        detectors: Detectors,
+        undo: Undo,
+        progress: Progress,
+        watched: Watched,
+        ranks: Collectives,
+    ) -> None:
+        self._config = config
+        self._detour = detour
+        self._detectors = detectors
+        self._undo = undo
+        self._progress = progress
+        self._watched = watched
+        self._ranks = ranks
+        self._latest = LatestSteps()
+
+    def note_step(self, batch: Batch) -> None:
+        set_generators = partial(self._undo.rng.restore, self._watched.device)
+        self._latest.add(PastStep(self._progress.index, batch, set_generators))
+
+    @collective
+    def examine(self, fault: Fault) -> Fault:
+        overrides = self._progress.overrides
+        if wants_comparison(fault, overrides, self._config):
+            fault = self._with_comparison(fault)
+        return with_rate_trials(fault, overrides, self._config, self._detour)
+
+    def _with_comparison(self, fault: Fault) -> Fault:
+        steps, onset, rise = self._latest.on_all(self._ranks), fault.evidence.onset, fault.evidence.level
+        losses = self._detectors.losses(steps[0].position, steps[-1].position + 1) if steps else []
+        if rise is None or not losses or self._blew_up_at_the_start(onset, fmean(losses)):
+            return fault
+        try:
+            with self._detour.coming_back() as present:
+                found = self._compare(steps, fmean(losses), present, onset, rise)
+        except Inconclusive as obstacle:
+            text = f"{fault.incident.message}; it could not be compared with earlier weights ({obstacle})"
+            return fault.replace(incident=fault.incident.replace(message=text))
+        if blame_for(found, rise) is not Blame.WEIGHTS:
+            self._detectors.accept_rise()
+        return fault.replace(evidence=fault.evidence.replace(comparison=found))
+
+    def _blew_up_at_the_start(self, onset: int, logged: float) -> bool:
+        """Then the loss may be back where it began, and the untrained weights do no better than a wreck."""
+        since = self._detectors.losses(onset, self._progress.index)
+        return onset < NO_BASELINE_STEPS and max(since, default=0) > _PEAK_OF_A_BLOW_UP * abs(logged)
+
+    def _compare(
+        self, steps: list[PastStep], logged: float, present: Tree, onset: int, rise: float
+    ) -> Comparison:
+        detour = self._detour
+
+        def against(earlier: Tree) -> Comparison:
+            weights = EarlierWeights(self._watched, earlier, present)
+            return compare(ReplayedLosses(steps, logged, weights, present, detour, self._ranks), rise)
+
+        point = detour.restore_point(onset)
+        found = against(point)
+        if found.step == onset or not detour.can_rewind or self._clears_the_run(found, onset, rise):
+            return found
+        at_onset = detour.state_at(onset, point)
+        detour.reset_to(present)
+        return against(at_onset)
+
+    def _clears_the_run(self, found: Comparison, onset: int, rise: float) -> bool:
+        """Whether older weights show beyond doubt that those of the onset would do no better.
+
+        That spares most healthy runs a rewind of their data. The older weights are credited with twice what
+        the run went on to learn.
+        """
+        then, before = self._detectors.loss_near(found.step), self._detectors.loss_near(onset)
+        if then is None or before is None or found.logged - before > _ORDINARY_RISE * abs(before):
+            return False
+        credit = 2 * max(then - before, 0) + _CLEAR_SHARE_OF_THE_RISE * rise
+        credited = found.replace(earlier=found.earlier - credit)
+        return blame_for(found, rise) is blame_for(credited, rise) is Blame.OBJECTIVE

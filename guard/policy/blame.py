@@ -1,0 +1,59 @@
+"""What a rise of the loss is put down to, given the same batches' loss on earlier weights."""
+
+from enum import Enum, auto
+from itertools import pairwise
+
+from guard.records import Comparison
+
+_SHARE_OF_THE_RISE = 1 / 3
+_SHARE_LEFT_NOW = 1 / 10
+_FAR_WORSE = 10
+_RUNAWAY = 1000
+
+
+class Blame(Enum):
+    """Only `WEIGHTS` is a fault."""
+
+    WEIGHTS = auto()
+    OBJECTIVE = auto()
+    """It has changed, or the data has."""
+    OWN_TARGETS = auto()
+    """The model makes its own targets, and they move as it learns."""
+
+
+def blame_for(found: Comparison, rise: float) -> Blame:
+    # The present weights are the control, for a schedule that has just taken the rise back.
+    earlier_do_better = _is_worse(found.logged, found.earlier, _SHARE_OF_THE_RISE * rise) and _is_worse(
+        found.present, found.earlier, _SHARE_LEFT_NOW * rise
+    )
+    # A blow-up that has reached the teacher spoils the loss of any student.
+    if found.all_earlier is not None and 0 < _RUNAWAY * found.all_earlier < min(found.logged, found.present):
+        return Blame.WEIGHTS
+    if not earlier_do_better:
+        return Blame.OBJECTIVE
+    return Blame.OWN_TARGETS if _gradient_leads_uphill(found) else Blame.WEIGHTS
+
+
+def describe(found: Comparison, blame: Blame) -> str:
+    weights = f"the weights of step {found.step}"
+    numbers = f"on the latest batches ({found.earlier:.3g} against {found.present:.3g})"
+    if blame is Blame.OBJECTIVE:
+        return f"{weights} do little or no better {numbers}, so it belongs to the data or the objective"
+    if blame is Blame.OWN_TARGETS:
+        return (
+            f"{weights} have a lower loss {numbers}, but the gradient leads from them to the present ones, "
+            "as it does where a model makes its own targets"
+        )
+    lowest = min(found.earlier, found.earlier if found.all_earlier is None else found.all_earlier)
+    return f"{weights} do better on the latest batches ({lowest:.3g} against {found.present:.3g})"
+
+
+def _is_worse(loss: float, other: float, margin: float) -> bool:
+    """An explosion's height is that of its last step, and so is no margin for a mean."""
+    return loss - other > max(margin, 0) or 0 < _FAR_WORSE * other < loss
+
+
+def _gradient_leads_uphill(found: Comparison) -> bool:
+    """The true gradient of a loss cannot. One that stops at the targets can."""
+    climbs = all(lower < higher for lower, higher in pairwise(found.path))
+    return bool(found.slopes) and climbs and all(slope < 0 for slope in found.slopes)

@@ -1,0 +1,61 @@
+"""Which lower learning rates are tried, and which of them is kept."""
+
+from collections.abc import Sequence
+
+from guard.horizons import NO_BASELINE_STEPS, SAME_FAULT_STEPS
+from guard.policy.case import Case
+from guard.records import Action, Kind, RateTrial
+
+_MOST_TRIALS = 6
+_LEAST_STRIDE = 0.5
+_WORTH_A_CUT = 0.02
+"""In the short run a lower rate nearly always wins by a little, and in the long run it does not."""
+_BACK_TO_NORMAL = 0.2
+_TOLD_BY_THE_LOSS = (Kind.DIVERGENCE, Kind.NON_FINITE, Kind.STEP_ERROR)
+
+
+def lower_factors(case: Case) -> list[float]:
+    """From one notch down to the floor."""
+    if Action.LOWER_LR in case.evidence.inert:
+        return []
+    config = case.config
+    first, stride = case.settings.lr_factor * config.lr_factor, min(config.lr_factor, _LEAST_STRIDE)
+    factors = (first * stride**place for place in range(_MOST_TRIALS))
+    return [factor for factor in factors if factor >= config.min_lr_factor * (1 - 1e-9)]
+
+
+def next_to_try(case: Case) -> float | None:
+    factors, trials = lower_factors(case), case.evidence.rate_trials
+    if len(factors) < 2 or len(trials) == len(factors) or not _trials_can_tell(case):
+        return None
+    best = best_of(trials)
+    # A wreck is as good as an untrained model, and one wreck may be better than the next.
+    is_cured = (
+        best is not None
+        and best.last_loss is not None
+        and case.evidence.onset >= NO_BASELINE_STEPS
+        and best.last_loss <= best.first_loss + _BACK_TO_NORMAL * abs(best.first_loss)
+    )
+    return None if is_cured and best is not trials[-1] else factors[len(trials)]
+
+
+def best_of(trials: Sequence[RateTrial]) -> RateTrial | None:
+    """The highest rate that ends about as low as any. None if the fault came back in all."""
+    ends = [(trial, trial.last_loss) for trial in trials if trial.last_loss is not None]
+    lowest = min((loss for _, loss in ends), default=0.0)
+    return next((trial for trial, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
+
+
+def describe(trials: Sequence[RateTrial]) -> str:
+    ends = (
+        f"{'failed' if each.last_loss is None else format(each.last_loss, '.3g')} at {each.lr_factor:.3g}"
+        for each in trials
+    )
+    return f" (the loss after a trial: {', '.join(ends)})" if trials else ""
+
+
+def _trials_can_tell(case: Case) -> bool:
+    """Not if the lower loss need not be the better run, nor for a stretch on which a cut has just failed."""
+    has_failed_here = any(case.step <= cut.seen_at + SAME_FAULT_STEPS for cut in case.tried(Action.LOWER_LR))
+    is_measurable = case.incident.kind in _TOLD_BY_THE_LOSS and not case.evidence.adversarial
+    return case.config.lr_trial_steps > 0 and is_measurable and not has_failed_here
