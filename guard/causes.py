@@ -13,6 +13,8 @@ class Cause:
     in_backward: bool = False
     error: str | None = None
     """A pattern for the exception that this cause raises."""
+    is_about_values: bool = True
+    """False for an exception that follows a batch with no NaN or inf behind it, so no setting cures it."""
 
 
 def _of(names: str) -> frozenset[str]:
@@ -98,9 +100,32 @@ CAUSES = {
         _of("mean var std var_mean std_mean"),
         error=r"Expected more than 1 (value per channel|spatial element)",
     ),
+    "invalid_parameter": Cause(
+        "keep the parameter valid by construction: learn a scale as its logarithm or through `softplus`, "
+        "and pass `logits` in place of `probs`",
+        True,
+        error=r"(?s)^Expected parameter \w+ .* to satisfy the constraint|normal expects .*std >= 0",
+    ),
+    "outside_support": Cause(
+        "a value is outside the distribution's support: clamp or rescale it before `log_prob`",
+        True,
+        error=r"(?s)^Expected value argument .* to be within the support",
+    ),
+    "out_of_memory": Cause(
+        "cap the length or size of the samples, or make the batches smaller",
+        error=r"(?i)out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED",
+        is_about_values=False,
+    ),
+    "index_out_of_range": Cause(
+        "look for a label or token id that the model has no row for, or a sample that is too long",
+        error=r"^Target -?\d+ is out of bounds|^index out of range in self|^Class values must be",
+        is_about_values=False,
+    ),
+    "unreadable_batch": Cause("repair the sample, or take it out of the dataset", is_about_values=False),
+    "raising_batch": Cause("find what is unusual in this batch", is_about_values=False),
     "rejected_value": Cause(
         "a function refused a bad value that was made earlier",
-        error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values|std >= 0",
+        error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values",
     ),
     "stale_mask": Cause(
         "its parent reads the weight without calling it, so the pruning hook never rebuilds the weight: "

@@ -19,6 +19,8 @@ def for_failed_step(case: Case) -> Plan:
     evidence = case.evidence
     if evidence.passed(Experiment.SAME_BATCH):
         return _retry(case)
+    if case.cause is not None and not case.cause.is_about_values:
+        return _SKIP if case.may_skip else _halt(case, "too many batches raise to skip them")
     cure = _cure(case)
     bad_data = case.incident.phase is Phase.INPUT and evidence.passed(Experiment.EARLIER_BATCH) is not False
     never_worked = evidence.passed(Experiment.NEXT_BATCH) is False and case.step == 0

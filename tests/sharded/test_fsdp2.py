@@ -170,8 +170,8 @@ def test_pruning_keeps_every_channel_alive_and_resumes(tmp_path, scope):
 
 
 @on_two_ranks
-def test_an_exception_propagates_undiagnosed(rank, folder):
+def test_an_exception_propagates_undiagnosed_if_asked_to(rank, folder):
     job = sharded_job()
     with pytest.raises(ValueError, match="more than 1 value per channel"):
-        job.guarded(folder, [*batches(3, rank), *batches(1, size=1)])
+        job.guarded(folder, [*batches(3, rank), *batches(1, size=1)], {"on_step_error": "raise"})
     assert job.incidents == []

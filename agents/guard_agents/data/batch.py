@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 
+from guard_agents.data.unreadable import Unreadable
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.tensors import versions
 
 
 class Batch:
     """The step's argument, kept as it was fetched for any later run of the same step."""
+
+    unreadable: Unreadable | None = None
+    """Set if this rank's loader raised for it, or for one of its parts."""
 
     def __init__(self, value: Any, protect: bool) -> None:
         self._unused: list[Any] = [value]

@@ -1,5 +1,6 @@
 """Where the run stands in its data: it can be saved, sought, and looked past."""
 
+import traceback
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,7 +14,9 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.epochs import Epochs
+from guard_agents.data.unreadable import Unreadable
 from guard_agents.tensors.rng import RngState, preserved_rng
+from guard_agents.tensors.trees import copy_tree, same
 
 Position = dict[str, Any]
 END = object()
@@ -52,6 +55,9 @@ class Cursor:
         self._ahead: deque[_Ahead] = deque()
         self._lengths: list[int | None] = []
         self._offset = 0
+        self._last_read: Any = None
+        self.goes_past_errors = False
+        """A batch whose samples raise is handed out as unreadable."""
         self.epoch = 0
         self.epoch_closed = False
         """The epoch's end has been acted on, and the next has not begun."""
@@ -79,6 +85,11 @@ class Cursor:
     def _position_of_source(self, cheaply: bool = False) -> Position:
         state = self._epochs.state(self._offset, cheaply)
         return {"epoch": self.epoch, "offset": self._offset, "closed": self.epoch_closed, **state}
+
+    @property
+    def can_put_back(self) -> bool:
+        """Not if the last fetch failed before it had found its place."""
+        return self._fetched_from is not None
 
     def put_back(self) -> None:
         """Go back to before the last fetch."""
@@ -110,6 +121,7 @@ class Cursor:
     def fetch(self) -> Batch | None:
         """The next step's argument; None when the epoch is over."""
         if not self._ahead:
+            self._fetched_from = None
             self._catch_up()
             self._fetched_from = self._position_of_source(cheaply=True)
             return self._read()
@@ -162,7 +174,17 @@ class Cursor:
             self._reopen()
             batch = next(self._batches, END)
         self._offset += batch is not END
+        if isinstance(batch, Unreadable):
+            if not self.goes_past_errors:
+                raise batch.error
+            traceback.clear_frames(batch.error.__traceback__)  # they would keep the loader's workers alive
+            batch.has_stand_in = self._last_read is not None
+        elif batch is not END:
+            self._last_read = batch
         return batch
+
+    def or_stand_in(self, batch: Any) -> Any:
+        return copy_tree(self._last_read, same, same) if isinstance(batch, Unreadable) else batch
 
     def _reopen(self) -> None:
         self._sought = self._position_of_source(cheaply=True)
@@ -186,7 +208,10 @@ class Cursor:
             raise UsageError(self._why_empty())
         if not batches:
             return None
-        return Batch(batches if self.accumulate > 1 else batches[0], protect or self._is_written_to)
+        values = list(map(self.or_stand_in, batches))
+        fetched = Batch(values if self.accumulate > 1 else values[0], protect or self._is_written_to)
+        fetched.unreadable = next((each for each in batches if isinstance(each, Unreadable)), None)
+        return fetched
 
     def _why_empty(self) -> str:
         on_a_rank = " on at least one rank" if self._ranks.size > 1 else ""
@@ -206,6 +231,7 @@ class Cursor:
 
     def close(self) -> None:
         """Ends the loader's workers, keeping the position."""
+        self._last_read = None
         if self.can_rewind and self._batches is not None:
             self._sought, self._batches = self.position(), None
             self._ahead.clear()

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from guard.errors import UsageError
 from guard_agents.data.map_loader import MapLoader, is_map_loader
+from guard_agents.data.unreadable import iterate
 from guard_agents.tensors.rng import RngState, from_bytes, to_bytes
 from guard_agents.tensors.trees import cloned, copy_tree
 
@@ -39,7 +40,7 @@ class Epochs:
             "rng": rng,
             "generators": [to_bytes(each.get_state()) for each in self._generators()],
         }
-        batches = self._map_loader.begin() if self._map_loader else iter(self._current)
+        batches = self._map_loader.begin() if self._map_loader else iterate(self._current)
         self.state(0)
         return batches
 
@@ -71,7 +72,7 @@ class Epochs:
                 self.has_run_out = True
                 _own_state(self._current)  # makes a lazy loader take the state now
                 return iter(())
-        batches: Iterator[Any] = iter(self._current)
+        batches = iterate(self._current)
         for _ in islice(batches, to_pass):
             to_pass -= 1
             self._on_progress()

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from guard.errors import UsageError
+from guard.device_errors import device_error
+from guard.errors import GuardError, UsageError
 from guard.records import Activity
 from guard_agents.comm.collective import collective
 from guard_agents.control.heartbeat import Heartbeat
@@ -40,6 +41,11 @@ class Feed:
         """The generators before each recent fetch, by step and epoch. The user's loop may draw from them."""
         self._python_rng: Any = None
         self._retracing = False
+        self._before_raising: Callable[[], None] | None = None
+
+    def go_past_errors(self, before_raising: Callable[[], None]) -> None:
+        """Hand out unreadable batches. `before_raising` is called if the data raises and cannot go on."""
+        self._cursor.goes_past_errors, self._before_raising = True, before_raising
 
     @property
     def can_rewind(self) -> bool:
@@ -105,7 +111,13 @@ class Feed:
     def _fetch(self, index: int) -> Batch | None:
         self._mark(index)
         self._heartbeat.enter(Activity.FETCHING)
-        return self._cursor.fetch()
+        try:
+            return self._cursor.fetch()
+        except Exception as error:
+            is_the_datas = not (isinstance(error, GuardError) or device_error(error) or self._retracing)
+            if is_the_datas and self._before_raising and self._cursor.can_put_back:
+                self._before_raising()
+            raise
 
     def _begin_epoch(self, index: int) -> bool:
         cursor = self._cursor

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from guard_agents.data.unreadable import PastErrors, Unreadable
 from guard_agents.tensors.rng import CPU, RngState
 from guard_agents.torch_internals.loaders import (
     drop_persistent_iterator,
@@ -51,7 +52,7 @@ class MapLoader:
             self._worker_rng = {}
             self._twin.worker_init_fn = self.loader.worker_init_fn
         self._indices.plan(offset=0, padding=0, before_drawing=None)
-        return self._unpacked(iter(self._twin))
+        return self._unpacked(PastErrors(iter(self._twin)))
 
     def resume(self, offset: int, state: dict[str, Any], rewind_rng: Callable[[], None]) -> Iterator[Any]:
         self._worker_rng, self._workers_reused = dict(state["worker_rng"]), state["workers_reused"]
@@ -61,7 +62,7 @@ class MapLoader:
         padding = offset % self.loader.num_workers if self.loader.num_workers else 0
         # New workers draw a seed, which the persistent ones that they stand in for did not.
         self._indices.plan(offset, padding, rewind_rng if self._workers_reused else None)
-        batches = iter(self._twin)
+        batches = PastErrors(iter(self._twin))
         self._indices.catch_up()
         return self._unpacked(islice(batches, padding, None))
 
@@ -69,8 +70,10 @@ class MapLoader:
         if not self.loader.num_workers:
             yield from batches
             return
-        for batch, worker, rng in batches:
-            self._worker_rng[worker] = rng
+        for batch in batches:
+            if not isinstance(batch, Unreadable):
+                batch, worker, rng = batch
+                self._worker_rng[worker] = rng
             yield batch
 
 

@@ -5,10 +5,13 @@ from typing import Any, Protocol
 
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import END
+from guard_agents.data.unreadable import Unreadable
 
 
 class Reader(Protocol):
     def pull(self) -> tuple[Any, bool]: ...
+
+    def or_stand_in(self, batch: Any) -> Any: ...
 
     def drain(self) -> None: ...
 
@@ -31,8 +34,10 @@ class Window(Batch):
         if self.is_complete:
             return False
         batch, self.ends_epoch = self._reader.pull()
+        if isinstance(batch, Unreadable):
+            self.unreadable = self.unreadable or batch
         if batch is not END:
-            self.held.append(Batch(batch, self._protect))
+            self.held.append(Batch(self._reader.or_stand_in(batch), self._protect))
         return batch is not END
 
     def complete(self) -> int:

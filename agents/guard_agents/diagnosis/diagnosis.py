@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Generic, TypeVar
 
-from guard.errors import GuardError
 from guard.horizons import PROGRESS_STEPS
-from guard.records import Evidence, Experiment, Fault, Kind
+from guard.records import Evidence, Experiment, Fault, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collective import collective
@@ -15,12 +14,13 @@ from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.raised import NotAFault, Raised, examine
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.model.watched import Watched
+from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
-from guard_agents.step.errors import cause_of
 from guard_agents.step.runner import StepResult
 
 B = TypeVar("B")
@@ -60,7 +60,7 @@ class Diagnosis(ABC, Generic[B]):
         """Raises `NoRestorePoint` if that cannot be done."""
 
     @abstractmethod
-    def investigate(self, failure: Failure, result: StepResult, batch: B) -> Fault:
+    def investigate(self, failure: Failure, result: StepResult, batch: B) -> Fault | NotAFault:
         """Leaves the run just before the step."""
 
 
@@ -108,40 +108,57 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer.take_back(result)
 
     @collective
-    def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault:
-        rising_since = self._detectors.rising_since
-        self.take_back(result)
-        fault = self._state_audit.non_finite(failure.index, onset=max(0, failure.index - 1))
-        fault = fault or self._by_experiment(failure, result, batch, rising_since)
-        self._repro.save(fault.incident, batch)
+    def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
+        rising_since, raised = self._detectors.rising_since, None
+        if failure.symptom.kind is Kind.STEP_ERROR:
+            raised = examine(result.context.error, failure, self._watched, self._ranks)
+        try:
+            self.take_back(result)
+        except NoRestorePoint:
+            if raised is None or raised.may_be_explained:
+                raise
+            raise raised.error from raised.error.__cause__
+        fault: Fault | NotAFault | None = self._state_audit.non_finite(
+            failure.index, max(0, failure.index - 1)
+        )
+        if fault is None and (raised is None or raised.may_be_explained):
+            fault = self._by_experiment(failure, raised, batch, rising_since)
+        if fault is None:
+            assert raised is not None
+            with self._replayer.leaving_no_trace():
+                fault = self._experiments.isolate(failure, raised, batch, self._earlier_batch, result)
+        if isinstance(fault, Fault) and failure.symptom.phase is not Phase.INPUT:
+            self._repro.save(fault.incident, batch)
         return fault
 
     def _by_experiment(
-        self, failure: Failure, result: StepResult, batch: Batch, rising_since: int | None
-    ) -> Fault:
+        self, failure: Failure, raised: Raised | None, batch: Batch, rising_since: int | None
+    ) -> Fault | None:
+        """None for an exception that no bad value explains."""
         limits, unstable = self._detectors.limits, rising_since is not None
         with self._replayer.leaving_no_trace():
             findings = self._experiments.conduct(failure, batch, self._earlier_batch, limits, unstable)
         evidence = trend_evidence(failure, self._detectors, rising_since)
-        if failure.symptom.kind is Kind.STEP_ERROR:
-            failure, evidence = self._explain_error(result.context.error, failure, findings, evidence)
-        return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
+        if raised is not None:
+            if raised.cause == "stale_mask" and self._auditor.stale_masks:
+                symptom = failure.symptom._replace(keys=tuple(self._auditor.stale_masks))
+                failure = replace(failure, symptom=symptom)
+            elif not _is_explained(raised, findings, evidence):
+                return None
+            evidence = evidence.replace(cause=raised.cause) if findings.origin is None else evidence
+        fault = summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
+        earlier_fails = fault.evidence.passed(Experiment.EARLIER_BATCH) is False
+        if fault.evidence.cause == "invalid_parameter" and earlier_fails:
+            self._replayer.keep_step_before()
+        return fault
 
-    def _explain_error(
-        self, error: Exception | None, failure: Failure, findings: Findings, evidence: Evidence
-    ) -> tuple[Failure, Evidence]:
-        """Raises the error again unless it is a fault of the training."""
-        cause = next(filter(None, self._ranks.gather(error and cause_of(error))), None)
-        # A sound value that is refused every time is the user's bug, unless a blow-up has led to it.
-        is_a_bug = cause == "rejected_value" and not (
-            findings.passed(Experiment.SAME_BATCH) or evidence.unstable
-        )
-        if cause == "stale_mask" and self._auditor.stale_masks:
-            symptom = failure.symptom._replace(keys=tuple(self._auditor.stale_masks))
-            failure = replace(failure, symptom=symptom)
-        elif findings.origin is None and (cause in (None, "stale_mask") or is_a_bug):
-            raise error or GuardError(f"on rank {failure.rank}, {failure.symptom.text}")
-        return failure, evidence.replace(cause=cause) if findings.origin is None else evidence
+
+def _is_explained(raised: Raised, findings: Findings, evidence: Evidence) -> bool:
+    if findings.origin is not None:
+        return True
+    if raised.cause == "rejected_value":  # a sound value that is refused every time is the user's bug
+        return findings.passed(Experiment.SAME_BATCH) or evidence.unstable
+    return raised.cause not in (None, "stale_mask")
 
 
 def trend_evidence(failure: Failure, detectors: Detectors, rising_since: int | None) -> Evidence:

@@ -1,5 +1,6 @@
 """Tests the possible causes of a failed step by running it again with one thing changed."""
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +10,14 @@ import torch
 
 from guard.horizons import RECENT_STEPS
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
-from guard.records import Experiment, Kind, Phase, Settings, Trial
+from guard.records import Experiment, Fault, Kind, Phase, Settings, Trial
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
+from guard_agents.diagnosis.raised import NotAFault, Raised, as_fault
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.tracing import first_origin, minding_size, origin_of
 from guard_agents.model.user_masks import user_masks
@@ -87,6 +89,7 @@ class Experiments:
         self._failure, self._batch, self._settings = failure, batch, self._progress.settings
         self._limits = limits if failure.symptom.kind is Kind.GRADIENT_SPIKE else None
         self._found = found = Findings(failure.rank)
+        self._is_isolating, self._lets_land = False, failure.symptom.phase is Phase.OPTIMIZER
         masks_before = self._user_masks = _survey_masks(self._watched)
         self._trace(earlier)
         by_user = [key for key, (_, empty) in self._user_masks.items() if empty]
@@ -105,6 +108,21 @@ class Experiments:
             if not (cured or unstable or self._try_optimizer()):
                 self._try_wider()
         return found
+
+    @collective
+    def isolate(
+        self, failure: Failure, raised: Raised, batch: Batch, earlier: Batch | None, result: StepResult
+    ) -> Fault | NotAFault:
+        """Whether an exception follows its batch. Others run at its position, in case it follows that."""
+        if not self._runner.skips_errors:
+            return NotAFault(raised.error)
+        self._failure, self._batch, self._settings = failure, batch, self._progress.settings
+        self._found, self._limits = Findings(failure.rank), None
+        self._is_isolating, self._lets_land = True, result.verdict.landed
+        if raised.phase is Phase.INPUT or not self._try(Experiment.SAME_BATCH):
+            self._try_other_batches(earlier)
+        has_trained = self._progress.updates > 0
+        return as_fault(failure, raised, self._found.trials, self._watched, has_trained=has_trained)
 
     def _trace(self, earlier: Batch | None) -> None:
         """The same batch again, under the probe."""
@@ -189,7 +207,13 @@ class Experiments:
         offset: int = 0,
         before: Callable[[], object] | None = None,
     ) -> bool:
-        index = self._progress.index
+        is_unreadable = batch is not None and self._ranks.any(batch.unreadable is not None)
+        if self._failure.symptom.phase is Phase.INPUT:  # the loader raised, so to be loaded is to pass
+            self._found.trials.append(Trial(experiment=experiment, passed=not is_unreadable))
+            return not is_unreadable
+        if is_unreadable:
+            return False
+        index, offset = self._progress.index, 0 if self._is_isolating else offset
         self._pruner.update(index, settings or self._settings)
         if before is not None:
             before()
@@ -213,7 +237,7 @@ class Experiments:
         """None if the experiment is inconclusive."""
         symptom = self._failure.symptom
         # An update has to land if the fault is in it, or if a second optimizer's loss depends on it.
-        lets_land = symptom.phase is Phase.OPTIMIZER or len(self._watched.optimizers) > 1
+        lets_land = self._lets_land or len(self._watched.optimizers) > 1
         result = self._runner.run(
             step,
             self._failure.index + offset,
@@ -224,6 +248,8 @@ class Experiments:
         )
         look(result)
         verdict, obstacle = result.verdict, self._obstacle(result)
+        if result.context.error is not None:
+            traceback.clear_frames(result.context.error.__traceback__)  # they hold the activations
         self._replayer.take_back(result, spoilt=spoils)
         if obstacle is not None:
             self._found.obstacle = self._found.obstacle or obstacle
@@ -232,7 +258,7 @@ class Experiments:
 
     def _obstacle(self, result: StepResult) -> str | None:
         """An error on any rank that is the experiment's own doing, and not the fault showing again."""
-        if not result.verdict.raised:
+        if self._is_isolating or not result.verdict.raised:
             return None
         error = result.context.error
         is_foreign = error is not None and not may_be_explained(error)

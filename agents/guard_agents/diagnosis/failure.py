@@ -11,7 +11,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.step.context import Symptom
 from guard_agents.step.runner import StepResult
 
-_NEAREST_THE_SOURCE = (None, Phase.LOSS, Phase.BUFFER, Phase.BACKWARD, Phase.OPTIMIZER)
+_NEAREST_THE_SOURCE = (Phase.INPUT, None, Phase.LOSS, Phase.BUFFER, Phase.BACKWARD, Phase.OPTIMIZER)
 
 
 @dataclass(frozen=True)

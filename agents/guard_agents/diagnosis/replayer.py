@@ -104,16 +104,22 @@ class Replayer:
             self._has_side_effects = True
             self._rewind()
 
+    @collective
+    def keep_step_before(self) -> None:
+        """Make a restore point just before the last update, for a run which that update has broken."""
+        if self._feed.can_rewind:
+            self._rewind(self._progress.index - 1)
+
     def _fingerprints(self) -> list[int]:
         return fingerprints([*self._watched.parameters.values(), *self._watched.buffers().values()])
 
     def _throw_away(self, batch: Batch) -> StepResult:
         step, progress = partial(self._step_fn, batch.copy()), self._progress
-        return self._runner.run(step, progress.index, progress.settings, veto_all=True)
+        return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
 
-    def _rewind(self) -> None:
+    def _rewind(self, by_way_of: int | None = None) -> None:
         progress, goal = self._progress, self._progress.index
-        tree = self._points.go_back(goal, Scope.TRAINING)
+        tree = self._points.go_back(goal if by_way_of is None else by_way_of, Scope.TRAINING)
         if tree is None:
             raise NoRestorePoint
         if progress.index < goal and not self._feed.can_rewind:
@@ -121,11 +127,11 @@ class Replayer:
             self._runner.prepare(progress.index, progress.overrides)
             return
         if progress.index < goal:
-            self._replay(tree, goal)
+            self._replay(tree, goal, by_way_of)
         self._applier.arrive_at(goal, progress.overrides)
         self._undo.apply()
 
-    def _replay(self, tree: Tree, goal: int) -> None:
+    def _replay(self, tree: Tree, goal: int, by_way_of: int | None) -> None:
         """Train from a restore point up to `goal` again, unseen by the user's loop."""
         progress, feed, start = self._progress, self._feed, self._progress.index
         self._points.restore_more(tree, Scope.POSITION)
@@ -136,12 +142,14 @@ class Replayer:
                     if self._runner.needs_warm_up(progress.updates):
                         self._throw_away(batch)
                         self._points.go_back(start, Scope.TRAINING)
-                        self._replay(tree, goal)
+                        self._replay(tree, goal, by_way_of)
                         return
                     self._undo.apply_groups(self._groups_at.get(progress.index, []))
                     self._runner.run(partial(self._step_fn, batch.take()), progress.index, settings)
                     progress.updates += 1
                 progress.index = self._heartbeat.step = progress.index + 1
+                if progress.index == by_way_of:
+                    self._points.snapshot()
             progress.index = goal
             self._undo.apply(with_rng=False)
             self._points.snapshot()  # so that the next experiment's way back is short

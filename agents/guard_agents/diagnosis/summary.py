@@ -93,7 +93,7 @@ def _cause(findings: Findings, evidence: Evidence) -> str | None:
     if evidence.passed(Experiment.MASTER_WEIGHTS):
         return "half_optimizer"
     cause = findings.origin.cause if findings.origin else None
-    if cause == "bad_input":
+    if cause in ("bad_input", "invalid_parameter"):
         return cause
     if evidence.passed(Experiment.BF16) or evidence.passed(Experiment.FP32):
         return "half_overflow" if cause in (None, "half_overflow", "exp_overflow") else "half_rounding"

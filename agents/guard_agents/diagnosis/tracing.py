@@ -1,5 +1,7 @@
 """From what each rank's probe saw to the one origin that the incident names."""
 
+import re
+
 from guard.records import Kind, Phase
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
@@ -13,6 +15,9 @@ from guard_agents.step.errors import cause_of
 from guard_agents.tensors.trees import tensors_in
 
 _BLAME_ORDER = (Phase.STATE, Phase.INPUT, Phase.FORWARD, Phase.LOSS, Phase.BACKWARD, Phase.OPTIMIZER)
+_ARGUMENT_CHECK = re.compile(
+    r"(?s)Expected parameter (\w+) .*? of distribution (\w+).* constraint (.*?), but"
+)
 
 
 def origin_of(symptom: Symptom, context: StepContext, probe: Probe, watched: Watched) -> Origin | None:
@@ -54,7 +59,10 @@ def minding_size(origin: Origin, batch: Batch, earlier: Batch | None) -> Origin:
 def _where_raised(error: Exception, watched: Watched) -> Origin | None:
     """Only for an error that is the fault itself. Others follow from an earlier one, or are the user's."""
     cause = cause_of(error)
-    if cause not in ("too_few_samples", "singular_matrix"):
+    if cause not in ("too_few_samples", "singular_matrix", "invalid_parameter", "outside_support"):
         return None
     site = Sites(watched).of_error(error)
-    return Origin(phase=site.phase or Phase.LOSS, key=site.key, source=site.source, value=None, cause=cause)
+    origin = Origin(phase=site.phase or Phase.LOSS, key=site.key, source=site.source, value=None, cause=cause)
+    if check := _ARGUMENT_CHECK.match(str(error)):
+        return origin.replace(detail="`{}` of `{}` breaks the constraint {}".format(*check.groups()))
+    return origin

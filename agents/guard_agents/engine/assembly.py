@@ -50,8 +50,10 @@ from guard_agents.restore.verification import Verifier
 from guard_agents.step.changes import ModelChanges
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.errors import StepErrors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.gate import Gate
+from guard_agents.step.pending import PendingCollectives
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
 from guard_agents.step.undo import Undo
@@ -105,7 +107,10 @@ def assemble(
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
     changes, detectors = ModelChanges(watched, finiteness, undo, marks=can_replay), Detectors(watched)
     gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
-    runner = StepRunner(gate, checks, undo, applier, topology, ranks, heartbeat, observes_only=observes_only)
+    errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks)
+    runner = StepRunner(
+        gate, checks, errors, undo, applier, topology, ranks, heartbeat, observes_only=observes_only
+    )
 
     auditor = Auditor(watched, pruner, applier, ranks, coordinator, config.audit_every)
     replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None

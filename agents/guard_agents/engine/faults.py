@@ -21,6 +21,7 @@ from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 
 _RESTART_EXIT_CODE = 75
+_RAISING_TOGETHER_SECONDS = 10.0
 _CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
 """Training is sound without a decision on these."""
 _SCRIPT_GOES_ON = "The script's own data and schedule go on forward."
@@ -99,6 +100,12 @@ class FaultHandler:
             message=text, actions=(Action.HALT,)
         )
         raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
+
+    @collective
+    def save_before_raising(self, feed: Feed) -> None:
+        """For an error of the script's that is about to propagate, perhaps on this rank alone."""
+        if self._ranks.all_arrive(_RAISING_TOGETHER_SECONDS):
+            self._save_for_exit(feed)
 
     def _with_context(self, fault: Fault, feed: Feed | None) -> Fault:
         """Adds the evidence that is the same whatever found the fault."""

@@ -14,6 +14,7 @@ from guard_agents.comm.collective import collective
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.diagnosis import Diagnosis
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.raised import NotAFault
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.commit import Committer
@@ -80,6 +81,8 @@ class Session:
         """
         self._rerun, self._feed = rerun, None if rerun is None else rerun.feed
         self._diagnosis, self._first_update = self._diagnosis_for(rerun), self._progress.updates
+        if rerun is not None and self._runner.skips_errors:
+            rerun.feed.go_past_errors(partial(self._faults.save_before_raising, rerun.feed))
         with (
             self._runner.attached(self.before_update),
             self._detectors.attached(),
@@ -111,7 +114,8 @@ class Session:
             progress.index += 1
             return Skipped()
         self._batch, self._limits = batch, self._diagnosis.before_step(batch)
-        self._runner.begin(progress.index, progress.settings, limits=self._limits)
+        vetoes = batch is not None and batch.unreadable is not None
+        self._runner.begin(progress.index, progress.settings, limits=self._limits, veto_all=vetoes)
         return None
 
     @collective
@@ -135,7 +139,11 @@ class Session:
     def run_step(self, batch: Batch) -> StepOutcome:
         """The whole step, for a front end that has it as a function."""
         assert self._rerun is not None
-        return self.begin_step(batch) or self.end_step(result_of(partial(self._rerun.step, batch.take())))
+        if skipped := self.begin_step(batch):
+            return skipped
+        if batch.unreadable is not None and not batch.unreadable.has_stand_in:
+            return self.end_step(batch.unreadable.error)
+        return self.end_step(result_of(partial(self._rerun.step, batch.take())))
 
     @collective
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
@@ -150,8 +158,11 @@ class Session:
 
     def _agree(self, result: Any) -> StepResult:
         self._diagnosis.after_step()
+        unreadable = None if self._batch is None else self._batch.unreadable
         try:
-            step = self._runner.end(result, self._relay.send)
+            step = self._runner.end(
+                result, self._relay.send, loader_error=unreadable.error if unreadable else None
+            )
         except BaseException:
             if self._feed is not None:  # the user may catch this, and train on
                 self._feed.put_back(self._progress.index, with_rng=False)
@@ -189,6 +200,12 @@ class Session:
             fault = self._diagnosis.investigate(failure, step, self._batch)
         except NoRestorePoint:
             self._faults.halt_for_lack_of_restore_point(self._diagnosis.undiagnosed(failure).incident)
+        if isinstance(fault, NotAFault):
+            assert self._feed is not None
+            if self._runner.skips_errors:
+                self._faults.save_before_raising(self._feed)
+            self._feed.put_back(self._progress.index)  # the user may catch this, and train on
+            raise fault.error
         incident, rolled_back = self._handle(fault, mid_step=True)
         is_skipped = Action.SKIP in incident.actions
         # A one-shot stream cannot be replayed, so taking the step back may have gone further back.

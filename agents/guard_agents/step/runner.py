@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from guard.device_errors import device_error
 from guard.records import Activity, Overrides, Settings
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
@@ -17,12 +16,10 @@ from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.context import StepContext
-from guard_agents.step.errors import may_be_explained, symptom_of
+from guard_agents.step.errors import StepErrors, symptom_of
 from guard_agents.step.gate import BeforeUpdate, Closure, Gate
 from guard_agents.step.undo import Undo
 from guard_agents.step.verdict import Signals, Verdict, agree
-
-_RAISING_TOGETHER_SECONDS = 20.0
 
 
 class StepResult(NamedTuple):
@@ -39,6 +36,7 @@ class StepRunner:
         self,
         gate: Gate,
         checks: StepChecks,
+        errors: StepErrors,
         undo: Undo,
         applier: SettingsApplier,
         topology: Topology,
@@ -49,6 +47,7 @@ class StepRunner:
     ) -> None:
         self._gate = gate
         self._checks = checks
+        self._errors = errors
         self._undo = undo
         self._applier = applier
         self._topology = topology
@@ -64,6 +63,11 @@ class StepRunner:
     def running_index(self) -> int | None:
         """The position that the user's code is to see while it runs. None between steps."""
         return None if self._context is None else self._context.index
+
+    @property
+    def skips_errors(self) -> bool:
+        """Whether a batch may be skipped for an error that no bad value explains."""
+        return self._errors.may_skip
 
     @contextmanager
     def attached(self, before_update: BeforeUpdate) -> Iterator[None]:
@@ -111,6 +115,7 @@ class StepRunner:
         self._heartbeat.enter(Activity.STEPPING)
         self._checks.begin()
         self._topology.begin_step()
+        self._errors.begin_step()
         self._in_effect.enter_context(self._applier.during_step(settings))
         self._gate.open(self._context)
         self._started = time.monotonic()
@@ -126,7 +131,13 @@ class StepRunner:
 
     @collective
     def end(
-        self, result: Any, signals: Callable[[], Signals] = Signals, *, is_experiment: bool = False
+        self,
+        result: Any,
+        signals: Callable[[], Signals] = Signals,
+        *,
+        is_experiment: bool = False,
+        is_replay: bool = False,
+        loader_error: Exception | None = None,
     ) -> StepResult:
         """`result` is what the step returned, or the exception that it raised.
 
@@ -138,16 +149,20 @@ class StepRunner:
         context.seconds = time.monotonic() - self._started
         if not isinstance(result, BaseException):
             self._topology.end_step()
+            self._errors.end_step()
             self._checks.measure(context, result)
-        elif isinstance(result, Exception) and self._can_agree_on(result, is_experiment):
-            self._topology.join_after_error()
+        elif isinstance(result, Exception) and self._errors.join(
+            result, is_experiment=is_experiment, is_replay=is_replay
+        ):
             context.error, context.symptom = result, symptom_of(result)
         else:
             raise result
+        if loader_error is not None:  # the step ran on a stand-in
+            context.error, context.symptom = loader_error, symptom_of(loader_error, in_loader=True)
         self._heartbeat.reach_agreement(self._topology.backward_done_at())
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
         if verdict.raised:
-            self._topology.reset_after_error()
+            self._errors.reset()
         return StepResult(context, verdict)
 
     @collective
@@ -162,15 +177,7 @@ class StepRunner:
         is_experiment: bool = False,
     ) -> StepResult:
         self.begin(index, settings, limits=limits, veto_all=veto_all)
-        return self.end(result_of(step), is_experiment=is_experiment)
-
-    def _can_agree_on(self, error: Exception, is_experiment: bool) -> bool:
-        if self._observes_only or device_error(error):
-            return False
-        if self._topology.joins_after_error:
-            return is_experiment or may_be_explained(error)
-        # The others wait in collectives that cannot be stood in for, unless they have raised as well.
-        return is_experiment and self._ranks.all_arrive(_RAISING_TOGETHER_SECONDS)
+        return self.end(result_of(step), is_experiment=is_experiment, is_replay=True)
 
 
 def result_of(step: Callable[[], Any]) -> Any:

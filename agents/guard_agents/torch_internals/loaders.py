@@ -1,16 +1,30 @@
 """A DataLoader's iterator, and the watch that it keeps on its workers."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import signal_handling
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 
 def iterates_as_usual(loader: DataLoader[Any]) -> bool:
     kind = type(loader)
     return kind.__iter__ is DataLoader.__iter__ and kind._get_iterator is DataLoader._get_iterator
+
+
+def is_loader_iterator(batches: Iterator[Any]) -> bool:
+    """Unlike a generator, it goes on after an error."""
+    return isinstance(batches, _BaseDataLoaderIter)
+
+
+def was_raised_by_samples(error: Exception) -> bool:
+    """By the dataset or the collate function, here or in a worker. Not by the sampler or a dead worker."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    places = {(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames}
+    return bool(places & {("torch.utils.data._utils.fetch", "fetch"), ("torch._utils", "reraise")})
 
 
 def has_persistent_iterator(loader: DataLoader[Any]) -> bool:
