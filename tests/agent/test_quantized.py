@@ -51,6 +51,7 @@ def sharded_moments(rank, folder):
     )
 
 
+@pytest.mark.extra
 def test_sharded_8_bit_moments_resume_on_as_many_ranks_and_no_others(tmp_path):
     on_ranks(2, sharded_moments, tmp_path)
     with pytest.raises(guard.CheckpointError, match="as many workers as before"):

@@ -213,6 +213,37 @@ def test_other_differences_of_shape_are_refused(tmp_path, other):
     refused(saved(tmp_path, other.state_dict()), convnet(6), "size mismatch")
 
 
+class Tagger(nn.Module):
+    """Its output layer is defined first."""
+
+    def __init__(self, table, words, width):
+        super().__init__()
+        self.out, self.words = nn.Linear(width, words), table(words, width)
+
+
+@pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize(("words", "width"), [(30, 8), (30, 6), (44, 8)])
+def test_another_vocabulary_is_never_taken_for_pruning(tmp_path, table, words, width):
+    file = saved(tmp_path, Tagger(table, words, width).state_dict())
+    refused(file, Tagger(table, 40, 8), rf"size mismatch: (words.*was {words} and is 40|out\.weight.*44)")
+
+
+def test_an_embeddings_width_can_be_pruned(tmp_path):
+    guard.load(
+        saved(tmp_path, Tagger(nn.Embedding, 40, 6).state_dict()), model := Tagger(nn.Embedding, 40, 8)
+    )
+    assert (model.words.embedding_dim, model.out.in_features) == (6, 6)
+
+
+def test_one_hot_inputs_and_outputs_that_grew_are_refused_where_the_order_is_known(tmp_path):
+    def layers(words):
+        return {"encode": nn.Linear(words, 4), "decode": nn.Linear(4, words)}
+
+    file = saved(tmp_path, named(**layers(9)).state_dict())
+    refused(file, named(**layers(12)), "another architecture")
+    assert "vocabulary or classes have grown" in guard.load(file, nn.ModuleDict(layers(12))).warnings[0]
+
+
 def test_masks_and_observers_load_but_infinite_weights_do_not(tmp_path):
     def build():
         model = mlp().append(torch.ao.quantization.PerChannelMinMaxObserver())

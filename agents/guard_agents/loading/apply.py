@@ -16,7 +16,10 @@ from guard_agents.loading import masks
 from guard_agents.loading.conversion import Conversion
 from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.resizing import ResizePlan
+from guard_agents.model.quantized import load_state
 from guard_agents.tensors.shards import is_sharded, local
+from guard_agents.tensors.subclasses import copy_into, flatten, is_wrapper, with_inner
+from guard_agents.torch_internals.modules import empty_state_like
 from guard_agents.torch_internals.state_dicts import forward_pre_hooks
 
 
@@ -30,9 +33,10 @@ def apply_load(
     try:
         with contextlib.ExitStack() as undo:
             undo.callback(_refresh_computed_weights, target.model)
-            undo.callback(_restore, target, {key: _copy(value) for key, value in target.state.items()})
+            values = {key: value for key, value in conversion.values.items() if key not in conversion.kept}
+            undo.callback(_restore, target, {key: _copy(target.state[key]) for key in values})
             _resize(resize_plan, undo)
-            _load(target, conversion.values)
+            _load(target, values)
             if optimizer is not None and optimizer_state is not None:
                 undo.callback(
                     vars(optimizer).update, state=optimizer.state, param_groups=optimizer.param_groups
@@ -76,24 +80,30 @@ def _match_strides(optimizer: torch.optim.Optimizer) -> None:
 def _copy(value: Any) -> Any:
     if nn.parameter.is_lazy(value):
         return value
+    if is_wrapper(value):
+        return with_inner(value, lambda _, inner: _copy(inner))
     if isinstance(value, torch.Tensor):
         return value.detach().clone() if is_sharded(value) else value.detach().to("cpu", copy=True)
     return copy.deepcopy(value)
 
 
 def _load(target: LiveModel, values: Mapping[str, Any]) -> None:
-    state = target.model.state_dict()  # carries the module versions that loading consults
+    state = empty_state_like(target.model.state_dict())
     for key, value in values.items():
-        already_sharded = isinstance(value, torch.Tensor) and is_sharded(value)
-        state[target.real_keys[key]] = value if already_sharded else laid_out_like(value, target.state[key])
-    target.model.load_state_dict(state, strict=True)
+        if is_wrapper(value):
+            value = flatten(value)
+        elif not (isinstance(value, torch.Tensor) and is_sharded(value)):
+            value = laid_out_like(value, target.state[key])
+        state[target.real_keys[key]] = value
+    load_state(target.model, state, may_lack=len(values) < len(target.state))
 
 
 def _restore(target: LiveModel, before: Mapping[str, Any]) -> None:
     with torch.no_grad():
-        for key, live in target.state.items():  # first by hand, in case the model's loader always raises
-            if isinstance(live, torch.Tensor) and live is not before[key] and live.shape == before[key].shape:
-                live.copy_(before[key])
+        for key, saved in before.items():  # first by hand, in case the model's loader always raises
+            live = target.state[key]
+            if isinstance(live, torch.Tensor) and live is not saved and live.shape == saved.shape:
+                copy_into(live, flatten(saved))
     with contextlib.suppress(Exception):
         _load(target, before)
 
@@ -116,8 +126,10 @@ def _swap_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
 
 
 def _keep_masks(target: LiveModel, conversion: Conversion, optimizer: torch.optim.Optimizer | None) -> None:
+    kept = {id(target.state[key]) for key in conversion.kept}
     for parameter in target.model.parameters():
-        masks.release(parameter)
+        if id(parameter) not in kept:
+            masks.release(parameter)
     for key, mask in conversion.masks.items():
         live = target.state[key]
         masks.hold_at_zero(live, laid_out_like(~mask, live).to(live.device))

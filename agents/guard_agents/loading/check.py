@@ -64,4 +64,6 @@ def _summary(best: Candidate | None, found: list[Candidate]) -> tuple[Finding, .
     if best is None:
         return (error("none_healthy", f"none of its {len(found)} checkpoints is healthy"),)
     newest = info("newest_healthy", f"the newest healthy checkpoint is {best.path.name}")
+    if best.caveat is not None:
+        return (newest, error("incomplete", best.caveat))
     return (newest, *(info("probation", caveat) for caveat in caveats(best, found)))

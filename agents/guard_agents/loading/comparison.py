@@ -12,7 +12,7 @@ from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.findings import Finding, info, warning
 from guard_agents.loading.formats.detect import open_checkpoint
 from guard_agents.loading.formats.files import parsing
-from guard_agents.loading.formats.source import LazyTensor
+from guard_agents.loading.formats.source import stored_tensors
 from guard_agents.loading.plain import main_model, plain_weights
 from guard_agents.loading.weight_forms import Weight
 from guard_agents.tensors.names import join
@@ -24,6 +24,8 @@ def compare(path: Folder, other: Folder) -> list[Finding]:
     """Wrappers and reparametrizations are looked through, so the two may be of different formats."""
     try:
         with open_checkpoint(path) as ours, open_checkpoint(other) as theirs, parsing(other.name):
+            ours.require_loadable()
+            theirs.require_loadable()
             pairs = _paired_models(CheckpointContents.of(ours.tree), CheckpointContents.of(theirs.tree))
             findings = [finding for part, new, old in pairs for finding in _compare_models(part, new, old)]
     except CheckpointError as error:
@@ -43,14 +45,7 @@ def _paired_models(
 
 
 def _compare_models(part: str, state: dict[str, Any], other: dict[str, Any]) -> Iterator[Finding]:
-    new, old = (
-        {
-            key: weight
-            for key, weight in plain_weights(each).items()
-            if isinstance(weight.main.value, LazyTensor)
-        }
-        for each in (state, other)
-    )
+    new, old = (plain_weights(stored_tensors(each)) for each in (state, other))
     for key, weight in new.items():
         if key in old:
             yield _compare_weights(join(part, key), weight, old[key])

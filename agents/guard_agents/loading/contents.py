@@ -1,11 +1,11 @@
 """Finds the models and the optimizers in a checkpoint's tree, however its author nested them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from guard.errors import CheckpointError
 from guard_agents.loading.formats.pickles import Opaque
-from guard_agents.loading.formats.source import LazyTensor, children
+from guard_agents.loading.formats.source import LazyTensor, children, stored_tensors
 from guard_agents.tensors.names import join
 from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
@@ -18,6 +18,12 @@ _DEEPEST = 12
 class SavedOptimizer:
     state: dict[Any, dict[str, Any]]
     groups: list[dict[str, Any]]
+
+    def tensors_of(self, parameter: Any) -> dict[str, LazyTensor]:
+        """bitsandbytes keeps most of them one level down."""
+        slots = self.state[parameter]
+        nested = [value for value in slots.values() if isinstance(value, dict)]
+        return stored_tensors({slot: value for each in (*nested, slots) for slot, value in each.items()})
 
 
 @dataclass
@@ -62,6 +68,9 @@ class CheckpointContents:
             self.optimizers[name] = optimizer
             return True
         entries = {str(key): value for key, value in children(node)}
+        for key, value in entries.items():
+            if isinstance(value, LazyTensor) and f"{key}.absmax" in entries:  # 4-bit codes, in any dtype
+                entries[key] = replace(value, may_be_non_finite=True)
         if any(isinstance(value, LazyTensor) for value in entries.values()):
             is_model = isinstance(node, dict) and _looks_like_model(name, entries)
             (self.models if is_model else self.extras)[name] = entries

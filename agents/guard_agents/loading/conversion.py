@@ -19,6 +19,7 @@ from guard_agents.loading.selection import Selection
 from guard_agents.loading.tensor_stats import stats_of
 from guard_agents.loading.weight_forms import Form, Weight, as_matrix, norm_dim, shape_of
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.tensors.subclasses import class_name, is_wrapper, leaves, with_inner
 from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
 _SPECTRAL_TOLERANCE = 0.1
@@ -38,14 +39,20 @@ class Conversion:
         """For tied parameters that were pruned in one of their uses only."""
         self.origins: dict[str, str] = {}
         """The model's entry for each saved entry that was taken over as it is, and so keeps its moments."""
+        self.kept: set[str] = set()
+        """The entries that stay as they are, such as the base weights under an adapter."""
         self._target, self._report = target, report
         self._notes: dict[str, list[str]] = defaultdict(list)
         self._read: dict[LazyTensor, torch.Tensor] = {}
         sources = {key: selection.source_of(key) for key in target.weights}
         for key, weight in target.weights.items():
             if (source := sources[key] or self._stand_in(key, sources)) is None:
-                self.values[key] = weight.value
-                self._notes["kept the model's own value, which was not saved, of"].append(key)
+                own = {entry.key: entry.value for entry in weight.entries()}
+                self.values |= own
+                if key in selection.kept:
+                    self.kept.update(own)
+                elif not selection.kept:
+                    self._notes["kept the model's own value, which was not saved, of"].append(key)
                 continue
             if (mask := own_masks.get(source.key)) is not None:
                 source = Weight(
@@ -72,10 +79,11 @@ class Conversion:
             return dataclasses.replace(source, value=_plain_value(source.key, lazy))
         if lazy not in self._read:
             try:
-                self._read[lazy] = lazy.read()
+                self._read[lazy] = _quantized_like(weight.main.value, lazy) if lazy.inner else lazy.read()
             except CheckpointError as error:
                 raise type(error)(f"{source.key}: {error}") from error
-            self._judge(source.key, self._read[lazy], weight.main.value, lazy.may_be_non_finite)
+            for values in leaves(self._read[lazy]):
+                self._judge(source.key, values, weight.main.value, lazy.may_be_non_finite)
         return dataclasses.replace(source, value=self._read[lazy])
 
     def _judge(self, key: str, value: torch.Tensor, live: Any, excused: bool) -> None:
@@ -193,12 +201,30 @@ class Conversion:
                 other = first_key.setdefault(id(live), key)
                 if key in self.masks or other in self.masks:
                     continue
-                if self.values[key] is not self.values[other] and not torch.equal(
-                    self.values[key], self.values[other]
+                if self.values[key] is not self.values[other] and not all(
+                    map(torch.equal, leaves(self.values[key]), leaves(self.values[other]))
                 ):
                     raise CheckpointError(
                         f"{other} and {key} are tied in the model, but differ in the checkpoint"
                     )
+
+
+def _quantized_like(live: Any, lazy: LazyTensor) -> torch.Tensor:
+    """The class and its settings come from the model, and only values from the file."""
+    if (
+        not lazy.inner
+        or not is_wrapper(live)
+        or (class_name(live), live.shape) != (lazy.subclass, lazy.shape)
+    ):
+        return lazy.read()
+
+    def saved(name: str, now: torch.Tensor) -> torch.Tensor:
+        then = lazy.inner.get(name)
+        if then is None or (then.dtype, then.shape) != (now.dtype, now.shape):
+            raise CheckpointError(f"it is quantized in another way than the model: their `{name}` differ")
+        return _quantized_like(now, then)
+
+    return with_inner(live, saved)
 
 
 def _same_scheme(weight: Weight, source: Weight) -> bool:

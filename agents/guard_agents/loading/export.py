@@ -29,6 +29,7 @@ from guard_agents.loading.tensor_stats import stats_of
 from guard_agents.loading.weight_forms import Weight, fold
 from guard_agents.tensors.names import join
 from guard_agents.tensors.shards import is_sharded
+from guard_agents.tensors.subclasses import is_packed, is_wrapper
 from guard_agents.torch_internals.state_dicts import EXTRA_STATE, PACKED_PARAMS
 
 logger = logging.getLogger(__name__)
@@ -46,8 +47,10 @@ def export(
     """
     if not isinstance(source, nn.Module):
         return export_checkpoint(source, path, part)[1]
-    file = _destination(path)
-    tensors = _require_sound(_from_model(LiveModel(source)))
+    file, target = _destination(path), LiveModel(source)
+    tensors = _require_sound(
+        _from_model(target), {key for key, value in target.state.items() if is_packed(value)}
+    )
     if not any(map(is_sharded, source.parameters())) or torch.distributed.get_rank() == 0:
         _write(tensors, file)
     return file
@@ -67,10 +70,15 @@ def export_checkpoint(
         raise UsageError(f"cannot export {place} onto itself")
     try:
         with open_checkpoint(place) as opened, parsing(place.name):
+            warnings += opened.require_loadable()
             tensors = _from_checkpoint(opened, part)
     except CheckpointError as error:
         raise type(error)(f"cannot export {place}: {error}") from error.__cause__
-    for warning in warnings + opened.warnings:
+    if opened.adapters:
+        is_alone = opened.adapters[0].weights is opened.tree["model"]
+        what = "holds the adapter alone" if is_alone else "lacks the adapter that lies beside the weights"
+        warnings.append(f"the export {what}. For one model, load it and export `model.merge_and_unload()`")
+    for warning in warnings:
         logger.warning("%s: %s", place, warning)
     _write(tensors, file)
     logger.info("exported %s to %s", place, file)
@@ -147,7 +155,9 @@ def _warn_of_broken_ties(weights: Mapping[str, Weight], plain: Mapping[str, Any]
 
 def _require_sound(state: Mapping[str, Any], excused: set[str] | None = None) -> dict[str, torch.Tensor]:
     if others := [
-        key for key, value in state.items() if not isinstance(value, torch.Tensor) or value.is_quantized
+        key
+        for key, value in state.items()
+        if not isinstance(value, torch.Tensor) or value.is_quantized or is_wrapper(value)
     ]:
         raise CheckpointError(f"safetensors holds only plain tensors, and so cannot hold {some(others)}")
     if hollow := [key for key, value in state.items() if value.is_meta or nn.parameter.is_lazy(value)]:

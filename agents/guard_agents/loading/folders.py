@@ -2,12 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.storage import Folder
+from guard_agents.loading.formats.deepspeed_folder import holds_deepspeed_checkpoint, latest_tag
 from guard_agents.loading.formats.detect import NoCheckpoint, is_checkpoint
 from guard_agents.loading.inspection import inspect_checkpoint
 
@@ -25,6 +26,7 @@ class Candidate:
     """What its run says of it, if it is ours."""
     ends_the_run: bool = False
     """Its run saved it on the way out, and has saved no usable one since."""
+    caveat: str | None = None
 
     @property
     def state(self) -> CheckpointState | None:
@@ -45,7 +47,7 @@ def candidates(folder: Folder) -> list[Candidate]:
             )
         paths = [place / name for name in place.names() if not name.startswith(".")]
         if found := [path for path in paths if _is_candidate(path)]:
-            return [Candidate(path) for path in reversed(_oldest_first(found))]
+            return _latest_first(place, [Candidate(path) for path in reversed(_oldest_first(found))])
     raise NoCheckpoint(f"{folder} holds no checkpoint")
 
 
@@ -70,7 +72,7 @@ def resolve(path: str | os.PathLike[str]) -> tuple[Folder, list[str]]:
 
 def caveats(chosen: Candidate, found: list[Candidate]) -> list[str]:
     if chosen.report is None:
-        return []
+        return [chosen.caveat] if chosen.caveat else []
     if chosen.state is not CheckpointState.HEALTHY and chosen.ends_the_run:
         return [f"{chosen.path.name} is the state in which its run ended; no training has followed it yet"]
     if chosen.state is not CheckpointState.HEALTHY:
@@ -80,6 +82,18 @@ def caveats(chosen: Candidate, found: list[Candidate]) -> list[str]:
     step = chosen.report.step
     later = [m for m in found if m.report and m.state is CheckpointState.VERIFIED and m.report.step > step]
     return [f"{later[0].path.name} is newer, but still on probation; name it to use it"] if later else []
+
+
+def _latest_first(folder: Folder, found: list[Candidate]) -> list[Candidate]:
+    """DeepSpeed names its newest checkpoint in a file, and its tags need not count upwards."""
+    tag = latest_tag(folder, folder.names())
+    if tag is None:
+        return found
+    if any(each.path.name == tag for each in found):
+        return sorted(found, key=lambda each: each.path.name != tag)
+    if not holds_deepspeed_checkpoint(found[0].path.names()):
+        return found
+    return [replace(each, caveat=f"its file `latest` names {tag!r:.100}, which is missing") for each in found]
 
 
 def _is_candidate(path: Folder) -> bool:

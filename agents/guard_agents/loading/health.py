@@ -8,7 +8,7 @@ import torch
 
 from guard_agents.loading.contents import SavedOptimizer
 from guard_agents.loading.findings import Finding, error, info, some, warning
-from guard_agents.loading.formats.source import LazyTensor
+from guard_agents.loading.formats.source import LazyTensor, stored_tensors
 from guard_agents.loading.tensor_stats import TensorStats
 from guard_agents.loading.weight_forms import Form, Weight, fold
 from guard_agents.tensors.names import join
@@ -24,7 +24,7 @@ _HUGE = 1e12
 
 
 def judge_model(part: str, state: Mapping[str, Any], surveyor: StatsReader) -> Iterator[Finding]:
-    tensors = {key: value for key, value in state.items() if isinstance(value, LazyTensor)}
+    tensors = stored_tensors(dict(state))
     surveys = {key: found for key, value in tensors.items() if (found := surveyor(join(part, key), value))}
     for key, found in surveys.items():
         yield from judge_values(join(part, key), found, excused=tensors[key].may_be_non_finite)
@@ -94,9 +94,9 @@ def judge_optimizer(part: str, optimizer: SavedOptimizer, surveyor: StatsReader)
         if isinstance(rate := group.get("lr"), float) and not 0 <= rate < float("inf"):
             yield warning("optimizer_lr", f"the optimizer's learning rate is {rate}", part)
     underflowed: dict[str, torch.dtype] = {}
-    for parameter, slots in optimizer.state.items():
-        names = {slot: join(part, f"state.{parameter}.{slot}") for slot in slots}
-        lazy = {slot: value for slot, value in slots.items() if isinstance(value, LazyTensor)}
+    for parameter in optimizer.state:
+        lazy = optimizer.tensors_of(parameter)
+        names = {slot: join(part, f"state.{parameter}.{slot}") for slot in lazy}
         surveys = {slot: found for slot, value in lazy.items() if (found := surveyor(names[slot], value))}
         for slot, found in surveys.items():
             if found.non_finite:

@@ -13,7 +13,7 @@ from guard_agents.loading.findings import Finding, Inspection, error, info, warn
 from guard_agents.loading.formats.detect import NoCheckpoint, open_checkpoint
 from guard_agents.loading.formats.files import parsing
 from guard_agents.loading.formats.guard_folder import Rejected
-from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint
+from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint, stored_tensors
 from guard_agents.loading.health import judge_model, judge_optimizer
 from guard_agents.loading.tensor_stats import TensorStats, stats_of
 from guard_agents.loading.weight_forms import Form, fold
@@ -43,9 +43,8 @@ class _Inspector:
         self._contents = CheckpointContents.of(source.tree)
         self._stats: dict[LazyTensor, TensorStats | None] = {}
         self._damage: dict[str, Finding] = {}
-        slots = [slots for saved in self._contents.optimizers.values() for slots in saved.state.values()]
-        mappings = [*self._contents.models.values(), *self._contents.extras.values(), *slots]
-        self._tensors = {v for mapping in mappings for v in mapping.values() if isinstance(v, LazyTensor)}
+        self._copies = CheckpointContents.of(source.copies)
+        self._tensors = {*_tensors_in(self._contents), *_tensors_in(self._copies)}
         self._size = sum(tensor.nbytes for tensor in self._tensors)
         self._done = 0
 
@@ -58,25 +57,30 @@ class _Inspector:
             format=self._source.format,
             tensors=len(self._tensors),
             size=self._size,
-            is_side_file=not self._contents.models,
+            is_side_file=not self._contents.models and self._source.obstacle is None,
             findings=(*self._damage.values(), *findings),
         )
 
     def _judge(self) -> Iterator[Finding]:
-        contents = self._contents
-        if not contents.models and not contents.optimizers:
+        contents, copies = self._contents, self._copies
+        yield from self._source.findings
+        if self._source.obstacle is not None:
+            yield info("check_only", self._source.obstacle)
+        elif not contents.models and not contents.optimizers:
             yield error("empty", "it is empty: it holds no tensors")
         yield from (warning("per_rank", message) for message in self._source.warnings)
         for part, state in contents.models.items():
             yield from _describe_keys(part, state)
             yield from judge_model(part, state, self._stats_of)
-        for part, optimizer in contents.optimizers.items():
+        for part, state in (copies.models | copies.extras).items():
+            yield from (f for f in judge_model(part, state, self._stats_of) if f.code == "non_finite")
+        for part, optimizer in (copies.optimizers | contents.optimizers).items():
             yield from judge_optimizer(part, optimizer, self._stats_of)
         if contents.models and not contents.optimizers:
             yield info("no_optimizer", "it holds no optimizer state")
         for part, extras in contents.extras.items():
-            for key, value in extras.items():
-                found = self._stats_of(join(part, key), value) if isinstance(value, LazyTensor) else None
+            for key, value in stored_tensors(extras).items():
+                found = self._stats_of(join(part, key), value)
                 if found and found.non_finite.nan:
                     yield warning("non_finite", f"holds {found.non_finite}", join(part, key))
 
@@ -97,6 +101,14 @@ class _Inspector:
         except CheckpointError as problem:
             self._damage.setdefault(str(problem), error("damaged", str(problem), name))
             return None
+
+
+def _tensors_in(contents: CheckpointContents) -> Iterator[LazyTensor]:
+    for entries in (*contents.models.values(), *contents.extras.values()):
+        yield from stored_tensors(entries).values()
+    for optimizer in contents.optimizers.values():
+        for parameter in optimizer.state:
+            yield from optimizer.tensors_of(parameter).values()
 
 
 def _describe_keys(part: str, state: dict[str, Any]) -> Iterator[Finding]:

@@ -49,6 +49,12 @@ class LiveModel:
             return False
         return name in vars(owner) or hasattr(type(owner), name)
 
+    def is_lookup_table(self, key: str) -> bool:
+        """Whether ids in the data choose this weight's rows."""
+        owner = self.owner(key)
+        is_named_so = any(each.__name__ == "Embedding" for each in type(owner).__mro__)
+        return is_named_so or hasattr(owner, "num_embeddings")
+
     def spectral_dim(self, key: str) -> int | None:
         owner = self.owner(key)
         if owner is None or not type(owner).__module__.startswith("torch."):

@@ -33,7 +33,8 @@ def load(
     """Load any checkpoint, all or nothing: after a CheckpointError the model and optimizer are as they were.
 
     Given a run or another folder of checkpoints, it takes the one that the run ended in, or else the newest
-    healthy one. `part` chooses among several sets of weights that fit the model, such as "ema".
+    healthy one. `part` chooses among several sets of weights that fit the model, such as "ema", or among the
+    model's PEFT adapters.
     """
     target = LiveModel(model)
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
@@ -58,9 +59,9 @@ def _load(
     report: LoadReport,
 ) -> None:
     report.format = source.format
-    report.warnings += source.warnings
+    report.warnings += source.require_loadable()
     contents = CheckpointContents.of(source.tree_for(target.state))
-    selection = select(contents, target, part, report)
+    selection = select(source, contents, target, part, report)
     conversion = Conversion(selection, target, source.masks.get(selection.part, {}), report)
     resize_plan = ResizePlan(target, conversion.values)
     report.adapted += resize_plan.notes

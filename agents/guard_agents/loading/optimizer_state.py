@@ -72,7 +72,12 @@ def _read_and_judge(name: str, saved: SavedOptimizer, report: LoadReport) -> Sav
     state = {
         identifier: {slot: read(v) if isinstance(v, LazyTensor) else realize(v) for slot, v in slots.items()}
         for identifier, slots in saved.state.items()
+        if not any(isinstance(value, LazyTensor) and value.inner for value in slots.values())
     }
+    if quantized := [identifier for identifier in saved.state if identifier not in state]:
+        report.warnings.append(
+            f"optimizer state in a tensor subclass starts afresh: that of {some(quantized)}"
+        )
     return SavedOptimizer(state, realize(saved.groups))
 
 

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from guard.errors import CheckpointError
+from guard_agents.loading.adapters import LiveAdapters
 from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.weight_forms import shape_of
-from guard_agents.tensors.names import join
+from guard_agents.model.quantized import scale_keys
+from guard_agents.tensors.names import join, unwrap
 from guard_agents.tensors.shards import is_sharded
 from guard_agents.torch_internals.state_dicts import (
     EXTRA_STATE,
@@ -49,7 +51,12 @@ class ResizePlan:
     def __init__(self, target: LiveModel, values: Mapping[str, Any]) -> None:
         self._target = target
         self._shapes = {key: shape_of(values[weight.main.key]) for key, weight in target.weights.items()}
+        self._scales = set(scale_keys(unwrap(target.model), target.state))
+        self._doubts: list[str] = []
         self._changed = [key for key in target.weights if self._must_shrink(key)]
+        if self._changed and (adapters := LiveAdapters(target)):
+            for key in filter(adapters.owns, self._changed):
+                self._refuse(key, "an adapter's size sets its scale, so give the model the saved one")
         self._layers = [
             self._plan(name) for name in dict.fromkeys(key.rpartition(".")[0] for key in self._changed)
         ]
@@ -65,6 +72,7 @@ class ResizePlan:
 
     def doubts(self) -> Iterator[str]:
         """A layer's parent can hold sizes of its own, which no checkpoint records."""
+        yield from self._doubts
         for name in dict.fromkeys(layer.name.rpartition(".")[0] for layer in self._layers):
             fields = vars(self._target.modules[name])
             if counts := [key for key, value in fields.items() if "head" in key and type(value) is int]:
@@ -77,8 +85,16 @@ class ResizePlan:
         live, saved, owner = self._live(key), self._shapes[key], self._target.owner(key)
         if live is None or live == saved or (live, saved) == ((), (1,)) or key.endswith(EXTRA_STATE):
             return False
-        if owner is not None and _sizes_its_own_buffer(owner, key.rpartition(".")[2]):
+        if key in self._scales or (
+            owner is not None and _sizes_its_own_buffer(owner, key.rpartition(".")[2])
+        ):
             return False
+        if self._target.is_lookup_table(key) and len(live) == len(saved) == 2 and 0 < saved[0] != live[0]:
+            self._refuse(
+                key,
+                f"its vocabulary or its number of positions was {saved[0]} and is {live[0]}, which is no "
+                f"pruning. Load into a model with {saved[0]} rows, and then resize that",
+            )
         if (
             owner is None
             or len(live) != len(saved)
@@ -115,9 +131,12 @@ class ResizePlan:
         """Pruning a unit takes it from one layer's outputs and another's inputs. A new head does not."""
         feeding, fed = set(), set()
         for (i, producer), (j, consumer) in itertools.permutations(enumerate(self._layers), 2):
+            if i > j and self._runs_in_order(consumer.name, producer.name):
+                continue
             if producer.gives and consumer.takes and _feeds(producer.gives, consumer.takes, earlier=i < j):
                 feeding.add(producer.name)
                 fed.add(consumer.name)
+        self._doubt_the_ends(feeding, fed)
         given = [layer.gives for layer in self._layers if layer.gives]
         for layer in self._layers:
             key = next(key for key in self._changed if key.rpartition(".")[0] == layer.name)
@@ -129,6 +148,20 @@ class ResizePlan:
                 changes = filter(None, map(_change, self._live(key), self._shapes[key]))
                 if not all(any(_feeds(gives, change, earlier=True) for gives in given) for change in changes):
                     self._refuse(key, "no other layer has shrunk to match")
+
+    def _runs_in_order(self, first: str, second: str) -> bool:
+        """Whether the order of their definition is known to be the one in which they run."""
+        pairs = zip(first.split("."), second.split("."), strict=False)
+        shared = ".".join(part for part, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        return type(self._target.modules[shared]).forward is nn.Sequential.forward
+
+    def _doubt_the_ends(self, feeding: set[str], fed: set[str]) -> None:
+        matrices = [key.rpartition(".")[0] for key, shape in self._shapes.items() if len(shape or ()) > 1]
+        if matrices and matrices[0] in fed and matrices[-1] in feeding:
+            self._doubts.append(
+                f"the inputs of {matrices[0]} and the outputs of {matrices[-1]} shrank. If they are the "
+                "model's own inputs and outputs, this was no pruning: its vocabulary or classes have grown"
+            )
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
         mismatch = (

@@ -1,13 +1,16 @@
 """Chooses the part of a checkpoint that fits a model, or says why none does."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from guard.errors import CheckpointError
+from guard_agents.loading.adapters import LiveAdapters
 from guard_agents.loading.contents import CheckpointContents, preferred
 from guard_agents.loading.findings import some
-from guard_agents.loading.formats.source import LazyTensor
+from guard_agents.loading.formats.source import Adapter, LazyTensor, OpenCheckpoint
 from guard_agents.loading.keys import KeyMatch, match_keys, shifted_matches, skeleton
 from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.report import LoadReport
@@ -27,6 +30,12 @@ class Selection:
     missing: list[str]
     unexpected: list[str]
     misshapen: int
+    kept: set[str] = field(default_factory=set)
+    """The model's weights that were left out of the checkpoint on purpose."""
+
+    def keep(self, keys: Iterable[str]) -> None:
+        self.kept.update(keys)
+        self.missing = [key for key in self.missing if key not in self.kept]
 
     @property
     def name(self) -> str:
@@ -41,7 +50,76 @@ class Selection:
 
 
 def select(
-    contents: CheckpointContents, target: LiveModel, part: str | None, report: LoadReport
+    source: OpenCheckpoint,
+    contents: CheckpointContents,
+    target: LiveModel,
+    part: str | None,
+    report: LoadReport,
+) -> Selection:
+    adapters = LiveAdapters(target)
+    if adapters and (source.adapters or part in adapters or _lacks_base(contents, adapters)):
+        return _select_adapters(
+            source.adapters or [_as_adapter(contents, part, adapters)], adapters, target, part, report
+        )
+    try:
+        chosen = _select_weights(contents, target, part, report, may_lack_frozen=source.may_lack_frozen)
+    except CheckpointError:
+        if not source.adapters or source.adapters[0].weights is not source.tree["model"]:
+            raise
+        base = source.adapters[0].config.get("base_model_name_or_path") or "its base model"
+        raise CheckpointError(
+            f"it is a PEFT adapter, without the weights of {base}, and the model has no adapter: "
+            "load into what `peft.get_peft_model` returns"
+        ) from None
+    if source.adapters and source.adapters[0].weights is not source.tree["model"]:
+        report.warnings.append("the PEFT adapter beside the weights was not applied: the model has none")
+    return chosen
+
+
+def _lacks_base(contents: CheckpointContents, adapters: LiveAdapters) -> bool:
+    """As what `get_peft_model_state_dict` gives, in a file of any format."""
+    return bool(contents.models) and all(map(adapters.is_adapter_alone, contents.models.values()))
+
+
+def _as_adapter(contents: CheckpointContents, part: str | None, adapters: LiveAdapters) -> Adapter:
+    names = [name for name in contents.models if part is None or part in adapters or is_called(name, part)]
+    if not names:
+        raise CheckpointError(f"it has no part {part!r}; it holds {some(list(contents.models), 8)}")
+    return Adapter("", False, {}, contents.models[preferred(names, "are all adapters")])
+
+
+def _select_adapters(
+    saved: list[Adapter], adapters: LiveAdapters, target: LiveModel, part: str | None, report: LoadReport
+) -> Selection:
+    state: dict[str, Any] = {}
+    required: set[str] = set()
+    destinations = adapters.destinations(saved, part if part in adapters else None)
+    for name, adapter in destinations.items():
+        adapters.require_same_settings(name, adapter.config)
+        report.warnings += adapters.doubts(name, adapter.config)
+        state |= adapters.renamed(name, adapter.weights)
+        required |= adapters.required(name)
+    weights = fold(state)
+    chosen = _assess("", state, weights, match_keys(weights, target.weights), target)
+    chosen.keep(key for key in chosen.missing if key not in required)
+    if not chosen.fits:
+        raise CheckpointError(_explain(chosen))
+    report.adapted.append(
+        f"loaded the adapter {', '.join(destinations)}, and kept the model's own base weights"
+    )
+    used = list(map(id, destinations.values()))
+    if part is None and (left := [each.folder for each in saved if id(each) not in used]):
+        report.warnings.append(f"the model has no adapter for those saved in {some(left)}")
+    return chosen
+
+
+def _select_weights(
+    contents: CheckpointContents,
+    target: LiveModel,
+    part: str | None,
+    report: LoadReport,
+    *,
+    may_lack_frozen: bool,
 ) -> Selection:
     parts = contents.models | contents.extras
     if not parts:
@@ -53,6 +131,8 @@ def select(
             raise CheckpointError(
                 f"it has no part {part!r} that fits; it holds {some(list(contents.models), 8)}"
             )
+    for option in tried if may_lack_frozen else ():
+        option.keep(key for key in option.missing if _is_frozen(target.weights[key].main.value))
     fitting = [option for option in tried if option.fits]
     if not fitting:
         raise CheckpointError(
@@ -67,6 +147,10 @@ def select(
         )
     _describe(chosen, report)
     return chosen
+
+
+def _is_frozen(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def is_called(name: str, part: str) -> bool:
@@ -142,5 +226,9 @@ def _describe(chosen: Selection, report: LoadReport) -> None:
         report.adapted.append(f"matched keys across wrappers and prefixes: {some(renamed, 3)}")
     if match.unexpected:
         report.adapted.append(f"ignored entries that the model has no use for: {some(match.unexpected)}")
+    if chosen.kept:
+        report.warnings.append(
+            f"it was saved without frozen weights, so the model keeps {some(sorted(chosen.kept))}"
+        )
     if match.outside:
         report.warnings.append(f"ignored the keys outside {match.removed!r}: {some(match.outside)}")

@@ -12,15 +12,18 @@ from guard_agents.torch_internals.modules import own_buffers, own_modules, own_p
 from guard_agents.torch_internals.state_dicts import EXTRA_STATE
 
 
-def load_state(model: nn.Module, state: dict[str, Any]) -> None:
-    """A strict `load_state_dict`, which also takes flattened wrappers and scales. It uses `state` up."""
+def load_state(model: nn.Module, state: dict[str, Any], *, may_lack: bool = False) -> None:
+    """A strict `load_state_dict`, which also takes flattened wrappers and scales. It uses `state` up.
+
+    With `may_lack`, the entries that `state` does not have stay as they are.
+    """
     wrappers = {key: state.pop(key) for key in list(state) if is_flattened(state[key])}
     scales = {key: state.pop(key) for key in scale_keys(model, state)}
     if not wrappers and not scales:
-        model.load_state_dict(state)
+        model.load_state_dict(state, strict=not may_lack)
         return
     result = model.load_state_dict(state, strict=False)
-    if unmatched := {*result.missing_keys, *result.unexpected_keys} - wrappers.keys():
+    if unmatched := {*([] if may_lack else result.missing_keys), *result.unexpected_keys} - wrappers.keys():
         raise CheckpointError(f"the model and its saved state differ in {min(unmatched)}")
     live = model.state_dict(keep_vars=True)
     for key, saved in wrappers.items():

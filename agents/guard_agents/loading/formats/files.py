@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import io
 from collections.abc import Iterator
+from typing import IO, Any
 
 from guard.errors import CheckpointError, GuardError
 from guard_agents.checkpoints.storage import Folder, MissingFile
@@ -21,8 +23,38 @@ _MISTAKEN_FOR_CHECKPOINTS = {
 
 
 def read_file(folder: Folder, name: str, open_files: contextlib.ExitStack) -> OpenCheckpoint:
+    return _read(open_files.enter_context(folder.open(name)), folder.size(name), name)
+
+
+def read_file_by_ranges(folder: Folder, name: str) -> OpenCheckpoint:
+    """Keeps nothing open, since there can be more ranks' files than a process may have open."""
     size = folder.size(name)
-    file = open_files.enter_context(folder.open(name))
+    return _read(io.BufferedReader(_Ranges(folder, name, size)), size, name)
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, folder: Folder, name: str, size: int) -> None:
+        self._folder, self._name, self._size, self._position = folder, name, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        length = min(len(buffer), self._size - self._position)
+        content = self._folder.read_range(self._name, self._position, length)
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _read(file: IO[bytes], size: int, name: str) -> OpenCheckpoint:
     with parsing(name):
         head = file.read(32)
         file.seek(0)

@@ -1,74 +1,211 @@
-"""Hugging Face folders: one weights file, or shards and their index, and perhaps the Trainer's optimizer."""
+"""What `save_pretrained`, the Trainer and Accelerate leave in a folder."""
 
 import contextlib
 import json
 import re
-from collections.abc import Collection
 from typing import Any
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.loading.formats.files import parsing, read_file
-from guard_agents.loading.formats.source import OpenCheckpoint
+from guard_agents.loading.findings import warning
+from guard_agents.loading.formats.dcp_folder import read_dcp_folder
+from guard_agents.loading.formats.deepspeed_folder import (
+    holds_deepspeed_checkpoint,
+    latest_tag,
+    read_deepspeed_folder,
+)
+from guard_agents.loading.formats.files import parsing, read_file, read_file_by_ranges
+from guard_agents.loading.formats.hub_weights import (
+    WeightFiles,
+    find_weights,
+    holds_weights,
+    read_newest,
+    read_weights,
+    same_weights,
+)
+from guard_agents.loading.formats.source import Adapter, OpenCheckpoint, all_of
 
-_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
-_WEIGHTS = [f"{stem}.{suffix}" for suffix in ("safetensors", "bin") for stem in _STEMS]
-_INDEX = re.compile(r".+\.(safetensors|bin)\.index(\.\w+)?\.json")
-_SHARD = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})\.(?P<suffix>safetensors|bin)")
-_OPTIMIZERS = ("optimizer.pt", "optimizer.bin")
-_SIDE_FILES = re.compile(r"(scheduler|scaler|rng_state(_\d+)?)\.pth?")
+_ADAPTER, _ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
+_ONE_SAVE_SECONDS = 600
+_TRAINER_STATE = "trainer_state.json"
+_FSDP_MODEL = re.compile(r"pytorch_model_fsdp(_(?P<index>\d+))?(?P<rank>_rank\d+)?(?P<file>\.bin)?")
+_OPTIMIZER = re.compile(r"optimizer(_(?P<index>\d+))?(?P<rank>_rank\d+)?(?P<file>\.bin|(?<=r)\.pt)?")
+_LORA_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
+_SIDE_FILES = re.compile(r"(scheduler|scaler|rng_state)(_\d+)?\.(pth?|bin)")
 
 
-def is_index(name: str) -> bool:
-    return _INDEX.fullmatch(name) is not None
-
-
-def holds_hub_model(names: Collection[str]) -> bool:
-    return any(name in _WEIGHTS or is_index(name) or _SHARD.fullmatch(name) for name in names)
+def holds_hub_model(folder: Folder, names: list[str]) -> bool:
+    if holds_weights(names) or _ADAPTER_CONFIG in names or any(map(_FSDP_MODEL.fullmatch, names)):
+        return True
+    if _TRAINER_STATE in names:  # or the folder of all checkpoints, after `Trainer.save_state`
+        is_one = any(_OPTIMIZER.fullmatch(name) or _SIDE_FILES.fullmatch(name) for name in names)
+        return is_one or bool(_deepspeed_tags(folder, names) or _adapter_folders(folder, names))
+    if latest_tag(folder, names) is None:
+        return False
+    tags = _deepspeed_tags(folder, names)
+    return len(tags) == 1 or (not tags and "zero_to_fp32.py" in names)
 
 
 def read_hub_folder(
     folder: Folder, open_files: contextlib.ExitStack, index: str | None = None
 ) -> OpenCheckpoint:
-    names = folder.names()
-    files, weight_map = _weight_files(folder, names, index)
-    if missing := [name for name in files if name not in names]:
-        raise CheckpointError(
-            f"{len(missing)} of its {len(files)} shards are missing: {', '.join(missing[:5])}"
-        )
-    shards = {name: read_file(folder, name, open_files) for name in files}
-    weights: dict[str, Any] = {}
-    for name, shard in shards.items():
-        if not isinstance(shard.tree, dict):
-            return shard
-        weights |= {key: value for key, value in shard.tree.items() if weight_map.get(key, name) == name}
-    if lost := [key for key in weight_map if key not in weights]:
-        raise CheckpointError(f"{lost[0]} is missing from {weight_map[lost[0]]}, where the index puts it")
-    tree: dict[str, Any] = {"model": weights}
-    sources = list(shards.values())
-    for name in names:
-        if name in _OPTIMIZERS or _SIDE_FILES.fullmatch(name):
-            sources.append(read_file(folder, name, open_files))
-            if name in _OPTIMIZERS:
-                tree["optimizer"] = sources[-1].tree
-
-    def verify_rest() -> None:
-        for source in sources:
-            source.verify_rest()
-
-    return OpenCheckpoint("Hugging Face", tree, verify_rest, ordered=False)
+    """`index` chooses the weights."""
+    return _Reader(folder, open_files).read(index)
 
 
-def _weight_files(folder: Folder, names: list[str], index: str | None) -> tuple[list[str], dict[str, str]]:
-    """The files, and the file of each key if there is an index. As in transformers, safetensors wins."""
-    choices = [name for name in names if name in _WEIGHTS or is_index(name)]
-    chosen = index or min(choices, key=lambda name: (".safetensors" not in name, len(name)), default=None)
-    if chosen is None:
-        shard = next(filter(None, map(_SHARD.fullmatch, names)))
-        numbers = range(1, int(shard["count"]) + 1)
-        return [f"{shard['stem']}-{n:05d}-of-{shard['count']}.{shard['suffix']}" for n in numbers], {}
-    if not is_index(chosen):
-        return [chosen], {}
-    with parsing(chosen):
-        weight_map = {key: str(name) for key, name in json.loads(folder.read(chosen))["weight_map"].items()}
-    return sorted(set(weight_map.values())), weight_map
+class _Reader:
+    def __init__(self, folder: Folder, open_files: contextlib.ExitStack) -> None:
+        self._folder, self._names, self._open_files = folder, folder.names(), open_files
+        self._weights_file: str | None = None
+        self._parts: list[OpenCheckpoint] = []
+        self._result = OpenCheckpoint("Hugging Face", {}, all_of(self._parts), ordered=False)
+
+    def read(self, index: str | None) -> OpenCheckpoint:
+        folder, result = self._folder, self._result
+        found = find_weights(folder, self._names)
+        adapter_files = found.pop(_ADAPTER, [])
+        if index is not None:
+            self._add(
+                "model", self._keep(read_weights(folder, WeightFiles(index, ""), self._open_files)).tree
+            )
+        elif found:
+            saves = next(iter(found.values()))
+            self._weights_file = saves[0].name
+            self._add("model", self._keep(read_newest(folder, saves, self._open_files)).tree)
+        self._read_adapters(adapter_files)
+        self._read_accelerate_files()
+        self._read_deepspeed()
+        if not any(key.startswith("model") for key in result.tree) and result.obstacle is None:
+            raise CheckpointError("it is incomplete: the model's weights are missing")
+        return result
+
+    def _keep(self, part: OpenCheckpoint) -> OpenCheckpoint:
+        self._parts.append(part)
+        self._result.findings += part.findings
+        return part
+
+    def _add(self, key: str, tree: Any, alias: str = "") -> None:
+        """The first to come is loaded. Whatever else holds the same is only checked, under its alias."""
+        if key in self._result.tree or key.startswith("optimizer_"):  # a further one could fit by chance
+            self._result.copies[alias] = tree
+        else:
+            self._result.tree[key] = tree
+
+    def _read_adapters(self, own_files: list[WeightFiles]) -> None:
+        """PEFT saves the adapter called `default` in the folder itself, and each other one in a subfolder."""
+        result, has_model = self._result, "model" in self._result.tree
+        if own_files or (_ADAPTER_CONFIG in self._names and not has_model):
+            result.adapters.append(self._adapter(self._folder, own_files))
+        if has_model and not own_files:
+            return
+        for place in _adapter_folders(self._folder, self._names):
+            result.adapters.append(self._adapter(place, find_weights(place, place.names()).get(_ADAPTER, [])))
+        for adapter in result.adapters:
+            self._add("model", adapter.weights, f"adapter {adapter.folder}")
+        if result.adapters and not has_model:
+            result.format = "PEFT adapter"
+
+    def _adapter(self, place: Folder, files: list[WeightFiles]) -> Adapter:
+        if not files:
+            raise CheckpointError(f"it is incomplete: {_ADAPTER}.safetensors is missing from {place.name}")
+        config = {}
+        if _ADAPTER_CONFIG in place.names():
+            with parsing(_ADAPTER_CONFIG):
+                config = dict(json.loads(place.read(_ADAPTER_CONFIG)))
+        else:
+            self._result.findings.append(
+                warning("no_config", f"{_ADAPTER_CONFIG} is missing, so the adapter's scale is not known")
+            )
+        weights = self._keep(read_newest(place, files, self._open_files)).tree
+        for key in weights:  # PEFT would load half of a layer without complaint
+            if factor := _LORA_FACTOR.fullmatch(key):
+                other = f"{factor['layer']}.lora_{'B' if factor['side'] == 'A' else 'A'}.weight"
+                if other not in weights:
+                    raise CheckpointError(f"it is incomplete: {other} is missing from {place.name}")
+        return Adapter(place.name, place is not self._folder, config, weights)
+
+    def _read_accelerate_files(self) -> None:
+        for name in self._names:
+            if _SIDE_FILES.fullmatch(name):
+                self._keep(read_file_by_ranges(self._folder, name))
+            for kind, pattern in (("model", _FSDP_MODEL), ("optimizer", _OPTIMIZER)):
+                if (match := pattern.fullmatch(name)) and (match["file"] or match["index"]):
+                    self._read_state(kind, match)
+
+    def _read_state(self, kind: str, match: re.Match[str]) -> None:
+        name, key = match.string, f"{kind}_{match['index']}" if int(match["index"] or 0) else kind
+        if match["rank"]:
+            self._keep(read_file_by_ranges(self._folder, name))
+            if kind == "model" and key not in self._result.tree:
+                self._result.obstacle = (
+                    f"each rank saved its own part, as {name}, which only FSDP can put together: "
+                    "save with SHARDED_STATE_DICT or FULL_STATE_DICT"
+                )
+        elif match["file"]:
+            tree = self._keep(read_file(self._folder, name, self._open_files)).tree
+            self._compare(key, tree, name)
+            self._add(key, tree, name)
+        else:
+            try:
+                tree = self._keep(read_dcp_folder(self._folder / name)).tree
+            except CheckpointError as problem:
+                raise type(problem)(f"{name}: {problem}") from problem.__cause__
+            self._compare(key, tree.get(kind, tree), name)
+            self._add(key, tree.get(kind, tree), name)
+
+    def _compare(self, key: str, tree: Any, name: str) -> None:
+        """A trainer saves the weights twice. Comparing costs a read, so it is done only if times differ."""
+        if key != "model" or self._weights_file is None:
+            return
+        ours, theirs = ((self._folder / each).modified() for each in (self._weights_file, name))
+        if abs(ours - theirs) > _ONE_SAVE_SECONDS and not same_weights(self._result.tree[key], tree):
+            newer = self._weights_file if ours > theirs else name
+            self._result.findings.append(
+                warning(
+                    "stale_weights",
+                    f"it holds {self._weights_file} and also {name}, whose weights differ. "
+                    f"Took the first; {newer} is the newer",
+                )
+            )
+
+    def _read_deepspeed(self) -> None:
+        result, tag = self._result, latest_tag(self._folder, self._names)
+        if tag is None and _TRAINER_STATE not in self._names:
+            return
+        tags = _deepspeed_tags(self._folder, self._names)
+        if "model" in result.tree and _TRAINER_STATE not in self._names and len(tags) != 1:
+            return  # a finished model, beside the checkpoints of its run or what is left of them
+        if tag is not None and tag not in tags:
+            raise CheckpointError(f"its file `latest` names {tag!r:.100}, whose files are missing")
+        if not tags:
+            return
+        tag = tag or tags[-1]
+        part = self._keep(read_deepspeed_folder(self._folder / tag))
+        if "model" not in result.tree:
+            result.format, result.obstacle = part.format, part.obstacle
+            result.may_lack_frozen, result.ordered = part.may_lack_frozen, part.ordered
+        result.copies |= part.copies
+        for key, tree in part.tree.items():
+            self._compare(key, tree, tag)
+            self._add(key, tree, f"{tag}.{key}")
+
+
+def _subfolders(folder: Folder, names: list[str]) -> dict[str, list[str]]:
+    """With what each holds. Asking about every file would be slow on an object store."""
+    possible = (name for name in names if not re.search(r"\.(pth?|bin|json|safetensors|pkl|py|md)$", name))
+    return {name: (folder / name).names() for name in possible if (folder / name).kind() == "directory"}
+
+
+def _deepspeed_tags(folder: Folder, names: list[str]) -> list[str]:
+    return [name for name, held in _subfolders(folder, names).items() if holds_deepspeed_checkpoint(held)]
+
+
+def _adapter_folders(folder: Folder, names: list[str]) -> list[Folder]:
+    """A subfolder with a model card or a trainer's state is a save of its own."""
+    return [
+        folder / name
+        for name, held in _subfolders(folder, names).items()
+        if _ADAPTER_CONFIG in held
+        and not {"README.md", _TRAINER_STATE}.intersection(held)
+        and not name.startswith("checkpoint-")
+    ]

@@ -87,7 +87,14 @@ def tensor_in(
     def stream() -> Iterator[torch.Tensor]:
         return (block.view(dtype) for block in span.blocks())
 
-    return LazyTensor(dtype, shape, read, stream if numel == reach and reach * size == span.length else None)
+    def read_range(start: int, end: int) -> torch.Tensor:
+        return span.read((offset + start) * size, (end - start) * size).view(dtype)
+
+    fills_span = numel == reach and reach * size == span.length
+    in_a_row = steps == _contiguous_stride(shape)
+    return LazyTensor(
+        dtype, shape, read, stream if fills_span else None, read_range=read_range if in_a_row else None
+    )
 
 
 def _contiguous_stride(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Lazy stand-ins for the functions with which a torch.save pickle rebuilds its tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -119,7 +119,11 @@ def _first(tensor: Any, *_: Any) -> Any:
 
 
 def _subclass(rebuild: Callable[..., Any], kind: Any, args: Any, state: Any) -> Any:
-    return rebuild(*args)
+    tensor, fields = rebuild(*args), state[0] if isinstance(state, tuple) else state
+    if not isinstance(tensor, LazyTensor) or not tensor.subclass or not isinstance(fields, dict):
+        return tensor
+    quantized = LazyTensor.wrapper(tensor.subclass, tensor.dtype, tensor.shape, fields)
+    return quantized if quantized.inner else tensor
 
 
 def _without_values(dtype: torch.dtype, shape: Any, *_: Any) -> LazyTensor:
@@ -128,7 +132,8 @@ def _without_values(dtype: torch.dtype, shape: Any, *_: Any) -> LazyTensor:
 
 def _wrapper(kind: Any, dtype: torch.dtype, shape: Any, *_: Any) -> LazyTensor:
     advice = "save full, plain tensors, or use torch.distributed.checkpoint for a sharded model"
-    return _unreadable(dtype, shape, f"it is a {kind.origin}, whose values need that class: {advice}")
+    tensor = _unreadable(dtype, shape, f"it is a {kind.origin}, whose values need that class: {advice}")
+    return tensor if kind.origin.startswith("torch.distributed") else replace(tensor, subclass=kind.origin)
 
 
 def _unreadable(dtype: torch.dtype, shape: Any, reason: str) -> LazyTensor:
