@@ -1,5 +1,6 @@
 """Quantized weights and moments get every promise: the same bits, a skip, a rollback and a resume."""
 
+import functools
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.norms import is_finite, norms
 from guard_agents.tensors.subclasses import CLASS, flatten, unflatten_all
 from guard_agents.tensors.trees import cloned
-from tests.support.quantized import JOBS, QuantizedJob, eager, quantized_job  # noqa: F401
+from tests.support.quantized import JOBS, QuantizedJob, eager, network, quantized_job, raw  # noqa: F401
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, layers, once
 
@@ -42,6 +43,87 @@ def assert_every_promise(make, folder, rank=0):
 def test_a_skip_a_rollback_and_a_resume_are_exact(kind, tmp_path, caplog):
     assert_every_promise(lambda **options: quantized_job(kind, **options), tmp_path)
     assert "leave out" not in caplog.text
+
+
+class Sealed(torch.Tensor):
+    """A wrapper that supports no operation but `detach`."""
+
+    def __new__(cls, codes, scale):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+
+    def __init__(self, codes, scale):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, context, size, stride):
+        return Sealed(**inner)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return (
+            Sealed(args[0].codes, args[0].scale) if func is torch.ops.aten.detach.default else NotImplemented
+        )
+
+
+def sealed():
+    return Sealed(torch.zeros(4, dtype=torch.int8), torch.ones(1))
+
+
+class Average:
+    def __init__(self):
+        self.value = sealed()
+
+    def state_dict(self):
+        return {"values": [self.value]}
+
+    def load_state_dict(self, state):
+        (self.value,) = state["values"]
+
+
+class SealedJob(QuantizedJob):
+    """Has one as a buffer, in the optimizer, in a watched object and in `run.state`."""
+
+    def __init__(self, seed=0):
+        super().__init__(network, seed=seed)
+        self.bare.register_buffer("count", sealed())
+        self.extras, self.state = [Average()], {}
+
+    def places(self):
+        state = self.run.state if self.run else self.state
+        slots = self.optimizer.state.get(self.bare.head.bias, {})
+        own = [each.setdefault("own", sealed()) for each in (state, slots)]
+        return [self.bare.count, self.extras[0].value, *own]
+
+    def step(self, batch):
+        for each in self.places()[:3]:  # before the step can fail
+            each.codes += 1
+            each.scale *= 1.5
+        return super().step(batch)
+
+    def after_update(self):
+        if self.bare.head.bias.grad is not None and self.bare.head.bias.grad.isfinite().all():
+            self.places()[3].codes += 1
+
+    def bits(self):
+        return [*super().bits(), *map(raw, self.places())]
+
+
+def test_any_wrapper_is_guarded_wherever_it_is_kept(tmp_path):
+    assert_every_promise(SealedJob, tmp_path)
+
+
+def replicated(rank, folder):
+    torch.compiler.set_stance("force_eager")
+    for kind in ("QLoRA", "8-bit moments"):
+        assert_every_promise(functools.partial(quantized_job, kind), folder / kind, rank)
+
+
+@pytest.mark.extra
+def test_under_ddp(tmp_path):
+    on_ranks(2, replicated, tmp_path)
 
 
 def sharded_moments(rank, folder):

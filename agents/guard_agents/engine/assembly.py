@@ -58,6 +58,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
 from guard_agents.step.undo import Undo
 from guard_agents.tensors import rng
+from guard_agents.tensors.trees import flatten_all
 
 
 class Parts(NamedTuple):
@@ -129,7 +130,9 @@ def assemble(
         state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
         state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
         state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
-        state.register("state", lambda: user_state, partial(_load_user_state, user_state), Scope.POSITION)
+        state.register(
+            "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION
+        )
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
     verifier = Verifier(watched, topology, progress, ranks)

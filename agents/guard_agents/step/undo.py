@@ -7,6 +7,7 @@ import torch
 from guard_agents.model.state_tree import group_settings, restore_group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.tensors.rng import RngState
+from guard_agents.tensors.subclasses import is_wrapper, leaves
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.optimizers import forget_unscaling, scaler_state, set_scaler_state
@@ -40,7 +41,8 @@ class Undo:
         self._scales = [scaler_state(scaler) for scaler in watched.scalers.values()]
         self._user_values = copy_tree(self._user_state, cloned)
         self._slots, self._buffers = watched.buffer_slots, watched.buffers()
-        self._small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
+        small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
+        self._small = [part for each in small for part in (leaves(each) if is_wrapper(each) else (each,))]
         self._copy_small_buffers()
         large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
         self._uncopied = [*watched.parameters.values(), *large]
@@ -121,5 +123,5 @@ def _is_light(thing: Any) -> bool:
 def _differs(left: Any, right: Any) -> bool:
     try:
         return bool(left != right)
-    except (RuntimeError, ValueError):  # tensors and arrays compare element by element
+    except (RuntimeError, ValueError, TypeError):  # tensors compare element by element, if at all
         return True
