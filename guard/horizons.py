@@ -26,7 +26,11 @@ SAME_EPISODE_POINTS = 100
 """An alarm this soon after another belongs to the same episode, and is not raised."""
 RISE_POINTS = 20
 """How long the loss must stay up to be a divergence."""
+SHOCK_POINTS = 40
+"""The same for a loss that shot up, came part of the way back, and has paused there."""
+UNSTABLE_POINTS = 50
+"""The same for a loss that swings wildly."""
 RECOVERY_POINTS = 60
 """The same for a loss that is on its way back, or that follows a planned change."""
 PLANNED_CHANGE_POINTS = 60
-"""How long the loss may take to answer a warm restart or a pruning stage."""
+"""How long the loss may take to answer a warm-up, a warm restart or a pruning stage."""

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from guard.detectors.history import BLOCK, SMALL_LOSS, History
-from guard.detectors.robust import median, noise
+from guard.detectors.history import BLOCK, OPENING, SMALL_LOSS, History
+from guard.detectors.robust import median, noise, quantile
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import SAME_EPISODE_POINTS
+from guard.horizons import SAME_EPISODE_POINTS, UNSTABLE_POINTS
 from guard.records import Kind
 
 EXPLOSION = 100.0
@@ -15,6 +15,9 @@ EXPLOSION_POINTS = 3
 EARLY_RISE = 10.0
 EARLY_POINTS = (25, 40, 55, 100)
 """When the start of a run is reviewed."""
+WORSE_THAN_UNTRAINED = 1.5
+WILDLY_WORSE = 2.5
+"""The same for a loss that is too noisy for the first one to prove anything."""
 _WINDOW = 20
 _LONGEST_CLIMB = 60
 
@@ -48,8 +51,11 @@ class Explosion(Stateful):
         return Alarm(Kind.DIVERGENCE, history.steps[-1], onset, loss - before, message)
 
 
-def review_start(history: History) -> Alarm | None:
-    """Catch a run that blew up at once, so that all its baseline ever saw was the wreck."""
+def review_start(history: History, has_changed: bool) -> Alarm | None:
+    """Catch a run that blew up at once, so that all its baseline ever saw was the wreck.
+
+    `has_changed` says that there has been a warm restart or a pruning stage since the first loss.
+    """
     if history.count not in EARLY_POINTS or history.surrogate:
         return None
     recent, size = history.losses[-_WINDOW:], history.first_size
@@ -57,7 +63,7 @@ def review_start(history: History) -> Alarm | None:
     # One low first loss can be luck. Three that lie far below a whole window cannot.
     is_far_above_first = level > EARLY_RISE * size and min(recent) > 2 * size
     is_above_first_three = history.count > 2 * _WINDOW and min(recent) > 2 * max(size, *history.losses[:3])
-    if is_far_above_first or is_above_first_three:
+    if is_far_above_first or is_above_first_three or (not has_changed and _is_worse_than_untrained(history)):
         message = (
             f"the loss rose from {history.first:.3g} to {level:.3g} in the first steps and has stayed up"
         )
@@ -71,6 +77,22 @@ def review_start(history: History) -> Alarm | None:
     return Alarm(Kind.DIVERGENCE, history.steps[-1], history.steps[0], level - history.first, message)
 
 
+def _is_worse_than_untrained(history: History) -> bool:
+    """The loss has settled above where it began, by more than a few lucky batches can explain."""
+    first, losses = history.first, history.losses
+    if history.count <= UNSTABLE_POINTS or first < SMALL_LOSS:
+        return False
+    level, low = history.level(_WINDOW), quantile(losses[-2 * _WINDOW :], 0.1)
+    if low <= first or _is_falling(losses):
+        return False
+    # Bursts only go upwards, so it is the lowest later loss that shows how lucky a batch can be.
+    start, luckiest = min(first, sorted(losses[:BLOCK])[1]), min(losses[OPENING:])
+    if 0 < start < luckiest and level > WORSE_THAN_UNTRAINED * start and luckiest / start > level / luckiest:
+        return True
+    first_three = max(losses[:3])
+    return low > first_three and level > WILDLY_WORSE * first_three
+
+
 def _is_stunned(history: History, level: float) -> bool:
     """After a blow-up that kills its units, a model is no better than untrained, and gets no gradient."""
     losses = history.losses
@@ -81,9 +103,13 @@ def _is_stunned(history: History, level: float) -> bool:
     if losses[peak] < max(EARLY_RISE * history.first, level + 20 * sigma):
         return False
     is_lone_batch = max(losses[peak - 1], losses[peak + 1]) < level + 4 * sigma
-    is_falling = median(losses[-2 * _WINDOW : -_WINDOW]) - level > max(sigma, 0.02 * level)
     has_gradient = not median(history.norms[-_WINDOW:]) < 2 * history.norms[0]
-    return not (is_lone_batch or is_falling or has_gradient)
+    return not (is_lone_batch or _is_falling(losses) or has_gradient)
+
+
+def _is_falling(losses: Sequence[float]) -> bool:
+    earlier, level = median(losses[-2 * _WINDOW : -_WINDOW]), median(losses[-_WINDOW:])
+    return earlier - level > max(noise(losses[-_WINDOW:]), 0.02 * level)
 
 
 def climbing_since(history: History) -> int | None:

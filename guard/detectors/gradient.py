@@ -51,7 +51,7 @@ class GradientBaseline(Stateful):
             self._update()
 
     def expect_change(self) -> None:
-        self.load_state_dict(GradientBaseline().state_dict())
+        self.load_state_dict({})
 
     def _update(self) -> None:
         del self._norms[:-WINDOW]

@@ -48,9 +48,7 @@ class History(Stateful):
         del self.blocks[:-_LONGEST_BASELINE]
         if len(self.blocks) < _SHORTEST_BASELINE:
             return
-        # The window grows with the run: short enough for the first descent, then too long for easy data.
-        window = max(_SHORTEST_BASELINE, self._blocks_seen // 4)
-        held = median(self.blocks[-window:])
+        held = median(self.blocks[-self.baseline_points // BLOCK :])
         if self.baseline is None or held < self.baseline:
             self.baseline = held
 
@@ -63,6 +61,16 @@ class History(Stateful):
     def step_ago(self, points: int) -> int:
         """The step of the first of the last `points` points, or of the oldest one kept."""
         return self.steps[-min(points, len(self.steps))]
+
+    @property
+    def baseline_points(self) -> int:
+        """It grows with the run: short enough for the first descent, then too long for easy data."""
+        return BLOCK * min(max(_SHORTEST_BASELINE, self._blocks_seen // 4), _LONGEST_BASELINE)
+
+    @property
+    def has_progressed(self) -> bool:
+        """False for a run that is still on its first plateau, or that began with trained weights."""
+        return self.baseline is not None and self.baseline <= self.first - abs(self.first) / 5
 
     @property
     def first_size(self) -> float:

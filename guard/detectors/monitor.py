@@ -8,6 +8,7 @@ from typing import Any
 from guard.detectors.blowup import Explosion, climbing_since, review_start
 from guard.detectors.detector import Detector
 from guard.detectors.history import BLOCK, History
+from guard.detectors.instability import Instability
 from guard.detectors.rise import Rise
 from guard.detectors.schedule import Schedule
 from guard.detectors.signals import Alarm, Sample
@@ -28,7 +29,7 @@ class SeriesMonitor:
 
     def __init__(self) -> None:
         self._history, self._rise, self._explosion = History(), Rise(), Explosion()
-        self._schedule, self._non_finite = Schedule(), NonFiniteLoss()
+        self._instability, self._schedule, self._non_finite = Instability(), Schedule(), NonFiniteLoss()
         self._detectors = {name: kind() for name, kind in DETECTORS.items()}
         self._settled = 0
         self._last_report: int | None = None
@@ -61,7 +62,8 @@ class SeriesMonitor:
 
     def expect_change(self) -> None:
         """Start the baselines again, for an intended shift."""
-        self._history, self._rise, self._explosion = History(), Rise(), Explosion()
+        self._history, self._explosion = History(), Explosion()
+        self._restart_baseline()
         self._detectors |= {name: kind() for name, kind in DETECTORS.items() if kind.has_baseline}
         self._last_report = None
 
@@ -75,7 +77,7 @@ class SeriesMonitor:
             raise GuardError(f"detector state of version {state.get('version')} is not supported")
         self._settled, self._last_report = state["settled"], state["last_report"]
         for name, part in self._parts().items():
-            part.load_state_dict(state[name] if name in state else type(part)().state_dict())
+            part.load_state_dict(state.get(name, {}))
 
     def _parts(self) -> dict[str, Stateful]:
         own = {name[1:]: part for name, part in vars(self).items() if isinstance(part, Stateful)}
@@ -85,7 +87,7 @@ class SeriesMonitor:
         history, schedule, norm = self._history, self._schedule, sample.grad_norm or 0.0
         loss = sample.loss if abs(sample.loss) < _LARGEST else math.copysign(_LARGEST, sample.loss)
         history.add(sample.step, loss, norm if norm < _LARGEST else 0.0)
-        schedule.observe(sample)
+        schedule.observe(sample, history.has_progressed)
         if schedule.changed and not schedule.grace and self._rise.onset is None:
             schedule.changed = False
             self._restart_baseline()
@@ -93,9 +95,18 @@ class SeriesMonitor:
             alarm = dataclasses.replace(alarm, onset=self._rise.backdate(alarm.onset, history))
         if history.count % BLOCK == 0:
             history.close_block()
-            alarm = alarm or self._rise.judge(history, schedule.changed) or review_start(history)
+            alarm = alarm or self._judge_block()
             self._settle(alarm)
         return alarm and self._once(alarm)
+
+    def _judge_block(self) -> Alarm | None:
+        history, planned = self._history, self._schedule.explains_rise
+        rise, unstable = self._rise.judge(history, planned), self._instability.judge(history, planned)
+        if self._rise.is_planned:
+            unstable = None  # that episode has longer to recover
+        if rise and rise.kind is Kind.DIVERGENCE:
+            return rise
+        return unstable or review_start(history, self._schedule.has_changed) or rise
 
     def _once(self, alarm: Alarm) -> Alarm | None:
         """A loss that goes on climbing after its alarm is the same episode."""
@@ -113,7 +124,7 @@ class SeriesMonitor:
 
     def _restart_baseline(self) -> None:
         self._history.restart_baseline()
-        self._rise = Rise()
+        self._rise, self._instability = Rise(), Instability()
 
     def _backdated(self, alarm: Alarm) -> Alarm:
         since = self.rising_since

@@ -6,7 +6,7 @@ from guard.detectors.history import BLOCK, History
 from guard.detectors.robust import median, swing
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import RECOVERY_POINTS, RISE_POINTS
+from guard.horizons import RECOVERY_POINTS, RISE_POINTS, SHOCK_POINTS
 from guard.records import Kind
 
 SIGMAS = 4.0
@@ -35,7 +35,7 @@ class Rise(Stateful):
     _sigma_expires: int = 0
 
     def judge(self, history: History, planned: bool) -> Alarm | None:
-        """Called after each block. `planned` says that a warm restart or a pruning stage is recent."""
+        """Called after each block. `planned` says that the schedule may explain a rise."""
         if self.onset is None:
             self._watch(history, planned)
             return None
@@ -45,7 +45,7 @@ class Rise(Stateful):
         is_up, has_been_up = history.blocks[-1] > threshold, history.level(RISE_POINTS) > threshold
         if not is_up and not has_been_up and self._age >= RISE_POINTS:
             return self._close(history, self.onset)
-        if is_up and has_been_up and self._age >= self._wait(history):
+        if is_up and has_been_up and self._age > RISE_POINTS and self._age >= self._wait(history):
             level = history.level(RISE_POINTS)
             message = (
                 f"the loss rose from {self._baseline:.3g} to {level:.3g} "
@@ -53,6 +53,11 @@ class Rise(Stateful):
             )
             return Alarm(Kind.DIVERGENCE, history.steps[-1], self.onset, level - self._baseline, message)
         return None
+
+    @property
+    def is_planned(self) -> bool:
+        """An episode is open, and the schedule may explain it."""
+        return self.onset is not None and self._planned
 
     def unplanned_onset(self, history: History) -> int | None:
         """The onset of an episode that is more than one bad block, and that no planned change explains."""
@@ -79,8 +84,8 @@ class Rise(Stateful):
         margin = least_margin(history, baseline)
         if latest <= baseline + margin / 4 or self._calm_at is None:
             self._calm_at = history.step_ago(2 * BLOCK)
-        if planned:  # such a change may cost up to half of what the run has gained
-            margin = max(margin, (history.first - baseline) / 2, abs(baseline) / 2)
+        if planned:
+            margin = max(margin, planned_margin(history, baseline))
         if latest <= baseline + margin:
             return
         before = history.losses[-_NOISE_POINTS : max(len(history.losses) - 2 * BLOCK, RISE_POINTS)]
@@ -115,15 +120,14 @@ class Rise(Stateful):
         if self._planned:
             return 3 * RECOVERY_POINTS if is_recovering else RECOVERY_POINTS
         # Contrastive and adversarial losses often begin by rising a little.
-        is_settling = (
-            is_modest and history.count <= 2 * RECOVERY_POINTS and self._baseline > 0.8 * history.first
-        )
+        is_settling = history.count <= 2 * RECOVERY_POINTS and not history.has_progressed
         is_slight = height < history.opening / 20
-        return (
-            RECOVERY_POINTS
-            if is_recovering or is_settling or (is_modest and is_slight)
-            else RISE_POINTS + BLOCK
-        )
+        if is_recovering or (is_modest and (is_settling or is_slight)):
+            return RECOVERY_POINTS
+        # A shock peaks for a point or two, which no block shows. The model may then pause on its way back.
+        shock = max(history.losses[-self._age - BLOCK : -RISE_POINTS + BLOCK]) - self._baseline
+        has_paused = height < 2 / 3 * shock and height < 1.1 * earlier_height
+        return SHOCK_POINTS if has_paused else RISE_POINTS + BLOCK
 
     def _close(self, history: History, onset: int) -> Alarm | None:
         self.onset = None
@@ -155,3 +159,8 @@ def least_margin(history: History, baseline: float) -> float:
     # A badly scaled start, such as 1,000 for a loss that settles at 1, must not hide every later rise.
     opening = min(history.opening, max(10.0, 50 * abs(baseline)))
     return max(SHARE_OF_BASELINE * abs(baseline), SHARE_OF_OPENING * opening)
+
+
+def planned_margin(history: History, baseline: float) -> float:
+    """A planned change may cost half of what the run has gained, or add half to the loss."""
+    return max(history.first - baseline, abs(baseline)) / 2

@@ -1,4 +1,4 @@
-"""Notices the planned changes that are known to raise the loss: warm restarts and pruning stages."""
+"""Notices the planned changes that are known to raise the loss: warm-ups, warm restarts, pruning stages."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,36 @@ class Schedule(Stateful):
     grace: int = 0
     changed: bool = False
     """The baseline dates from before a planned change."""
+    has_changed: bool = False
+    """So does the first loss."""
     lr: float | None = None
+    _warm_up_grace: int = 0
     _peak_lr: float = 0.0
     _annealed: bool = False
     _sparsity: float | None = None
 
-    def observe(self, sample: Sample) -> None:
+    @property
+    def explains_rise(self) -> bool:
+        return self.changed or self._warm_up_grace > 0
+
+    def observe(self, sample: Sample, has_progressed: bool) -> None:
+        self._follow_warm_up(sample.lr, has_progressed)
         reheated = sample.lr is not None and self._reheats(sample.lr)
         pruned = sample.sparsity is not None and self._prunes(sample.sparsity)
         if reheated or pruned:
-            self.grace, self.changed = PLANNED_CHANGE_POINTS, True
+            self.grace, self.changed, self.has_changed = PLANNED_CHANGE_POINTS, True, True
         elif self.grace:
             self.grace -= 1
+
+    def _follow_warm_up(self, lr: float | None, has_progressed: bool) -> None:
+        """To trained weights, a warm-up is a warm restart. To a run that has been learning, it is not."""
+        if has_progressed:
+            self._warm_up_grace = 0
+        elif lr is not None and self.lr is not None and self.lr < lr <= 2 * self.lr:
+            self._warm_up_grace = PLANNED_CHANGE_POINTS
+        elif self._warm_up_grace:
+            self._warm_up_grace -= 1
+            self.changed |= not self._warm_up_grace
 
     def _reheats(self, lr: float) -> bool:
         """A rate that climbs back to where it has been is a cycle. One that climbs past it is a risk."""

@@ -9,7 +9,9 @@ class Stateful:
         return {name: _copied(value) for name, value in vars(self).items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        vars(self).update({name: _copied(state[name]) for name in vars(self)})
+        """A field that is newer than the state takes its default."""
+        defaults = vars(type(self)())
+        vars(self).update({name: _copied(state.get(name, default)) for name, default in defaults.items()})
 
 
 def _copied(value: Any) -> Any:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from guard.detectors import GradientBaseline, Sample, SeriesMonitor
 from guard.errors import GuardError
-from tests.support.curves import learning_curve, raised, samples_of, watched
+from tests.support.curves import bursts, learning_curve, raised, samples_of, watched
 
 
 def restored(detector):
@@ -37,6 +37,24 @@ def test_a_saved_state_is_a_copy_in_both_directions():
     monitor.load_state_dict(state)
     monitor.observe(Sample(100, 2.0))
     assert json.dumps(state) == before
+
+
+def test_a_restored_monitor_remembers_its_calm_range():
+    samples = samples_of([5.0 - 0.2 * step for step in range(10)] + bursts(100, 2, 3, 20))
+    original = watched([sample.loss for sample in samples[:40]])
+    alarms = list(map(restored(original).observe, samples[40:]))
+    assert alarms == list(map(original.observe, samples[40:]))
+    assert "unstable" in next(filter(None, alarms)).message
+
+
+def test_what_an_older_state_lacks_takes_its_default():
+    state = watched(learning_curve(100)).state_dict()
+    del state["instability"], state["schedule"]["_warm_up_grace"]
+    monitor = watched([1.0] * 20, lr=lambda step: step)
+    monitor.load_state_dict(state)
+    fresh, loaded = SeriesMonitor().state_dict(), monitor.state_dict()
+    assert (loaded["instability"], loaded["schedule"]) == (fresh["instability"], fresh["schedule"])
+    assert loaded["history"] == state["history"]
 
 
 def test_the_state_does_not_grow():

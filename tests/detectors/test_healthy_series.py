@@ -6,6 +6,7 @@ import random
 import pytest
 
 from guard.detectors import SeriesMonitor
+from guard.records import Kind
 from tests.support.curves import alarms_of, learning_curve, raised, samples_of, serious_alarms_of, watched
 
 
@@ -50,6 +51,14 @@ def flat_and_noisy(rng):
     return [rng.lognormvariate(0, 0.5) for _ in range(1000)]
 
 
+def a_first_row_averaged_over_too_many_steps(rng):
+    return [1.2, *learning_curve(300, rng.random())]
+
+
+def one_lucky_first_batch(rng):
+    return [0.5, *(rng.uniform(0.55, 2) for _ in range(300))]
+
+
 @pytest.mark.parametrize(
     "curve",
     [
@@ -63,16 +72,47 @@ def flat_and_noisy(rng):
         an_easy_stretch_of_data,
         waves_of_unshuffled_data,
         flat_and_noisy,
+        a_first_row_averaged_over_too_many_steps,
+        one_lucky_first_batch,
     ],
 )
 def test_stays_quiet(curve):
     assert {seed: alarms for seed in range(20) if (alarms := alarms_of(curve(random.Random(seed))))} == {}
 
 
+def test_hard_batches_after_an_easy_start_are_no_instability():
+    for rng in map(random.Random, range(20)):
+        losses = [rng.gauss(1, 0.1) + 9 * (step > 10 and rng.random() < 0.25) for step in range(300)]
+        assert serious_alarms_of(losses) == []
+
+
 def test_a_rise_after_a_warm_restart_is_planned():
     losses = raised(learning_curve(900), 0.8, since=300)
     assert alarms_of(losses, lr=lambda step: 1 + math.cos(math.pi * (step % 300) / 300)) == []
     assert serious_alarms_of(losses, lr=lambda step: 1.0)
+
+
+@pytest.mark.parametrize("warm_up", [30, 100, 400])
+def test_trained_weights_may_get_worse_during_a_warm_up(warm_up):
+    def lr(step):
+        return min((step + 1) / warm_up, 1)
+
+    flat = learning_curve(1500, start=1.0, floor=1.0, sigma=0.02)
+    losses = [loss + 0.4 * lr(step) - 3e-4 * max(step - warm_up, 0) for step, loss in enumerate(flat)]
+    assert alarms_of(losses, lr=lr) == []
+    assert serious_alarms_of(losses, lr=lambda step: 1.0)
+
+
+def test_trained_weights_may_be_pruned_in_the_first_steps():
+    losses = raised(learning_curve(300, start=1.0, floor=1.0, sigma=0.02), 0.7, since=4)
+    assert alarms_of(losses, sparsity=lambda step: 0.5 * (step >= 4)) == []
+
+
+@pytest.mark.parametrize("since", range(200, 205))
+@pytest.mark.parametrize("length", [22, 27, 33])
+def test_a_shock_may_pause_on_its_way_back(since, length):
+    losses = raised(raised(learning_curve(), 2, since, since + length), 3, since, since + 1)
+    assert [alarm.kind for alarm in alarms_of(losses)] == [Kind.LOSS_SPIKE]
 
 
 def test_a_rise_after_a_pruning_stage_is_planned():

@@ -1,12 +1,21 @@
 """Runs that are lost, and spikes that are not."""
 
 import math
+import random
 
 import pytest
 
 from guard.detectors import SeriesMonitor
 from guard.records import Kind
-from tests.support.curves import alarms_of, learning_curve, raised, samples_of, serious_alarms_of, watched
+from tests.support.curves import (
+    alarms_of,
+    bursts,
+    learning_curve,
+    raised,
+    samples_of,
+    serious_alarms_of,
+    watched,
+)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -64,6 +73,45 @@ def test_a_blow_up_at_the_first_update(level):
 def test_an_early_blow_up_that_never_comes_all_the_way_back():
     (alarm,) = alarms_of([0.33, 0.31, 0.34, *learning_curve(200, start=3.0, floor=1.2)])
     assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_unstable_run_cannot_hide_behind_its_own_noise(seed):
+    (alarm, *_) = serious_alarms_of([5.0 - 0.2 * step for step in range(10)] + bursts(200, seed, 3, 20))
+    assert alarm.onset <= 10 and alarm.step <= 110
+
+
+@pytest.mark.parametrize("period", [9, 14, 25])
+def test_a_huge_first_loss_does_not_excuse_staying_far_above_the_best(period):
+    descent = [1e9 / 30**step + 40 for step in range(12)]
+    swings = [4e4 * 30 ** math.sin(2 * math.pi * step / period) for step in range(200)]
+    (alarm, *_) = serious_alarms_of(descent + swings)
+    assert alarm.onset <= 12 and alarm.step <= 100
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("start", [[2.3], [2.3, 30.0, 9.0], [3.4, 2.4, 2.3]])
+def test_a_run_that_is_worse_than_untrained_from_the_start(start, seed):
+    (alarm,) = alarms_of(start + learning_curve(200, seed, start=4.2, floor=4.2, sigma=0.1))
+    assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0) and alarm.step < 100
+
+
+def test_a_run_that_is_wildly_worse_than_untrained_from_the_start():
+    rng = random.Random(0)
+    (alarm,) = alarms_of([2.3, 2.3, 2.4, *(2.5 + rng.expovariate(1 / 9) for _ in range(200))])
+    assert (alarm.kind, alarm.onset) == (Kind.DIVERGENCE, 0)
+
+
+def test_a_shock_that_pauses_on_its_way_back_for_good():
+    (alarm,) = alarms_of(raised(raised(learning_curve(), 2, since=200), 4, since=200, until=202))
+    assert alarm.kind is Kind.DIVERGENCE and alarm.onset <= 200 < alarm.step <= 245
+
+
+@pytest.mark.parametrize(("start", "by"), [(2.0, 3.0), (6.0, 0.7)], ids=["trained", "learning"])
+def test_a_warm_up_excuses_neither_a_large_rise_nor_lost_progress(start, by):
+    losses = raised(learning_curve(500, start=start), by, since=150)
+    (alarm,) = alarms_of(losses, lr=lambda step: min(step / 200, 1))
+    assert alarm.kind is Kind.DIVERGENCE and alarm.onset <= 150 < alarm.step <= 220
 
 
 def test_a_blow_up_that_leaves_the_model_at_chance():

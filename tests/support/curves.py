@@ -37,3 +37,13 @@ def alarms_of(losses, **fields):
 
 def serious_alarms_of(losses, **fields):
     return [alarm for alarm in alarms_of(losses, **fields) if alarm.kind is not Kind.LOSS_SPIKE]
+
+
+def bursts(points, seed, floor, height):
+    """A run whose rate is far too high: its loss is thrown up, scrambles back, and is thrown again."""
+    rng, excess, losses = random.Random(seed), 0.0, []
+    for step in range(points):
+        is_thrown = step < 5 or rng.random() < 0.3
+        excess = height * rng.uniform(0.3, 3) if is_thrown else excess * rng.uniform(0.2, 0.8)
+        losses.append(floor + excess)
+    return losses
