@@ -42,6 +42,8 @@ class StateAudit:
         """Weights or buffers that are non-finite before the step has begun."""
         tensors = dict(self._finiteness.model_tensors())
         mine = [[key, worst_value(tensors[key])] for key in self._finiteness.non_finite([*tensors.items()])]
+        if not self._ranks.any(bool(mine)):
+            return None
         for rank, (found, host) in enumerate(self._ranks.gather([mine, self._ranks.host])):
             for key, value in found:
                 more = f", as do {len(found) - 1} more tensors" if len(found) > 1 else ""
@@ -65,9 +67,10 @@ class StateAudit:
         return Fault(incident=incident, evidence=evidence) if incident else None
 
     def _overflowed_moments(self, step: int) -> Fault | None:
-        found = self._ranks.gather(self._finiteness.non_finite(self._finiteness.moments()))
-        if not (keys := list(dict.fromkeys(key for part in found for key in part))):
+        mine = self._finiteness.non_finite(self._finiteness.moments())
+        if not self._ranks.any(bool(mine)):
             return None
+        keys = list(dict.fromkeys(key for part in self._ranks.gather(mine) for key in part))
         watched = self._watched
         text = f"the optimizer's moments for {watched.label(keys[0])} have overflowed, so it cannot move"
         incident = Incident(

@@ -236,8 +236,8 @@ class Experiments:
     ) -> bool | None:
         """None if the experiment is inconclusive."""
         symptom = self._failure.symptom
-        # An update has to land if the fault is in it, or if a second optimizer's loss depends on it.
-        lets_land = self._lets_land or len(self._watched.optimizers) > 1
+        # An update has to land if the fault is in it, or if it may have led to a second optimizer's.
+        lets_land = self._lets_land or (self._failure.landed and len(self._watched.optimizers) > 1)
         result = self._runner.run(
             step,
             self._failure.index + offset,

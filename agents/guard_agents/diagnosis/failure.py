@@ -24,6 +24,8 @@ class Failure:
     """The one that the symptom points to."""
     onset: int | None = None
     """If a detector has dated it."""
+    landed: bool = False
+    """An optimizer had made its update."""
 
     @classmethod
     def of_alarm(cls, alarm: Alarm) -> "Failure":
@@ -33,7 +35,7 @@ class Failure:
     @collective
     def of_step(cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives) -> "Failure":
         """From the most telling of the ranks' symptoms."""
-        index = result.context.index
+        index, landed = result.context.index, result.verdict.landed
         seen, own_norms = zip(*ranks.gather([result.context.symptom, own_gradient_norm]), strict=True)
         symptoms = {
             rank: Symptom(Kind(each[0]), each[1] and Phase(each[1]), each[2], tuple(each[3]))
@@ -42,15 +44,15 @@ class Failure:
         }
         if not symptoms:
             text = f"the gradient norm is {result.verdict.grad_norm:.3g}"
-            return cls(index, Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text), None)
+            return cls(index, Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text), None, landed=landed)
         rank = min(symptoms, key=lambda rank: _NEAREST_THE_SOURCE.index(symptoms[rank].phase))
         symptom = symptoms[rank]
         if symptom.phase is Phase.BACKWARD and None not in own_norms:
             sizes = [norm if math.isfinite(norm) else math.inf for norm in own_norms]
-            return cls(index, symptom, sizes.index(max(sizes)))
+            return cls(index, symptom, sizes.index(max(sizes)), landed=landed)
         alike = sum(each.phase is symptom.phase for each in symptoms.values())
         is_spread = symptom.phase in (Phase.BACKWARD, Phase.OPTIMIZER) and alike > 1
-        return cls(index, symptom, None if is_spread else rank)
+        return cls(index, symptom, None if is_spread else rank, landed=landed)
 
     def undiagnosed(self, watched: Watched) -> Fault:
         """What the cheap checks saw, and no more."""

@@ -63,6 +63,8 @@ class Probe(TorchDispatchMode):
         """By the sequence number of the autograd node that the forward operation left."""
         self._fed_to_the_model: set[Origin] = set()
         self._read_as_number: Origin | None = None
+        self._sent: Origin | None = None
+        """To another stage of a pipeline, where it reaches the loss unseen."""
         self._in_gradient: Origin | None = None
         self._latest: Origin | None = None
         self.dtypes: set[torch.dtype] = set()
@@ -83,7 +85,8 @@ class Probe(TorchDispatchMode):
 
     def culprit(self, loss: Any, *, or_latest: bool) -> Origin | None:
         """The origin of what spoilt the loss or a gradient. `or_latest`: the fault showed elsewhere."""
-        origin = self._origin_of(loss) or self._in_gradient or (self._latest if or_latest else None)
+        origin = self._origin_of(loss) or self._sent or self._in_gradient
+        origin = origin or (self._latest if or_latest else None)
         if origin is None or origin.operation is None or origin.phase in _PAST_THE_LOSS or origin.key:
             return origin
         # A term of the loss may be computed first, such as the logarithm of a target.
@@ -191,6 +194,8 @@ class Probe(TorchDispatchMode):
             self._fed_to_the_model.update(tags)
         if call.kernel == "local_scalar_dense":
             self._read_as_number = tag
+        if call.kernel == "send" and self._sent is None and not tag.meant:
+            self._sent = tag
         if call.operation == GRADIENT_SINK and self._in_gradient is None:
             self._in_gradient = tag
 

@@ -120,6 +120,7 @@ def assemble(
     state = RunState(watched, progress, applier, changes, goes_forward=not can_replay)
     scripted = Hyperparameters(watched)
     state.register("world_size", lambda: ranks.size)
+    state.register("layout", topology.describe)
     state.register("exempt", lambda: sorted(finiteness.exempt), finiteness.exempt.update, Scope.FORM)
     state.register("masks", pruner.masks, pruner.restore_masks, per_rank=False)
     state.register("pruning", pruner.summary, pruner.restore_summary)

@@ -1,4 +1,4 @@
-"""FSDP2: each rank holds a shard of every parameter."""
+"""FSDP2, which gathers the parameters for each pass. Where their shards are is `mesh.py`'s business."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +9,8 @@ import torch
 
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
-from guard_agents.parallel.layout import Layout, Placement
+from guard_agents.parallel.layout import Layout
 from guard_agents.tensors.norms import HALF_TYPES
-from guard_agents.tensors.shards import is_sharded
 from guard_agents.torch_internals import fsdp
 
 _USERS_POLICY = "_guard_users_policy"
@@ -20,20 +19,14 @@ _USERS_POLICY = "_guard_users_policy"
 class Fsdp(Layout):
     """Modules that went through `fully_shard`."""
 
-    joins_after_error = False
     casts_inputs = True
 
-    def __init__(self, watched: Watched, rank: int) -> None:
+    def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._rank = rank
 
     @classmethod
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
-        return cls(watched, ranks.rank) if watched.sharded_modules() else None
-
-    def placements(self) -> dict[str, Placement]:
-        shard = Placement((self._rank,), is_shard=True)
-        return {key: shard for key, parameter in self._watched.parameters.items() if is_sharded(parameter)}
+        return cls(watched) if watched.sharded_modules() else None
 
     def reset_after_error(self) -> None:
         for module in self._watched.sharded_modules():

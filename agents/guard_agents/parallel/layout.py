@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -15,8 +15,10 @@ class Placement(NamedTuple):
 
     replicas: tuple[int, ...]
     """The ranks that hold the same values as this one, itself included."""
-    is_shard: bool = False
-    """Other ranks hold other parts of it."""
+    shards: int = 1
+    """Into how many parts it is split."""
+    is_averaged: bool = True
+    """A collective keeps the replicas equal. Else they are so only if they compute the same."""
 
 
 class Layout:
@@ -30,6 +32,14 @@ class Layout:
     """It casts weights and inputs to its own precision."""
     holds_weights = False
     """It has to be made anew when the weights are cast."""
+    splits_gradients = False
+    """A rank sees only a part of the gradients, so that it alone may find them bad."""
+    steps_together = True
+    """Whether every rank steps an optimizer when one does, so that they may wait for each other there."""
+    peers: tuple[int, ...] | None = None
+    """The ranks that hold the same layers as this one, if not all do."""
+    may_come_later = False
+    """The script may set it up between `guard.watch` and training."""
 
     @classmethod
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
@@ -38,6 +48,10 @@ class Layout:
 
     def placements(self) -> dict[str, Placement]:
         """By key, of the parameters that it knows about."""
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        """What a reader of a checkpoint needs, to put the whole model together."""
         return {}
 
     def attach(self) -> None:

@@ -1,7 +1,9 @@
 """The layouts of one job, as one."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -11,35 +13,72 @@ from guard_agents.model.watched import Watched
 from guard_agents.parallel.ddp import Ddp
 from guard_agents.parallel.fsdp import Fsdp
 from guard_agents.parallel.layout import Layout, Placement
-from guard_agents.tensors.shards import is_sharded
+from guard_agents.parallel.mesh import Mesh
+from guard_agents.parallel.pipeline import Pipeline
+from guard_agents.parallel.unsupported import refuse_unsupported
 
-LAYOUTS: tuple[type[Layout], ...] = (Fsdp, Ddp)
+LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, Ddp, Pipeline)
 
 
 class Topology:
     """Which ranks hold replicas of each tensor, which hold shards, and which have a loss.
 
     It passes each event on to all of the job's layouts, so that no other part has to know them.
+    Making one is a collective, and raises a UsageError for a layout that is not supported.
     """
 
     def __init__(self, watched: Watched, ranks: Collectives) -> None:
-        self._size = ranks.size
-        self._layouts = layouts = [found for kind in LAYOUTS if (found := kind.find(watched, ranks))]
+        refuse_unsupported(watched)
+        self._watched = watched
+        self._ranks = ranks
+        self._layouts: list[Layout] = []
+        self._find(LAYOUTS)
+
+    def _find(self, kinds: Sequence[type[Layout]]) -> None:
+        layouts = self._layouts
+        layouts += [found for kind in kinds if (found := kind.find(self._watched, self._ranks))]
         self.has_loss = all(layout.has_loss for layout in layouts)
         self.joins_after_error = all(layout.joins_after_error for layout in layouts)
         self.casts_inputs = any(layout.casts_inputs for layout in layouts)
         self.holds_weights = any(layout.holds_weights for layout in layouts)
+        self.splits_gradients = any(layout.splits_gradients for layout in layouts)
+        self.agrees_before_update = self.splits_gradients and all(each.steps_together for each in layouts)
+        """One rank's verdict on its gradients may differ from another's, so the gate has them agree."""
+        self.peers = next((each.peers for each in layouts if each.peers), tuple(range(self._ranks.size)))
+        """The ranks that hold the same layers as this one, itself included."""
+        self._placed_for: object = None
 
     def placements(self) -> dict[str, Placement]:
         """By key. Nothing is known of the other parameters: the script may average them by hand, or not."""
-        return {key: place for layout in self._layouts for key, place in layout.placements().items()}
+        self._place()
+        return self._placements
 
-    def copies(self, parameter: torch.Tensor) -> int:
-        """How many ranks hold this rank's part of a parameter's gradient."""
-        return 1 if is_sharded(parameter) else self._size
+    def share_of_square(
+        self, parameters: Sequence[torch.Tensor], each: Sequence[float], total: float
+    ) -> float:
+        """This rank's term of the square of the model's gradient norm, given the norms of what it holds."""
+        if not self.splits_gradients or math.inf in each:
+            return total * total / len(self.peers)
+        self._place()
+        shards = (self._shards.get(id(parameter), 1) for parameter in parameters)
+        return sum(norm * norm * count for norm, count in zip(each, shards, strict=True)) / len(self.peers)
 
+    def _place(self) -> None:
+        parameters = self._watched.parameters
+        if self._placed_for is not parameters:  # they are indexed anew when the model changes its form
+            placed = {key: place for layout in self._layouts for key, place in layout.placements().items()}
+            self._shards = {id(parameters[key]): place.shards for key, place in placed.items()}
+            self._placements, self._placed_for = placed, parameters
+
+    def describe(self) -> dict[str, Any]:
+        return {name: value for layout in self._layouts for name, value in layout.describe().items()}
+
+    @collective
     @contextmanager
     def attached(self) -> Iterator[None]:
+        found = set(map(type, self._layouts))
+        if missing := [kind for kind in LAYOUTS if kind.may_come_later and kind not in found]:
+            self._find(missing)
         with ExitStack() as stack:
             for layout in self._layouts:
                 layout.attach()

@@ -43,6 +43,8 @@ class StepChecks:
 
     def measure(self, context: StepContext, result: Any) -> None:
         """Everything comes to the host in one read."""
+        if not context.has_loss:
+            result = {**(result if isinstance(result, Mapping) else {}), "loss": 0.0}
         scalars = _scalars_of(result)
         context.loss_value = scalars["loss"]
         tensors = self._finiteness.changed_by_a_step()

@@ -26,9 +26,10 @@ class Gradients:
     parameters: list[torch.Tensor]
     norms: list[float]
     total: float
-    copies: int
-    """How many ranks hold these same gradients."""
+    share: float
+    """This rank's term of the square of the whole model's norm."""
     sharded: bool
+    """The limit is for the whole model's norm, which this rank cannot tell alone."""
 
 
 @dataclass(slots=True)
@@ -40,10 +41,14 @@ class StepContext:
     limits: Sequence[float] | None
     """For each optimizer's gradient norm. With None, nothing is vetoed."""
     veto_all: bool = False
+    has_loss: bool = True
+    """Not so in a pipeline, before its last stage."""
 
     gradients: dict[int, Gradients] = field(default_factory=dict)
     """By the optimizer's place."""
     refused: Gradients | None = None
+    vetoed: bool = False
+    """For these gradients, or for another rank's."""
     landed: bool = False
     """Weights or optimizer state may have changed."""
 

@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, SGD, Optimizer
 
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.parallel.mesh import summed
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.context import Gradients, StepContext
+from guard_agents.step.foresight import Foresight
+from guard_agents.step.verdict import agree_on_update
 from guard_agents.tensors.norms import norms, plain_values, total_norm
-from guard_agents.tensors.shards import is_sharded
 from guard_agents.torch_internals.tensors import foreach_scale
 
 Closure = Callable[[], Any]
@@ -34,6 +37,7 @@ class Gate:
         self._topology = topology
         self._ranks = ranks
         self._places = {id(optimizer): place for place, optimizer in enumerate(watched.optimizers.values())}
+        self._foresight = Foresight()
         self._context: StepContext | None = None
         self._depth = 0
         self._afterwards: list[Callable[[], None]] = []
@@ -60,6 +64,7 @@ class Gate:
 
     def open(self, context: StepContext) -> None:
         self._context = context
+        self._foresight.begin_step()
 
     def close(self) -> None:
         """Also tidies up after an update that raised."""
@@ -103,18 +108,20 @@ class Gate:
             self._afterwards.pop()()
 
     def _admit(self, context: StepContext, optimizer: Optimizer) -> bool:
-        parameters = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        place, parameters = self._places[id(optimizer)], _fed(optimizer)
         gradients: list[Any] = [parameter.grad for parameter in parameters]
-        if (read := self._read(optimizer, parameters, gradients)) is not None:
-            place = self._places[id(optimizer)]
-            context.gradients[place] = read
-            if context.limits is not None and context.refused is None:
-                searches = isinstance(optimizer, LBFGS)  # a line search visits wild points on purpose
-                within = searches or read.total <= context.limits[place]
-                context.refused = None if within and math.isfinite(read.total) else read
-            if context.settings.clip_norm is not None:
-                self._clip(gradients, read, context.settings.clip_norm)
-        if context.refused is None and not context.veto_all:
+        later = self._yet_to_step(context, optimizer)
+        telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
+        read, *ahead = self._read(optimizer, [parameters, *telling.values()])
+        foreseen = {at: each for at, each in zip(telling, ahead, strict=True) if each is not None}
+        if read is not None:
+            self._judge(context, optimizer, read, gradients)
+        self._look_ahead(context, later, foreseen)
+        norm = self._agreed_norm(context, place, foreseen)
+        if norm is not None and context.settings.clip_norm is not None:
+            _clip(gradients, norm, context.settings.clip_norm)
+        is_idle = read is None and _keeps_its_state(optimizer, parameters)
+        if not (context.vetoed or context.veto_all or is_idle):
             context.landed = True
             return True
         # An optimizer passes over parameters without a gradient. The user's later code gets them back.
@@ -123,29 +130,76 @@ class Gate:
             self._afterwards.append(partial(setattr, parameter, "grad", gradient))
         return False
 
-    def _read(
-        self, optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
-    ) -> Gradients | None:
-        """None when a GradScaler has told a fused optimizer to skip this update."""
-        device = self._watched.device
+    def _judge(
+        self, context: StepContext, optimizer: Optimizer, read: Gradients, gradients: list[Any]
+    ) -> None:
+        place = self._places[id(optimizer)]
+        is_first, context.gradients[place] = not context.gradients, read
+        if context.limits is None:
+            return
+        searches = isinstance(optimizer, LBFGS)  # a line search visits wild points on purpose
+        is_sound = math.isfinite(read.total) and (searches or read.total <= context.limits[place])
+        read.sharded &= not searches
+        if not is_first:
+            self._foresight.learn(place, gradients, is_sound)
+        if not is_sound:
+            context.refused, context.vetoed = context.refused or read, True
+
+    def _yet_to_step(self, context: StepContext, optimizer: Optimizer) -> dict[int, list[torch.Tensor]]:
+        """At a step's first update, what the other optimizers have gradients for.
+
+        Under a GradScaler those may overflow by themselves, and the first update is then meant to land.
+        """
+        if context.gradients or context.limits is None or self._watched.scalers:
+            return {}
+        others = enumerate(self._watched.optimizers.values())
+        return {
+            at: _fed(other) for at, other in others if not (other is optimizer or isinstance(other, LBFGS))
+        }
+
+    def _look_ahead(
+        self, context: StepContext, later: dict[int, list[torch.Tensor]], foreseen: dict[int, Gradients]
+    ) -> None:
+        for place, parameters in later.items():
+            assert context.limits is not None
+            gradients: list[Any] = [parameter.grad for parameter in parameters]
+            context.vetoed |= self._foresight.glimpse(
+                place, gradients, foreseen.get(place), context.limits[place]
+            )
+
+    def _agreed_norm(self, context: StepContext, place: int, foreseen: dict[int, Gradients]) -> float | None:
+        """Of this optimizer's gradients. Where ranks hold different ones, a veto of any is a veto of all."""
+        read = context.gradients.get(place)
+        if not self._topology.agrees_before_update or context.limits is None:
+            return None if read is None else read.total
+        final = {at: each for at, each in foreseen.items() if self._foresight.has_final_size(at)}
+        verdict = agree_on_update(context, final | context.gradients, self._ranks, len(self._places))
+        context.vetoed |= verdict.failed
+        return None if read is None else verdict.grad_norms[place]
+
+    def _read(self, optimizer: Optimizer, groups: list[list[torch.Tensor]]) -> list[Gradients | None]:
+        """In one read from the device. None when a GradScaler has told a fused optimizer to skip."""
+        device, topology = self._watched.device, self._topology
+        gradients: list[Any] = [parameter.grad for group in groups for parameter in group]
+        if topology.splits_gradients:
+            gradients = [summed(parameter.grad, parameter) for group in groups for parameter in group]
         measured = norms(gradients, device)
         found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
         if isinstance(found_inf, torch.Tensor):
             measured = measured if scale is None else measured / scale.to(device)
-            *each, overflowed = torch.cat([measured, found_inf.to(device).reshape(1)]).tolist()
+            *values, overflowed = torch.cat([measured, found_inf.to(device).reshape(1)]).tolist()
             if overflowed:
-                return None
+                return [None] * len(groups)
         else:
-            each = measured.tolist()
-        copies = self._topology.copies(parameters[0]) if parameters else 1
-        sharded = bool(parameters) and is_sharded(parameters[0])
-        return Gradients(parameters, each, total_norm(gradients, each), copies, sharded)
-
-    @torch.no_grad()
-    def _clip(self, gradients: list[Any], read: Gradients, limit: float) -> None:
-        total = math.sqrt(self._ranks.sum([read.total * read.total])[0]) if read.sharded else read.total
-        if limit < total < math.inf:
-            foreach_scale([plain_values(gradient) for gradient in gradients], limit / total)
+            values = measured.tolist()
+        readings: list[Gradients | None] = []
+        tensors, sizes = iter(gradients), iter(values)
+        for group in groups:
+            each = list(islice(sizes, len(group)))
+            total = total_norm(list(islice(tensors, len(group))), each)
+            share = topology.share_of_square(group, each, total)
+            readings.append(Gradients(group, each, total, share, topology.splits_gradients))
+        return readings
 
     def _scale_learning_rate(self, optimizer: Optimizer, factor: float) -> None:
         """Only while the update runs, so no scheduler can overwrite the factor or compound it."""
@@ -153,3 +207,21 @@ class Gate:
             if group.get("lr") is not None:
                 self._afterwards.append(partial(group.__setitem__, "lr", group["lr"]))
                 group["lr"] = group["lr"] * factor
+
+
+def _fed(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+
+
+def _keeps_its_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
+    """In an update that a GradScaler has told it to skip. The first one still makes the state."""
+    is_stateless = isinstance(optimizer, SGD) and not any(
+        group["momentum"] for group in optimizer.param_groups
+    )
+    return is_stateless or all(optimizer.state.get(parameter) for parameter in parameters)
+
+
+@torch.no_grad()
+def _clip(gradients: list[Any], norm: float, limit: float) -> None:
+    if gradients and limit < norm < math.inf:
+        foreach_scale([plain_values(gradient) for gradient in gradients], limit / norm)

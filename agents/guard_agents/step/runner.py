@@ -112,6 +112,7 @@ class StepRunner:
         if limits is None or settings.clip_norm is not None:
             limits = self._no_limits
         self._context = StepContext(index, settings, None if self._observes_only else limits, veto_all)
+        self._context.has_loss = self._topology.has_loss
         self._heartbeat.enter(Activity.STEPPING)
         self._checks.begin()
         self._topology.begin_step()

@@ -1,12 +1,12 @@
-"""The one small collective of a step, and what all ranks know after it."""
+"""The small collective that ends a step, and what all ranks know after it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
-from guard_agents.step.context import StepContext
+from guard_agents.step.context import Gradients, StepContext
 
 
 class Signals(NamedTuple):
@@ -47,19 +47,48 @@ class Verdict(NamedTuple):
 def agree(
     context: StepContext, ranks: Collectives, optimizers: int, sparsity: float | None, signals: Signals
 ) -> Verdict:
-    means = (context.loss, context.lr, context.scale, sparsity)
-    readings = [context.gradients.get(place) for place in range(optimizers)]
+    """At the end of the step. It also answers ranks that wait at an update which this one never came to."""
+    while True:
+        verdict, some_wait = _exchange(
+            context, context.gradients, ranks, optimizers, sparsity, signals, False
+        )
+        if not some_wait:
+            return verdict
+
+
+@collective
+def agree_on_update(
+    context: StepContext, gradients: Mapping[int, Gradients], ranks: Collectives, optimizers: int
+) -> Verdict:
+    """Before an update, where only `failed` and `grad_norms` are known yet."""
+    return _exchange(context, gradients, ranks, optimizers, None, Signals(), True)[0]
+
+
+def _exchange(
+    context: StepContext,
+    gradients: Mapping[int, Gradients],
+    ranks: Collectives,
+    optimizers: int,
+    sparsity: float | None,
+    signals: Signals,
+    waits: bool,
+) -> tuple[Verdict, bool]:
+    """One vector serves both agreements, so that ranks which come to different ones still meet."""
+    means = (context.loss if context.has_loss else None, context.lr, context.scale, sparsity)
+    readings = [gradients.get(place) for place in range(optimizers)]
+    has_failed = context.symptom is not None or context.vetoed
     mine: list[Sequence[float]] = [
-        [context.symptom is not None, context.error is not None, context.landed, context.overflowed],
+        [has_failed, context.error is not None, context.landed, context.overflowed, waits],
         [value or 0.0 for value in means],
         [value is not None for value in means],
-        [each.total * each.total / each.copies if each else 0.0 for each in readings],
+        [each.share if each else 0.0 for each in readings],
+        [each is not None and each.sharded for each in readings],
         [each is not None for each in readings],
         signals,
     ]
     sums = iter(ranks.sum([value for part in mine for value in part], ends_step=True))
-    flags, totals, counts, squares, stepped, news = ([next(sums) for _ in part] for part in mine)
-    failed, raised, landed, overflowed = map(bool, flags)
+    flags, totals, counts, squares, sharded, stepped, news = ([next(sums) for _ in part] for part in mine)
+    failed, raised, landed, overflowed, some_wait = map(bool, flags)
     loss, lr, scale, sparsity = (
         total / count if count else None for total, count in zip(totals, counts, strict=True)
     )
@@ -68,10 +97,10 @@ def agree(
     ]
     # Sharded gradients can be within the limit on every rank, and over it together.
     failed |= context.limits is not None and any(
-        norm is not None and each is not None and each.sharded and norm > limit
-        for norm, each, limit in zip(grad_norms, readings, context.limits, strict=True)
+        norm is not None and is_sharded and norm > limit
+        for norm, is_sharded, limit in zip(grad_norms, sharded, context.limits, strict=True)
     )
-    return Verdict(
+    verdict = Verdict(
         failed,
         raised,
         landed,
@@ -83,3 +112,4 @@ def agree(
         grad_norms,
         Signals(*map(bool, news)),
     )
+    return verdict, some_wait

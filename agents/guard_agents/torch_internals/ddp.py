@@ -38,3 +38,8 @@ def replace_reducer(ddp: Any) -> None:
     hooks, ddp._comm_hooks = ddp._comm_hooks, []
     for hook, state in hooks:
         ddp.register_comm_hook(state, hook)
+
+
+def is_hidden_shard(parameter: Any) -> bool:
+    """DDP swaps each DTensor for a plain parameter, which holds this rank's part of it."""
+    return hasattr(parameter, "_st_info")

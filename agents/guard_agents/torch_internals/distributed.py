@@ -21,3 +21,10 @@ def collectives_started() -> int:
     """On the default group. It is safe to call from any thread."""
     group: Any = dist.group.WORLD
     return int(group._get_sequence_number_for_group())
+
+
+def pipeline_stage_class() -> type:
+    """Of the stages that are built by hand, and of those that the tracer builds."""
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    return _PipelineStageBase

@@ -23,3 +23,8 @@ def set_mixed_precision_policy(module: Any, policy: Any) -> None:
 
 def is_root(module: Any) -> bool:
     return bool(module._get_fsdp_state()._is_root)
+
+
+def is_flattened(parameter: Any) -> bool:
+    """By the first FSDP."""
+    return getattr(parameter, "_fsdp_flattened", False)

@@ -16,6 +16,7 @@ from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint, realize
+from guard_agents.loading.formats.stages import joined_models, layout_of
 
 
 class Rejected(CheckpointError):
@@ -46,24 +47,29 @@ def read_guard_folder(folder: Folder) -> OpenCheckpoint:
     same_world = (
         dist.is_available() and dist.is_initialized() and dist.get_world_size() == reader.manifest.world_size
     )
+
+    @functools.cache
+    def tree_of(rank: int) -> Any:
+        return reader.decode(rank, None, lambda chunk, *_: lazy(reader.index.whole(chunk)), realize)
+
+    first = dist.get_rank() if same_world else 0
     others = reader.manifest.stages if len(reader.manifest.stages) > 1 else ()
-    stages = [
-        reader.decode(rank, None, lambda chunk, *_: lazy(reader.index.whole(chunk)), realize)
-        for rank in dict.fromkeys([dist.get_rank() if same_world else 0, *others])
-    ]
+    trees = {rank: tree_of(rank) for rank in [first, *layout_of(tree_of(first)).get("stage_ranks", others)]}
+    stages, (models, warnings) = list(trees.values()), joined_models(trees)
     masks = {name: mask for stage in reversed(stages) for name, mask in stage.pop("masks", {}).items()}
     for stage in stages:
         for section in ("masters", "run"):
             stage.pop(section, None)
     tree = functools.reduce(_with_stage, stages)
-    source = OpenCheckpoint("training-guard", tree, reader.verify, unwrapped=True)
+    tree = tree if models is None else {**tree, "models": models}
+    source = OpenCheckpoint("training-guard", tree, reader.verify, unwrapped=True, warnings=warnings)
     source.stages = [] if tree is stages[0] else stages
     for name, mask in masks.items():
         for model in tree["models"]:
             if name.startswith(f"{model}/"):
                 source.masks.setdefault(f"models.{model}", {})[name.removeprefix(f"{model}/")] = mask
     own = sorted(key for key in reader.index.tensors if key.startswith("models.") and "@" in key)
-    if own and not same_world:
+    if own and not (same_world or warnings):
         example = own[0].partition("@")[0]
         source.warnings.append(
             f"the ranks held different values of tensors such as {example}; these are rank 0's"

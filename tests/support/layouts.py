@@ -1,0 +1,197 @@
+"""One small model, trained under each parallel layout. Every job has the same mathematics."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+from guard_agents.tensors.shards import local
+from guard_agents.tensors.trees import copy_tree
+from tests.support.training import Job, adam, batches, layers, seed_everything
+
+
+def whole_model():
+    seed_everything(0)
+    return layers(
+        embed=nn.Linear(6, 8),
+        up=nn.Linear(8, 12),
+        act=nn.Tanh(),
+        down=nn.Linear(12, 8),
+        norm=nn.LayerNorm(8),
+        head=nn.Linear(8, 1),
+    )
+
+
+class Spread(Job):
+    """`share` is this rank's place among the `shares` that see different data."""
+
+    def __init__(self, optimizer=adam):
+        self.rank = dist.get_rank()
+        self.share, self.shares = self.rank, dist.get_world_size()
+        self.bare = self.model = whole_model()
+        self.spread()
+        seed_everything(1 + self.share)
+        self.optimizer = optimizer(self.model.parameters())
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.99)
+        self.runs = 0
+
+    @property
+    def objects(self):
+        return [self.model, self.optimizer, self.scheduler]
+
+    def data(self, count):
+        return batches(count, self.share, size=8)
+
+    def step(self, batch):
+        self.runs += 1
+        torch.rand(1)
+        return self.update(*batch)
+
+    def update(self, inputs, targets):
+        self.optimizer.zero_grad()
+        loss = self.backward(inputs, targets)
+        self.optimizer.step()
+        self.scheduler.step()
+        return loss
+
+    def backward(self, inputs, targets):
+        loss = F.mse_loss(self.model(inputs), targets)
+        loss.backward()
+        return loss
+
+    def last_weight(self):
+        """Values that this rank holds."""
+        return local([each for each in self.bare.parameters() if each.dim() == 2][-2:][0].data)
+
+    def weights(self):
+        state = self.bare.state_dict()
+        return {key: each.full_tensor() if each is not local(each) else each for key, each in state.items()}
+
+    def bits(self):
+        states = [thing.state_dict() for thing in (self.bare, self.optimizer, self.scheduler)]
+        return [*copy_tree(states, lambda each: local(each).clone(), copy.deepcopy), torch.get_rng_state()]
+
+
+_meshes = {}
+
+
+def mesh_of(**sizes):
+    if (key := tuple(sizes.items())) not in _meshes:
+        _meshes[key] = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return _meshes[key]
+
+
+def split_layers(model, mesh):
+    parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+
+
+class Ddp(Spread):
+    def spread(self):
+        self.model = DistributedDataParallel(self.bare)
+
+
+class Fsdp(Spread):
+    def spread(self):
+        fully_shard(self.bare.up)
+        fully_shard(self.bare)
+
+
+class Hybrid(Spread):
+    def spread(self):
+        fully_shard(self.bare, mesh=mesh_of(replicate=2, shard=2))
+
+
+class Tensor(Spread):
+    def spread(self):
+        self.share, self.shares = 0, 1
+        split_layers(self.bare, mesh_of(tp=2))
+
+
+class Sequence(Spread):
+    """The norm's gradients are partial sums."""
+
+    def spread(self):
+        self.share, self.shares = 0, 1
+        plan = {
+            "up": ColwiseParallel(),
+            "down": RowwiseParallel(output_layouts=Shard(0)),
+            "norm": SequenceParallel(sequence_dim=0),
+            "head": RowwiseParallel(input_layouts=Shard(0)),
+        }
+        parallelize_module(self.bare, mesh_of(tp=2), plan)
+
+
+class FsdpTensor(Spread):
+    def spread(self):
+        mesh = mesh_of(dp=2, tp=2)
+        self.share, self.shares = mesh["dp"].get_local_rank(), 2
+        split_layers(self.bare, mesh["tp"])
+        fully_shard(self.bare, mesh=mesh["dp"])
+
+
+class Pipeline(Spread):
+    """Only the last stage returns a loss."""
+
+    def spread(self):
+        self.share, self.shares = 0, 1
+        self.cut(self.rank, None)
+
+    def cut(self, place, group):
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        self.bare = self.model = self.bare[3 * place : 3 * place + 3]
+        self.shard()
+        stage = PipelineStage(self.model, place, 2, torch.device("cpu"), group=group)
+        self.is_first, self.is_last = stage.is_first, stage.is_last
+        self.schedule = Schedule1F1B(stage, n_microbatches=2, loss_fn=F.mse_loss)
+
+    def shard(self):
+        pass
+
+    def backward(self, inputs, targets):
+        losses = []
+        given = {"target": targets, "losses": losses} if self.is_last else {}
+        self.schedule.step(*[inputs] * self.is_first, **given)
+        return torch.stack(losses).mean() if losses else None
+
+
+class PipelineFsdp(Pipeline):
+    def spread(self):
+        self.mesh = mesh_of(pp=2, dp=2)
+        self.share, self.shares = self.mesh["dp"].get_local_rank(), 2
+        self.cut(self.mesh["pp"].get_local_rank(), self.mesh.get_group("pp"))
+
+    def shard(self):
+        fully_shard(self.bare, mesh=self.mesh["dp"])
+
+
+class Interleaved(Pipeline):
+    """Each rank has two of four stages."""
+
+    def spread(self):
+        from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+
+        self.share, self.shares = 0, 1
+        whole = self.bare
+        parts = [whole[:1], whole[1:3], whole[3:5], whole[5:]][self.rank :: 2]
+        self.bare = self.model = layers(**dict(each for part in parts for each in part.named_children()))
+        cpu = torch.device("cpu")
+        stages = [PipelineStage(part, self.rank + 2 * at, 4, cpu) for at, part in enumerate(parts)]
+        self.parts, self.is_first, self.is_last = parts, self.rank == 0, self.rank == 1
+        self.schedule = ScheduleInterleaved1F1B(stages, n_microbatches=2, loss_fn=F.mse_loss)
+
+    @property
+    def objects(self):
+        return [*self.parts, self.optimizer, self.scheduler]
