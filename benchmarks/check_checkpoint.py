@@ -16,7 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from guard_agents.checkpoints.store import CheckpointStore
-from guard_agents.restore.memory_tier import MemoryTier, size_of
+from guard_agents.restore.host_copy import copy_to_host, host_copy, size_of
 
 REPEATS = 3
 BLOCK = {"qkv": (3072, 1024), "out": (1024, 1024), "up": (4096, 1024), "down": (1024, 4096)}
@@ -97,14 +97,16 @@ def stall_and_total(save) -> tuple[float, float]:
 def bench_stall(folder: Path) -> None:
     weights = transformer_weights(1)
     tree, copies = {"models": {"model": weights}}, [tensor.clone() for tensor in weights.values()]
-    snapshots = MemoryTier(size_of(tree))
+    spare: list[torch.Tensor] = []
     store = CheckpointStore(str(folder / "guard"), keep=1, group=None, on_report=lambda _: None)
 
     def copy() -> None:
         torch._foreach_copy_(copies, list(weights.values()))
 
     def guarded():
-        return store.save(snapshots.take(0, tree, size_of(tree), 0).tree, step=0, revision=0)
+        snapshot = copy_to_host(list(weights.values()), spare)
+        spare.extend(snapshot.values())
+        return store.save(host_copy(tree, snapshot), step=0, revision=0)
 
     savers = {
         "copy into used memory": copy,

@@ -72,8 +72,8 @@ class CheckpointConfig(Section):
 class SnapshotConfig(Section):
     """The budget for restore points in host memory."""
 
-    memory: _Bytes = ByteSize(8 * 2**30)
-    """Host memory for snapshots, per rank, such as `8GiB`. With 0 only durable checkpoints are used."""
+    memory: _Bytes | None = None
+    """Host memory for each rank's snapshots, such as `8GiB`, or 0. By default a share of the node's."""
     time_share: _Number = Field(0.002, gt=0, le=1)
     """The share of training time that snapshots may take."""
 

@@ -128,7 +128,7 @@ job:
     # With 0 the job trains on CPUs.
     gpusPerRank: 1
     gpuResource: nvidia.com/gpu
-    # Of one pod. Leave room for the guard's snapshots: up to `snapshot.memory` for each rank.
+    # Of one pod. The guard's snapshots take up to a quarter of the memory, or `snapshot.memory` a rank.
     # Other devices go in `limits`, as in {rdma/hca_shared_devices_a: 1} or {vpc.amazonaws.com/efa: 4}.
     resources:
       requests: {cpu: 4, memory: 32Gi}

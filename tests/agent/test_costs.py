@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from guard_agents.restore.memory_tier import MemoryTier, size_of
+from guard.config.schema import SnapshotConfig
+from guard_agents.comm.collectives import Collectives
+from guard_agents.model.watched import Watched
+from guard_agents.restore.host_copy import size_of
+from guard_agents.restore.snapshotter import Snapshotter
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches
 
@@ -56,13 +60,26 @@ def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
 
 @given(
     budget=st.integers(0, 6000),
-    moves=st.lists(st.tuples(st.integers(-20, 60), st.integers(1, 300), st.booleans()), max_size=30),
+    moves=st.lists(
+        st.tuples(
+            st.integers(-20, 60), st.integers(1, 300), st.booleans(), st.sampled_from([0, 1, None, None])
+        ),
+        max_size=30,
+    ),
 )
 def test_snapshots_stay_inside_their_budget(budget, moves):
-    snapshots, step = MemoryTier(budget), 0
-    for stride, elements, is_being_saved in moves:
-        step, tree = max(0, step + stride), {"weights": torch.zeros(elements)}
-        taken = snapshots.take(step, tree, size_of(tree), horizon=step - 100)
+    model, step = nn.Linear(10, 20).requires_grad_(False), 0
+    snapshotter = Snapshotter(
+        SnapshotConfig(memory=budget), Watched([model]), Collectives(torch.device("cpu"))
+    )
+    snapshots = snapshotter.tier
+    for stride, elements, is_being_saved, written_to in moves:
+        if written_to is not None:
+            [model.weight, model.bias][written_to].data += 1
+        step = max(0, step + stride)
+        tree = {"models": {"model": dict(model.named_parameters())}, "moments": torch.zeros(elements)}
+        taken = snapshotter.take(step, tree, horizon=step - 100)
         held = {*snapshots.kept, snapshots.lent} - {None}
-        assert sum(size_of(snapshot.tree) for snapshot in held) <= budget
+        assert size_of([snapshot.tree for snapshot in held]) <= budget
+        assert taken is None or torch.equal(taken.tree["models"]["model"]["weight"], model.weight)
         snapshots.lent = taken if is_being_saved else None

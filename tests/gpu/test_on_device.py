@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import guard
-from guard_agents.restore.memory_tier import host_copy
+from guard_agents.restore.host_copy import host_copy
 from guard_agents.tensors.fingerprint import fingerprints
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, once, stateful_mlp

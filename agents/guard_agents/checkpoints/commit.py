@@ -10,8 +10,8 @@ from guard_agents.checkpoints.manifest import MANIFEST, Extent, Manifest, Part, 
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.rank_tree import RankTree, Round
 
-_MOST_CHUNKS_FOR_DCP = 100_000
-"""torch's index lists every chunk in one file, which rank 0 has to build."""
+_MOST_CHUNKS_FOR_DCP = 20_000
+"""torch's index lists every chunk in one file, which rank 0 has to build. One node always gets it."""
 
 Summary = dict[str, Any]
 """Of the nodes so far: their `parts`, `frozen` files, `stages`, `size` and number of `chunks`."""
@@ -46,7 +46,8 @@ class Commit(Round):
 
     def _write_manifest(self, summary: Summary) -> None:
         parts = tuple(map(Extent.model_validate, summary["parts"]))
-        metadata = self._write_dcp_index(parts) if summary["chunks"] <= _MOST_CHUNKS_FOR_DCP else None
+        is_small = len(parts) == 1 or summary["chunks"] <= _MOST_CHUNKS_FOR_DCP
+        metadata = self._write_dcp_index(parts) if is_small else None
         manifest = Manifest(
             **self._header,
             time=time.time(),

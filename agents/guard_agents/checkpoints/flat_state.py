@@ -59,7 +59,7 @@ class FlatState:
         tensor, offset = (value.values, value.offset) if isinstance(value, Shard) else (value, None)
         if (id(tensor), offset) not in self._seen:
             self._seen[id(tensor), offset] = len(self.tensors), tensor  # held, so that its id stays its own
-            self.tensors.append(self._describe(value, plain_on_host(tensor), path))
+            self.tensors.append(self._describe(value, plain(tensor), path))
         return self._seen[id(tensor), offset][0]
 
     def _describe(self, value: torch.Tensor | Shard, tensor: torch.Tensor, path: TreePath) -> HeldTensor:
@@ -78,13 +78,14 @@ class FlatState:
         return HeldTensor(tensor, identity, key, dtype, shape, region, sharded, must_be_finite, frozen, *bits)
 
 
-def plain_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg()
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """It stays on its device, so that a save with no snapshot has one tensor on the host at a time."""
+    return tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
 
 
 def digests(tensor: torch.Tensor) -> tuple[int, int]:
     """The fingerprint, and a CRC for the changes that it misses, which cancel along rows and columns."""
-    flat = tensor.contiguous().as_strided((tensor.numel(),), (1,))
+    flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
     return fingerprints([tensor])[0], zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 

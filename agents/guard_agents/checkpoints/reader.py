@@ -11,7 +11,7 @@ import torch
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.files import CheckpointFiles
 from guard_agents.checkpoints.finiteness import count_non_finite
-from guard_agents.checkpoints.flat_state import digests, plain_on_host
+from guard_agents.checkpoints.flat_state import digests, plain
 from guard_agents.checkpoints.index import Index, Reference, StoredTensor
 from guard_agents.checkpoints.manifest import Chunk, NewerFormat, Region
 from guard_agents.checkpoints.regions import assemble
@@ -147,7 +147,7 @@ class CheckpointReader:
             live = live.values if isinstance(live, Shard) else live
             if not (chunk.extent.is_frozen and is_dense(live)):
                 raise
-            values = plain_on_host(live).clone()
+            values = plain(live).to("cpu", copy=True)
             found = dtype_name(values.dtype), tuple(values.shape), *digests(values)
             if found != (chunk.dtype, chunk.region.shape, chunk.fingerprint, chunk.crc):
                 raise

@@ -45,6 +45,7 @@ from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.snapshotter import Snapshotter
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.restore.verification import Verifier
 from guard_agents.step.changes import ModelChanges
@@ -137,8 +138,9 @@ def assemble(
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
     verifier = Verifier(watched, topology, progress, ranks)
+    snapshotter = Snapshotter(config.snapshot, watched, ranks)
     points = RestorePoints(
-        storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, config.snapshot
+        storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, snapshotter
     )
 
     def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:

@@ -1,19 +1,29 @@
 """Restore points in host memory, within a budget in bytes."""
 
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 
 from guard.records import Overrides
 from guard_agents.model.state_tree import Tree
+from guard_agents.restore.frozen import Version
+from guard_agents.restore.shared_memory import Segment
 from guard_agents.restore.tier import RestorePoint, Tier
-from guard_agents.tensors.shards import Shard, as_shard, local
-from guard_agents.tensors.trees import copy_tree, tensors_in
 
-_MOST_SNAPSHOTS = 8
+MOST_SNAPSHOTS = 8
+
+
+class Cost(NamedTuple):
+    """The bytes of a snapshot, on the rank that has most."""
+
+    own: int
+    frozen: int = 0
+    """It shares these with its neighbours, but for those that changed in between."""
+    frozen_copied: int = 0
+    """A running total, over this snapshot and those that it descends from."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +32,12 @@ class Snapshot:
 
     step: int
     tree: Tree
-    size: int
+    cost: Cost
+    frozen: dict[Version, tuple[torch.Tensor, int]] = field(default_factory=dict)
+    """Each copy, and what it costs this rank. Later snapshots share them, so they are never written to."""
+    own: list[torch.Tensor] = field(default_factory=list)
+    """Once it is dropped, the next snapshot can be written into these and into `segment`."""
+    segment: Segment | None = None
 
 
 class MemoryTier(Tier):
@@ -31,7 +46,7 @@ class MemoryTier(Tier):
     is_trusted = True
 
     def __init__(self, budget: int) -> None:
-        self._budget = budget
+        self.budget = budget
         self.kept: list[Snapshot] = []
         self.lent: Snapshot | None = None
         """Being written to disk, so its memory is neither free nor reusable."""
@@ -48,35 +63,33 @@ class MemoryTier(Tier):
     def shrink(self, step: int) -> None:
         """Some rank had no memory for the snapshot of this step, so the budget is what they all held."""
         self.forget_from(step)
-        self._budget = sum(snapshot.size for snapshot in self.kept)
+        self.budget = _bytes_of([snapshot.cost for snapshot in self.kept])
 
-    def take(self, step: int, tree: Tree, size: int, horizon: int) -> Snapshot | None:
-        """Copy a live tree, if there is room. `size` is the largest of any rank's.
+    def has_room(self, cost: Cost) -> bool:
+        """If all went that may go."""
+        return self._held([], cost) <= self.budget
+
+    def make_room(self, step: int, cost: Cost, horizon: int) -> Snapshot | None:
+        """For the next to be kept. Returns one that was dropped, and whose memory can be reused.
 
         A snapshot from before step `horizon` is kept for as long as there is room for a second one.
         """
-        if size > self._budget - (self.lent.size if self.lent else 0):
-            return None
         dropped = [snapshot for snapshot in self.kept if snapshot.step >= step]
         self.forget_from(step)
-        while (victim := self._dispensable(step, size, horizon)) is not None:
+        while (victim := self._dispensable(step, cost, horizon)) is not None:
             self.kept.remove(victim)
             dropped.append(victim)
-        reusable = [snapshot.tree for snapshot in dropped if snapshot is not self.lent][-1:]
-        spare = _spare_tensors(reusable, tree)
-        del dropped, reusable, victim
-        self.kept.append(Snapshot(step, host_copy(tree, spare), size))
-        return self.kept[-1]
+        return next((snapshot for snapshot in reversed(dropped) if snapshot is not self.lent), None)
 
-    def _dispensable(self, step: int, size: int, horizon: int) -> Snapshot | None:
+    def _held(self, kept: list[Snapshot], cost: Cost) -> int:
+        held = kept if self.lent is None or self.lent in kept else [self.lent, *kept]
+        return _bytes_of([*(snapshot.cost for snapshot in held), cost])
+
+    def _dispensable(self, step: int, cost: Cost, horizon: int) -> Snapshot | None:
         """Prefer to keep the oldest that a rollback could need, and the rest ever denser towards now."""
         if len(self.kept) > 2 and self.kept[2].step <= horizon:
             return self.kept[0]
-        held = {*self.kept, self.lent} if self.lent else set(self.kept)
-        if (
-            len(self.kept) < _MOST_SNAPSHOTS
-            and sum(snapshot.size for snapshot in held) + size <= self._budget
-        ):
+        if len(self.kept) < MOST_SNAPSHOTS and self._held(self.kept, cost) <= self.budget:
             return None
         steps = [snapshot.step for snapshot in self.kept] + [step]
 
@@ -92,69 +105,7 @@ class MemoryTier(Tier):
         self.kept = [snapshot for snapshot in self.kept if snapshot.step < step]
 
 
-def size_of(tree: Tree) -> int:
-    distinct = {id(tensor): local(tensor) for _, tensor in tensors_in(tree)}
-    return sum(tensor.numel() * tensor.element_size() for tensor in distinct.values())
-
-
-_Spare = dict[tuple[torch.Size, torch.dtype], list[torch.Tensor]]
-
-
-def _spare_tensors(old: list[Tree], new: Tree) -> _Spare:
-    """Memory that is already mapped, and pinned, takes a copy several times faster than fresh memory."""
-    wanted = {(local(tensor).shape, tensor.dtype) for _, tensor in tensors_in(new)}
-    spare: _Spare = defaultdict(list)
-    for tensor in {id(tensor): tensor for _, tensor in tensors_in(old)}.values():
-        if tensor.layout is torch.strided and (tensor.shape, tensor.dtype) in wanted:
-            spare[tensor.shape, tensor.dtype].append(tensor)
-    return spare
-
-
-@torch.no_grad()
-def host_copy(tree: Tree, spare: _Spare | None = None, *, share_host_memory: bool = False) -> Tree:
-    """The tree on the CPU, with DTensors as shards. Tied tensors stay tied."""
-    copies: dict[int, Any] = {}
-    pending: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def on_host(source: torch.Tensor) -> torch.Tensor:
-        source = source.detach()
-        if source.layout is not torch.strided or source.is_quantized:
-            return source.to("cpu", copy=True)
-        if share_host_memory and source.is_cpu:
-            return source
-        reusable = spare.get((source.shape, source.dtype)) if spare else None
-        target = (
-            reusable.pop()
-            if reusable
-            else torch.empty(source.shape, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
-        )
-        pending.append((target, source))
-        return target
-
-    def copied(leaf: torch.Tensor | Shard) -> Any:
-        if id(leaf) not in copies:
-            part = as_shard(leaf)
-            if isinstance(part, Shard):
-                copies[id(leaf)] = Shard(on_host(part.values), part.offset, part.full_shape)
-            else:
-                copies[id(leaf)] = on_host(part)
-        return copies[id(leaf)]
-
-    result: Tree = copy_tree(tree, copied)
-    _copy_all(pending)
-    return result
-
-
-def _copy_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    streams: dict[torch.device, Any] = {}
-    for target, source in pairs:
-        if not source.is_cuda:
-            target.copy_(source)
-            continue
-        if source.device not in streams:
-            streams[source.device] = torch.cuda.Stream(source.device)
-            streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
-        with torch.cuda.stream(streams[source.device]):
-            target.copy_(source, non_blocking=True)
-    for stream in streams.values():
-        stream.synchronize()
+def _bytes_of(costs: list[Cost]) -> int:
+    chain = sorted(costs, key=lambda cost: cost.frozen_copied)
+    changed = (min(b.frozen, b.frozen_copied - a.frozen_copied) for a, b in pairwise(chain))
+    return sum(cost.own for cost in costs) + (chain[0].frozen if chain else 0) + sum(changed)

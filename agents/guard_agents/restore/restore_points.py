@@ -3,8 +3,6 @@
 import time
 from collections.abc import Sequence
 
-from guard.config.schema import SnapshotConfig
-from guard.device_errors import device_error
 from guard.errors import CheckpointError
 from guard.horizons import RECENT_STEPS
 from guard.records import Kind
@@ -13,13 +11,14 @@ from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.memory_tier import MemoryTier, Snapshot, host_copy, size_of
+from guard_agents.restore.host_copy import uncopied
+from guard_agents.restore.memory_tier import Snapshot
 from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.snapshotter import SnapshotFailed, Snapshotter
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.restore.tier import RestorePoint, Tier
 from guard_agents.restore.verification import Verifier
 from guard_agents.step.detectors import Detectors
-from guard_agents.step.errors import quoted
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
@@ -47,9 +46,9 @@ class RestorePoints:
         finiteness: FinitenessCheck,
         coordinator: CoordinatorClient,
         ranks: Collectives,
-        config: SnapshotConfig,
+        snapshotter: Snapshotter,
     ) -> None:
-        self._memory = MemoryTier(config.memory)
+        self._snapshotter, self._memory = snapshotter, snapshotter.tier
         self._storage = storage
         self._tiers: Sequence[Tier] = (self._memory, storage)
         """Nearest first."""
@@ -60,7 +59,7 @@ class RestorePoints:
         self._finiteness = finiteness
         self._coordinator = coordinator
         self._ranks = ranks
-        self._time_share = config.time_share
+        self._time_share = snapshotter.time_share
         self._last_step, self._last_time, self._cost = 0, time.monotonic(), 0.0
         self._horizon = 0
         """A restore point at or before this step is kept, however the timed snapshots fall."""
@@ -80,16 +79,10 @@ class RestorePoints:
     @collective
     def snapshot(self) -> Snapshot | None:
         """None if there is no room."""
-        started, step, tree = time.monotonic(), self._progress.index, self._state.capture()
-        size, snapshot, problem = max(self._ranks.gather(size_of(tree))), None, None
+        started, step = time.monotonic(), self._progress.index
         try:
-            snapshot = self._memory.take(step, tree, size, self._horizon)
-        except (MemoryError, RuntimeError) as error:  # torch's allocators raise the latter
-            if device_error(error):
-                raise
-            problem = quoted(error)
-        if problem := next(filter(None, self._ranks.gather(problem)), None):
-            self._memory.shrink(step)
+            snapshot = self._snapshotter.take(step, self._state.capture(), self._horizon)
+        except SnapshotFailed as problem:
             text = f"no snapshot could be taken ({problem}), so fewer are kept from now on"
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="snapshot")
             snapshot = None
@@ -110,9 +103,10 @@ class RestorePoints:
         self.collect()
         proof = self._verifier.entries()
         snapshot = self._memory.lent = self.snapshot()
-        tree = snapshot.tree if snapshot else host_copy(self._state.capture(), share_host_memory=True)
+        tree = snapshot.tree if snapshot else uncopied(self._state.capture())
         tree = {**tree, "run": {**tree["run"], **proof}}
-        storage.start(tree, progress.index, progress.overrides.revision, self._finiteness.exempt, final=final)
+        exempt, frozen = self._finiteness.exempt, self._snapshotter.frozen_keys
+        storage.start(tree, progress.index, progress.overrides.revision, exempt, frozen, final=final)
         if final:
             return self.collect()
         # With no snapshot the tree shares memory with the model, so training cannot go on beside it.

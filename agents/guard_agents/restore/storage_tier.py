@@ -127,11 +127,18 @@ class StorageTier(Tier):
         return self._store.wait_for_save()
 
     @collective
-    def start(self, tree: Tree, step: int, revision: int, exempt: set[str], *, final: bool = False) -> None:
+    def start(
+        self, tree: Tree, step: int, revision: int, exempt: set[str], frozen: set[str], *, final: bool = False
+    ) -> None:
         """`final`: the run ends here, so `guard.load` of its folder is to give this state."""
         final = final and not _is_in_doubt(step, self._validations)
         self._saving = self._store.save(
-            tree, step=step, revision=revision, may_be_non_finite=sorted(exempt), final=final
+            tree,
+            step=step,
+            revision=revision,
+            may_be_non_finite=sorted(exempt),
+            frozen=sorted(frozen),
+            final=final,
         )
         self._saving_step = step
         self.count_from(step)
@@ -166,6 +173,7 @@ class StorageTier(Tier):
         else:
             if report.state is not CheckpointState.REJECTED:
                 self._coordinator.retry_writes()  # if storage was out of reach, it is back
+                self._warn_of_frozen_damage(self._saving_step, "written anew")
                 return True
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
@@ -183,7 +191,13 @@ class StorageTier(Tier):
             self._store.mark(point.name, CheckpointState.REJECTED, str(error))
             self._warn_of_damage(point, str(error))
             return None
+        self._warn_of_frozen_damage(point.step, "taken from the model, which holds the same bits")
         return tree
+
+    def _warn_of_frozen_damage(self, step: int, remedy: str) -> None:
+        if damage := self._store.take_frozen_damage():
+            text = f"frozen weights that the checkpoints share were damaged, and were {remedy}: {damage}"
+            self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, step, text, topic=f"{remedy} {damage}")
 
     def _warn_of_damage(self, point: RestorePoint, reason: str) -> None:
         text = f"checkpoint {point.name} is damaged, so an older one is used: {reason}"
