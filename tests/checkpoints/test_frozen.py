@@ -12,6 +12,8 @@ from torch import nn
 import guard
 from guard.records import CheckpointState as State
 from guard_agents.loading.check import check
+from guard_agents.model.watched import Watched
+from guard_agents.step.finiteness import FinitenessCheck
 from tests.support.checkpoints import FaultyStorage, flip_bit, identical, open_store, small_tree
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, assert_same_bits, batches, layers
@@ -170,3 +172,16 @@ def test_a_write_behind_autograds_back_is_kept(tmp_path, memory, steps_that_writ
     data, config = batches(14), CONFIG | {"snapshot.memory": memory}
     writing().guarded(tmp_path, data, config, steps=9)
     assert_same_bits(writing().guarded(tmp_path, data, config), writing().plain(data))
+
+
+def test_a_step_checks_a_frozen_weight_of_the_optimizer_only_once_it_has_thawed():
+    made = job()
+    finiteness = FinitenessCheck(Watched(made.objects))
+
+    def checked():
+        return {key.removeprefix("model/") for key, _ in finiteness.changed_by_a_step()}
+
+    assert checked() == {"head.weight", "head.bias"}
+    made.bare.up.bias.requires_grad_()
+    made.bare.wide.bias.add_(1)
+    assert checked() == {"head.weight", "head.bias", "up.bias", "wide.bias"}

@@ -64,7 +64,7 @@ class FrozenTensors:
                 if tensor is not None and tensor.requires_grad and (id(tensor) in optimized or not optimized):
                     continue
                 is_statistic = (
-                    key in watched.buffer_slots and tensor is value and value.numel() <= SMALL_ELEMENTS
+                    key in watched.buffer_slots and tensor is not None and tensor.numel() <= SMALL_ELEMENTS
                 )
                 if not is_statistic and self._changes[key] < _CHANGES_IN_A_ROW:
                     yield key, value

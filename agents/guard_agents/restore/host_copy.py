@@ -59,7 +59,9 @@ def host_copy(tree: Tree, made: Copies | None = None) -> Tree:
 
 def uncopied(tree: Tree) -> Tree:
     """As `host_copy`, but its dense tensors are the live ones, wherever they are."""
-    return host_copy(tree, {key: each.detach() for key, each in held_tensors(tree).items() if is_strided(each)})
+    return host_copy(
+        tree, {key: each.detach() for key, each in held_tensors(tree).items() if is_strided(each)}
+    )
 
 
 @torch.no_grad()
@@ -81,7 +83,7 @@ def copy_to_host(sources: Sequence[torch.Tensor], spare: list[torch.Tensor] | No
 
 
 def in_blocks(likes: Sequence[torch.Tensor], *, pinned: bool) -> list[torch.Tensor]:
-    """Empty tensors, in blocks whose sizes are powers of two, since torch rounds pinned memory up to those."""
+    """Empty tensors, in blocks whose sizes are powers of two, to which torch rounds pinned memory up."""
     made: dict[int, torch.Tensor] = {}
     waiting = sorted(likes, key=bytes_of, reverse=True)
     while waiting:

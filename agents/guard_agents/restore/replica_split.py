@@ -100,7 +100,7 @@ class _Layout(_InNode):
         for place, (_, tensors) in enumerate(self._values):
             for name, length in tensors:
                 holders[makers[place], name, length].append(place)
-        ends, loads, slots = [0] * size, [0] * size, {}
+        ends, loads, slots = [0] * size, [0] * size, dict[tuple[int, str], Slot]()
         for (maker, name, length), places in sorted(holders.items(), key=lambda item: -item[0][2]):
             if len(places) > 1:
                 copier = min(places, key=loads.__getitem__)

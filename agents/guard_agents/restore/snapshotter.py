@@ -48,9 +48,9 @@ class Snapshotter:
         self._ranks = ranks
         self._frozen = FrozenTensors(watched)
         self.time_share = config.time_share
-        budget, self._budget_source = (config.memory, "`snapshot.memory`")
-        if budget is None:
-            budget, self._budget_source = _default_budget(ranks)
+        budget, self._budget_source = (
+            _default_budget(ranks) if config.memory is None else (int(config.memory), "`snapshot.memory`")
+        )
         self.tier = MemoryTier(-self._largest(-budget)[0])
         self._may_split = ranks.size > 1 and self.tier.budget > 0
         self._told: tuple[int, bool] | None = None

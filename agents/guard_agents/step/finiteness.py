@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 
@@ -33,11 +34,13 @@ class FinitenessCheck:
             key for key, tensor in self._not_finite(unseen) if self._is_placeholder(key, tensor)
         )
         optimized = {id(p) for optimizer in watched.optimizers.values() for p in parameters_of(optimizer)}
+        parameters = self._checkable(list(watched.parameters.items()))
         self._trained = [
-            (key, parameter)
-            for key, parameter in self._checkable(list(watched.parameters.items()))
-            if id(parameter) in optimized or (parameter.requires_grad and not optimized)
+            (key, p) for key, p in parameters if p.requires_grad and (id(p) in optimized or not optimized)
         ]
+        self._frozen = [(key, p) for key, p in parameters if id(p) in optimized and not p.requires_grad]
+        """An optimizer holds them, so they may thaw in any step."""
+        self._frozen_versions = versions([p for _, p in self._frozen])
 
     def _is_placeholder(self, key: str, tensor: torch.Tensor) -> bool:
         """Of a tensor that is not finite when first seen. A buffer may wait for its values like that."""
@@ -69,12 +72,27 @@ class FinitenessCheck:
 
     def changed_by_a_step(self) -> Keyed:
         """Frozen weights and large constant buffers wait for the audit."""
+        if self._frozen:
+            self._notice_thawed()
         buffers = [
             (key, buffer)
             for key, buffer in self._watched.buffers().items()
             if buffer.numel() <= SMALL_ELEMENTS or self._has_changed(key, buffer)
         ]
         return self._trained + self._checkable(buffers) if buffers else self._trained
+
+    def _notice_thawed(self) -> None:
+        """A step may freeze a weight again before it ends, as a GAN's does, so a write counts too."""
+        frozen, before = self._frozen, self._frozen_versions
+        now = versions([p for _, p in frozen])
+        thawed = [
+            p.requires_grad or p.grad is not None or old != new
+            for (_, p), old, new in zip(frozen, before, now, strict=True)
+        ]
+        if any(thawed):
+            self._trained = self._trained + list(compress(frozen, thawed))
+            self._frozen = [each for each, has_thawed in zip(frozen, thawed, strict=True) if not has_thawed]
+            self._frozen_versions = versions([p for _, p in self._frozen])
 
     def _has_changed(self, key: str, buffer: torch.Tensor) -> bool:
         before, self._large_versions[key] = self._large_versions.get(key), (id(buffer), *versions([buffer]))  # type: ignore[assignment]
