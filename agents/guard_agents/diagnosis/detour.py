@@ -14,7 +14,7 @@ from guard_agents.diagnosis.earlier_weights import Inconclusive
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.model.state_tree import Tree, placed_like
 from guard_agents.model.watched import Watched
-from guard_agents.restore.memory_tier import host_copy
+from guard_agents.restore.host_copy import host_copy
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.step.changes import ModelChanges

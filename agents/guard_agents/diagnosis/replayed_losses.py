@@ -14,7 +14,7 @@ from guard_agents.diagnosis.comparison import Reading
 from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.memory_tier import size_of
+from guard_agents.restore.host_copy import size_of
 
 _MOST_BATCHES = 5
 _MOST_BYTES = 64 * 2**20

@@ -8,7 +8,7 @@ import torch
 
 from guard_agents.model.state_tree import Tree
 from guard_agents.tensors.shards import Shard, as_shard, local
-from guard_agents.tensors.trees import copy_tree, same
+from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
 Copies = dict[int, torch.Tensor]
 """Tensors on the host, by the id of the live tensor."""
@@ -30,7 +30,7 @@ def held_tensors(tree: Any) -> dict[int, torch.Tensor]:
 
 
 def size_of(tree: Any) -> int:
-    return sum(map(bytes_of, held_tensors(tree).values()))
+    return sum({id(tensor): bytes_of(local(tensor)) for _, tensor in list(tensors_in(tree))}.values())
 
 
 def bytes_of(tensor: torch.Tensor) -> int:
@@ -49,9 +49,10 @@ def host_copy(tree: Tree, made: Copies | None = None) -> Tree:
 
     def copied(leaf: torch.Tensor | Shard) -> Any:
         part = as_shard(leaf)
-        if isinstance(part, Shard):
-            return Shard(copies[id(part.values)], part.offset, part.full_shape)
-        return copies[id(part)]
+        source = part.values if isinstance(part, Shard) else part
+        # A mapping may make its tensors anew each time that it is read.
+        copy = (copies if id(source) in held else copy_to_host([source]))[id(source)]
+        return Shard(copy, part.offset, part.full_shape) if isinstance(part, Shard) else copy
 
     result: Tree = copy_tree(tree, copied)
     return result
