@@ -15,9 +15,8 @@ EXPLOSION_POINTS = 3
 EARLY_RISE = 10.0
 EARLY_POINTS = (25, 40, 55, 100)
 """When the start of a run is reviewed."""
-WORSE_THAN_UNTRAINED = 1.5
-WILDLY_WORSE = 2.5
-"""The same for a loss that is too noisy for the first one to prove anything."""
+WORSE_THAN_UNTRAINED, WILDLY_WORSE = 1.5, 2.5
+"""Times the first losses: for a steady loss, and for one so noisy that a single batch proves nothing."""
 _WINDOW = 20
 _LONGEST_CLIMB = 60
 

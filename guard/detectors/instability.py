@@ -7,7 +7,7 @@ from guard.detectors.rise import least_margin, planned_margin
 from guard.detectors.robust import median, quantile
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import RISE_POINTS, UNSTABLE_POINTS
+from guard.horizons import HISTORY_POINTS, RISE_POINTS, UNSTABLE_POINTS
 from guard.records import Kind
 
 OVER_CEILING = 2.5
@@ -31,6 +31,8 @@ class Instability(Stateful):
         if history.baseline is None or history.baseline <= 0 or history.surrogate:
             return None
         self._points_since += BLOCK
+        if self._best is not None and self._points_since < RISE_POINTS and history.count > HISTORY_POINTS:
+            return None  # past the first descent, a calm run's range changes too slowly to pay for each block
         held, is_first = history.level(history.baseline_points), self._best is None
         best = self._best = held if self._best is None else min(self._best, held)
         if is_first or self._is_calm(history, best):
@@ -38,11 +40,9 @@ class Instability(Stateful):
         if self._points_since < UNSTABLE_POINTS or best <= 0:
             return None
         recent = history.losses[-UNSTABLE_POINTS:]
-        low, level, high = quantile(recent, 0.25), median(recent), quantile(recent, 0.8)
+        level = median(recent)
         margin = max(best / 2, 2 * least_margin(history, best), planned * planned_margin(history, best))
-        is_wild = low > OVER_BEST * best or (high > OVER_CEILING * self._ceiling and self._has_burst(recent))
-        is_dying_down = quantile(recent[-2 * BLOCK :], 0.8) < (best + high) / 2
-        if level <= best + margin or not is_wild or is_dying_down:
+        if level <= best + margin or not self._is_wild(recent, best):
             return None
         message = (
             f"the loss has been unstable since step {self._calm_at}: it rose from {best:.3g} "
@@ -50,9 +50,17 @@ class Instability(Stateful):
         )
         return Alarm(Kind.DIVERGENCE, history.steps[-1], self._calm_at, level - best, message)
 
-    def _has_burst(self, losses: list[float]) -> bool:
-        """Hard batches come one by one. Bad weights stay bad for several steps."""
-        return any(min(losses[end - BLOCK : end]) > self._ceiling for end in range(BLOCK, len(losses) + 1))
+    def _is_wild(self, losses: list[float], best: float) -> bool:
+        far_above, burst, high = OVER_BEST * best, OVER_CEILING * self._ceiling, quantile(losses, 0.8)
+        # One spike, which has only just begun or is dying down, does not fill the window.
+        if max(losses[: 2 * BLOCK]) <= min(far_above, burst):
+            return False
+        if quantile(losses[-2 * BLOCK :], 0.8) < (best + high) / 2:
+            return False
+        # Hard batches come one by one. Bad weights stay bad for several steps.
+        stretches = (losses[end - BLOCK : end] for end in range(BLOCK, len(losses) + 1))
+        has_bursts = high > burst and any(min(stretch) > self._ceiling for stretch in stretches)
+        return has_bursts or quantile(losses, 0.25) > far_above
 
     def _is_calm(self, history: History, best: float) -> bool:
         """Near the best level, and not merely in a dip between two bursts."""

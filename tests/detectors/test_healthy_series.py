@@ -115,6 +115,11 @@ def test_a_shock_may_pause_on_its_way_back(since, length):
     assert [alarm.kind for alarm in alarms_of(losses)] == [Kind.LOSS_SPIKE]
 
 
+def test_a_shock_to_a_run_that_has_drifted_up_is_no_instability():
+    drifted = raised(learning_curve(800, sigma=0.25), 0.6, since=300)
+    assert serious_alarms_of(raised(raised(drifted, 8, 600, 632), 12, 600, 601)) == []
+
+
 def test_a_rise_after_a_pruning_stage_is_planned():
     losses = raised(raised(learning_curve(900), 0.6, since=300), 0.9, since=600)
     assert alarms_of(losses, sparsity=lambda step: 0.3 * (step // 300)) == []
