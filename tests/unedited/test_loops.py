@@ -120,7 +120,7 @@ def gan(bad=(), critic_steps=1):
         fake = generator(torch.randn(24, 3))
         for _ in range(critic_steps):
             critic.zero_grad()
-            F.softplus(-critic(real * NAN if step in bad else real)).mean().backward()
+            nn.BCELoss()(critic(real * NAN if step in bad else real).sigmoid(), torch.ones(24, 1)).backward()
             F.softplus(critic(fake.detach())).mean().backward()
             for_critic.step()
         generator.zero_grad()
@@ -133,6 +133,26 @@ def gan(bad=(), critic_steps=1):
 def test_one_round_of_all_optimizers_is_a_step(tmp_path, critic_steps):
     ended = exec_script(lambda: gan({9}, critic_steps), tmp_path)
     assert ended.result[2] and [(each.step, each.actions) for each in ended.incidents] == [(9, ("skip",))]
+
+
+def test_a_healthy_gan_keeps_its_bits(tmp_path):
+    ended = exec_script(gan, tmp_path, plain=True)
+    assert_same_bits(ended.result, ended.plain)
+
+
+def test_a_hidden_state_does_not_carry_a_bad_batch_for_ever(tmp_path):
+    def script():
+        model, hidden = nn.GRU(6, 1), torch.zeros(1, 1)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        for step, (x, y) in enumerate(batches(20)):
+            output, hidden = model(x * NAN if step == 8 else x, hidden.detach())
+            optimizer.zero_grad()
+            F.mse_loss(output, y).backward()
+            optimizer.step()
+        return bool(hidden.isfinite().all())
+
+    ended = exec_script(script, tmp_path)
+    assert (ended.result, ended.actions) == (True, ["skip", "skip"]) and "now zeros" in ended.stderr
 
 
 def test_an_optimizer_that_never_steps_is_not_waited_for(tmp_path):
@@ -240,6 +260,21 @@ def test_the_scripts_own_saves(tmp_path):
         "runs",
     ]
     assert [each.kind for each in ended.incidents] == ["checkpoint_damaged"]
+
+
+def test_a_bad_model_that_is_saved_to_an_open_file(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        mse(model, batches(1)[0]).backward()
+        optimizer.step()
+        for factor in (1, NAN):
+            model.fc1.weight.data *= factor
+            with (tmp_path / "model.pt").open("wb") as file:
+                torch.save(model, file)
+
+    assert "earlier file is kept" in exec_script(script, tmp_path).stderr
+    assert is_finite(torch.load(tmp_path / "model.pt", weights_only=False))
 
 
 def test_each_fold_is_a_run_and_is_freed_when_the_script_drops_it(tmp_path):

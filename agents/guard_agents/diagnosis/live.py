@@ -1,7 +1,12 @@
 """Diagnosis of a step that cannot be run again: by the cheap checks, and by probing the steps that follow."""
 
 import contextlib
+import gc
+import math
 from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
 
 from guard import policy
 from guard.causes import CAUSES
@@ -17,12 +22,14 @@ from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
+from guard_agents.model.copies import alive
 from guard_agents.model.watched import Watched
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 from guard_agents.step.undo import Undo, clear_gradients
+from guard_agents.tensors.norms import is_finite
 
 _MOST_PROBED_STEPS = 50
 
@@ -82,6 +89,10 @@ class LiveDiagnosis(Diagnosis[None]):
         self._spiked_at = failure.index if is_spike else self._spiked_at
         findings = Findings(failure.rank) if is_spike else self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)
+        is_second_in_a_row = not is_spike and self._failing_since == failure.index - 1
+        if is_second_in_a_row and self._ranks.any(_clear_carried_activations()):
+            text = f"{failure.symptom.text}; the non-finite activations that the script held are now zeros"
+            failure = replace(failure, symptom=failure.symptom._replace(text=text))
         return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
 
     def _evidence(self, failure: Failure, result: StepResult, origin: Origin | None) -> Evidence:
@@ -120,6 +131,17 @@ class LiveDiagnosis(Diagnosis[None]):
             self._probe_until = index + 1 + min(2 * gap, _MOST_PROBED_STEPS)
         origin, rank = self._origin or (None, failure.rank)
         return Findings(rank, origin=origin)
+
+
+@torch.no_grad()
+def _clear_carried_activations() -> bool:
+    """An RNN's hidden state takes one bad batch into every later step. Returns whether there were any."""
+    held = [each for each in alive(torch.Tensor, gc.get_objects()) if type(each) is torch.Tensor]
+    spoilt = [each for each in held if each.grad_fn is not None and each.dim() and not is_finite(each)]
+    for activation in spoilt:
+        with contextlib.suppress(RuntimeError):  # an expanded tensor takes no writes
+            activation.data.nan_to_num_(0, 0, -math.inf)
+    return bool(spoilt)
 
 
 def _minding_data(origin: Origin) -> Origin:

@@ -53,6 +53,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
+    vars(wrapper)["__prepare_scriptable__"] = lambda: original  # TorchScript cannot compile ours
     setattr(owner, name, wrapper)
 
 
@@ -124,9 +125,18 @@ def _watch_steps() -> None:
         original(scaler, *args, **kwargs)
         end_round()
 
+    def around_bce(original: Any, input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch raises on NaN here, and on a GPU that ends the process. As a NaN loss it can be vetoed."""
+        if _script is None or not _script.vetoes_updates:
+            return original(input, target, *args, **kwargs)
+        loss = original(input.nan_to_num(0.5), target.nan_to_num(0.5), *args, **kwargs)
+        poison = (input.detach() + target.detach()) * 0
+        return loss + (poison if loss.dim() else poison.sum())
+
     register_optimizer_step_pre_hook(lambda optimizer, *_: before(optimizer))
     register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer))
     wrap(torch.autograd, "backward", around_backward)
+    wrap(torch.nn.functional, "binary_cross_entropy", around_bce)
     wrap(GradScaler, "scale", around_scale)
     wrap(GradScaler, "step", torch.compiler.disable(around_step, recursive=False))
     wrap(GradScaler, "update", around_update)

@@ -1,6 +1,7 @@
 """The script's own `torch.save`: atomic, checked, and never the end of its last good file."""
 
 import contextlib
+import io
 import os
 import shutil
 import tempfile
@@ -23,7 +24,7 @@ from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
 
 class _Version(NamedTuple):
-    """A file that the script has since overwritten."""
+    """What the script saved at one step, kept for when it has overwritten that."""
 
     step: int
     link: Path
@@ -55,21 +56,44 @@ class ScriptCheckpoints:
         self._tidy_up = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
         self._tidy_up.atexit = False
 
-    def save(self, value: Any, path: Path, write: Callable[[Path], None]) -> None:
-        weights = self._weights_in(value)
-        bad = next((name for name, tensor in weights.items() if _is_bad(tensor)), None)
-        if bad is not None:
-            target = _beside(path, "rejected") if path.exists() else path
-            kept = f", so it went to {target.name} and the earlier file is kept" if target != path else ""
-            self._warn(path, f"what the script saved to {path} is not finite in {bad}{kept}")
-            write_atomically(target, write)
+    def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
+        """`target` is what the script gave `torch.save`, and `write` saves `value` to such a thing."""
+        is_open = isinstance(target, io.BufferedWriter) and isinstance(target.name, str) and target.seekable()
+        path = _replaceable(target.name if is_open and not target.tell() else target)
+        weights = self._weights_in(value) if path is not None else {}
+        if path is None or (is_open and not weights):
+            write(target)
+        elif not weights:
+            _write_atomically(path, write)
+        elif bad := next((name for name, tensor in weights.items() if _is_bad(tensor)), None):
+            self._save_bad(path, target if is_open else None, write, bad)
+        else:
+            file = self._files.setdefault(path, _File())
+            if is_open:
+                self._save_to_open_file(path, file, target, write)
+            else:
+                _write_atomically(path, write, lambda: self._keep(path, file))
+            file.step, file.identity = self._controls.index, _identity(path)
+
+    def _save_to_open_file(self, path: Path, file: _File, stream: Any, write: Callable[[Any], None]) -> None:
+        """Opening it has destroyed what was there, so each such save is copied ahead of the next."""
+        write(stream)
+        stream.flush()
+        with contextlib.suppress(OSError):
+            shutil.copy(path, copy := self._new_place(path))
+            self._add(file, _Version(self._controls.index, copy))
+
+    def _save_bad(self, path: Path, stream: Any, write: Callable[[Any], None], tensor: str) -> None:
+        text, copies = f"what the script saved to {path} is not finite in {tensor}", self._files.get(path)
+        if stream is not None and copies is not None and copies.earlier:
+            with copies.earlier[-1].link.open("rb") as good:
+                shutil.copyfileobj(good, stream)
+        elif stream is not None or not path.exists():
+            self._warn(path, text)
+            write(stream or path)
             return
-        if not weights:
-            write_atomically(path, write)
-            return
-        file = self._files.setdefault(path, _File())
-        write_atomically(path, write, lambda: self._keep(path, file))
-        file.step, file.identity = self._controls.index, _identity(path)
+        _write_atomically(rejected := _beside(path, "rejected"), write)
+        self._warn(path, f"{text}, so it went to {rejected.name} and the earlier file is kept")
 
     def roll_back(self) -> None:
         """Put back the files from before the fault's onset."""
@@ -77,7 +101,7 @@ class ScriptCheckpoints:
             good = self._newest_before(file, self._controls.onset)
             text = f"{path} was saved at step {file.step}, after the fault began"
             if good is not None:
-                os.replace(good.link, path)  # noqa: PTH105
+                good.link.replace(path)
                 file.step, file.identity = good.step, _identity(path)
                 text += ", and the file that it had replaced is back in its place"
             self._drop(file, keep=[each for each in file.earlier if good and each.step < good.step])
@@ -87,7 +111,7 @@ class ScriptCheckpoints:
         since = self._controls.high_since
         for path, file in self._saved_after(since) if since is not None else ():
             if (good := self._newest_before(file, since or 0)) is not None:
-                os.replace(good.link, target := _beside(path, "last-good"))  # noqa: PTH105
+                good.link.replace(target := _beside(path, "last-good"))
                 self._warn(
                     path, f"{path} was saved in a rise of the loss, so {target.name} keeps the one before"
                 )
@@ -103,22 +127,24 @@ class ScriptCheckpoints:
         return {name or "it": tensor for name, tensor in tensors_in(opened) if tensor.shape in shapes}
 
     def _keep(self, path: Path, file: _File) -> None:
-        """Of the versions so far, the newest settled one, and the one that will be settled next."""
-        self._links += 1
         with contextlib.suppress(OSError):  # there is no file yet, or its file system has no hard links
-            link = self._folder_for(path) / str(self._links)
-            link.hardlink_to(path)
-            file.earlier.append(_Version(file.step if file.identity == _identity(path) else -1, link))
-        settled = sum(each.step <= self._controls.settled_before for each in file.earlier)
-        self._drop(file, keep=file.earlier[max(0, settled - 1) :][:2])
+            (link := self._new_place(path)).hardlink_to(path)
+            self._add(file, _Version(file.step if file.identity == _identity(path) else -1, link))
 
-    def _folder_for(self, path: Path) -> Path:
+    def _add(self, file: _File, version: _Version) -> None:
+        """Keeps the newest settled version, the one that will be settled next, and the latest."""
+        file.earlier.append(version)
+        settled = sum(each.step <= self._controls.settled_before for each in file.earlier)
+        self._drop(file, keep=list(dict.fromkeys([*file.earlier[max(0, settled - 1) :][:2], version])))
+
+    def _new_place(self, path: Path) -> Path:
         """In the run's folder, where no script that lists its checkpoints looks, if a link can go there."""
         device, run = path.stat().st_dev, self._run_folder
         home = run if run is not None and run.stat().st_dev == device else path.parent
         if home not in self._folders:
             self._folders[home] = Path(tempfile.mkdtemp(prefix=".guard-", dir=home))
-        return self._folders[home]
+        self._links += 1
+        return self._folders[home] / str(self._links)
 
     def _saved_after(self, step: int) -> list[tuple[Path, _File]]:
         files = self._files.items()
@@ -136,8 +162,8 @@ class ScriptCheckpoints:
         self._controls.warn_alone(Kind.CHECKPOINT_DAMAGED, text, topic=f"{path} {self._controls.index}")
 
 
-def replaceable(target: Any) -> Path | None:
-    """None for an open file, a device, or a folder that takes no second file."""
+def _replaceable(target: Any) -> Path | None:
+    """None for a stream, a device, or a folder that takes no second file."""
     if not isinstance(target, str | os.PathLike):
         return None
     path = Path(os.fsdecode(target)).resolve()
@@ -145,7 +171,7 @@ def replaceable(target: Any) -> Path | None:
     return path if is_plain and os.access(path.parent, os.W_OK) and not path.is_mount() else None
 
 
-def write_atomically(
+def _write_atomically(
     path: Path, write: Callable[[Path], None], before_replacing: Callable[[], None] = lambda: None
 ) -> None:
     """The draft has the file's own name, which `torch.save` writes into the archive."""

@@ -21,7 +21,7 @@ from guard.errors import Halted, UsageError
 from guard.records import Action, Outcome
 from guard_agents.comm.collectives import meet
 from guard_agents.frontends.run import CALLED_BY_SCRIPT
-from guard_agents.frontends.unedited import discovery, notices, saves
+from guard_agents.frontends.unedited import discovery, notices
 from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.training import Training
 from guard_agents.model.watched import parameters_of
@@ -69,6 +69,11 @@ class Script:
         return (
             not (self._is_off or self.has_own_guard or self.is_left_to_a_trainer) and self._pid == os.getpid()
         )
+
+    @property
+    def vetoes_updates(self) -> bool:
+        """Plain enough for `torch.compile` to trace."""
+        return self._started > 0 and not (self._is_off or self.has_own_guard or self.is_left_to_a_trainer)
 
     def made(self, optimizer: Optimizer) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
@@ -119,8 +124,7 @@ class Script:
 
     def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
         training = self._latest() if self.is_active else None
-        path = saves.replaceable(target) if training is not None else None
-        write(target) if training is None or path is None else training.checkpoints.save(value, path, write)
+        write(target) if training is None else training.checkpoints.save(value, target, write)
 
     def close(self) -> None:
         """At the process's end, or before its process group's."""

@@ -1,0 +1,61 @@
+"""A Trainer in an unedited script is attached by itself."""
+
+import importlib
+
+import pytest
+import torch
+
+from tests.support.trainers import Samples
+from tests.support.training import NAN, assert_same_bits
+from tests.support.unedited import exec_script
+
+
+class Poisoned(Samples):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return {**sample, "x": sample["x"] * NAN} if index == 21 else sample
+
+
+def hook_into(library, installer):
+    """As the bootstrap does when the script imports it. The plain run has no assignment, and so no guard."""
+    from guard_agents.frontends.unedited import trainers
+
+    getattr(trainers, installer)(importlib.import_module(library))
+
+
+def test_each_hugging_face_trainer_is_a_run_with_every_promise(tmp_path):
+    def script():
+        from tests.support.huggingface import make_trainer
+
+        hook_into("transformers.trainer", "install_huggingface")
+        weights = []
+        for data in (Poisoned(), Samples()):
+            torch.manual_seed(0)
+            (trainer := make_trainer(tmp_path / "out", data, num_train_epochs=1)).train()
+            weights.append(trainer.model.state_dict())
+        return weights
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert_same_bits(ended.result[1], ended.plain[1])
+    assert all(each.isfinite().all() for each in ended.result[0].values())
+    assert [(each.phase, each.actions) for each in ended.incidents] == [("input", ("skip",))]
+    assert "Trainer as run job," in ended.stderr and "Trainer as run job-2," in ended.stderr
+
+
+@pytest.mark.slow
+def test_lightning_is_attached_or_else_guarded_as_a_loop(tmp_path):
+    def script():
+        from lightning.pytorch.callbacks import StochasticWeightAveraging
+
+        from tests.support.lightning import Regressor, loader, make_trainer
+
+        hook_into("lightning.pytorch.trainer.trainer", "install_lightning")
+        models = [Regressor(), Regressor()]
+        for model, callbacks in zip(models, ([], [StochasticWeightAveraging(0.01)]), strict=True):
+            make_trainer(tmp_path, callbacks, limit_val_batches=0).fit(model, loader(Poisoned()))
+        return [all(each.isfinite().all() for each in model.parameters()) for model in models]
+
+    ended = exec_script(script, tmp_path)
+    assert ended.result == [True, True], ended.stderr
+    assert [each.phase for each in ended.incidents] == ["input"] * 2
+    assert "cannot attach" in ended.stderr and ended.stderr.count("Skipped the update") == 2
