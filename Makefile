@@ -14,18 +14,20 @@ export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 demo: .venv/.product
 	$(UNDER) $(BIN)/guard demo
 
+QUICK := -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
 test: .venv/.development
-	$(PYTEST) -n auto --maxprocesses 4 --dist loadfile -m "not slow and not gpu"
+	$(PYTEST) $(QUICK)
 
 SLOW := GUARD_TEST_INSTALL=1 PIP_NO_INDEX=1 PIP_FIND_LINKS=$(CURDIR)/.tools/wheels $(PYTEST) -n 2 --dist loadfile
 test-slow: .venv/.models .venv/.wheels .venv/.ray-default
 	.ci/tools
 	$(SLOW) -m "slow and not extra and not gpu"
 
-test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base
+test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch
 	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
+	$(UNDER) .tools/oldest-torch/bin/python -m pytest -q $(QUICK)
 
 lint: .venv/.development
 	$(BIN)/ruff check .
@@ -68,6 +70,10 @@ gpu: .venv/.development
 # The training image's Ray, with its job server. Kept apart, because it slows the start of every other test's Ray.
 .venv/.ray-default: .venv/.development
 	$(PIP) --upgrade --target .tools/ray-default "ray[default]==$$($(BIN)/python -c 'import ray; print(ray.__version__)')"
+	touch $@
+
+.venv/.oldest-torch: .venv/.development .ci/oldest-torch
+	.ci/oldest-torch
 	touch $@
 
 .venv/.image-base: .venv/.development .ci/image-base deploy/Dockerfile

@@ -25,10 +25,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import guard
+from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.demo.gpt import GPT, load_text
+from guard_agents.frontends.run import CALLED_BY_SCRIPT
+from guard_agents.frontends.unedited import hooks
 
 TURN = 2
-GUARDS_SHARE_OF_STEPS = 1 / (3 + 1 / 4 + 1 / 16)
+GUARDS_SHARE_OF_STEPS = 1 / (4 + 1 / 4 + 1 / 16)
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
 Turns = dict[str, dict[int, tuple[float, float]]]
@@ -74,6 +77,25 @@ class Training:
             return self.step(batch)
 
 
+class Unedited(Training):
+    """A second model, guarded as `guard exec` would. Its hooks rest while the other variants have their turns."""
+
+    def __init__(self, on_gpu: bool, folder: str, config: dict[str, float]) -> None:
+        assignment = Assignment(default_name="unedited", dir=folder, config=config, job="a", supervised=False)
+        os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
+        hooks.install()
+        super().__init__(on_gpu)
+        CALLED_BY_SCRIPT.clear()
+        self.script = hooks.current_script()
+        self.script.has_own_guard, self.script.is_left_to_a_trainer = False, True
+
+    def step(self, batch: torch.Tensor, check: Callable[[], None] = lambda: None) -> torch.Tensor:
+        self.script.is_left_to_a_trainer = False
+        loss = super().step(batch)
+        self.script.is_left_to_a_trainer = True
+        return loss
+
+
 def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> None:
     warnings.filterwarnings("ignore", "Anomaly Detection")
     torch.set_num_threads(1)
@@ -94,12 +116,17 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
     next(guarded)
     time.sleep(waited := 5)  # the first checkpoint is written meanwhile
     once = time.perf_counter() - started - waited
+    unedited = Unedited(on_gpu, folder, config)
+    for batch in itertools.islice(data, 3):
+        unedited.step(batch)
+    time.sleep(waited)
 
     # Each logs its loss, as a real loop would. The slow peers need fewer turns to show their cost.
     variants = {
         "plain loop": (1, lambda: training.step(next(data)).item()),
         "plain loop again": (1, lambda: training.step(next(data)).item()),
-        "guard": (1, lambda: next(guarded).loss),
+        "guard.watch": (1, lambda: next(guarded).loss),
+        "guard exec": (1, lambda: unedited.step(next(data)).item()),
         "isnan per tensor": (4, lambda: training.step(next(data), training.check_each_tensor).item()),
         "detect_anomaly": (16, lambda: training.step_detecting_anomalies(next(data)).item()),
     }
@@ -108,14 +135,19 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
         for name in random.Random(round_number).sample(list(variants), len(variants)):
             every, step = variants[name]
             if round_number % every == 0:
-                started, training.seconds_in_model = time.perf_counter(), 0.0
+                training.seconds_in_model = unedited.seconds_in_model = 0.0
+                started = time.perf_counter()
                 for _ in range(TURN):
                     step()
                 seconds = time.perf_counter() - started
-                turns[name][round_number] = seconds, seconds - training.seconds_in_model
+                turns[name][round_number] = (
+                    seconds,
+                    seconds - training.seconds_in_model - unedited.seconds_in_model,
+                )
     started = time.perf_counter()
     guarded.close()
     once += time.perf_counter() - started
+    unedited.script.close()
     if rank == 0:
         size = sum(parameter.numel() for parameter in training.model.parameters())
         print(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {training.device}, {steps} steps each")

@@ -50,7 +50,7 @@ def test_lightning_is_attached_or_else_guarded_as_a_loop(tmp_path):
         from tests.support.lightning import Regressor, loader, make_trainer
 
         hook_into("lightning.pytorch.trainer.trainer", "install_lightning")
-        models = [Regressor(), Regressor()]
+        models = [Regressor(), Regressor(schedule=lambda step: 1.0)]
         for model, callbacks in zip(models, ([], [StochasticWeightAveraging(0.01)]), strict=True):
             make_trainer(tmp_path, callbacks, limit_val_batches=0).fit(model, loader(Poisoned()))
         return [all(each.isfinite().all() for each in model.parameters()) for model in models]
