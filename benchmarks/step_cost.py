@@ -78,7 +78,7 @@ class Training:
 
 
 class Unedited(Training):
-    """A second model, guarded as `guard exec` would. Its hooks rest while the other variants have their turns."""
+    """A second model, guarded as `guard exec` would. Its hooks rest during the other variants' turns."""
 
     def __init__(self, on_gpu: bool, folder: str, config: dict[str, float]) -> None:
         assignment = Assignment(default_name="unedited", dir=folder, config=config, job="a", supervised=False)

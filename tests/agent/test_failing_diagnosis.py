@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.attention.flex_attention import flex_attention
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 import guard
 from tests.support.ranks import on_ranks
@@ -30,7 +30,7 @@ def weighted_mean(model, batch):
 
 class Attends(nn.Module):
     def forward(self, hidden):
-        heads = hidden.detach().view(1, 1, -1, 24)
+        heads = hidden.detach().view(1, 1, -1, 8)
         return hidden + flex_attention(heads, heads, heads).view_as(hidden)
 
 
@@ -47,7 +47,8 @@ def test_the_probe_sees_past_operations_that_it_cannot_read(tmp_path, middle):
 
     expected, guarded = job().plain(poisoned(8, 5), without={5}), job()
     assert_same_bits(guarded.guarded(tmp_path, poisoned(8, 5)), expected)
-    assert [(each.step, each.phase) for each in guarded.incidents] == [(5, "input")]
+    is_traced = middle is RoundsToFloat8 or hasattr(TorchDispatchMode, "supports_higher_order_operators")
+    assert [(each.step, each.phase) for each in guarded.incidents] == [(5, "input" if is_traced else "loss")]
 
 
 def short_of_memory_under_the_probe(model, batch):

@@ -10,6 +10,7 @@ import traceback
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
 # Forking from a server that has imported torch saves each rank several seconds.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -47,6 +48,8 @@ def on_ranks(world_size, function, *args, timeout=180, may_die=False, backend="g
         for rank in stuck:
             processes[rank].kill()
         errors = [path.read_text() for path in sorted(Path(scratch).glob("error-*"))]
+        if any("'Stream' object has no attribute 'record_event'" in error for error in errors):
+            pytest.skip("this torch's own FSDP2 does not run on a CPU")
         assert may_die or not errors, "\n".join(errors)
         assert not stuck, f"ranks {stuck} did not end"
         files = [Path(scratch, f"result-{rank}") for rank in range(world_size)]

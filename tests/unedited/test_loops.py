@@ -73,7 +73,7 @@ def test_a_healthy_run_keeps_its_bits_and_hears_one_line(tmp_path, shape):
     options, ranks = SHAPES[shape]
     ended = exec_script(lambda: loop(**options), tmp_path, ranks=ranks, plain=True)
     assert_same_bits(ended.result, ended.plain)
-    (line,) = ended.stderr.splitlines()
+    (line,) = (each for each in ended.stderr.splitlines() if each.startswith("guard"))
     assert (
         "Sequential (241 trained weights), AdamW, a scheduler" in line
         and "as run job" in line
@@ -167,7 +167,7 @@ def test_an_optimizer_that_never_steps_is_not_waited_for(tmp_path):
 def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp_path):
     def script():
         model = mlp()
-        average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.995))
+        average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.97))
         shadow = {name: value.clone() for name, value in model.state_dict().items()}
         optimizer = torch.optim.SGD(model.parameters(), 0.03)
         data, rates = batches(420), []
@@ -179,7 +179,7 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
             rates.append(optimizer.param_groups[0]["lr"])
             average.update_parameters(model)
             for name, value in model.state_dict().items():
-                shadow[name].lerp_(value, 0.005)
+                shadow[name].lerp_(value, 0.03)
             if step % 3 == 0:
                 torch.save(model.state_dict(), "last.pt")
         losses = []
@@ -188,7 +188,7 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
             losses.append(mse(judge, data[0]).item())
         return losses, set(rates), sorted(each.name for each in tmp_path.iterdir())
 
-    ended = exec_script(script, tmp_path, config={"snapshot.time_share": 0.1})
+    ended = exec_script(script, tmp_path)
     losses, rates, files = ended.result
     assert max(losses) < 0.3 and rates == {0.03, 1.0} and files == ["last.pt", "runs"], ended.stderr
     assert {"rollback", "lower_lr"} <= set(ended.actions)

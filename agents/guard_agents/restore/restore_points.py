@@ -26,6 +26,8 @@ from guard_agents.tensors.trees import copy_tree, same
 
 MOST_STEPS_BETWEEN_SNAPSHOTS = 1000
 _FREE_SECONDS_PER_STEP = 20e-6
+_FEWEST_STEPS_LOST = 25
+_SHARE_OF_RUN_LOST = 0.05
 _URGENT_TIME_SHARE = 0.05
 
 
@@ -74,7 +76,10 @@ class RestorePoints:
         steps = self._progress.index - self._last_step
         share = _URGENT_TIME_SHARE if urgent else self._time_share
         allowance = share * (time.monotonic() - self._last_time) + _FREE_SECONDS_PER_STEP * steps
-        return allowance >= self._cost or steps >= MOST_STEPS_BETWEEN_SNAPSHOTS
+        # Where nothing is trained again, a rollback loses the steps back to the snapshot for good.
+        bearable = max(_FEWEST_STEPS_LOST, _SHARE_OF_RUN_LOST * self._progress.index)
+        is_overdue = steps >= MOST_STEPS_BETWEEN_SNAPSHOTS or (self._state.goes_forward and steps >= bearable)
+        return allowance >= self._cost or is_overdue
 
     @collective
     def snapshot(self) -> Snapshot | None:

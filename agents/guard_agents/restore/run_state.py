@@ -49,7 +49,7 @@ class RunState:
         goes_forward: bool,
     ) -> None:
         """With `goes_forward`, a restore leaves the position and the optimizers' settings alone."""
-        self._goes_forward = goes_forward
+        self.goes_forward = goes_forward
         self._watched = watched
         self._progress = progress
         self._applier = applier
@@ -82,7 +82,7 @@ class RunState:
         return tree
 
     def restore(self, tree: Tree, up_to: Scope = Scope.HISTORY) -> None:
-        if not self._goes_forward:
+        if not self.goes_forward:
             self._restore(tree, up_to)
             return
         index, optimizers = self._progress.index, self._watched.optimizers.values()
