@@ -1,10 +1,16 @@
 """Which losses are measured to judge a rise. How they are measured is up to the caller."""
 
+from collections.abc import Callable
+from statistics import fmean
 from typing import NamedTuple, Protocol
 
+from guard.horizons import NO_BASELINE_STEPS
 from guard.policy.blame import Blame, blame_for
-from guard.records import Comparison
+from guard.records import Comparison, Fault
+from guard_agents.diagnosis.earlier_weights import Inconclusive
+from guard_agents.step.detectors import Detectors
 
+_PEAK_OF_A_BLOW_UP = 5
 _SHARES_OF_THE_WAY = (0.0, 0.25, 0.5, 0.75)
 
 
@@ -43,3 +49,27 @@ def compare(losses: Losses, rise: float) -> Comparison:
     if blame_for(found, rise) is not Blame.WEIGHTS:
         found = found.replace(all_earlier=losses.all_earlier())
     return found
+
+
+def with_comparison(
+    fault: Fault,
+    losses: list[float],
+    detectors: Detectors,
+    measure: Callable[[float, int, float], Comparison],
+) -> Fault:
+    """`measure` gets the mean of the latest `losses`, the onset and the rise. It may be `Inconclusive`."""
+    onset, rise = fault.evidence.onset, fault.evidence.level
+    if rise is None or not losses:
+        return fault
+    # After a blow-up at the start the loss may be back where it began, and untrained weights do no better.
+    peak = max(detectors.losses(onset, fault.incident.step + 1), default=0)
+    if onset < NO_BASELINE_STEPS and peak > _PEAK_OF_A_BLOW_UP * abs(fmean(losses)):
+        return fault
+    try:
+        found = measure(fmean(losses), onset, rise)
+    except Inconclusive as obstacle:
+        text = f"{fault.incident.message}; it could not be compared with earlier weights ({obstacle})"
+        return fault.replace(incident=fault.incident.replace(message=text))
+    if blame_for(found, rise) is not Blame.WEIGHTS:
+        detectors.accept_rise()
+    return fault.replace(evidence=fault.evidence.replace(comparison=found))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Generic, TypeVar
 
+from guard.detectors import Alarm
 from guard.horizons import PROGRESS_STEPS
 from guard.records import Evidence, Experiment, Fault, Kind, Phase
 from guard_agents.audits.auditor import Auditor
@@ -43,6 +44,10 @@ class Diagnosis(ABC, Generic[B]):
 
     def after_step(self) -> None:
         """The user's code has run."""
+
+    def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
+        """After each accepted step. An alarm may be held back until later steps can be examined."""
+        return alarm
 
     def examine(self, fault: Fault) -> Fault:
         """Adds the experiments that the policy wants before a rollback, as far as they can be made."""

@@ -26,8 +26,8 @@ class EarlierWeights:
         self.step: int = earlier["run"]["index"]
         self._watched = watched
         self._earlier, self._present = earlier, present
-        self._trained = {watched.key_of[id(parameter)] for parameter in _trained(watched)}
-        if missing := sorted(key for key in self._trained if _saved(earlier, key) is None):
+        self._trained = {watched.key_of[id(parameter)] for parameter in trained_parameters(watched)}
+        if missing := sorted(key for key in self._trained if saved_tensor(earlier, key) is None):
             raise Inconclusive(f"the restore point lacks {watched.label(missing[0])}")
 
     @torch.no_grad()
@@ -35,13 +35,13 @@ class EarlierWeights:
         """Over the present weights. A `share` of 1 would leave those."""
         for key in self._trained:
             live = local(self._watched.parameters[key])
-            earlier = _saved(self._earlier, key).to(live)
+            earlier = saved_tensor(self._earlier, key).to(live)
             live.copy_(earlier.lerp(live, share) if share else earlier)
 
     @torch.no_grad()
     def put_in_all(self) -> None:
         for key, tensor in (self._watched.parameters | self._watched.buffers()).items():
-            live, saved = local(tensor), _saved(self._earlier, key)
+            live, saved = local(tensor), saved_tensor(self._earlier, key)
             is_plain = type(saved) is torch.Tensor and live.layout is torch.strided and not live.is_quantized
             if is_plain and (saved.shape, saved.dtype) == (live.shape, live.dtype) and all(live.stride()):
                 live.copy_(saved)
@@ -57,7 +57,7 @@ class EarlierWeights:
             for parameter in parameters_of(optimizer):
                 key = self._watched.key_of[id(parameter)]
                 if parameter.grad is not None and key in self._trained:
-                    way = _saved(self._present, key).float() - _saved(self._earlier, key).float()
+                    way = saved_tensor(self._present, key).float() - saved_tensor(self._earlier, key).float()
                     gradient = local(parameter.grad).to_dense()
                     slopes.append(float((gradient * way.to(gradient.device)).sum()))
 
@@ -67,7 +67,7 @@ class EarlierWeights:
             yield slopes
 
 
-def _trained(watched: Watched) -> list[torch.Tensor]:
+def trained_parameters(watched: Watched) -> list[torch.Tensor]:
     """An optimizer may have been handed a teacher along with the student, and then has no state for it."""
     optimized = [
         parameter
@@ -78,7 +78,7 @@ def _trained(watched: Watched) -> list[torch.Tensor]:
     return optimized or [parameter for parameter in watched.parameters.values() if parameter.requires_grad]
 
 
-def _saved(tree: Tree, key: str) -> Any:
+def saved_tensor(tree: Tree, key: str) -> Any:
     """Pruning may have renamed the tensor since, or made a mask permanent."""
     owner, _, name = key.partition("/")
     saved = tree["models"].get(owner) or {}

@@ -1,19 +1,17 @@
 """Makes the experiments that the policy asks for before it rolls a run back."""
 
 from functools import partial
-from statistics import fmean
 
 from guard.config import GuardConfig
-from guard.horizons import NO_BASELINE_STEPS
 from guard.policy.blame import Blame, blame_for
 from guard.policy.requests import wants_comparison
 from guard.records import Comparison, Fault
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
-from guard_agents.diagnosis.comparison import compare
+from guard_agents.diagnosis.comparison import compare, with_comparison
 from guard_agents.diagnosis.detour import Detour
-from guard_agents.diagnosis.earlier_weights import EarlierWeights, Inconclusive
+from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.rate_trials import with_rate_trials
 from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
 from guard_agents.model.state_tree import Tree
@@ -22,7 +20,6 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.step.undo import Undo
 
-_PEAK_OF_A_BLOW_UP = 5
 _CLEAR_SHARE_OF_THE_RISE = 1 / 6
 _ORDINARY_RISE = 100
 
@@ -61,24 +58,14 @@ class Examiner:
         return with_rate_trials(fault, overrides, self._config, self._detour)
 
     def _with_comparison(self, fault: Fault) -> Fault:
-        steps, onset, rise = self._latest.on_all(self._ranks), fault.evidence.onset, fault.evidence.level
+        steps = self._latest.on_all(self._ranks)
         losses = self._detectors.losses(steps[0].position, steps[-1].position + 1) if steps else []
-        if rise is None or not losses or self._blew_up_at_the_start(onset, fmean(losses)):
-            return fault
-        try:
-            with self._detour.coming_back() as present:
-                found = self._compare(steps, fmean(losses), present, onset, rise)
-        except Inconclusive as obstacle:
-            text = f"{fault.incident.message}; it could not be compared with earlier weights ({obstacle})"
-            return fault.replace(incident=fault.incident.replace(message=text))
-        if blame_for(found, rise) is not Blame.WEIGHTS:
-            self._detectors.accept_rise()
-        return fault.replace(evidence=fault.evidence.replace(comparison=found))
 
-    def _blew_up_at_the_start(self, onset: int, logged: float) -> bool:
-        """Then the loss may be back where it began, and the untrained weights do no better than a wreck."""
-        since = self._detectors.losses(onset, self._progress.index)
-        return onset < NO_BASELINE_STEPS and max(since, default=0) > _PEAK_OF_A_BLOW_UP * abs(logged)
+        def measure(logged: float, onset: int, rise: float) -> Comparison:
+            with self._detour.coming_back() as present:
+                return self._compare(steps, logged, present, onset, rise)
+
+        return with_comparison(fault, losses, self._detectors, measure)
 
     def _compare(
         self, steps: list[PastStep], logged: float, present: Tree, onset: int, rise: float

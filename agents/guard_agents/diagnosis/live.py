@@ -11,6 +11,7 @@ import torch
 from guard import policy
 from guard.causes import CAUSES
 from guard.config import GuardConfig
+from guard.detectors import Alarm
 from guard.horizons import RECENT_STEPS
 from guard.records import Evidence, Fault, Kind, Phase, Update
 from guard_agents.comm.collective import collective
@@ -18,6 +19,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.diagnosis import Diagnosis, trend_evidence
 from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.summary import summarise
@@ -40,6 +42,7 @@ class LiveDiagnosis(Diagnosis[None]):
     def __init__(
         self,
         config: GuardConfig,
+        examiner: LiveExaminer,
         undo: Undo,
         detectors: Detectors,
         finiteness: FinitenessCheck,
@@ -49,6 +52,7 @@ class LiveDiagnosis(Diagnosis[None]):
     ) -> None:
         super().__init__(watched, ranks)
         self._config = config
+        self._examiner = examiner
         self._undo = undo
         self._detectors = detectors
         self._finiteness = finiteness
@@ -64,8 +68,9 @@ class LiveDiagnosis(Diagnosis[None]):
     def before_step(self, batch: None) -> list[float] | None:
         index = self._progress.index
         self._probe = Probe(self._watched, None) if index < self._probe_until else None
-        if self._probe is not None:
-            with contextlib.suppress(RuntimeError):  # compiled code called the optimizer
+        with contextlib.suppress(RuntimeError):  # compiled code has called the optimizer
+            self._probing.enter_context(self._examiner.recording())
+            if self._probe is not None:
                 self._probing.enter_context(self._probe.armed())
         # Only a lone spike is an outlier, and a veto cannot be taken back when the next one shows otherwise.
         may_veto = index > self._spiked_at + 1 and policy.may_skip(
@@ -78,6 +83,14 @@ class LiveDiagnosis(Diagnosis[None]):
 
     def after_commit(self, batch: None) -> None:
         pass
+
+    @collective
+    def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
+        return self._examiner.alarm_to_answer(alarm, result)
+
+    @collective
+    def examine(self, fault: Fault) -> Fault:
+        return self._examiner.examine(fault)
 
     def take_back(self, result: StepResult) -> None:
         self._undo.restore_buffers()

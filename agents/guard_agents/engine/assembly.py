@@ -24,6 +24,7 @@ from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
 from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
+from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.engine.between_steps import BetweenSteps
@@ -145,7 +146,8 @@ def assemble(
 
     def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
         if rerun is None:
-            return LiveDiagnosis(config, undo, detectors, finiteness, progress, watched, ranks)
+            live = LiveExaminer(config, points, detectors, progress, watched, ranks)
+            return LiveDiagnosis(config, live, undo, detectors, finiteness, progress, watched, ranks)
         replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
         experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
         repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)

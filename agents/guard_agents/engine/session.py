@@ -189,7 +189,7 @@ class Session:
         committed = self._committer.commit(step, self._feed.epoch if self._feed else 0)
         if step.verdict.failed and self._observes_only:  # so nothing is replayed
             self._handle(self._diagnosis.undiagnosed(self._failure_of(step)))
-        if alarm is not None:
+        if (alarm := self._diagnosis.alarm_to_answer(alarm, step)) is not None:
             cause, usual = self._detectors.schedule_as_cause(alarm.onset), self._detectors.usual_grad_norm
             if self._handle(policy.fault_from_alarm(alarm, cause=cause, grad_norm=usual)).rolled_back:
                 return RolledBack(self._progress.index)
