@@ -97,6 +97,26 @@ def test_a_bad_first_batch(tmp_path):
     assert_same_bits(ended.result, ended.plain)
 
 
+def test_ranks_that_average_by_hand_veto_together(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for step, batch in enumerate(batches(12, dist.get_rank())):
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.grad)
+            if (step, dist.get_rank()) == (7, 1):
+                model.fc1.bias.grad[0] = NAN
+            optimizer.step()
+        weights = [torch.empty(24) for _ in range(2)]
+        dist.all_gather(weights, model.fc1.bias.detach())
+        return torch.equal(*weights)
+
+    ended = exec_script(script, tmp_path, ranks=2)
+    assert (ended.result, ended.actions) == (True, ["skip"])
+
+
 def test_an_extreme_gradient_is_vetoed_but_a_lasting_change_is_let_through(tmp_path):
     def script():
         model = mlp()

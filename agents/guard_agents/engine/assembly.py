@@ -101,7 +101,8 @@ def assemble(
     heartbeat = Heartbeat(ranks, config.hang_timeout)
     heartbeat.is_opaque = not can_replay
     coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat)
-    topology, progress, user_state = Topology(watched, ranks), Progress(), dict[str, Any]()
+    topology = Topology(watched, ranks, can_replay=can_replay)
+    progress, user_state = Progress(), dict[str, Any]()
     observes_only = config.mode == "observe"
 
     pruner, masters = Pruner(watched, config.pruning), MasterWeights()

@@ -27,8 +27,9 @@ class Topology:
     Making one is a collective, and raises a UsageError for a layout that is not supported.
     """
 
-    def __init__(self, watched: Watched, ranks: Collectives) -> None:
+    def __init__(self, watched: Watched, ranks: Collectives, *, can_replay: bool = True) -> None:
         refuse_unsupported(watched)
+        self._can_replay = can_replay
         self._watched = watched
         self._ranks = ranks
         self._layouts: list[Layout] = []
@@ -42,7 +43,10 @@ class Topology:
         self.casts_inputs = any(layout.casts_inputs for layout in layouts)
         self.holds_weights = any(layout.holds_weights for layout in layouts)
         self.splits_gradients = any(layout.splits_gradients for layout in layouts)
-        self.agrees_before_update = self.splits_gradients and all(each.steps_together for each in layouts)
+        # A script that averages by hand may leave the ranks with different gradients, and no way back.
+        is_unknown = not (layouts or self._can_replay) and self._ranks.size > 1
+        may_differ = self.splits_gradients or is_unknown
+        self.agrees_before_update = may_differ and all(each.steps_together for each in layouts)
         """One rank's verdict on its gradients may differ from another's, so the gate has them agree."""
         self.peers = next((each.peers for each in layouts if each.peers), tuple(range(self._ranks.size)))
         """The ranks that hold the same layers as this one, itself included."""
