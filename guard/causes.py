@@ -142,5 +142,6 @@ CAUSES = {
     "empty_channel": Cause("pruning emptied a channel: keep one weight in each, or give the norm an epsilon"),
     "negative_lr": Cause("the learning rate is negative: size the schedule for the whole run", True),
     "rough_start": Cause("start with a lower learning rate, or warm it up"),
+    "lr_rise": Cause("the schedule has more than doubled the learning rate since the metric was at its best"),
     "lr_jump": Cause("the schedule raised the learning rate just before"),
 }

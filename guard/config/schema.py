@@ -10,6 +10,10 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -129,6 +133,19 @@ class PruningConfig(Section):
         return self
 
 
+class MonitorConfig(Section):
+    """A scalar that judges the run in place of its loss, such as a reward."""
+
+    metric: Annotated[str, BeforeValidator(_stripped)] = Field(min_length=1)
+    """Its name, as the step returns it, `run.report` gets it or the trainer logs it."""
+    goal: Annotated[Literal["max", "min"], _AnyCase]
+    """Whether higher or lower is better."""
+
+    def as_loss(self, value: float) -> float:
+        """With the sign that makes lower better. It is its own inverse."""
+        return -value if self.goal == "max" else value
+
+
 class GuardConfig(Section):
     """Everything that a user can configure. The defaults are meant to need no tuning."""
 
@@ -173,5 +190,7 @@ class GuardConfig(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     snapshot: SnapshotConfig = SnapshotConfig()
     repro: ReproConfig = ReproConfig()
+    monitor: MonitorConfig | None = None
+    """Judge the run by this metric, and not by its loss."""
     pruning: PruningConfig | None = None
     """Gradual magnitude pruning, run by the guard."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from guard.config import GuardConfig
 from guard.horizons import RECENT_STEPS
-from guard.policy import command_rules, live_rules, remedies, series_rules, step_rules
+from guard.policy import command_rules, live_rules, metric_rules, remedies, series_rules, step_rules
 from guard.policy.case import Case, Plan
 from guard.records import (
     Action,
@@ -32,6 +32,7 @@ _RULES = {
     Kind.MOMENT_OVERFLOW: remedies.reset_optimizer,
     Kind.LOSS_SPIKE: series_rules.for_loss_spike,
     Kind.DIVERGENCE: series_rules.for_divergence,
+    Kind.METRIC_COLLAPSE: metric_rules.for_metric_collapse,
     Kind.DEAD_RUN: series_rules.for_dead_run,
     Kind.NEW_START: live_rules.for_new_start,
     Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,

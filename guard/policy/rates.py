@@ -1,6 +1,6 @@
 """Which lower learning rates are tried, and which of them is kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from guard.horizons import NO_BASELINE_STEPS, SAME_FAULT_STEPS
 from guard.policy.case import Case
@@ -46,16 +46,23 @@ def best_of(trials: Sequence[RateTrial]) -> RateTrial | None:
     return next((trial for trial, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
 
 
-def describe(trials: Sequence[RateTrial]) -> str:
+def describe(case: Case) -> str:
+    trials, monitor = case.evidence.rate_trials, case.config.monitor
+    name = "the loss"
+    shown: Callable[[float], float] = float
+    if monitor is not None and case.incident.kind is Kind.METRIC_COLLAPSE:
+        name, shown = f"`{monitor.metric}`", monitor.as_loss
     ends = (
-        f"{'failed' if each.last_loss is None else format(each.last_loss, '.3g')} at {each.lr_factor:.3g}"
+        ("failed" if each.last_loss is None else f"{shown(each.last_loss):.3g}") + f" at {each.lr_factor:.3g}"
         for each in trials
     )
-    return f" (the loss after a trial: {', '.join(ends)})" if trials else ""
+    return f" ({name} after a trial: {', '.join(ends)})" if trials else ""
 
 
 def _trials_can_tell(case: Case) -> bool:
     """Not if the lower loss need not be the better run, nor for a stretch on which a cut has just failed."""
     has_failed_here = any(case.step <= cut.seen_at + SAME_FAULT_STEPS for cut in case.tried(Action.LOWER_LR))
     is_measurable = case.incident.kind in _TOLD_BY_THE_LOSS and not case.evidence.adversarial
+    # A comparison shows that a step which is run again gives the metric.
+    is_measurable |= case.incident.kind is Kind.METRIC_COLLAPSE and case.evidence.comparison is not None
     return case.config.lr_trial_steps > 0 and is_measurable and not has_failed_here

@@ -44,7 +44,7 @@ def lower_lr(case: Case) -> Plan | None:
         return None
     trials = case.evidence.rate_trials
     factor = best.lr_factor if (best := rates.best_of(trials)) else factors[0]
-    reason = f"lowered the learning rate to {factor:.3g} of yours{rates.describe(trials)}"
+    reason = f"lowered the learning rate to {factor:.3g} of yours{rates.describe(case)}"
     plan = Plan(reason, (Action.LOWER_LR,), {"lr_factor": factor})
     # A fault that comes back may have begun earlier than it seemed.
     rolled = roll_back(case, plan, margin=ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful))

@@ -8,6 +8,8 @@ from guard.policy.case import Case
 from guard.policy.decisions import decide
 from guard.records import Action, Fault, Kind, Overrides
 
+_COMPARED = (Kind.DIVERGENCE, Kind.METRIC_COLLAPSE)
+
 
 class TrialRequest(NamedTuple):
     """Train from before step `start` to before step `end` under these overrides."""
@@ -18,8 +20,8 @@ class TrialRequest(NamedTuple):
 
 
 def wants_comparison(fault: Fault, overrides: Overrides, config: GuardConfig) -> bool:
-    """For any rise of the loss that might lead to more than a warning."""
-    if fault.incident.kind is not Kind.DIVERGENCE or fault.evidence.cause == "negative_lr":
+    """For any rise of the loss, or collapse of a metric, that might lead to more than a warning."""
+    if fault.incident.kind not in _COMPARED or fault.evidence.cause == "negative_lr":
         return False
     able = fault.replace(evidence=fault.evidence.replace(inert=()))
     return bool(decide(able, overrides, config).incident.actions)

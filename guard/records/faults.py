@@ -41,7 +41,10 @@ class Trial(Record):
 
 
 class Comparison(Record):
-    """The mean loss of the latest batches on several sets of weights. One that is not finite is inf."""
+    """The mean loss of the latest batches on several sets of weights. One that is not finite is inf.
+
+    For a monitored metric it is that metric, negated if higher is better. So it is in a `RateTrial`.
+    """
 
     step: int
     """The earlier weights are from before this step."""

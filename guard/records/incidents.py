@@ -49,6 +49,9 @@ class Kind(StrEnum):
     DEAD_RUN = "dead_run"
     SCALE_COLLAPSE = "scale_collapse"
     BAD_METRIC = "bad_metric"
+    METRIC_COLLAPSE = "metric_collapse"
+    ENTROPY_COLLAPSE = "entropy_collapse"
+    MISSING_METRIC = "missing_metric"
     # An audit found a silent fault.
     NOT_OPTIMIZED = "not_optimized"
     STALE_OPTIMIZER = "stale_optimizer"

@@ -133,7 +133,10 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
         ("source", incident.source),
     ]
     if incident.evidence and incident.kind is not Kind.COMMAND:
-        found += _evidence(incident.step, incident.evidence)
+        evidence = incident.evidence
+        if incident.kind is Kind.METRIC_COLLAPSE:  # these are no losses, and the message has them
+            evidence = evidence.replace(level=None, comparison=None, rate_trials=())
+        found += _evidence(incident.step, evidence)
     if incident.rollback_to is not None:
         found.append(("abandoned from", f"step {incident.rollback_to:,}"))
     return [(label, value) for label, value in found if value]

@@ -5,13 +5,14 @@ from functools import partial
 from guard.config import GuardConfig
 from guard.policy.blame import Blame, blame_for
 from guard.policy.requests import wants_comparison
-from guard.records import Comparison, Fault
+from guard.records import Comparison, Fault, Kind
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.comparison import compare, with_comparison
 from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.metric_comparison import MetricComparison, as_loss
 from guard_agents.diagnosis.rate_trials import with_rate_trials
 from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
 from guard_agents.model.state_tree import Tree
@@ -53,9 +54,21 @@ class Examiner:
     @collective
     def examine(self, fault: Fault) -> Fault:
         overrides = self._progress.overrides
+        if fault.incident.kind is Kind.METRIC_COLLAPSE:
+            return self._by_metric(fault)
+        if not self._detectors.judges_loss:
+            return fault
         if wants_comparison(fault, overrides, self._config):
             fault = self._with_comparison(fault)
         return with_rate_trials(fault, overrides, self._config, self._detour)
+
+    def _by_metric(self, fault: Fault) -> Fault:
+        config, overrides = self._config, self._progress.overrides
+        if config.monitor is None or not wants_comparison(fault, overrides, config):
+            return fault
+        steps = self._latest.on_all(self._ranks)
+        fault = MetricComparison(config.monitor, steps, self._detour, self._watched).add_to(fault)
+        return with_rate_trials(fault, overrides, config, self._detour, partial(as_loss, config.monitor))
 
     def _with_comparison(self, fault: Fault) -> Fault:
         steps = self._latest.on_all(self._ranks)

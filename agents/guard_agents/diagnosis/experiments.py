@@ -71,7 +71,7 @@ class Experiments:
         watched: Watched,
         ranks: Collectives,
     ) -> None:
-        self._step_fn, self._feed = rerun.step, rerun.feed
+        self._step_fn, self._feed, self._stride = rerun.step, rerun.feed, rerun.stride
         self._runner = runner
         self._replayer = replayer
         self._undo = undo
@@ -150,7 +150,7 @@ class Experiments:
         if self._failure.symptom.kind is Kind.SCALE_COLLAPSE:
             return False
         trials, before = self._found.trials, len(self._found.trials)
-        for distance in range(1, _BATCHES_AHEAD + 1):
+        for distance in range(self._stride, _BATCHES_AHEAD * self._stride + 1, self._stride):
             if (batch := self._feed.peek(distance)) is None:
                 if self._progress.updates:  # the epoch's last few batches are too few to speak for the rest
                     del trials[before:]

@@ -1,5 +1,7 @@
 """Trains through a fault again at lower learning rates, for the policy to choose among them."""
 
+from collections.abc import Callable
+from operator import attrgetter
 from statistics import fmean, median
 
 from guard.config import GuardConfig
@@ -9,21 +11,28 @@ from guard_agents.comm.collective import collective
 from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.earlier_weights import Inconclusive
 from guard_agents.model.state_tree import Tree
+from guard_agents.step.verdict import Verdict
 
 _FIRST_STEPS = 10
 _LAST_STEPS = 40
 _MOST_BAD_BATCHES = 5
 _HOPELESS_RISE = 10
+_LOSS = attrgetter("loss")
+
+Measure = Callable[[Verdict], float | None]
+"""What a step was worth, with lower being better."""
 
 
 @collective
-def with_rate_trials(fault: Fault, overrides: Overrides, config: GuardConfig, detour: Detour) -> Fault:
+def with_rate_trials(
+    fault: Fault, overrides: Overrides, config: GuardConfig, detour: Detour, measure: Measure = _LOSS
+) -> Fault:
     """Leaves the run anywhere, but only if the policy is bound to roll it back."""
     start: Tree | None = None
     try:
         while detour.can_rewind and (request := next_rate_trial(fault, overrides, config)):
             start = start or detour.state_at(request.start, detour.restore_point(request.start))
-            trials = (*fault.evidence.rate_trials, _trial(start, request, detour))
+            trials = (*fault.evidence.rate_trials, _trial(start, request, detour, measure))
             fault = fault.replace(evidence=fault.evidence.replace(rate_trials=trials))
     except Inconclusive as obstacle:
         text = f"{fault.incident.message}; a trial of a lower rate could not run ({obstacle})"
@@ -31,14 +40,14 @@ def with_rate_trials(fault: Fault, overrides: Overrides, config: GuardConfig, de
     return fault
 
 
-def _trial(start: Tree, request: TrialRequest, detour: Detour) -> RateTrial:
+def _trial(start: Tree, request: TrialRequest, detour: Detour, measure: Measure) -> RateTrial:
     losses, bad_batches, has_failed = list[float](), 0, False
     for result in detour.train(start, request.end, request.overrides, undoable=True):
         if result.verdict.failed:  # the run itself would skip a few of these
             bad_batches += 1
             has_failed = bad_batches > _MOST_BAD_BATCHES or not detour.take_back(result)
-        else:
-            losses.append(result.verdict.loss)
+        elif (loss := measure(result.verdict)) is not None:
+            losses.append(loss)
             has_failed = _is_hopeless(losses)
         if has_failed:
             break

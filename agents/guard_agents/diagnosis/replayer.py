@@ -31,6 +31,8 @@ class Rerun(NamedTuple):
     """Where the run ends, if the data does not say."""
     unseen: Callable[[], AbstractContextManager[None]] = nullcontext
     """Around further runs of a step that stands. Keeps what the front end has yet to report of it."""
+    stride: int = 1
+    """How many steps in a row train on one buffered rollout. Another batch lies that far ahead."""
 
 
 class Replayer:

@@ -55,6 +55,7 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.errors import StepErrors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.gate import Gate
+from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.pending import PendingCollectives
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
@@ -76,6 +77,7 @@ class Parts(NamedTuple):
     device: torch.device
     heartbeat: Heartbeat
     folder: RunFolder
+    metrics: MonitoredMetrics
 
 
 @collective
@@ -108,12 +110,16 @@ def assemble(
     pruner, masters = Pruner(watched, config.pruning), MasterWeights()
     applier = SettingsApplier(watched, config, topology, pruner, masters)
 
+    metrics = MonitoredMetrics(config.monitor)
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
-    changes, detectors = ModelChanges(watched, finiteness, undo, marks=can_replay), Detectors(watched)
+    changes, detectors = (
+        ModelChanges(watched, finiteness, undo, marks=can_replay),
+        Detectors(watched, metrics),
+    )
     gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
     errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks)
     runner = StepRunner(
-        gate, checks, errors, undo, applier, topology, ranks, heartbeat, observes_only=observes_only
+        gate, checks, errors, metrics, undo, applier, topology, ranks, heartbeat, observes_only=observes_only
     )
 
     auditor = Auditor(watched, pruner, applier, ranks, coordinator, config.audit_every)
@@ -128,6 +134,7 @@ def assemble(
     state.register("masks", pruner.masks, pruner.restore_masks, per_rank=False)
     state.register("pruning", pruner.summary, pruner.restore_summary)
     state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
+    state.register("monitored", metrics.state_dict, metrics.load_state_dict, Scope.HISTORY)
     state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
     if can_replay:
         extra = ExtraState(watched)
@@ -192,7 +199,9 @@ def assemble(
         watched,
         coordinator,
     )
-    return Parts(session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat, folder)
+    return Parts(
+        session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat, folder, metrics
+    )
 
 
 def _load_user_state(user_state: dict[str, Any], saved: dict[str, Any]) -> None:

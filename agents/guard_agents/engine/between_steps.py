@@ -116,6 +116,9 @@ class BetweenSteps:
         if (since := self._detectors.high_since) is not None:
             text = f"the run ends in a rise of the loss that began at step {since}, too soon to judge it"
             self._coordinator.warn(Kind.LOSS_SPIKE, step, text, topic=f"ending at {step}")
+        if warning := self._detectors.last_warning(self._ranks):
+            kind, text = warning
+            self._coordinator.warn(kind, step, text)
         self._points.collect()
         if save_again or self._storage.last_step != step:
             self._points.save(final=True)

@@ -78,6 +78,7 @@ class Controls:
 
     def report(self, metrics: Mapping[str, float]) -> None:
         self._relay.report(metrics)
+        self._detectors.note_metrics(metrics)
 
     def expect_change(self) -> None:
         self._relay.expect_change()

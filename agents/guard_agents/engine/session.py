@@ -146,6 +146,16 @@ class Session:
         return self.end_step(result_of(partial(self._rerun.step, batch.take())))
 
     @collective
+    def run_skipped(self, batch: Batch) -> None:
+        """Run the step that `begin_step` has just passed over, with no update, for what else it does."""
+        rerun, index, settings = self._rerun, self._progress.index - 1, self._progress.settings
+        assert rerun is not None
+        with self._runner.without_trace():
+            self._runner.run(
+                lambda: rerun.step(batch.copy()), index, settings, veto_all=True, is_experiment=True
+            )
+
+    @collective
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
         """The last audit and checkpoint. `save_again`: the state has changed since the last step."""
         has_trained = self._progress.updates != self._first_update

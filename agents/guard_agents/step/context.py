@@ -56,6 +56,8 @@ class StepContext:
     loss_value: Any = None
     """As the step returned it, for the probe to trace."""
     metrics: dict[str, float] = field(default_factory=dict)
+    monitored: Sequence[float | None] = ()
+    """This rank's value of each metric that the ranks agree on."""
     lr: float | None = None
     scale: float | None = None
     overflowed: bool = False

@@ -1,13 +1,17 @@
 """Feeds the series detectors with what the ranks agreed on."""
 
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from statistics import median
 from typing import Any
 
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
-from guard.records import Action
+from guard.records import Action, Kind
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
+from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.optimizer_use import OptimizerUse
 from guard_agents.step.verdict import Verdict
 
@@ -16,13 +20,15 @@ _LR_JUMP_LAG_STEPS = 20
 _ROUGH_RISE = 2.0
 _LOSSES_KEPT = 1500
 _NEAR_STEPS = 5
+_FLAT_LOSS = 1.0
+"""What the detectors get for a loss that means little, so that they judge only the rest."""
 
 
 class Detectors:
     """The run's detectors. Every rank has the same, since all are fed the same numbers."""
 
-    def __init__(self, watched: Watched) -> None:
-        self._monitor = SeriesMonitor()
+    def __init__(self, watched: Watched, metrics: MonitoredMetrics) -> None:
+        self._monitor, self._metrics = SeriesMonitor(), metrics
         self._baselines = [GradientBaseline() for _ in watched.optimizers]
         self._use = OptimizerUse(watched)
         self._losses: dict[int, float] = {}
@@ -42,18 +48,27 @@ class Detectors:
         return self._use.inert_actions()
 
     @property
+    def judges_loss(self) -> bool:
+        """Not where a metric is monitored, nor under a trainer for reinforcement learning."""
+        return not self._metrics.replace_loss
+
+    @property
     def limits(self) -> list[float]:
         return [baseline.limit for baseline in self._baselines]
 
     @property
     def settled_before(self) -> int:
         """No later alarm is expected to put its onset before this step."""
-        return self._monitor.settled_before
+        return self._metrics.settled_before(self._monitor.settled_before)
 
     @property
     def rising_since(self) -> int | None:
-        """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
-        return self._monitor.rising_since
+        """The step since which the loss or the gradient norm has been climbing abnormally, if it has.
+
+        A clear fall of the monitored metric counts as well.
+        """
+        onsets = (self._monitor.rising_since, self._metrics.falling_since)
+        return min((step for step in onsets if step is not None), default=None)
 
     @property
     def high_since(self) -> int | None:
@@ -73,6 +88,12 @@ class Detectors:
 
     def observe(self, step: int, verdict: Verdict) -> Alarm | None:
         self._use.end_step(verdict)
+        judged_loss = self.judges_loss
+        self._metrics.observe(step, verdict.metrics, verdict.lr)
+        if judged_loss != self.judges_loss:
+            self.accept_rise()
+        if not self.judges_loss and math.isfinite(verdict.loss):
+            verdict = verdict._replace(loss=_FLAT_LOSS)
         self._losses.pop(step - _LOSSES_KEPT, None)
         if math.isfinite(verdict.loss):
             self._losses[step] = verdict.loss
@@ -88,13 +109,22 @@ class Detectors:
         sample = Sample(
             step, verdict.loss, norm, verdict.lr, verdict.scale, verdict.overflowed, verdict.sparsity
         )
-        return self._monitor.observe(sample)
+        return self._monitor.observe(sample) or self._metrics.take_alarm()
+
+    def note_metrics(self, metrics: Mapping[str, float]) -> None:
+        """From between two steps, on any rank."""
+        self._metrics.log(metrics)
+
+    @collective
+    def last_warning(self, ranks: Collectives) -> tuple[Kind, str] | None:
+        """On a monitored metric, when the run ends."""
+        return self._metrics.last_warning(is_logged=ranks.any(self._metrics.is_logged))
 
     def schedule_as_cause(self, onset: int) -> str | None:
         if self._lr is not None and self._lr < 0:
             return "negative_lr"
         jumped = self._lr_jumped_at is not None and self._lr_jumped_at >= onset - _LR_JUMP_LAG_STEPS
-        return "lr_jump" if jumped else None
+        return "lr_jump" if jumped else "lr_rise" if self._metrics.rate_has_risen else None
 
     def losses(self, start: int, end: int) -> list[float]:
         """Of those of these steps that this process has trained lately."""
@@ -111,6 +141,7 @@ class Detectors:
         self._first_and_peak = []
 
     def expect_change(self) -> None:
+        self._metrics.expect_change()
         self._monitor.expect_change()
         self._first_and_peak = []
         for baseline in self._baselines:

@@ -18,6 +18,7 @@ from guard_agents.step.checks import StepChecks
 from guard_agents.step.context import StepContext
 from guard_agents.step.errors import StepErrors, symptom_of
 from guard_agents.step.gate import BeforeUpdate, Closure, Gate
+from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.undo import Undo
 from guard_agents.step.verdict import Signals, Verdict, agree
 
@@ -37,6 +38,7 @@ class StepRunner:
         gate: Gate,
         checks: StepChecks,
         errors: StepErrors,
+        metrics: MonitoredMetrics,
         undo: Undo,
         applier: SettingsApplier,
         topology: Topology,
@@ -48,6 +50,7 @@ class StepRunner:
         self._gate = gate
         self._checks = checks
         self._errors = errors
+        self._metrics = metrics
         self._undo = undo
         self._applier = applier
         self._topology = topology
@@ -113,6 +116,7 @@ class StepRunner:
             limits = self._no_limits
         self._context = StepContext(index, settings, None if self._observes_only else limits, veto_all)
         self._context.has_loss = self._topology.has_loss
+        self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
         self._heartbeat.enter(Activity.STEPPING)
         self._checks.begin()
         self._topology.begin_step()
@@ -160,6 +164,7 @@ class StepRunner:
             raise result
         if loader_error is not None:  # the step ran on a stand-in
             context.error, context.symptom = loader_error, symptom_of(loader_error, in_loader=True)
+        context.monitored = self._metrics.readings(context, with_logged=not is_experiment)
         self._heartbeat.reach_agreement(self._topology.backward_done_at())
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
         if verdict.raised:

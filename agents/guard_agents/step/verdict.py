@@ -36,6 +36,8 @@ class Verdict(NamedTuple):
     grad_norms: list[float | None]
     """For each optimizer; None for one that did not step."""
     signals: Signals
+    metrics: Sequence[float | None] = ()
+    """The monitored ones; None for one that no rank had."""
 
     @property
     def grad_norm(self) -> float | None:
@@ -74,7 +76,13 @@ def _exchange(
     waits: bool,
 ) -> tuple[Verdict, bool]:
     """One vector serves both agreements, so that ranks which come to different ones still meet."""
-    means = (context.loss if context.has_loss else None, context.lr, context.scale, sparsity)
+    means = (
+        context.loss if context.has_loss else None,
+        context.lr,
+        context.scale,
+        sparsity,
+        *context.monitored,
+    )
     readings = [gradients.get(place) for place in range(optimizers)]
     has_failed = context.symptom is not None or context.vetoed
     mine: list[Sequence[float]] = [
@@ -89,7 +97,7 @@ def _exchange(
     sums = iter(ranks.sum([value for part in mine for value in part], ends_step=True))
     flags, totals, counts, squares, sharded, stepped, news = ([next(sums) for _ in part] for part in mine)
     failed, raised, landed, overflowed, some_wait = map(bool, flags)
-    loss, lr, scale, sparsity = (
+    loss, lr, scale, sparsity, *metrics = (
         total / count if count else None for total, count in zip(totals, counts, strict=True)
     )
     grad_norms = [
@@ -111,5 +119,6 @@ def _exchange(
         sparsity,
         grad_norms,
         Signals(*map(bool, news)),
+        metrics,
     )
     return verdict, some_wait

@@ -5,6 +5,7 @@ from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.data.window_cursor import Source
+from guard_agents.frontends.huggingface import subclasses
 from guard_agents.frontends.huggingface.checkpoints import Checkpoints
 from guard_agents.frontends.huggingface.state import Counters, History
 from guard_agents.frontends.huggingface.step import HuggingFaceStep, fire
@@ -12,6 +13,8 @@ from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.driver import Driver
 from guard_agents.frontends.trainers.patching import wrapped
+from guard_agents.step.checks import is_scalar
+from guard_agents.step.metrics import MonitoredMetrics
 
 
 class HuggingFaceAdapter(Adapter):
@@ -23,6 +26,9 @@ class HuggingFaceAdapter(Adapter):
         self._trainer, self._run, self._run_epoch = trainer, run, run_epoch
         self._on_epoch_begin = trainer.callback_handler.on_epoch_begin
         self.history = History(trainer)
+        self._metric_lists = subclasses.MetricLists(trainer)
+        self._logged_in_step: dict[str, float] | None = None
+        """None between steps."""
 
     def run_all_epochs(self, **arguments: Any) -> None:
         """In place of the first, since the trainer's `for epoch in range` cannot follow a rollback."""
@@ -30,6 +36,7 @@ class HuggingFaceAdapter(Adapter):
         self._arguments = arguments
         self._epoch = self.history.next_epoch = arguments["epoch"]
         self._step = HuggingFaceStep(trainer, self._run_epoch, arguments)
+        self.subclass_state = subclasses.subclass_state(trainer)
         with self._run.training(self) as driver:
             self._checkpoints = Checkpoints(trainer, driver.checkpoints)
             with (
@@ -71,6 +78,21 @@ class HuggingFaceAdapter(Adapter):
         scaler = getattr(trainer.accelerator, "scaler", None)
         return [self._arguments["model"], trainer.optimizer, trainer.lr_scheduler, scaler, Counters(trainer)]
 
+    def connect(self, metrics: MonitoredMetrics) -> None:
+        self._metrics, args, state = metrics, self._trainer.args, self._trainer.state
+        is_evaluated = any(name.startswith("eval_") for name in metrics.names)
+        strategy = args.eval_strategy if is_evaluated else args.logging_strategy
+        intervals = {
+            "steps": state.eval_steps if is_evaluated else state.logging_steps,
+            "epoch": -(-self._arguments["steps_in_epoch"] // args.gradient_accumulation_steps),
+        }
+        interval = int(intervals.get(getattr(strategy, "value", strategy)) or 0)
+        metrics.describe_trainer(trains_policy=subclasses.trains_policy(self._trainer), interval=interval)
+
+    def note_restore(self) -> None:
+        super().note_restore()
+        subclasses.forget_weights_sent(self._trainer)
+
     @property
     def global_step(self) -> int:
         return int(self._trainer.state.global_step)
@@ -88,8 +110,22 @@ class HuggingFaceAdapter(Adapter):
     def before_step(self, window: Window) -> None:
         fire(self._trainer, self._trainer.callback_handler.on_step_begin)
 
-    def step(self, batches: MicroBatches, index: int) -> Any:
-        return self._step.run(batches, index, is_rerun=self.is_rerun)
+    def step(self, batches: MicroBatches, index: int) -> dict[str, Any]:
+        trainer = self._trainer
+        entries = len(trainer.state.log_history)
+        logged = self._logged_in_step = {}
+        self._metric_lists.mark()
+        if self.is_rerun:
+            subclasses.forget_weights_sent(trainer)
+        try:
+            loss = self._step.run(batches, index, is_rerun=self.is_rerun)
+        finally:
+            self._logged_in_step = None
+            if self.is_rerun:
+                subclasses.forget_weights_sent(trainer)
+                del trainer.state.log_history[entries:]
+        logged |= self._metric_lists.means_since_mark()
+        return {**logged, "loss": loss}
 
     def skip(self, window: Window) -> None:
         self._step.skip(window)
@@ -122,9 +158,14 @@ class HuggingFaceAdapter(Adapter):
             learning_rate=self._step.learning_rate,
         )
 
-    def _on_log(self, on_log: Any, args: Any, state: Any, control: Any, *logs: Any, **kwargs: Any) -> Any:
+    def _on_log(self, on_log: Any, args: Any, state: Any, control: Any, logs: Any, **kwargs: Any) -> Any:
+        numbers = {name: float(value) for name, value in logs.items() if is_scalar(value)}
+        if self._logged_in_step is not None:
+            self._logged_in_step |= numbers
+        else:  # TRL now logs the means of what the steps have given already
+            self._metrics.log({name: numbers[name] for name in numbers if not self._metric_lists.has(name)})
         if self.may_log(state.global_step):
-            return on_log(args, state, control, *logs, **kwargs)
+            return on_log(args, state, control, logs, **kwargs)
         control.should_log = False
         return control
 

@@ -1,5 +1,6 @@
 """One call of `fit()`, made of the parts of Lightning's fit loop."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from guard_agents.frontends.lightning.step import LightningStep
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import do_nothing, replaced, wrapped
+from guard_agents.step.metrics import MonitoredMetrics
 
 
 class LightningAdapter(Adapter):
@@ -101,6 +103,12 @@ class LightningAdapter(Adapter):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         return [trainer.model, *optimizers, *schedulers, scaler, self._counters, self._metrics]
 
+    def connect(self, metrics: MonitoredMetrics) -> None:
+        self._monitored, self._metrics.monitored = metrics, {name: [] for name in metrics.names}
+        batches = self._fit.max_batches * (self._trainer.check_val_every_n_epoch or 1)
+        interval = batches // self._trainer.accumulate_grad_batches if math.isfinite(batches) else 0
+        metrics.describe_trainer(trains_policy=False, interval=interval)
+
     @property
     def global_step(self) -> int:
         return int(self._trainer.global_step)
@@ -118,11 +126,14 @@ class LightningAdapter(Adapter):
         self._counters.move_to_batch(window.epoch, window.offset)
         self._step_before, self._outputs_before = self.global_step, self._outputs.lengths()
 
-    def step(self, batches: MicroBatches, index: int) -> Any:
+    def step(self, batches: MicroBatches, index: int) -> dict[str, Any]:
         if self._is_automatic:
             self._counters.set_global_step(index)
         self._outputs.cut_back(self._outputs_before)
-        return self._step.run(batches, is_rerun=self.is_rerun)
+        loss = self._step.run(batches, is_rerun=self.is_rerun)
+        if self._monitored.is_awaited:
+            self._monitored.note_names(self._metrics.names)
+        return {**self._metrics.take_monitored(), "loss": loss}
 
     @contextmanager
     def unseen(self) -> Iterator[None]:

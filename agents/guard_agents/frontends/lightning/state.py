@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.optim.swa_utils import AveragedModel
 from torchmetrics import Metric
 
@@ -65,6 +66,8 @@ class RunningMetrics:
         }
         self._restored: dict[str, dict[str, Any]] = {}
         """Sums of an earlier process, whose names have not been logged in this one yet."""
+        self.monitored: dict[str, list[Any]] = {}
+        """What was logged under each monitored name since the last step's end."""
 
     def update_metrics(self, update: Any, key: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Wraps the method of Lightning's results."""
@@ -72,6 +75,20 @@ class RunningMetrics:
             vars(self._results[key]).update(self._restored.pop(key))
             self._results[key].to(value.device)
         update(key, value, *args, **kwargs)
+        if (values := self.monitored.get(self._results[key].meta.name)) is not None:
+            latest = value._forward_cache if isinstance(value, Metric) else value
+            if isinstance(latest, torch.Tensor):
+                values.append(latest.detach().float().mean())
+
+    def take_monitored(self) -> dict[str, Any]:
+        """Still on the device, for the step's one read."""
+        means = {name: sum(values) / len(values) for name, values in self.monitored.items() if values}
+        self.monitored = {name: [] for name in self.monitored}
+        return means
+
+    @property
+    def names(self) -> list[str]:
+        return [result.meta.name for result in self._results.values()]
 
     def end_epoch(self) -> None:
         self._restored = {}
@@ -84,6 +101,7 @@ class RunningMetrics:
             for key, result in self._results.items()
         }
         return {
+            "monitored": self.monitored,
             "logged": {**self._restored, **logged},
             "metrics": {
                 name: _sizes(each, [*each._defaults, "_update_count"]) for name, each in self._metrics.items()
@@ -92,6 +110,7 @@ class RunningMetrics:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         results = self._results
+        self.monitored = {name: state.get("monitored", {}).get(name, []) for name in self.monitored}
         for key in results.keys() - state["logged"].keys():
             del results[key]
         self._restored = {key: saved for key, saved in state["logged"].items() if key not in results}

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from guard_agents.data.window import MicroBatches, Window
+from guard_agents.frontends.trainers.subclass_state import SubclassState
+from guard_agents.step.metrics import MonitoredMetrics
 
 
 class Stateful(Protocol):
@@ -21,6 +23,7 @@ class Adapter(ABC):
 
     history: Stateful
     """What changes between steps: callbacks, logs and the best checkpoint."""
+    subclass_state: SubclassState | None = None
     is_rerun = False
     """The step is being run again, which loggers and the hooks that follow a batch must not see."""
     _last_logged = _logged_up_to = -1
@@ -50,6 +53,10 @@ class Adapter(ABC):
     def objects(self) -> Sequence[Any]:
         """To be watched. One of them holds the counters and running sums that a step changes."""
 
+    @abstractmethod
+    def connect(self, metrics: MonitoredMetrics) -> None:
+        """Describe the trainer to `metrics`, and from now on pass on what it logs of them."""
+
     @property
     @abstractmethod
     def global_step(self) -> int: ...
@@ -66,8 +73,11 @@ class Adapter(ABC):
         """Once for each position, however often the step runs."""
 
     @abstractmethod
-    def step(self, batches: MicroBatches, index: int) -> Any:
-        """Run the trainer's own code from the first forward pass to the scheduler, and return the loss."""
+    def step(self, batches: MicroBatches, index: int) -> dict[str, Any]:
+        """Run the trainer's own code from the first forward pass to the scheduler.
+
+        Returns the loss, and what the step logged of the monitored metrics.
+        """
 
     @abstractmethod
     def skip(self, window: Window) -> None:

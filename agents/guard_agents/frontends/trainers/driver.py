@@ -1,11 +1,13 @@
 """A trainer's epochs and steps, in a loop that can go back as well as forward."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from guard.errors import Halted, RestartRequested
 from guard.records import Activity
+from guard_agents.comm.collective import collective
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.data.feed import Feed
 from guard_agents.data.window import MicroBatches, Window
@@ -32,6 +34,11 @@ class Driver:
         self._has_run = False
         self.checkpoints = TrainerCheckpoints(self._controls, self._ranks)
         state.register("data", position.save, position.load, Scope.POSITION)
+        self._subclass = subclass = adapter.subclass_state
+        if subclass is not None:
+            load = partial(subclass.load_state_dict, device=self._device)
+            state.register("subclass", lambda: subclass.state_dict(self._session.index), load)
+        adapter.connect(parts.metrics)
         self._resumer.start()
         # The trainer has yet to set up what this is loaded into.
         state.register("surroundings", self._save, self._load, Scope.HISTORY)
@@ -57,13 +64,15 @@ class Driver:
         self._epoch_entered = epoch
         self._between.request_snapshot()
 
+    @collective
     def drive(self) -> None:
         """To the end of training."""
         self._resumer.finish_resuming()
         if self.is_resumed:
             self._adapter.forget_missing_checkpoints()
         self._feed = Feed(self._cursor, self._device, self._heartbeat)
-        rerun = Rerun(self._step, self._feed, unseen=self._adapter.unseen)
+        stride = self._subclass.stride if self._subclass else 1
+        rerun = Rerun(self._step, self._feed, unseen=self._adapter.unseen, stride=stride)
         with self._session.guarding(rerun), closing(self._cursor):
             try:
                 while self._train_to_the_end():
@@ -98,21 +107,34 @@ class Driver:
             self._close_epoch()
             return None
         adapter.before_step(window)
-        self._has_run = False
+        if self._subclass is not None:
+            self._subclass.begin(self._session.index)
+        self._window, self._has_run = window, False
         if isinstance(outcome := self._session.run_step(window), RolledBack):
             return outcome
         self._heartbeat.enter(Activity.USER_CODE)
         if skipped := isinstance(outcome, Skipped):
-            window.complete()
-            adapter.skip(window)
+            self._skip(window)
         if adapter.after_step(skipped=skipped) or window.ends_epoch:
             self._close_epoch()
         return outcome
 
+    def _skip(self, window: Window) -> None:
+        batches, subclass = window.complete(), self._subclass
+        if subclass is not None:
+            # It was skipped before a restore. Later steps may train on a rollout that it makes.
+            if not self._has_run and self._ranks.any(not subclass.is_empty):
+                self._has_run = True
+                self._session.run_skipped(window)
+            subclass.skip(batches)
+        self._adapter.skip(window)
+
     def _step(self, batches: MicroBatches) -> Any:
         self._adapter.is_rerun, self._has_run = self._has_run, True
+        index, is_own = self._controls.index, batches.window is self._window
         try:
-            return self._adapter.step(batches, self._controls.index)
+            with self._subclass.running(index, is_own) if self._subclass else nullcontext():
+                return self._adapter.step(batches, index)
         finally:
             self._adapter.is_rerun = False
 
