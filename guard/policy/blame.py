@@ -36,7 +36,7 @@ def blame_for(found: Comparison, rise: float) -> Blame:
 
 def describe(found: Comparison, blame: Blame) -> str:
     weights = f"the weights of step {found.step}"
-    numbers = f"on the latest batches ({found.earlier:.3g} against {found.present:.3g})"
+    numbers = f"on the latest batches ({found.earlier:.3g} against {min(found.present, found.logged):.3g})"
     if blame is Blame.OBJECTIVE:
         return f"{weights} do little or no better {numbers}, so it belongs to the data or the objective"
     if blame is Blame.OWN_TARGETS:

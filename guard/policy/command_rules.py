@@ -29,6 +29,8 @@ def _roll_back(case: Case, step: int | None) -> Plan:
 def _set(case: Case, command: Command) -> Plan:
     if command.precision and command.precision not in case.evidence.precisions:
         return Plan(f"refused, because the device cannot compute in {command.precision}")
+    if command.lr_factor is not None and Action.LOWER_LR in case.evidence.inert:
+        return Plan("refused, because the step updates through no watched optimizer that has a rate")
     asked: list[tuple[str, Any, Action, str]] = [
         ("lr_factor", command.lr_factor, Action.LOWER_LR, f"the learning-rate factor to {command.lr_factor}"),
         ("precision", command.precision, Action.CHANGE_PRECISION, f"the precision to {command.precision}"),

@@ -1,0 +1,142 @@
+"""A rise of the loss is a fault only if the weights from before it do better on the latest batches."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+from tests.support.ranks import on_ranks
+from tests.support.training import Augmented, Job, assert_same_bits, batches, mlp, mse, stateful_mlp
+
+STEPS, RAMP = 130, 60
+NO_SNAPSHOTS = {"snapshot.memory": 0}
+
+
+class Ramped(Job):
+    """The weight of the loss grows, on a count that a buffer keeps."""
+
+    def __init__(self, model=stateful_mlp, **options):
+        def counting():
+            built = model()
+            built.register_buffer("count", torch.zeros(()))
+            return built
+
+        super().__init__(counting, **options)
+        self.loss = lambda model, batch: mse(model, batch) * self.weight()
+
+    def weight(self):
+        return 1 + max(0, self.bare.count.add_(1).item() - RAMP)
+
+
+def assert_only_warned(job, says="belongs to the data or the objective"):
+    assert not job.actions and len(job.incidents) <= 2
+    assert says in job.incidents[0].message and job.indices == list(range(len(job.indices)))
+
+
+@pytest.mark.parametrize("config", [{"checkpoint.every": 20}, NO_SNAPSHOTS], ids=["near", "far"])
+def test_the_experiment_leaves_no_trace_however_old_the_restore_point(tmp_path, config):
+    def loader():
+        return DataLoader(Augmented(), batch_size=8, shuffle=True)
+
+    def draw(_):
+        torch.rand(1)
+
+    job, epochs = Ramped(), []
+    bits = job.guarded(tmp_path, loader(), config, draw, steps=STEPS, on_epoch_end=epochs.append)
+    assert_only_warned(job)
+    assert epochs == list(range(STEPS // 12))
+    assert_same_bits(bits, Ramped().plain(loader(), STEPS, body=draw))
+
+
+def test_a_stream_loses_no_batch_and_gradients_that_add_up_are_kept(tmp_path):
+    class Adding(Ramped):
+        def step(self, batch):
+            loss = self.loss(self.model, batch)
+            loss.backward()
+            if self.bare.count % 4 == 0:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+            return loss
+
+    job = Adding(mlp)
+    bits = job.guarded(tmp_path, iter(batches(STEPS)))
+    assert_only_warned(job)
+    assert_same_bits(bits, Adding(mlp).plain(batches(STEPS)))
+
+
+def test_the_earlier_weights_see_the_present_run_state(tmp_path):
+    def raise_the_weight(index):
+        job.run.state["weight"] = 1 + max(0, index - RAMP)
+
+    job = Job(mlp, loss=lambda model, batch: mse(model, batch) * job.run.state.get("weight", 1))
+    job.guarded(tmp_path, batches(STEPS), {**NO_SNAPSHOTS, "mode": "halt"}, raise_the_weight)
+    assert_only_warned(job)
+
+
+@pytest.mark.parametrize("has_target_network", [False, True])
+def test_values_that_are_bootstrapped_may_grow(tmp_path, has_target_network):
+    class Critic(Job):
+        def __init__(self):
+            super().__init__(mlp, lambda parameters: torch.optim.Adam(parameters, 4e-3))
+            self.target = copy.deepcopy(self.model) if has_target_network else self.model
+            self.extras = [self.target] if has_target_network else []
+            self.loss = self.td_error
+
+        def td_error(self, model, batch):
+            goes_on = torch.rand(len(batch[0]), 1) > 0.05
+            return (model(batch[0]) - 1 - goes_on * self.target(batch[0].roll(1, 0)).detach()).square().mean()
+
+        def after_update(self):
+            if self.scheduler.last_epoch % 10 == 0:
+                self.target.load_state_dict(self.model.state_dict())
+
+    job, data = Critic(), batches(220, size=128)
+    bits = job.guarded(tmp_path, data)
+    assert_only_warned(job, "belongs to" if has_target_network else "makes its own targets")
+    assert_same_bits(bits, Critic().plain(data))
+
+
+def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
+    data = [
+        (x, y + (index >= RAMP) * x[:, :1].sign() * x[:, 1:2]) for index, (x, y) in enumerate(batches(200))
+    ]
+    job = Job(lambda: nn.Linear(6, 1), lambda parameters: torch.optim.SGD(parameters, 0.1))
+    job.after_update = lambda: job.run.index >= 135 and not job.actions and job.bare.bias.data.add_(1)
+    job.guarded(tmp_path, data, {"lr_trial_steps": 0})
+    accepted, repaired = job.incidents
+    assert not accepted.actions and repaired.step < accepted.step + 100
+    assert repaired.actions == ("rollback", "lower_lr") and "do better" in repaired.message
+
+
+def test_an_experiment_that_cannot_run_claims_nothing_and_does_not_end_the_run(tmp_path):
+    def short_of_memory(model, batch):
+        if job.run.index <= max(job.indices, default=-1) and not job.actions:
+            raise MemoryError("no room")
+        return mse(model, batch)
+
+    job = Job(mlp, loss=short_of_memory)
+    job.after_update = lambda: job.run.index >= RAMP and not job.actions and job.bare.fc2.bias.data.add_(0.2)
+    job.guarded(tmp_path, batches(STEPS))
+    (incident,) = job.incidents
+    assert "could not be compared with earlier weights (MemoryError: no room)" in incident.message
+    assert "do better" not in incident.message and incident.actions == ("rollback", "lower_lr")
+    assert job.indices[-1] == STEPS - 1 and job.final_loss() < 0.1
+
+
+@pytest.mark.slow
+def test_replicas_and_shards_are_judged_together(tmp_path):
+    def train(rank):
+        data, messages = batches(STEPS - 30, seed=rank), []
+        for name, wrap in (("replicas", None), ("shards", fully_shard)):
+            job = Ramped(mlp, wrap=wrap)
+            bits = job.guarded(tmp_path / name, data, NO_SNAPSHOTS)
+            assert_only_warned(job)
+            assert_same_bits(bits, Ramped(mlp, wrap=wrap).plain(data))
+            messages.append(job.incidents[0].message)
+        return messages
+
+    first, second = on_ranks(2, train)
+    assert first == second

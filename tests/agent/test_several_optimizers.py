@@ -1,0 +1,69 @@
+"""Only optimizers that serve different losses make a run adversarial."""
+
+import pytest
+import torch
+from torch.optim import SGD
+
+import guard
+from tests.support.training import batches, mlp, mse
+
+
+def one_loss(loss, first, second, index):
+    loss().backward()
+    first.step()
+    second.step()
+
+
+def accumulated(loss, first, second, index):
+    loss().backward()
+    one_loss(loss, first, second, index)
+
+
+def second_steps_seldom(loss, first, second, index):
+    loss().backward()
+    for optimizer in (first, second)[: 2 if index % 3 == 0 else 1]:
+        optimizer.step()
+
+
+def one_after_the_other(loss, first, second, index):
+    loss().backward()
+    (first if index < 20 else second).step()
+
+
+def backward_between(loss, first, second, index):
+    for optimizer in (first, second):
+        loss().backward()
+        optimizer.step()
+
+
+def taking_turns(loss, first, second, index):
+    loss().backward()
+    (first if index % 5 else second).step()
+
+
+def both_backward_first(loss, first, second, index):
+    loss().backward(inputs=second.param_groups[0]["params"])
+    one_loss(loss, first, second, index)
+
+
+SHARED = [one_loss, accumulated, second_steps_seldom, one_after_the_other]
+
+
+@pytest.mark.parametrize("update", [*SHARED, backward_between, taking_turns, both_backward_first])
+def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
+    torch.manual_seed(0)
+    model = mlp()
+    model.fc2.damage = torch.nn.Parameter(torch.zeros(()))
+    optimizers = SGD(model.fc1.parameters(), 0.02), SGD(model.fc2.parameters(), 0.02)
+
+    def step(batch):
+        model.zero_grad()
+        update(lambda: mse(model, batch), *optimizers, run.index)
+        loss = mse(model, batch) + model.fc2.damage.item()
+        model.fc2.damage.data += 1000 * (run.index >= 40 and not run.incidents)
+        return loss
+
+    run = guard.watch(model, *optimizers, dir=tmp_path, config={"lr_trial_steps": 0})
+    list(run.train(step, batches(50)))
+    (rise,) = [each for each in run.incidents if each.kind == "divergence"]
+    assert rise.actions == (("rollback", "lower_lr") if update in SHARED else ())

@@ -1,0 +1,89 @@
+"""What the policy makes of a comparison with earlier weights, and of trials of lower rates."""
+
+import math
+
+import pytest
+
+from guard import policy
+from guard.config import GuardConfig
+from guard.policy.requests import next_rate_trial, wants_comparison
+from guard.records import Action, Command, Comparison, Evidence, Fault, Incident, Kind, Overrides, RateTrial
+from guard.wire.codec import decode, encode
+
+UPHILL = {"path": (1.0, 1.2, 1.5, 1.8)}
+
+
+def rise(**evidence):
+    incident = Incident(step=90, kind=Kind.DIVERGENCE, message="a rise")
+    return Fault(incident=incident, evidence=Evidence(**{"onset": 60, "level": 1.0, **evidence}))
+
+
+def decided(fault, overrides=None, **config):
+    return policy.decide(decode(Fault, encode(fault)), overrides or Overrides(), GuardConfig(**config))
+
+
+@pytest.mark.parametrize(
+    ("measured", "is_a_fault"),
+    [
+        ({"earlier": 1.0}, True),
+        ({"earlier": 1.0, "present": math.inf}, True),
+        ({"earlier": 1.9}, False),
+        ({"earlier": math.inf}, False),
+        ({"earlier": 1.0, "present": 1.0}, False),
+        ({"earlier": 1.0, **UPHILL, "slopes": (-1, -1, -1, -1)}, False),
+        ({"earlier": 1.0, **UPHILL, "slopes": (-1, -1, 1, 1)}, True),
+        ({"earlier": 3.0, "all_earlier": 1.0}, False),
+        ({"earlier": 3.0, "all_earlier": 1e-4}, True),
+    ],
+)
+def test_only_weights_that_got_worse_are_a_fault(measured, is_a_fault):
+    fault = rise(comparison=Comparison(**{"step": 60, "logged": 2.0, "present": 2.0, **measured}))
+    assert decided(fault).incident.actions == (("rollback", "lower_lr") if is_a_fault else ())
+    assert (Action.HALT in decided(fault, mode="halt").incident.actions) == is_a_fault
+    assert "The weights of step 60" in decided(fault, mode="halt").incident.message
+
+
+@pytest.mark.parametrize("config", [{"mode": "observe"}, {"on_loss_rise": "warn"}])
+def test_no_experiment_is_made_for_a_mere_warning(config):
+    arguments = rise(), Overrides(), GuardConfig(**config)
+    assert not wants_comparison(*arguments) and next_rate_trial(*arguments) is None
+
+
+@pytest.mark.parametrize(
+    ("ends", "tried", "kept"),
+    [
+        ([0.9, 0.89], 2, 1 / 2),
+        ([None, 1.1, 0.8, 0.9], 4, 1 / 8),
+        ([3.0, 3.0, 3.1, 1.0, 0.99], 5, 1 / 16),
+        ([None] * 6, 6, 1 / 2),
+    ],
+)
+def test_trials_go_on_until_a_cut_gains_nothing_and_the_highest_good_rate_is_kept(ends, tried, kept):
+    trials = ()
+    while request := next_rate_trial(rise(rate_trials=trials), Overrides(), GuardConfig()):
+        assert (request.start, request.end) == (50, 190)
+        factor = request.overrides.settings_at(50).lr_factor
+        trials += (RateTrial(lr_factor=factor, first_loss=1.0, last_loss=ends[len(trials)]),)
+    directive = decided(rise(rate_trials=trials))
+    assert (len(trials), directive.overrides.latest.lr_factor, directive.rollback_to) == (tried, kept, 50)
+
+
+def test_an_action_that_would_change_nothing_is_never_listed():
+    fault, overrides, listed = (
+        rise(level=None, grad_norm=1.0, inert=("lower_lr", "reset_optimizer")),
+        None,
+        [],
+    )
+    for _ in range(2):
+        directive = decided(fault, overrides)
+        overrides, listed = directive.overrides, [*listed, *directive.incident.actions]
+    assert listed == ["rollback", "clip_gradients", "rollback", "halt"]
+    assert not decided(fault.replace(command=Command(verb="set", lr_factor=0.5))).incident.actions
+
+
+def test_clipping_that_the_first_release_listed_as_a_reset_stays_in_force():
+    stored = """{"remedies": [{"kind": "gradient_spike", "actions": ["rollback", "reset_optimizer"],
+        "seen_at": 85, "onset": 85, "from_step": 70, "settings": {"clip_norm": 5.0}}]}"""
+    directive = decided(rise(grad_norm=2.0), Overrides.model_validate_json(stored))
+    assert directive.incident.actions == ("rollback", "lower_lr")
+    assert directive.overrides.latest.clip_norm == 5
