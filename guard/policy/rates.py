@@ -29,12 +29,12 @@ def next_to_try(case: Case) -> float | None:
     if len(factors) < 2 or len(trials) == len(factors) or not _trials_can_tell(case):
         return None
     best = best_of(trials)
-    # A wreck is as good as an untrained model, and one wreck may be better than the next.
+    # An untrained model is no better than a wreck, so from there a trial has to have learnt.
+    slack = _BACK_TO_NORMAL if case.evidence.onset >= NO_BASELINE_STEPS else -_BACK_TO_NORMAL
     is_cured = (
         best is not None
         and best.last_loss is not None
-        and case.evidence.onset >= NO_BASELINE_STEPS
-        and best.last_loss <= best.first_loss + _BACK_TO_NORMAL * abs(best.first_loss)
+        and best.last_loss <= best.first_loss + slack * abs(best.first_loss)
     )
     return None if is_cured and best is not trials[-1] else factors[len(trials)]
 

@@ -60,7 +60,7 @@ def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
         model.zero_grad()
         update(lambda: mse(model, batch), *optimizers, run.index)
         loss = mse(model, batch) + model.fc2.damage.item()
-        model.fc2.damage.data += 1000 * (run.index >= 40 and not run.incidents)
+        model.fc2.damage.data += 1000 * (run.index >= 40 and not any(each.actions for each in run.incidents))
         return loss
 
     run = guard.watch(model, *optimizers, dir=tmp_path, config={"lr_trial_steps": 0})

@@ -46,7 +46,7 @@ def test_a_distribution_that_refuses_what_the_blow_up_made(tmp_path):
 
 def test_a_rate_at_the_edge_of_stability_is_cut_again(tmp_path):
     job = Job(mlp, sgd(1.3))
-    job.guarded(tmp_path, batches(120))
+    job.guarded(tmp_path, batches(120), {"lr_trial_steps": 0})
     assert [(each.kind, each.actions[-1]) for each in job.incidents[-1:]] == [("loss_spike", "lower_lr")]
     assert job.final_loss() < 0.05
 

@@ -75,9 +75,9 @@ def test_a_lowered_rate_is_that_of_a_plain_run_and_is_kept_across_a_restart(tmp_
     data = batches(60)
     expected = Job(linear, sgd(0.6), schedule=constant).plain(data)[0]
     first = Job(linear, sgd(1.2), schedule=constant)
-    first.guarded(tmp_path, data, steps=40)
+    first.guarded(tmp_path, data, {"lr_trial_steps": 0}, steps=40)
     second = Job(linear, sgd(1.2), schedule=constant)
-    assert_same_bits(second.guarded(tmp_path, data, steps=60)[0], expected)
+    assert_same_bits(second.guarded(tmp_path, data, {"lr_trial_steps": 0}, steps=60)[0], expected)
     assert second.actions == first.actions == ["rollback", "lower_lr"]
     assert second.optimizer.param_groups[0]["lr"] == 1.2
 
@@ -87,7 +87,7 @@ def test_it_eases_back_after_a_quiet_stretch(tmp_path):
         return torch.optim.lr_scheduler.MultiStepLR(optimizer, [30], 0.1)
 
     job = Job(linear, sgd(2.4), schedule=falling)
-    job.guarded(tmp_path, batches(150), {"lr_recovery_steps": 50})
+    job.guarded(tmp_path, batches(150), {"lr_trial_steps": 0, "lr_recovery_steps": 50})
     raised = [incident for incident in job.incidents if incident.kind == "quiet_stretch"]
     assert job.actions.count("lower_lr") == len(raised) == 2
     assert ["to 0.5 of" in raised[0].message, "to 1 of" in raised[1].message] == [True, True]

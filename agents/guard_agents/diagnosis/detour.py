@@ -14,16 +14,19 @@ from guard_agents.diagnosis.earlier_weights import Inconclusive
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.model.state_tree import Tree, placed_like
 from guard_agents.model.watched import Watched
-from guard_agents.restore.host_copy import host_copy
+from guard_agents.restore.host_copy import host_copy, size_of
+from guard_agents.restore.memory_limit import host_memory
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.step.changes import ModelChanges
-from guard_agents.step.errors import cause_of, quoted
+from guard_agents.step.errors import may_be_explained, quoted
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 from guard_agents.step.undo import Undo
 
 T = TypeVar("T")
+
+_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class Detour:
@@ -65,7 +68,7 @@ class Detour:
         parameters, modules = self._watched.parameters, self._watched.modules
         present = self.copy_of_state()
         # A script may add up gradients over several steps.
-        gradients = self.attempt(partial(host_copy, {key: each.grad for key, each in parameters.items()}))
+        gradients = self._copy({key: each.grad for key, each in parameters.items()})
         modes = {key: module.training for key, module in modules.items()}
         self._undo.capture()
         self._has_moved_the_data = False
@@ -89,7 +92,7 @@ class Detour:
 
     @collective
     def copy_of_state(self) -> Tree:
-        return self.attempt(lambda: host_copy(self._state.capture()))
+        return self._copy(self._state.capture())
 
     @collective
     def restore_point(self, step: int) -> Tree:
@@ -124,7 +127,7 @@ class Detour:
             if (batch := self.attempt(partial(self._feed.next_unseen, progress.index))) is None:
                 return
             settings = self._replayer.arrive(overrides)
-            if progress.index not in overrides.skipped:
+            if progress.index not in overrides.skipped and not self._ranks.any(batch.unreadable is not None):
                 self._runner.needs_warm_up(progress.updates)  # a wrapper is as new at the first update
                 if undoable:
                     self._undo.capture()
@@ -158,11 +161,18 @@ class Detour:
         self._give_up_on(None)
         return result
 
+    def _copy(self, tree: Tree) -> Tree:
+        """Past its limit a process gets no error, and is killed."""
+        sharing = self._ranks.gather(self._ranks.host).count(self._ranks.host)
+        if self._ranks.any(sharing * size_of(tree) > _SHARE_OF_FREE_MEMORY * host_memory().free):
+            raise Inconclusive("the host has no room for a copy of the state")
+        return self.attempt(partial(host_copy, tree))
+
     def _checked(self, result: StepResult) -> StepResult:
         """An error that bad values explain is a result. Any other is the experiment's own."""
         if result.verdict.raised:
             error = result.context.error
-            self._give_up_on(error if error and cause_of(error) is None else None)
+            self._give_up_on(error if error and not may_be_explained(error) else None)
         return result
 
     def _give_up_on(self, error: Exception | None) -> None:

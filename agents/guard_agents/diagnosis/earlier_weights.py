@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from guard.errors import CheckpointError
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import Shard, local
@@ -28,7 +29,7 @@ class EarlierWeights:
         self._earlier, self._present = earlier, present
         self._trained = {watched.key_of[id(parameter)] for parameter in trained_parameters(watched)}
         if missing := sorted(key for key in self._trained if saved_tensor(earlier, key) is None):
-            raise Inconclusive(f"the restore point lacks {watched.label(missing[0])}")
+            raise CheckpointError(f"the restore point lacks {watched.label(missing[0])}")
 
     @torch.no_grad()
     def put_in(self, share: float = 0.0) -> None:
@@ -75,7 +76,10 @@ def trained_parameters(watched: Watched) -> list[torch.Tensor]:
         for parameter in parameters_of(optimizer)
         if parameter in optimizer.state or (parameter.requires_grad and not optimizer.state)
     ]
-    return optimized or [parameter for parameter in watched.parameters.values() if parameter.requires_grad]
+    if any(watched.in_a_model(watched.key_of[id(parameter)]) for parameter in optimized):
+        return optimized
+    # The step updates the model by hand, perhaps from master weights.
+    return [parameter for parameter in watched.parameters.values() if parameter.requires_grad]
 
 
 def saved_tensor(tree: Tree, key: str) -> Any:

@@ -14,13 +14,14 @@ from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.metric_comparison import MetricComparison, as_loss
 from guard_agents.diagnosis.rate_trials import with_rate_trials
-from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
+from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses, mean_loss
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.step.undo import Undo
 
+_STEPS_COMPARED = 5
 _CLEAR_SHARE_OF_THE_RISE = 1 / 6
 _ORDINARY_RISE = 100
 
@@ -49,7 +50,9 @@ class Examiner:
 
     def note_step(self, batch: Batch) -> None:
         set_generators = partial(self._undo.rng.restore, self._watched.device)
-        self._latest.add(PastStep(self._progress.index, batch, set_generators))
+        index = self._progress.index
+        for loss in self._detectors.losses(index, index + 1):
+            self._latest.add(PastStep(index, loss, batch, set_generators))
 
     @collective
     def examine(self, fault: Fault) -> Fault:
@@ -71,23 +74,26 @@ class Examiner:
         return with_rate_trials(fault, overrides, config, self._detour, partial(as_loss, config.monitor))
 
     def _with_comparison(self, fault: Fault) -> Fault:
-        steps = self._latest.on_all(self._ranks)
-        losses = self._detectors.losses(steps[0].position, steps[-1].position + 1) if steps else []
+        steps = self._telling_steps(fault.evidence.level or 0.0)
 
-        def measure(logged: float, onset: int, rise: float) -> Comparison:
+        def measure(_: float, onset: int, rise: float) -> Comparison:
             with self._detour.coming_back() as present:
-                return self._compare(steps, logged, present, onset, rise)
+                return self._compare(steps, present, onset, rise)
 
-        return with_comparison(fault, losses, self._detectors, measure)
+        return with_comparison(fault, [step.loss for step in steps], self._detectors, measure)
 
-    def _compare(
-        self, steps: list[PastStep], logged: float, present: Tree, onset: int, rise: float
-    ) -> Comparison:
+    def _telling_steps(self, rise: float) -> list[PastStep]:
+        """The last few, or those before them if the loss is in a dip between two bursts."""
+        steps = self._latest.on_all(self._ranks)
+        before, last = steps[:-_STEPS_COMPARED], steps[-_STEPS_COMPARED:]
+        return before if before and mean_loss(before) - mean_loss(last) > rise / 2 else last
+
+    def _compare(self, steps: list[PastStep], present: Tree, onset: int, rise: float) -> Comparison:
         detour = self._detour
 
         def against(earlier: Tree) -> Comparison:
-            weights = EarlierWeights(self._watched, earlier, present)
-            return compare(ReplayedLosses(steps, logged, weights, present, detour, self._ranks), rise)
+            weights = detour.attempt(partial(EarlierWeights, self._watched, earlier, present))
+            return compare(ReplayedLosses(steps, weights, present, detour, self._ranks), rise)
 
         point = detour.restore_point(onset)
         found = against(point)

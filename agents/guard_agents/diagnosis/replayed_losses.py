@@ -16,16 +16,21 @@ from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.model.state_tree import Tree
 from guard_agents.restore.host_copy import size_of
 
-_MOST_BATCHES = 5
+_MOST_BATCHES = 10
 _MOST_BYTES = 64 * 2**20
 _MEASURE_EVERY = 50
 
 
 class PastStep(NamedTuple):
     position: int
+    loss: float
     batch: Batch
     set_generators: Callable[[], None]
     """As they were when the step began."""
+
+
+def mean_loss(steps: Sequence[PastStep]) -> float:
+    return fmean(step.loss for step in steps)
 
 
 class LatestSteps:
@@ -56,13 +61,12 @@ class ReplayedLosses:
     def __init__(
         self,
         steps: Sequence[PastStep],
-        logged: float,
         weights: EarlierWeights,
         present: Tree,
         detour: Detour,
         ranks: Collectives,
     ) -> None:
-        self.step, self.logged = weights.step, logged
+        self.step, self.logged = weights.step, mean_loss(steps)
         self._steps = steps
         self._weights = weights
         self._present = present
@@ -86,7 +90,7 @@ class ReplayedLosses:
 
     def _mean_loss(self, change_weights: Callable[[], None]) -> float:
         losses = []
-        for index, batch, set_generators in self._steps:
+        for index, _, batch, set_generators in self._steps:
             self._detour.reset_to(self._present)
             self._detour.attempt(change_weights)
             set_generators()

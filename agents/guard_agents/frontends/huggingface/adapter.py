@@ -98,6 +98,10 @@ class HuggingFaceAdapter(Adapter):
         return int(self._trainer.state.global_step)
 
     @property
+    def max_steps(self) -> int:
+        return int(self._trainer.state.max_steps)
+
+    @property
     def is_done(self) -> bool:
         state = self._trainer.state
         is_past = state.global_step >= state.max_steps or self.history.next_epoch >= state.num_train_epochs

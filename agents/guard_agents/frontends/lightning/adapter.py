@@ -114,6 +114,15 @@ class LightningAdapter(Adapter):
         return int(self._trainer.global_step)
 
     @property
+    def max_steps(self) -> int | None:
+        """As `estimated_stepping_batches` has it, which may set up the data anew."""
+        trainer = self._trainer
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        is_bounded = math.isfinite(per_epoch) and (trainer.max_epochs or 0) > 0
+        limits = [math.ceil(per_epoch) * trainer.max_epochs] if is_bounded else []
+        return min(limits + [trainer.max_steps] * (trainer.max_steps > 0), default=None)
+
+    @property
     def is_done(self) -> bool:
         return bool(self._fit.done)
 

@@ -63,6 +63,11 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
+    def max_steps(self) -> int | None:
+        """Where training ends, if that is known."""
+
+    @property
+    @abstractmethod
     def is_done(self) -> bool: ...
 
     @abstractmethod

@@ -72,7 +72,7 @@ class Driver:
             self._adapter.forget_missing_checkpoints()
         self._feed = Feed(self._cursor, self._device, self._heartbeat)
         stride = self._subclass.stride if self._subclass else 1
-        rerun = Rerun(self._step, self._feed, unseen=self._adapter.unseen, stride=stride)
+        rerun = Rerun(self._step, self._feed, self._adapter.max_steps, self._adapter.unseen, stride=stride)
         with self._session.guarding(rerun), closing(self._cursor):
             try:
                 while self._train_to_the_end():
