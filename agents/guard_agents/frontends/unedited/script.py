@@ -60,7 +60,6 @@ class Script:
         self._depth = self._short_trainings = self._started = self._steps_since_start = 0
         self._is_off = self._has_halted = self._has_reported = False
         self._pid = os.getpid()
-        atexit.register(self.close)
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
 
     @property
@@ -173,6 +172,7 @@ class Script:
             notices.log_to_stderr()
             training = Training(found, self._own_assignment())
         self._trainings.add(training)
+        atexit.register(self.close)  # only now, so that it runs before the handlers of the run's own parts
         self._started, self._steps_since_start = self._started + 1, 0
         for each in found.optimizers:
             vars(each)[_TRAINING] = training
