@@ -45,6 +45,7 @@ def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):
 def test_a_rise_that_the_earlier_weights_do_not_have_is_rolled_back(tmp_path):
     ended = exec_script(lambda: train(rate=lambda step: 0.01 if step < 150 else 1.0), tmp_path)
     assert "lower_lr" in ended.actions and "do better on the latest batches" in ended.stderr, ended.stderr
+    assert "at the lower rate the loss still went" in ended.stderr and ended.result[2] < 0.2, ended.stderr
 
 
 def test_a_recording_gives_the_loss_of_other_weights():

@@ -1,5 +1,6 @@
 """Judges a rise of the loss by experiment in a script whose steps cannot be run again."""
 
+from guard_agents.diagnosis.live_trial import LiveTrial
 import dataclasses
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -41,6 +42,7 @@ class LiveExaminer:
         self._progress = progress
         self._watched = watched
         self._ranks = ranks
+        self._trial = LiveTrial(config, detectors)
         self._held: Alarm | None = None
         self._revision = 0
         self._recording: Recording | None = None
@@ -59,6 +61,7 @@ class LiveExaminer:
     @collective
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         held, recording, (context, _) = self._held, self._recording, result
+        alarm = self._trial.verdict(context.index, self._progress.overrides) or alarm
         if held is None:
             if alarm is None or not self._is_worth_examining(alarm):
                 return alarm
@@ -95,6 +98,7 @@ class LiveExaminer:
         credit = 0.0 if then is None or before is None else max(then - before, 0.0)
         found = compare(RecordedLosses(self._steps, earlier, credit, self._watched, self._ranks), rise)
         # A kernel from outside PyTorch is not in a recording, which then gives other numbers altogether.
-        if abs(found.present - found.logged) > rise and not found.present > found.logged > found.earlier:
+        is_far_off = abs(found.present - found.logged) > max(rise, abs(found.logged))
+        if is_far_off and not found.present > found.logged > found.earlier:
             raise Inconclusive("the recorded loss does not repeat")
         return found
