@@ -103,6 +103,7 @@ def split_with_no_shared_memory(rank):
     return torch.equal(snapshot.tree["models"]["model"]["weight"], model.weight), shared_bytes()
 
 
+@pytest.mark.slow
 def test_ranks_that_cannot_share_memory_keep_whole_snapshots():
     assert on_ranks(2, split_with_no_shared_memory) == [(True, {})] * 2
 

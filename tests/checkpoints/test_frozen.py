@@ -122,7 +122,7 @@ def test_no_frozen_file_goes_while_a_manifest_cannot_be_read(tmp_path):
     assert len(frozen_files(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("damage", ["flipped", "truncated"])
+@pytest.mark.parametrize("damage", ["flipped", pytest.param("truncated", marks=pytest.mark.slow)])
 def test_damage_in_mid_run_is_found_and_repaired_for_all_checkpoints(tmp_path, damage):
     def spoil(index):
         if index == 8:  # the save of step 4 has ended by now
@@ -156,7 +156,7 @@ def test_a_resume_takes_a_damaged_base_from_the_script_only_if_it_is_the_same(tm
     assert other.indices == [0] and "is damaged" in other.incidents[0].message
 
 
-@pytest.mark.parametrize("memory", [None, 0])
+@pytest.mark.parametrize("memory", [None, pytest.param(0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("steps_that_write", [{5}, range(14)], ids=["once", "always"])
 def test_a_write_behind_autograds_back_is_kept(tmp_path, memory, steps_that_write):
     def writing():

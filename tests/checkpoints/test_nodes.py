@@ -99,6 +99,7 @@ def lose_a_leader(rank):
     return "told"
 
 
+@pytest.mark.slow
 def test_every_rank_hears_of_a_lost_leader():
     assert on_ranks(4, lose_a_leader, may_die=True) == ["told", "told", Killed, "told"]
 
