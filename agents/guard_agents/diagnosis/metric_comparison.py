@@ -66,7 +66,7 @@ class MetricComparison:
 
     def _measure(self, present: Tree, change_weights: Callable[[], None] = lambda: None) -> float:
         values = []
-        for index, batch, set_generators in self._steps:
+        for index, _, batch, set_generators in self._steps:
             self._detour.reset_to(present)
             self._detour.attempt(change_weights)
             set_generators()
