@@ -43,6 +43,31 @@ CAUSES = {
         _of("acos asin atanh acosh atan2 erfinv logit"),
         in_backward=True,
     ),
+    "equal_singular_values": Cause(
+        "its derivative divides by the differences of the singular values or eigenvalues, and some are "
+        "equal or 0: start from a matrix with distinct ones, use only the values (`svdvals`, `eigvalsh`), or "
+        "keep a matrix orthogonal with `torch.nn.utils.parametrizations.orthogonal`",
+        True,
+        _of("linalg_svd linalg_eigh linalg_eig"),
+        in_backward=True,
+    ),
+    "rank_deficient": Cause(
+        "its derivative inverts a matrix that is singular: add a small multiple of the identity first",
+        True,
+        _of(
+            "linalg_qr linalg_cholesky_ex linalg_slogdet linalg_det linalg_inv_ex linalg_solve_ex "
+            "linalg_solve_triangular"
+        ),
+        in_backward=True,
+    ),
+    "no_derivative": Cause(
+        "the operation has no derivative at this input: keep its input away from that point", True
+    ),
+    "unwatched_state": Cause(
+        "state that lives on between steps is taken back only if it is an attribute of a watched module, "
+        "is in `run.state`, or is passed to `guard.watch`",
+        True,
+    ),
     "masked_branch": Cause(
         "a masked-out value still sends 0 * inf backwards: make the argument safe before `where`, not after",
         True,
@@ -87,7 +112,7 @@ CAUSES = {
     "fully_masked_row": Cause(
         "a row is masked in full: drop empty sequences, or leave one position unmasked",
         True,
-        _of("softmax log_softmax scaled_dot_product_flash_attention_for_cpu"),
+        _of("softmax log_softmax scaled_dot_product_attention"),
     ),
     "no_labels": Cause(
         "every label is ignored, so the mean is 0/0: drop such samples, or sum and divide by a clamped count",

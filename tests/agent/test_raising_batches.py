@@ -206,6 +206,7 @@ def test_all_ranks_skip_together(tmp_path):
     assert on_ranks(2, train) == [4, 4]
 
 
+@pytest.mark.slow
 def test_a_rank_does_not_stand_in_for_the_scripts_own_collective(tmp_path):
     def train(rank):
         errors._RAISING_TOGETHER_SECONDS = 0.1

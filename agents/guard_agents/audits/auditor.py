@@ -1,18 +1,38 @@
 """Runs the audits at the start and at intervals, and warns of each finding once."""
 
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from torch.optim import Optimizer
+
 from guard.records import Incident, Kind, Settings
-from guard_agents.audits import masks, training
-from guard_agents.audits.finding import finding
+from guard_agents.audits.attention import AttentionGrowth
+from guard_agents.audits.audit import Audit
+from guard_agents.audits.clearing import UnclearedGradients
+from guard_agents.audits.clipping import ScaledClipping
+from guard_agents.audits.collapse import CollapsedEmbeddings
+from guard_agents.audits.duplicate_data import DuplicateData
+from guard_agents.audits.eval_mode import EvalMode
 from guard_agents.audits.learning_rate import LearningRates
+from guard_agents.audits.masks import PruningAudit, StaleMasks
+from guard_agents.audits.taps import Taps
+from guard_agents.audits.training import GradientFlow, OptimizerCoverage
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.step.errors import quoted
 from guard_agents.step.runner import StepResult
 
+log = logging.getLogger("guard")
+
 _WINDOW_STEPS = 25
+_FEWEST_WINDOW_STEPS = 10
+_FIRST_INTERVAL = 100
+"""Most silent faults show early, so the interval starts here and doubles."""
 
 
 class Auditor:
@@ -28,78 +48,126 @@ class Auditor:
         every: int,
     ) -> None:
         self._watched = watched
-        self._pruner = pruner
-        self._applier = applier
         self._ranks = ranks
         self._coordinator = coordinator
         self._every = every
+        self._length = min(_WINDOW_STEPS, max(every, _FEWEST_WINDOW_STEPS))
         self._rates = LearningRates()
-        self._regrowth = masks.Regrowth(watched)
-        self._window: training.AuditWindow | None = None
-        self._built: masks.StaleMasks | None = None
+        self._stale = StaleMasks(watched)
+        self._audits: list[Audit] = [
+            PruningAudit(watched, pruner),
+            self._stale,
+            OptimizerCoverage(watched),
+            GradientFlow(watched, applier),
+            UnclearedGradients(watched),
+            EvalMode(watched),
+            ScaledClipping(watched),
+            CollapsedEmbeddings(watched),
+            AttentionGrowth(watched),
+            *([DuplicateData(watched)] if ranks.size > 1 else []),
+        ]
         self._opened_at: int | None = None
+        self._steps: int | None = None
+        """In the open window. None between windows."""
+        self._has_updated = self._is_in_step = False
+        self._taps: Taps | None = None
+        self._untold: list[Incident] = []
         self._kinds_told = set[Kind]()
-        self.stale_masks: list[str] = []
+
+    @property
+    def stale_masks(self) -> list[str]:
+        return self._stale.keys
+
+    def add(self, audit: Audit) -> None:
+        """On every rank."""
+        self._audits.append(audit)
 
     def start_again(self) -> None:
         """After a restore, or a change of the model, what the open window saw no longer holds."""
-        self._window, self._opened_at = None, None
+        self._opened_at = None
+        self.leave()
+
+    def leave(self) -> None:
+        """Ends the window with no verdict, and takes every hook off."""
+        self.end_step()
+        self._steps = None
+        for audit in self._audits:
+            with suppress(Exception):  # it may be one that has failed
+                audit.close()
 
     def is_due(self, step: int) -> bool:
-        return self._window is None and (self._opened_at is None or step >= self._opened_at + self._every)
+        opened = self._opened_at
+        return self._steps is None and (
+            opened is None or step >= opened + min(self._every, max(_FIRST_INTERVAL, opened))
+        )
 
     @collective
     def open_window(self, step: int, settings: Settings) -> None:
-        with_masters = self._applier.uses_masters(settings)
-        watched, pruner = self._watched, self._pruner
-        self._window, self._opened_at = training.AuditWindow(watched, with_masters), step
-        self._built = masks.StaleMasks(watched)
-        self._tell(masks.emptied_layers(watched, pruner, step) + self._regrowth.audit(pruner, step))
+        self._steps, self._opened_at, self._has_updated = 0, step, False
+        self._ask(self._audits, lambda audit: audit.open(step, settings))
+        self._tell()
+
+    def begin_step(self) -> None:
+        """The first run of a step. The audits hear nothing of replays."""
+        self._is_in_step = True
+        if self._steps in (1, self._length // 2, self._length - 1):
+            taps = self._taps = Taps(self._watched)
+            self._ask(self._audits, lambda audit: audit.listen(taps))
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self._is_in_step:
+            self._ask(self._listening(), lambda audit: audit.before_update(optimizer))
+
+    def end_step(self) -> None:
+        """However it has ended."""
+        self._is_in_step = False
+        if self._taps is not None:
+            self._taps.remove()
+            self._taps = None
 
     @collective
     def observe(self, step: int, result: StepResult) -> None:
         """An accepted step."""
-        if Kind.LEARNING_RATE not in self._kinds_told and (
-            found := self._rates.audit(step, result.verdict.lr)
-        ):
-            self._tell(found)
-        window, context = self._window, result.context
-        if window is None:
+        rate = [] if Kind.LEARNING_RATE in self._kinds_told else self._rates.audit(step, result.verdict.lr)
+        if rate:
+            self._untold += rate
+            self._tell()
+        self._ask(self._listening(), lambda audit: audit.after_step(result))
+        if self._steps is None:
             return
-        window.add(context, result.verdict.lr)
-        if self._built is not None and result.verdict.landed:
-            self._audit_first_update(step, result, self._built)
-            self._built = None
-        if window.steps >= min(_WINDOW_STEPS, max(self._every, 10)):
+        self._steps += 1
+        is_first_update = result.verdict.landed and not self._has_updated
+        self._has_updated |= result.verdict.landed
+        if self._steps >= self._length:
             self.close_window(step)
+        elif is_first_update or self._steps == _FEWEST_WINDOW_STEPS:
+            self._tell()
 
     @collective
     def close_window(self, step: int) -> None:
-        window, self._window = self._window, None
-        if window is None:
+        if self._steps is not None:
+            mine = {_name(audit): audit.safely(audit.summary) for audit in self._audits}
+            gathered = self._ranks.gather(mine)
+            for audit in self._audits:
+                if None not in (summaries := [each[_name(audit)] for each in gathered]):
+                    explained = self._kinds_told | {each.kind for each in self._untold}
+                    self._untold += audit.safely(audit.conclude, summaries, step, explained) or []
+            self.leave()
+        self._tell()
+
+    def _listening(self) -> list[Audit]:
+        return self._audits if self._steps is not None else [a for a in self._audits if a.is_continuous]
+
+    def _ask(self, audits: Sequence[Audit], event: Callable[[Audit], list[Incident] | None]) -> None:
+        for audit in audits:
+            self._untold += audit.safely(event, audit) or []
+
+    def _tell(self) -> None:
+        found, self._untold = self._untold, []
+        failed = {_name(audit): quoted(audit.error) for audit in self._audits if audit.error is not None}
+        if not self._ranks.any(bool(found or failed)):
             return
-        pruner, usage = self._pruner, dict[str, int]()
-        for levels in self._ranks.gather(window.usage()):
-            usage.update({key: max(level, usage.get(key, 0)) for key, level in levels.items()})
-        self._tell(masks.emptied_layers(self._watched, pruner, step) + self._regrowth.audit(pruner, step))
-        self._tell(window.findings(usage, step, self._kinds_told))
-
-    def _audit_first_update(self, step: int, result: StepResult, built: masks.StaleMasks) -> None:
-        watched, context = self._watched, result.context
-        fed = {
-            watched.key_of.get(id(each))
-            for reading in context.gradients.values()
-            for each in reading.parameters
-        }
-        self.stale_masks = [key for key in built.unbuilt() if key in fed]
-        text = "the pruning hook of {} never runs, so the masked weight is not rebuilt"
-        advice = (
-            "Its parent reads the weight without calling it, as `MultiheadAttention` does with `out_proj`"
-        )
-        stale = finding(watched, step, Kind.STALE_MASK, self.stale_masks, text, advice)
-        self._tell(stale + training.optimizer_coverage(watched, context, step))
-
-    def _tell(self, found: list[Incident]) -> None:
+        self._drop({name: why for part in self._ranks.gather(failed) for name, why in part.items()})
         told = {(incident.kind, incident.where) for incident in self._coordinator.incidents}
         for part in self._ranks.gather_records(Incident, found):
             for incident in part:
@@ -107,3 +175,15 @@ class Auditor:
                 if (incident.kind, incident.where) not in told:
                     told.add((incident.kind, incident.where))
                     self._coordinator.note(incident)
+
+    def _drop(self, failed: dict[str, str]) -> None:
+        for audit in [each for each in self._audits if _name(each) in failed]:
+            self._audits.remove(audit)
+            with suppress(Exception):
+                audit.close()
+            if self._ranks.rank == 0:
+                log.warning("the audit %s is dropped, since it raised %s", _name(audit), failed[_name(audit)])
+
+
+def _name(audit: Audit) -> str:
+    return type(audit).__name__

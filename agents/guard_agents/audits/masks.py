@@ -1,13 +1,17 @@
 """Pruning that has gone wrong without a sign."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from guard.records import Incident, Kind
+from guard.records import Incident, Kind, Settings
+from guard_agents.audits.audit import Audit
 from guard_agents.audits.finding import finding
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, child_key
 from guard_agents.remedies.pruner import Pruner
+from guard_agents.step.runner import StepResult
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.subclasses import is_wrapper
 from guard_agents.torch_internals.modules import own_parameters
@@ -28,19 +32,55 @@ def emptied_layers(watched: Watched, pruner: Pruner, step: int) -> list[Incident
     )
 
 
-class StaleMasks:
+class PruningAudit(Audit):
+    """Looks at the masks and the zeros at both ends of a window."""
+
+    def __init__(self, watched: Watched, pruner: Pruner) -> None:
+        self._watched = watched
+        self._pruner = pruner
+        self._regrowth = Regrowth(watched)
+
+    def open(self, step: int, settings: Settings) -> list[Incident]:
+        return self._look(step)
+
+    def summary(self) -> bool:
+        return True
+
+    def conclude(self, summaries: list[Any], step: int, explained: set[Kind]) -> list[Incident]:
+        return self._look(step)
+
+    def _look(self, step: int) -> list[Incident]:
+        return emptied_layers(self._watched, self._pruner, step) + self._regrowth.audit(self._pruner, step)
+
+
+class StaleMasks(Audit):
     """A pruning hook that runs builds a new `.weight` in every forward pass."""
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._built = {found.key: getattr(found.module, found.name) for found in user_masks(watched)}
+        self._built: dict[str, torch.Tensor] = {}
+        self.keys: list[str] = []
 
-    def unbuilt(self) -> list[str]:
-        return [
+    def open(self, step: int, settings: Settings) -> list[Incident]:
+        self._built = {found.key: getattr(found.module, found.name) for found in user_masks(self._watched)}
+        return []
+
+    def after_step(self, result: StepResult) -> list[Incident]:
+        if not (self._built and result.verdict.landed):
+            return []
+        watched, built, self._built = self._watched, self._built, {}
+        readings = result.context.gradients.values()
+        fed = {watched.key_of.get(id(each)) for reading in readings for each in reading.parameters}
+        self.keys = [
             found.key
-            for found in user_masks(self._watched)
-            if getattr(found.module, found.name) is self._built.get(found.key)
+            for found in user_masks(watched)
+            if found.key in fed and getattr(found.module, found.name) is built.get(found.key)
         ]
+        text = "the pruning hook of {} never runs, so the masked weight is not rebuilt"
+        advice = (
+            "Its parent reads the weight without calling it, as `MultiheadAttention` does with `out_proj`"
+        )
+        return finding(watched, result.context.index, Kind.STALE_MASK, self.keys, text, advice)
 
 
 class Regrowth:

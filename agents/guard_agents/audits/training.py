@@ -1,17 +1,97 @@
 """Parameters that are not being trained, although the loss may well be falling."""
 
+import re
+import statistics
+from typing import Any
+
 import torch
 
-from guard.records import Incident, Kind
+from guard.records import Incident, Kind, Settings
+from guard_agents.audits.audit import Audit
 from guard_agents.audits.finding import finding
 from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.context import StepContext
-from guard_agents.tensors.norms import HALF_TYPES
+from guard_agents.step.runner import StepResult
+from guard_agents.tensors.norms import HALF_TYPES, extremes
 from guard_agents.tensors.shards import local
 
 _SAMPLED_ELEMENTS = 1024
 _FEWEST_UPDATES = 10
 _LEAST_MOVING_SHARE = 0.1
+_ROUNDING_ERROR = 1e-6
+"""Of the median weight's gradient norm."""
+_SHUT_GATE = 1e-3
+_LEARNT_MATRIX = re.compile(r"weight$|rout|gat(e|ing)")
+_STEPS_WITHOUT_REWARD = 300
+"""A run whose loss is exactly 0 may be waiting for its first reward."""
+
+
+class OptimizerCoverage(Audit):
+    """Whether the optimizers hold what gets gradients, at a window's first update."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self._is_due = False
+
+    def open(self, step: int, settings: Settings) -> list[Incident]:
+        self._is_due = True
+        return []
+
+    def after_step(self, result: StepResult) -> list[Incident]:
+        if not (self._is_due and result.verdict.landed):
+            return []
+        self._is_due = False
+        return optimizer_coverage(self._watched, result.context, result.context.index)
+
+
+class GradientFlow(Audit):
+    """Whether gradients reach the weights, and move them."""
+
+    is_continuous = True
+
+    def __init__(self, watched: Watched, applier: SettingsApplier) -> None:
+        self._watched = watched
+        self._applier = applier
+        self._window: AuditWindow | None = None
+        self._all_were_zero: bool | None = None
+        """The gradients of every step since the run's first."""
+        self._has_had_loss = False
+
+    def open(self, step: int, settings: Settings) -> list[Incident]:
+        self._window = AuditWindow(self._watched, self._applier.uses_masters(settings))
+        self._all_were_zero = step == 0 or bool(self._all_were_zero)
+        return []
+
+    def after_step(self, result: StepResult) -> list[Incident]:
+        self._all_were_zero = self._all_were_zero and not result.verdict.grad_norm
+        self._has_had_loss |= result.verdict.loss != 0
+        if self._window is not None:
+            self._window.add(result.context, result.verdict.lr)
+        return []
+
+    def summary(self) -> dict[str, float] | None:
+        return self._window and self._window.peaks()
+
+    def conclude(self, summaries: list[Any], step: int, explained: set[Kind]) -> list[Incident]:
+        assert self._window is not None
+        peaks: dict[str, float] = {}
+        for each in summaries:
+            peaks |= {key: max(peak, peaks.get(key, -1)) for key, peak in each.items()}
+        found = self._window.findings(peaks, step, explained)
+        has_waited = self._has_had_loss or step >= _STEPS_WITHOUT_REWARD
+        if self._all_were_zero and has_waited and Kind.EMPTY_LAYER not in explained:
+            text = "every gradient has been exactly zero since the first step, so nothing is learnt: {}"
+            advice = (
+                "Look for a step with no slope (`argmax`, `round`, `sign`, a saturated `clamp`), a loss "
+                "weight or mask of 0, or layers that all start at zero"
+            )
+            idle = [key for key, peak in peaks.items() if peak == 0]
+            found += finding(self._watched, step, Kind.ZERO_GRADIENT, idle, text, advice)
+        return found
+
+    def close(self) -> None:
+        self._window = None
 
 
 def optimizer_coverage(watched: Watched, context: StepContext, step: int) -> list[Incident]:
@@ -44,8 +124,7 @@ class AuditWindow:
         self._watched = watched
         self._updates = [0] * len(watched.optimizers)
         self._trainable = {id(each) for each in watched.parameters.values() if each.requires_grad}
-        self._fed: set[int] = set()
-        self._moved: set[int] = set()
+        self._peaks: dict[int, float] = {}
         self._samples = {
             key: _sample(parameter)
             for key, parameter in watched.parameters.items()
@@ -59,15 +138,13 @@ class AuditWindow:
         self._rates.append(1.0 if lr is None else lr)
         for place, reading in context.gradients.items():
             self._updates[place] += 1
-            self._fed.update(map(id, reading.parameters))
-            self._moved.update(
-                id(p) for p, norm in zip(reading.parameters, reading.norms, strict=True) if norm
-            )
+            for each, norm in zip(map(id, reading.parameters), reading.norms, strict=True):
+                self._peaks[each] = max(norm, self._peaks.get(each, 0.0))
 
-    def usage(self) -> dict[str, int]:
-        """For each trained parameter: 0 if it got no gradient, 1 if only zeros, else 2."""
+    def peaks(self) -> dict[str, float]:
+        """Each trained parameter's largest gradient norm, or -1 if it got no gradient."""
         return {
-            self._watched.key_of[id(p)]: (id(p) in self._fed) + (id(p) in self._moved)
+            self._watched.key_of[id(p)]: self._peaks.get(id(p), -1)
             for updates, optimizer in zip(self._updates, self._watched.optimizers.values(), strict=True)
             for p in parameters_of(optimizer)
             if updates >= _FEWEST_UPDATES
@@ -76,9 +153,9 @@ class AuditWindow:
             and self._watched.in_a_model(self._watched.key_of[id(p)])
         }
 
-    def findings(self, usage: dict[str, int], step: int, explained: set[Kind]) -> list[Incident]:
-        """`usage` is the highest of any rank's. What an earlier warning explains is not told again."""
-        watched = self._watched
+    def findings(self, peaks: dict[str, float], step: int, explained: set[Kind]) -> list[Incident]:
+        """`peaks` are the highest of any rank's."""
+        watched, usage = self._watched, {key: (peak >= 0) + (peak > 0) for key, peak in peaks.items()}
         span = f"in the last {self.steps} steps"
         unfed = [key for key, level in usage.items() if level == 0]
         advice = (
@@ -97,6 +174,12 @@ class AuditWindow:
             found += finding(
                 watched, step, Kind.ZERO_GRADIENT, idle, f"the gradient of {{}} was all zero {span}", advice
             )
+            text = f"the gradient of {{}} was no more than rounding error {span}, so it is not being trained"
+            advice = (
+                "Something cancels its effect, as when a router's one chosen weight is normalised to 1 (use "
+                "it as the softmax gave it), or what follows it has saturated"
+            )
+            found += finding(watched, step, Kind.ZERO_GRADIENT, self._negligible(peaks), text, advice)
         is_past_warm_up = bool(self._rates) and 0 < self._rates[-1] <= self._rates[0]
         if is_past_warm_up and Kind.LEARNING_RATE not in explained:
             stuck = [key for key in self._samples if usage.get(key) == 2 and self._is_stuck(key)]
@@ -105,6 +188,20 @@ class AuditWindow:
                 watched, step, Kind.LOST_UPDATES, stuck, f"the updates of {{}} rounded away {span}", advice
             )
         return found
+
+    def _negligible(self, peaks: dict[str, float]) -> list[str]:
+        """Only matrices: a bias or a gain may cancel out harmlessly, as ahead of a norm."""
+        parameters = self._watched.parameters
+        sizes = {key: peak for key, peak in peaks.items() if peak > 0 and key in parameters}
+        sizes = {key: peak for key, peak in sizes.items() if parameters[key].dim() > 1}
+        limit = _ROUNDING_ERROR * statistics.median_high(sizes.values()) if sizes else 0
+        faint = [key for key, peak in sizes.items() if peak < limit and _LEARNT_MATRIX.search(key)]
+        gates = (each for key, each in parameters.items() if each.requires_grad and "bias" not in key)
+        # Behind a gate that starts near 0, as in LayerScale or an adapter, gradients are faint on purpose.
+        has_shut_gate = faint and any(
+            max(map(abs, extremes(each))) < _SHUT_GATE for each in gates if each.numel()
+        )
+        return [] if has_shut_gate else faint
 
     def _is_stuck(self, key: str) -> bool:
         parameter, before = self._watched.parameters.get(key), self._samples[key]

@@ -17,6 +17,8 @@ OUTSIDE_PYTORCH = "custom kernel"
 _SHOWN_ROWS = 5
 _ALIASES = {"to_copy": "cast", "weight_norm_interface": "weight_norm", "safe_softmax": "softmax"}
 _NO_NEGATIVES = ("log", "log2", "log10", "log1p", "pow", "sqrt", "rsqrt")
+_FUSED_ATTENTION = re.compile(r"^scaled_dot_product_|^(flash|efficient|cudnn)_attention")
+_OF_THE_OPERATION = ("equal_singular_values", "rank_deficient")
 _LARGE = 1e4
 
 
@@ -40,6 +42,8 @@ def operation_name(name: str) -> str:
     """As users know it: `_softmax` and `SoftmaxBackward0` are both `softmax`."""
     name = re.sub(r"Backward\d*$", "", name.rpartition(":")[2])
     name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower().strip("_").removesuffix("_forward")
+    if _FUSED_ATTENTION.search(name):
+        return "scaled_dot_product_attention"
     return _ALIASES.get(name, name)
 
 
@@ -69,7 +73,12 @@ def explain(
         if operation in cause.operations and cause.in_backward == backward
     ]
     at_zero = next((each for each in known if each.endswith(("_zero", "branch"))), None)
+    # The kernels of a derivative are torch's own, and a divisor among them is not the user's to change.
+    if own := next((each for each in known if each in _OF_THE_OPERATION), None):
+        return own, ""
     if kernel == "div" and (zeros := _zeros_in(torch.as_tensor(args[1]))):
+        if backward and at_zero is None and operation not in ("div", "true_divide", ""):
+            return "no_derivative", "its derivative divides by 0 at this input"
         what = "input" if at_zero and operation != "div" else "divisor"
         return at_zero or "division_by_zero", f"its {what} is exactly 0 {zeros}"
     if tensors and kernel != "div":

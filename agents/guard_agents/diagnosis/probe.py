@@ -231,7 +231,7 @@ class Probe(TorchDispatchMode):
             return origin
         if maker is None:
             detail = f"an operand held {value} already, and is in neither the batch nor a watched object"
-            return origin.replace(meant=is_meant(value, given=True), detail=detail)
+            return origin.replace(meant=is_meant(value, given=True), detail=detail, cause="unwatched_state")
         return origin.replace(meant=is_meant(value, given=True), operation=OUTSIDE_PYTORCH)
 
     def _tag(self, tensor: torch.Tensor, origin: Origin) -> None:

@@ -34,6 +34,8 @@ def summarise(
     suspects = tuple(watched.where(key) or key for key in findings.suspects)
     evidence = evidence.replace(trials=tuple(findings.trials), parameters=suspects)
     clauses = [] if origin is not None and symptom.kind is Kind.NON_FINITE else [symptom.text]
+    if origin is not None and origin.cause == "invalid_parameter" and origin.detail:
+        clauses = ["a distribution refused its argument"]  # torch's own text is mostly shapes
     if symptom.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
         clauses = [f"{symptom.text}, against a usual {evidence.grad_norm:.3g}"]
     if origin is not None:

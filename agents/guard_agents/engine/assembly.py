@@ -14,6 +14,7 @@ from guard.run_folder import RunFolder
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.audits.state import StateAudit
+from guard_agents.audits.unwatched import UnwatchedCopies
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
@@ -145,6 +146,9 @@ def assemble(
             "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION
         )
 
+    if can_replay:  # else the front end restores such copies
+        auditor.add(UnwatchedCopies(watched, state.capture))
+
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
     verifier = Verifier(watched, topology, progress, ranks)
     snapshotter = Snapshotter(config.snapshot, watched, ranks)
@@ -177,6 +181,7 @@ def assemble(
         runner,
         detectors,
         committer,
+        auditor,
         faults,
         between,
         relay,

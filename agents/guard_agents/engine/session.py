@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from guard import policy
 from guard.detectors import Alarm
 from guard.records import Action, Fault, Kind
+from guard_agents.audits.auditor import Auditor
 from guard_agents.comm.collective import collective
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.diagnosis import Diagnosis
@@ -44,6 +45,7 @@ class Session:
         runner: StepRunner,
         detectors: Detectors,
         committer: Committer,
+        auditor: Auditor,
         faults: FaultHandler,
         between: BetweenSteps,
         relay: SignalRelay,
@@ -55,6 +57,7 @@ class Session:
         self._runner = runner
         self._detectors = detectors
         self._committer = committer
+        self._auditor = auditor
         self._faults = faults
         self._between = between
         self._relay = relay
@@ -93,6 +96,7 @@ class Session:
             finally:
                 self._diagnosis.after_step()
                 self._runner.leave()
+                self._auditor.leave()
 
     @collective
     def start_over(self, index: int) -> None:
@@ -116,11 +120,13 @@ class Session:
         self._batch, self._limits = batch, self._diagnosis.before_step(batch)
         vetoes = batch is not None and batch.unreadable is not None
         self._runner.begin(progress.index, progress.settings, limits=self._limits, veto_all=vetoes)
+        self._auditor.begin_step()
         return None
 
     @collective
     def before_update(self, optimizer: Optimizer, closure: Closure | None = None) -> Closure | None:
         """Vetoes a bad update. Returns the closure that the optimizer is to call in place of the user's."""
+        self._auditor.before_update(optimizer)
         return self._runner.before_update(optimizer, closure)
 
     @collective
@@ -168,6 +174,7 @@ class Session:
 
     def _agree(self, result: Any) -> StepResult:
         self._diagnosis.after_step()
+        self._auditor.end_step()
         unreadable = None if self._batch is None else self._batch.unreadable
         try:
             step = self._runner.end(

@@ -5,6 +5,7 @@ import gc
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.comm.collectives import Collectives
+from guard_agents.model.copies import alive
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.names import unwrap
 from guard_agents.torch_internals.buckets import collectives_of_backward, collectives_of_forward
@@ -38,14 +39,15 @@ class PendingCollectives:
         usual = self._usual.get(self._age)
         if self._ranks.size == 1 or usual is None:
             return True
-        started, wrappers = self._ranks.collectives_started() - self._at_start, self._wrappers()
+        started, wrappers = self._ranks.collectives_started() - self._at_start, ddp_wrappers(self._watched)
         expected = sum(map(collectives_of_backward, wrappers))
         if not started:
             expected += sum(map(collectives_of_forward, wrappers))
         return usual - started in (expected, 0)
 
-    def _wrappers(self) -> list[DistributedDataParallel]:
-        """The user may watch the bare model, and keep its wrapper to themselves."""
-        inside = {id(module) for model in self._watched.models.values() for module in model.modules()}
-        alive = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
-        return [wrapper for wrapper in alive if id(unwrap(wrapper)) in inside]
+
+def ddp_wrappers(watched: Watched) -> list[DistributedDataParallel]:
+    """By a scan of the heap: the user may watch the bare model, and keep its wrapper to themselves."""
+    inside = {id(module) for model in watched.models.values() for module in model.modules()}
+    wrappers = alive(DistributedDataParallel, gc.get_objects())
+    return [wrapper for wrapper in wrappers if id(unwrap(wrapper)) in inside]

@@ -83,6 +83,7 @@ class StepRunner:
     def without_trace(self) -> Iterator[None]:
         self._undo.capture()
         yield
+        self._undo.accept_new_attributes()
         self._undo.apply()
 
     @collective

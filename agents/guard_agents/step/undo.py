@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from guard_agents.model.carried import CarriedTensors
 from guard_agents.model.state_tree import group_settings, restore_group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.tensors.rng import RngState
@@ -24,6 +25,7 @@ class Undo:
         self._sizes: list[Any] = []
         self._light: dict[str, Any] | None = None
         self._captures = 0
+        self._carried = CarriedTensors(watched)
 
     def reassess(self) -> None:
         """Decide anew which objects are light enough to copy on every step."""
@@ -33,7 +35,11 @@ class Undo:
     def capture(self) -> None:
         watched = self._watched
         self._captures += 1
-        if self._light is None or self._captures.bit_count() == 1:  # some state appears only with use
+        is_surveyed = self._light is None or self._captures.bit_count() == 1  # some state appears with use
+        if is_surveyed:
+            self._carried.survey(everywhere=self._captures == 1)
+        self._carried.capture(with_values=is_surveyed)
+        if self._light is None or is_surveyed:
             self._light = {name: thing for name, thing in watched.others.items() if _is_light(thing)}
         self.rng = RngState.capture(watched.device)
         self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
@@ -47,6 +53,10 @@ class Undo:
         large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
         self._uncopied = [*watched.parameters.values(), *large]
         self.note_versions()
+
+    def accept_new_attributes(self) -> None:
+        """What a hook has set up is no trace: the steps to come may need it."""
+        self._carried.accept_new()
 
     def note_versions(self) -> None:
         """Take the guard's own writes so far as given."""
@@ -63,11 +73,14 @@ class Undo:
     def suffices(self) -> bool:
         """Whether the step left alone all that was not copied, as far as PyTorch's version counters tell."""
         all_light = self._light is not None and len(self._light) == len(self._watched.others)
-        return all_light and versions(self._uncopied) == self._versions
+        return all_light and self._carried.can_put_back and versions(self._uncopied) == self._versions
 
     @torch.no_grad()
     def restore_buffers(self) -> None:
+        """And the tensors that modules carry in plain attributes."""
         self._watched.reshard()
+        for key, changes in self._carried.changes().items():
+            self._carried.put_back(key, list(changes))
         for key, (module, name) in self._slots.items():
             if key in self._buffers or name in own_buffers(module):
                 own_buffers(module)[name] = self._buffers.get(key)
