@@ -160,7 +160,8 @@ class Auditor:
 
     def _ask(self, audits: Sequence[Audit], event: Callable[[Audit], list[Incident] | None]) -> None:
         for audit in audits:
-            self._untold += audit.safely(event, audit) or []
+            if found := audit.safely(event, audit):
+                self._untold += found
 
     def _tell(self) -> None:
         found, self._untold = self._untold, []

@@ -74,8 +74,8 @@ class UnclearedGradients(Audit):
         def after_adding(_: torch.Tensor) -> None:
             witness.was_added_to = True
 
-        witness.hooks.enter_context(parameter.register_hook(before_adding))  # type: ignore[no-untyped-call]
-        witness.hooks.enter_context(parameter.register_post_accumulate_grad_hook(after_adding))  # type: ignore[no-untyped-call]
+        witness.hooks.enter_context(parameter.register_hook(before_adding))
+        witness.hooks.enter_context(parameter.register_post_accumulate_grad_hook(after_adding))
         return witness
 
     def _finding(self, witness: _Witness, step: int) -> list[Incident]:

@@ -71,7 +71,7 @@ class GradientFlow(Audit):
         return []
 
     def summary(self) -> dict[str, float] | None:
-        return self._window and self._window.peaks()
+        return None if self._window is None else self._window.peaks()
 
     def conclude(self, summaries: list[Any], step: int, explained: set[Kind]) -> list[Incident]:
         assert self._window is not None

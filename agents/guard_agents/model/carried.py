@@ -74,8 +74,8 @@ class CarriedTensors:
     def capture(self, *, with_values: bool = False) -> None:
         """Values are copied only for tensors that were seen to be written to, unless `with_values`."""
         for key, before in self._before.items():
-            for name, held in before.held.items():
-                if versions(held.tensors) != held.versions:
+            for name, each in before.held.items():
+                if versions(each.tensors) != each.versions:
                     self._written.add((key, name))
         modules, self._before = self._watched.modules, {}
         for key, names in self._names.items():
