@@ -1,6 +1,7 @@
 """Mistakes in a step that break nothing get one warning, and their healthy look-alikes get none."""
 
 import logging
+import pickle
 
 import pytest
 import torch
@@ -197,15 +198,19 @@ def with_negatives(model, batch):
     return F.cross_entropy(5 * first @ second.T, torch.arange(len(first)))
 
 
+def by_normalising(model, batch):
+    return F.mse_loss(*map(F.normalize, views(model, batch)))
+
+
 def far_from_zero(model, batch):
     """Its predictions are nearly all mean, and rightly so."""
     return F.mse_loss(model(batch[0]) + 100, batch[1].expand(-1, 8) + 100)
 
 
-@pytest.mark.parametrize("loss", [by_cosine, by_distance, with_negatives, far_from_zero])
+@pytest.mark.parametrize("loss", [by_cosine, by_distance, by_normalising, with_negatives, far_from_zero])
 def test_embeddings_that_collapse_and_outputs_that_do_not(tmp_path, loss):
     found = warnings_of(lambda: Job(encoder, lambda each: torch.optim.Adam(each, 0.04), loss), tmp_path, 90)
-    assert found == [("collapsed_embeddings", None)] * (loss in (by_cosine, by_distance))
+    assert found == [("collapsed_embeddings", None)] * (loss in (by_cosine, by_distance, by_normalising))
 
 
 class Attention(nn.Module):
@@ -241,9 +246,18 @@ def test_attention_logits_that_keep_growing_and_ones_that_stay_high(tmp_path, fu
 
 def test_a_frozen_teacher_stays_on_its_fast_path_and_nothing_stays_patched(tmp_path):
     teacher = nn.TransformerEncoderLayer(6, 2, 8, batch_first=True).eval()
+    held = [
+        F.mse_loss,
+        F.normalize,
+        F.softmax,
+        F.cosine_similarity,
+        F.scaled_dot_product_attention,
+        torch.softmax,
+    ]
     before = F.normalize, torch.softmax, set(vars(torch.Tensor)), set(vars(nn.Sequential))
 
     def loss(model, batch):
+        pickle.dumps([model, held])  # as a script that saves its whole model does
         with torch.no_grad():
             target = teacher(batch[0][None])[0, :, :1]
         return F.mse_loss(model(batch[0]), target)

@@ -20,8 +20,14 @@ _COLLAPSED = 2e-3
 """1 less the mean cosine of the rows."""
 _SAMPLES = 4
 """More than a window has: a healthy encoder may start like this, and spread out."""
-_COMPARISONS = ("cosine_similarity", "cosine_embedding_loss", "pairwise_distance", "triplet_margin_loss")
-_DIFFERENCES = ((F, "mse_loss"), (F, "l1_loss"), (F, "smooth_l1_loss"), (torch.Tensor, "__sub__"))
+# What the functions of `F` call, and not those: a module that holds one could not be pickled meanwhile.
+_COMPARISONS: tuple[tuple[Any, str], ...] = (
+    (F, "cosine_similarity"),
+    (F, "pairwise_distance"),
+    (torch, "cosine_embedding_loss"),
+    (torch, "triplet_margin_loss"),
+)
+_DIFFERENCES = ((torch, "broadcast_tensors"), (torch.Tensor, "__sub__"))
 
 
 class CollapsedEmbeddings(Audit):
@@ -39,9 +45,9 @@ class CollapsedEmbeddings(Audit):
     def listen(self, taps: Taps) -> None:
         self._outputs, self._spreads = WeakSet(), []
         taps.on_models(partial(self.safely, self._note_output))
-        taps.on_function(F, "normalize", lambda args, kwargs, result: self.safely(self._note, result))
-        for name in _COMPARISONS:
-            taps.on_function(F, name, lambda args, *_: self.safely(self._note, *args[:1]) if args else None)
+        taps.on_function(torch.Tensor, "norm", partial(self.safely, self._note_norm))
+        for owner, name in _COMPARISONS:
+            taps.on_function(owner, name, lambda args, *_: self.safely(self._note, next(iter(args), None)))
         for owner, name in _DIFFERENCES:
             taps.on_function(owner, name, partial(self.safely, self._note_difference))
 
@@ -67,6 +73,11 @@ class CollapsedEmbeddings(Audit):
             is_signed = bool((rows < 0).any())  # else they may be sure probabilities
             if is_signed and bool(((rows.norm(dim=1) - 1).abs() < 1e-2).all()):
                 self._note(output)
+
+    def _note_norm(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """As `F.normalize` takes it: one for each row, to divide by."""
+        if _is_matrix(args[0]) and result.shape == (len(args[0]), 1):
+            self._note(args[0])
 
     def _note_difference(self, args: tuple[Any, ...], *_: Any) -> None:
         pair = [each for each in args[:2] if _is_matrix(each) and each.untyped_storage() in self._outputs]

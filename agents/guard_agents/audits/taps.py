@@ -74,7 +74,9 @@ class Taps:
                 self._tell(listener, args, kwargs, result)
             return result
 
-        vars(tapped)["taps"] = self
+        vars(tapped).update(
+            taps=self, __prepare_scriptable__=lambda: original
+        )  # TorchScript cannot take ours
         if name in vars(owner):
             self._installed.callback(setattr, owner, name, vars(owner)[name])
         else:
