@@ -1,6 +1,5 @@
 """Judges a rise of the loss by experiment in a script whose steps cannot be run again."""
 
-from guard_agents.diagnosis.live_trial import LiveTrial
 import dataclasses
 import math
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +11,7 @@ from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.comparison import compare, with_comparison
 from guard_agents.diagnosis.earlier_weights import Inconclusive
+from guard_agents.diagnosis.live_trial import LiveTrial
 from guard_agents.diagnosis.recorded_losses import Recorded, RecordedLosses
 from guard_agents.diagnosis.recording import Recording
 from guard_agents.model.watched import Watched

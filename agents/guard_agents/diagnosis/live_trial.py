@@ -13,7 +13,7 @@ _JUDGED_STEPS = 15
 
 
 class LiveTrial:
-    """A rate that is still too high often wrecks the model less plainly, and no detector would speak again."""
+    """A rate that is still too high often wrecks the model less plainly, and no detector speaks again."""
 
     def __init__(self, config: GuardConfig, detectors: Detectors) -> None:
         self._config = config

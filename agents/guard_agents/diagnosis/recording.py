@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
 _MOST_CALLS = 200_000
+"""A step with more holds a long evaluation, and is not recorded."""
 _MOST_COPIED_BYTES = 2**28
 _LARGEST_COPY = 2**22
 """Elements. A larger constant is a table or a dataset, which no step writes to."""
@@ -60,25 +61,40 @@ class Recording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        reads = [slot for _, each in tensors_in((args, kwargs)) if (slot := self._slot_of(each)) is not None]
-        name = getattr(func, "__name__", "")
-        if not (reads and self._is_whole) or (getattr(func, "__module__", "") or "").startswith("torch.dist"):
-            return func(*args, **kwargs)
-        if name == "backward":
-            self._note_roots(args[0])
-            return func(*args, **kwargs)
-        arguments = copy_tree((args, kwargs), self._as_operand, same)
+        operands = self._unless_broken(self._note_operands, func, args, kwargs)
         result = func(*args, **kwargs)
-        outputs = [tensor for _, tensor in tensors_in(args[0] if name == "__setitem__" else result)]
+        if operands is not None:
+            is_assignment = getattr(func, "__name__", "") == "__setitem__"
+            self._unless_broken(self._note_call, func, *operands, args[0] if is_assignment else result)
+        return result
+
+    def _unless_broken(self, note: Callable[..., Any], *arguments: Any) -> Any:
+        """The script's call goes through whatever becomes of the recording."""
+        if self._is_whole:
+            with suppress(Exception):
+                noted = note(*arguments)
+                if len(self._calls) <= _MOST_CALLS and self._copied_bytes <= _MOST_COPIED_BYTES:
+                    return noted
+        self._is_whole, self._calls = False, []
+        return None
+
+    def _note_operands(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[_Slot]] | None:
+        reads = [slot for _, each in tensors_in((args, kwargs)) if (slot := self._slot_of(each)) is not None]
+        if not reads or (getattr(func, "__module__", "") or "").startswith("torch.distributed"):
+            return None
+        if getattr(func, "__name__", "") == "backward":
+            self._note_roots(args[0])
+            return None
+        return copy_tree((args, kwargs), self._as_operand, same), reads
+
+    def _note_call(self, func: Any, arguments: Any, reads: list[_Slot], result: Any) -> None:
+        outputs = [tensor for _, tensor in tensors_in(result)]
         # What the script does to the weights themselves is in the weights already.
         if outputs and not any(self._slot_of(each) in self._sources for each in outputs):
             is_cast = torch.is_autocast_enabled(self._device_type)
             autocast = torch.get_autocast_dtype(self._device_type) if is_cast else None
             writes = [self._new_slot(each) for each in outputs]
             self._calls.append(_Call(func, arguments, reads, writes, torch.is_grad_enabled(), autocast))
-        if len(self._calls) > _MOST_CALLS or self._copied_bytes > _MOST_COPIED_BYTES:  # a long evaluation
-            self._is_whole, self._calls = False, []
-        return result
 
     def replay(self, source: Callable[[str], torch.Tensor]) -> Iterator[torch.Tensor]:
         """Each loss in turn, with `source(key)` for each of the model's tensors."""

@@ -80,14 +80,15 @@ class Session:
     def guarding(self, rerun: Rerun | None) -> Iterator[None]:
         """One stretch of training. `rerun` lets the session run a step again, to diagnose it.
 
-        Without it the script owns its data, its resuming and its signals.
+        Without it the script owns its data, its resuming and its signals, and the front end, not a hook
+        on each optimizer, calls `before_update` and `after_update`.
         """
         self._rerun, self._feed = rerun, None if rerun is None else rerun.feed
         self._diagnosis, self._first_update = self._diagnosis_for(rerun), self._progress.updates
         if rerun is not None and self._runner.skips_errors:
             rerun.feed.go_past_errors(partial(self._faults.save_before_raising, rerun.feed))
         with (
-            self._runner.attached(self.before_update),
+            self._runner.attached(self.before_update if rerun else None),
             self._detectors.attached(),
             deferring_sigterm() if rerun else nullcontext(),
         ):
@@ -128,6 +129,10 @@ class Session:
         """Vetoes a bad update. Returns the closure that the optimizer is to call in place of the user's."""
         self._auditor.before_update(optimizer)
         return self._runner.before_update(optimizer, closure)
+
+    def after_update(self) -> None:
+        """Gives the gradients and the rate back as the user's code left them."""
+        self._runner.after_update()
 
     @collective
     def end_step(self, result: Any) -> StepOutcome:

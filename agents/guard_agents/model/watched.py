@@ -120,7 +120,7 @@ class Watched:
     def _current_shape(self) -> tuple[Any, ...]:
         members = list(map(id, chain.from_iterable([table.values() for table in self._tables if table])))
         groups = [
-            len(group["params"]) for optimizer in self.optimizers.values() for group in optimizer.param_groups
+            list(map(id, group["params"])) for each in self.optimizers.values() for group in each.param_groups
         ]
         return members, groups, sum(map(len, self._buffer_tables))
 

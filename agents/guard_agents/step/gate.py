@@ -49,9 +49,7 @@ class Gate:
     @contextmanager
     def hooked(self, before_update: BeforeUpdate) -> Iterator[None]:
         def before(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-            closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
-            checked = before_update(optimizer, closure if callable(closure) else None)
-            return checked and (args[:1], {**kwargs, "closure": checked})
+            return as_step_hook(before_update, optimizer, args, kwargs)
 
         def after(*_: Any) -> None:
             self.after_update()
@@ -207,6 +205,13 @@ class Gate:
             if group.get("lr") is not None:
                 self._afterwards.append(partial(group.__setitem__, "lr", group["lr"]))
                 group["lr"] = group["lr"] * factor
+
+
+def as_step_hook(before_update: BeforeUpdate, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """Takes and gives the arguments of `optimizer.step` as a pre-hook does."""
+    closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+    checked = before_update(optimizer, closure if callable(closure) else None)
+    return checked and (args[:1], {**kwargs, "closure": checked})
 
 
 def _fed(optimizer: Optimizer) -> list[torch.Tensor]:

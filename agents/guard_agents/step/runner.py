@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
@@ -73,10 +73,11 @@ class StepRunner:
         return self._errors.may_skip
 
     @contextmanager
-    def attached(self, before_update: BeforeUpdate) -> Iterator[None]:
-        """Meanwhile each optimizer calls `before_update`, on this thread."""
+    def attached(self, before_update: BeforeUpdate | None) -> Iterator[None]:
+        """Meanwhile each optimizer calls `before_update`, if there is one, on this thread."""
         self._heartbeat.follow_this_thread()
-        with self._gate.hooked(before_update), self._topology.attached():
+        hooks = nullcontext() if before_update is None else self._gate.hooked(before_update)
+        with hooks, self._topology.attached():
             yield
 
     @contextmanager
@@ -95,6 +96,9 @@ class StepRunner:
     @collective
     def before_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
         return self._gate.before_update(optimizer, closure)
+
+    def after_update(self) -> None:
+        self._gate.after_update()
 
     def needs_warm_up(self, updates: int) -> bool:
         return self._topology.needs_warm_up(updates)

@@ -89,10 +89,10 @@ def _after_fork() -> None:
         _script = None
 
 
-def _event(name: str) -> Callable[..., None]:
-    def tell(*arguments: Any) -> None:
-        if (script := _script or current_script()) is not None:
-            getattr(script, name)(*arguments)
+def _event(name: str) -> Callable[..., Any]:
+    def tell(*arguments: Any) -> Any:
+        script = _script or current_script()
+        return None if script is None else getattr(script, name)(*arguments)
 
     return torch.compiler.disable(tell)  # type: ignore[no-any-return]
 
@@ -133,8 +133,8 @@ def _watch_steps() -> None:
         poison = (input.detach() + target.detach()) * 0
         return loss + (poison if loss.dim() else poison.sum())
 
-    register_optimizer_step_pre_hook(lambda optimizer, *_: before(optimizer))
-    register_optimizer_step_post_hook(lambda optimizer, *_: after(optimizer))
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
     wrap(torch.autograd, "backward", around_backward)
     wrap(torch.nn.functional, "binary_cross_entropy", around_bce)
     wrap(GradScaler, "scale", around_scale)

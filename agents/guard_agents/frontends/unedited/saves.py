@@ -60,12 +60,16 @@ class ScriptCheckpoints:
         """`target` is what the script gave `torch.save`, and `write` saves `value` to such a thing."""
         is_open = isinstance(target, io.BufferedWriter) and isinstance(target.name, str) and target.seekable()
         path = _replaceable(target.name if is_open and not target.tell() else target)
-        weights = self._weights_in(value) if path is not None else {}
+        weights: dict[str, torch.Tensor] = {}
+        bad = None
+        with contextlib.suppress(Exception):  # what we cannot look into is saved all the same
+            weights = self._weights_in(value) if path is not None else {}
+            bad = next((name for name, tensor in weights.items() if _is_bad(tensor)), None)
         if path is None or (is_open and not weights):
             write(target)
         elif not weights:
             _write_atomically(path, write)
-        elif bad := next((name for name, tensor in weights.items() if _is_bad(tensor)), None):
+        elif bad is not None:
             self._save_bad(path, target if is_open else None, write, bad)
         else:
             file = self._files.setdefault(path, _File())
@@ -175,10 +179,15 @@ def _write_atomically(
     path: Path, write: Callable[[Path], None], before_replacing: Callable[[], None] = lambda: None
 ) -> None:
     """The draft has the file's own name, which `torch.save` writes into the archive."""
-    with tempfile.TemporaryDirectory(prefix=".guard-", dir=path.parent) as folder:
+    try:
+        drafts = tempfile.TemporaryDirectory(prefix=".guard-", dir=path.parent, ignore_cleanup_errors=True)
+    except OSError:
+        write(path)
+        return
+    with drafts as folder:
         write(draft := Path(folder, path.name))
         _check(draft, path)
-        if path.exists():
+        with contextlib.suppress(OSError):  # there is no file yet, or its file system has no modes
             shutil.copymode(path, draft)
         before_replacing()
         try:
@@ -189,7 +198,8 @@ def _write_atomically(
 
 def _check(draft: Path, path: Path) -> None:
     with draft.open("rb") as file:
-        os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # some mounted buckets refuse it
+            os.fsync(file.fileno())
         if zipfile.is_zipfile(file) and torch.serialization.get_crc32_options():
             with zipfile.ZipFile(file) as archive:
                 if (member := archive.testzip()) is not None:

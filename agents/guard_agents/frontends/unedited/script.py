@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from guard.assignment import Assignment
 from guard.device_errors import device_error
-from guard.errors import Halted, UsageError
+from guard.errors import Halted
 from guard.records import Action, Outcome
 from guard_agents.comm.collectives import meet
 from guard_agents.frontends.run import CALLED_BY_SCRIPT
@@ -91,18 +91,29 @@ class Script:
             with self._harmless():
                 self._losses.backward(roots, gradients)
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """As a pre-hook of `optimizer.step`."""
         self.updates_seen += 1
         if self._has_halted:  # the script has caught `Halted`, and would burn its GPUs for ever
             sys.exit(1)
         self._depth = self._depth + 1 if self._depth and is_nested_step() else 1
-        if self._depth == 1 and self._scaler is None:
-            self._before(optimizer)
+        if self._depth > 1:
+            return None
+        if self._scaler is None:
+            self._before_turn(optimizer)
+        if (training := self._training_of(optimizer)) is not None:
+            with self._harmless():
+                return training.before_update(optimizer, args, kwargs)
+        return None
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def after_update(self, optimizer: Optimizer, *_: Any) -> None:
         self._depth = max(0, self._depth - 1)
-        if self._depth == 0 and self._scaler is None:
-            self._after(optimizer)
+        if self._depth > 0 or (training := self._training_of(optimizer)) is None:
+            return
+        with self._harmless():
+            training.after_update()
+        if self._scaler is None:
+            self._after_turn(optimizer)
             self.end_round()
 
     @contextmanager
@@ -110,9 +121,9 @@ class Script:
         """It is the optimizer's turn even if the update is left out. The round ends at its `update`."""
         self._scaler = scaler
         try:
-            self._before(optimizer := _unwrapped(optimizer))
+            self._before_turn(optimizer := _unwrapped(optimizer))
             yield
-            self._after(optimizer)
+            self._after_turn(optimizer)
         finally:
             self._scaler = None
 
@@ -130,7 +141,10 @@ class Script:
         if self._pid == os.getpid():
             self._close_all(Outcome.FAILED if hasattr(sys, "last_value") else Outcome.FINISHED)
 
-    def _before(self, optimizer: Optimizer) -> None:
+    def _training_of(self, optimizer: Optimizer) -> Training | None:
+        return vars(optimizer).get(_TRAINING) if self.is_active else None
+
+    def _before_turn(self, optimizer: Optimizer) -> None:
         if not self.is_active:
             if not self._has_reported:
                 self._has_reported = True
@@ -146,16 +160,18 @@ class Script:
             if training is None:
                 self._losses.take()
             else:
-                training.before_update(self._losses)
+                training.before_turn(self._losses)
 
-    def _after(self, optimizer: Optimizer) -> None:
-        if self.is_active and (training := vars(optimizer).get(_TRAINING)) is not None:
-            training.after_update(optimizer)
+    def _after_turn(self, optimizer: Optimizer) -> None:
+        if (training := self._training_of(optimizer)) is not None:
+            training.after_turn(optimizer)
             self._steps_since_start += 1
 
     def _start(self, optimizer: Optimizer) -> None:
         """A training for this optimizer and all others that have none, or else none for this one."""
         vars(optimizer)[_TRAINING], made_at = None, self._optimizers.get(optimizer, 0)
+        if self._short_trainings >= _MOST_SHORT_TRAININGS:
+            return
         with preserved_rng(next((each.device for each in parameters_of(optimizer)), torch.device("cpu"))):
             found = discovery.discover(optimizer, list(self._optimizers), filter(None, [self._scaler]))
             self._optimizers.pop(optimizer, None)
@@ -164,7 +180,8 @@ class Script:
             is_short = self._started and self._steps_since_start < _SHORT_STEPS
             self._short_trainings = self._short_trainings + 1 if is_short else 0
             if self._short_trainings >= _MOST_SHORT_TRAININGS:
-                raise UsageError("it makes a new optimizer every few steps")
+                notices.leave_unguarded("further optimizers", "the script makes one every few steps")
+                return
             if not (discovery.ranks_are_in_step(found, made_at) and self._all_ranks_arrive(found)):
                 notices.leave_unguarded(found.describe(), "the ranks do not train it together")
                 return

@@ -3,6 +3,7 @@
 import sys
 import weakref
 from contextlib import ExitStack
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -17,6 +18,7 @@ from guard_agents.frontends.unedited.rounds import Rounds
 from guard_agents.frontends.unedited.saves import ScriptCheckpoints
 from guard_agents.model.copies import Copies
 from guard_agents.model.watched import Watched
+from guard_agents.step.gate import as_step_hook
 
 _LOOK_FOR_COPIES_AT = (2, 128, 8192)
 """Steps after the start. Scripts often make their EMA only after a warm-up."""
@@ -42,7 +44,7 @@ class Training:
         self.checkpoints = ScriptCheckpoints(self._controls, watched, parts.folder.local_path)
         self._rounds = Rounds(map(id, found.optimizers))
         self._usual_terms = self.steps = 0
-        self._is_in_round = False
+        self._is_in_round = self._is_updating = False
         self._open = ExitStack()
         self._claim.take()
         # The optimizers hold this object, so that it lives as long as the script's model, and no longer.
@@ -57,15 +59,26 @@ class Training:
             raise
 
     @collective
-    def before_update(self, losses: Losses) -> None:
+    def before_turn(self, losses: Losses) -> None:
+        """An optimizer is about to update, unless a GradScaler leaves that out."""
         if self._rounds.is_complete:  # a scaler of the script's own has not told us of its `update`
             self.end_round(losses)
         if not self._is_in_round:
             self._is_in_round = True
             self._between.notice_outside_changes()
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        """Or after a GradScaler has left it out."""
+    @collective
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self.after_update()  # if the last one raised, and the script has caught that
+        self._is_updating = True
+        return as_step_hook(self._session.before_update, optimizer, args, kwargs)
+
+    def after_update(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            self._session.after_update()
+
+    def after_turn(self, optimizer: Optimizer) -> None:
         self._rounds.note_update(id(optimizer))
 
     @collective
