@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -113,3 +114,44 @@ def test_equal_replicas_cost_one_number_and_unsupported_layouts_are_refused(tmp_
 
     on_ranks(2, scenario)
     assert list(tmp_path.iterdir()) == []
+
+
+class LateStages(layouts.Pipeline):
+    """Both count their layers from 0, and the schedule is made after `guard.watch`.
+
+    Only the first has BatchNorm, since torch infers the other's shapes on uninitialised memory.
+    """
+
+    def spread(self):
+        self.share = 0
+        norm = torch.nn.LayerNorm(8) if self.rank else torch.nn.BatchNorm1d(6)
+        linear = torch.nn.Linear(8, 1) if self.rank else torch.nn.Linear(6, 8)
+        self.bare = self.model = torch.nn.Sequential(norm, linear)
+
+    def schedule_stage(self):
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+        stage = PipelineStage(self.model, self.rank, 2, torch.device("cpu"))
+        self.is_first, self.is_last = stage.is_first, stage.is_last
+        self.schedule = ScheduleGPipe(stage, n_microbatches=2, loss_fn=torch.nn.functional.mse_loss)
+        return self
+
+    def watch(self, *args):
+        run = super().watch(*args)
+        self.schedule_stage()
+        return run
+
+
+@pytest.mark.slow
+def test_stages_with_equal_names_resume_exactly_and_are_never_exported_as_one(tmp_path):
+    def scenario(rank):
+        data = LateStages().data(5)
+        LateStages().guarded(tmp_path, data, steps=3)
+        job = LateStages()
+        assert_same_bits(job.guarded(tmp_path, data, steps=5), LateStages().schedule_stage().plain(data))
+        return job.weights()
+
+    weights = on_ranks(2, scenario)
+    with pytest.raises(guard.CheckpointError, match=r"rank0_model, .*rank1_model"):
+        guard.export(tmp_path / "job", tmp_path)
+    assert_same_bits(load_file(guard.export(tmp_path / "job", tmp_path, part="rank1_model")), weights[1])

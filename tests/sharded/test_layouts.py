@@ -1,6 +1,7 @@
 """Every promise under every layout, on real ranks."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -24,6 +25,10 @@ LAYOUTS = {
     "pipeline": (2, layouts.Pipeline, []),
     "pipeline_interleaved": (2, layouts.Interleaved, EXTRA),
     "pipeline_fsdp2": (4, layouts.PipelineFsdp, EXTRA),
+    "zero0": (2, partial(layouts.Zero, 0), EXTRA),
+    "zero1": (2, partial(layouts.Zero, 1), EXTRA),
+    "zero2": (2, partial(layouts.Zero, 2), EXTRA),
+    "zero3": (2, partial(layouts.Zero, 3), SLOW),
 }
 
 
@@ -92,11 +97,11 @@ def test_a_layout_keeps_every_promise(tmp_path, guard, size, make):  # noqa: F81
 
     shares, losses, weights = zip(*on_ranks(size, scenarios), strict=True)
     loss, norm = first_step_in_one_process(shares[0])
-    tolerance = getattr(make, "tolerance", 1e-5)
-    assert losses == pytest.approx([loss] * size, rel=tolerance)
+    assert losses == pytest.approx([loss] * size, rel=1e-5)
     _, report = guard("report", "--dir", tmp_path / "healthy", "--name", "job", "--json")
     recorded = json.loads(report)["branches"][0]["grad_norm"][0]
-    assert recorded == pytest.approx(norm, rel=max(tolerance, 1e-3))
+    assert recorded == pytest.approx(norm, rel=1e-3)
+    assert guard("check", tmp_path / "healthy" / "job")[0] == 0
     exported = load_file(export(tmp_path / "healthy" / "job", tmp_path / "model.safetensors"))
     assert exported.keys() == layouts.whole_model().state_dict().keys()
     assert_same_bits(exported, {key: value for part in weights for key, value in part.items()})

@@ -1,6 +1,7 @@
 """One small model, trained under each parallel layout. Every job has the same mathematics."""
 
 import copy
+import os
 
 import torch
 import torch.distributed as dist
@@ -120,7 +121,10 @@ class Tensor(Spread):
 
 
 class Sequence(Spread):
-    """The norm's gradients are partial sums."""
+    """The norm's gradients are partial sums, and so is their momentum."""
+
+    def __init__(self):
+        super().__init__(lambda parameters: torch.optim.SGD(parameters, lr=1e-2, momentum=0.9))
 
     def spread(self):
         self.share, self.shares = 0, 1
@@ -195,3 +199,55 @@ class Interleaved(Pipeline):
     @property
     def objects(self):
         return [*self.parts, self.optimizer, self.scheduler]
+
+
+def import_deepspeed():
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK=str(dist.get_rank()))
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would be compiled
+    deepspeed.accelerator.get_accelerator().is_fp16_supported = lambda: True  # if slowly, on any CPU
+    return deepspeed
+
+
+class Zero(Spread):
+    """Two groups of parameters, so that ZeRO steps the optimizer twice in an update."""
+
+    def __init__(self, stage, optimizer=adam, **options):
+        def in_two_groups(parameters):
+            parameters = list(parameters)
+            return optimizer([{"params": parameters[:3]}, {"params": parameters[3:]}])
+
+        super().__init__(in_two_groups)
+        zero = {"stage": stage, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 10}
+        config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero, "gradient_clipping": 0.0}
+        self.model, *_ = import_deepspeed().initialize(
+            model=self.bare, optimizer=self.optimizer, lr_scheduler=self.scheduler, config=config | options
+        )
+
+    def spread(self):
+        pass
+
+    @property
+    def objects(self):
+        return [self.model]
+
+    def update(self, inputs, targets):
+        loss = F.mse_loss(self.model(inputs.to(self.bare.up.weight.dtype)).float(), targets)
+        self.model.backward(loss)
+        self.model.step()
+        return loss
+
+    def last_weight(self):
+        return getattr(self.bare.down.weight, "ds_tensor", self.bare.down.weight).data
+
+    def weights(self):
+        with import_deepspeed().zero.GatheredParameters(list(self.bare.parameters())):
+            return {key: each.clone() for key, each in self.bare.state_dict().items()}
+
+    def bits(self):
+        engine = self.model
+        moments = copy.deepcopy([each for each in self.optimizer.state.values() if each])
+        counters = [engine.global_steps, engine.micro_steps, engine.skipped_steps]
+        scale = getattr(engine.optimizer, "cur_scale", None)
+        return [self.weights(), moments, self.scheduler.state_dict(), counters, scale, torch.get_rng_state()]

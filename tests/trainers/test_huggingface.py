@@ -201,11 +201,11 @@ def test_what_cannot_be_guarded_is_refused_at_once(tmp_path):
         def _inner_training_loop(self, *args, **kwargs):
             return self.training_step(self.model, {})
 
-    with_deepspeed, twice = make_trainer(tmp_path), make_trainer(tmp_path)
-    with_deepspeed.args.deepspeed = "zero3.json"
+    in_backward, twice = make_trainer(tmp_path), make_trainer(tmp_path)
+    in_backward.args.optim = "lomo"
     guard.attach(twice)
     refusals = {
-        "DeepSpeed": with_deepspeed,
+        "updates in the backward pass": in_backward,
         "loop of its own": make_trainer(tmp_path, kind=OwnLoop),
         "under guard already": twice,
         "use guard.watch": twice.model,

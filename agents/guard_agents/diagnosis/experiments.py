@@ -190,6 +190,8 @@ class Experiments:
         return self._progress.updates > 0 and self._try(Experiment.FRESH_OPTIMIZER, before=reset)
 
     def _try_wider(self) -> bool:
+        if not self._applier.may_change_precision:
+            return False
         halves = {"float16"} if self._found.halves is None else self._found.halves
         has_bf16 = "bf16" in available_precisions(self._watched.device)
         may_fit_bf16 = "float16" in halves and has_bf16 and self._settings.precision in (None, "fp16")

@@ -150,6 +150,8 @@ class Probe(TorchDispatchMode):
         ]
         if tagged:
             self._note_arrival(tagged, call)
+        if kernel is not None and func.namespace == "_c10d_functional":
+            return partial(self._pass_on, tagged)
         if kernel is not None and (func.namespace == "c10d" or func.is_view):
             return None
         # An operation in place destroys the operand that would explain its result.
@@ -166,6 +168,11 @@ class Probe(TorchDispatchMode):
                         self._tag(output, self._origin(call, operands, tagged, output))
 
         return inspect_outputs
+
+    def _pass_on(self, tags: list[Origin], outputs: Any) -> None:
+        """Through a collective, whose output cannot be read before it has been waited for."""
+        for _, output in tensors_in(outputs) if tags else ():
+            self._tag(output, _most_to_blame(tags))
 
     def _note_allocation(self, call: _Call, output: Any) -> None:
         if isinstance(output, torch.Tensor) and can_be_non_finite(output):

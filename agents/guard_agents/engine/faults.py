@@ -119,7 +119,9 @@ class FaultHandler:
             inert=tuple(action for action in Action if all(action in each for each in inert)),
             wrapped_half_weights=self._applier.needs_new_wrapper,
             supervised=self._coordinator.supervised,
-            precisions=() if feed is None else available_precisions(self._watched.device),
+            precisions=()
+            if feed is None or not self._applier.may_change_precision
+            else available_precisions(self._watched.device),
         )
         return fault.replace(evidence=evidence)
 

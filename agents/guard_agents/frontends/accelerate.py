@@ -6,7 +6,7 @@ from typing import Any
 
 from guard.errors import UsageError
 
-_SUPPORTED = ("NO", "MULTI_", "FSDP")
+_SUPPORTED = ("NO", "MULTI_", "FSDP", "DEEPSPEED")
 
 
 def watchable(objects: Sequence[Any]) -> Sequence[Any]:
@@ -36,7 +36,7 @@ def refuse_unsupported(state: Any) -> None:
         kind = "the first FSDP"
     if not kind.startswith(_SUPPORTED):
         raise UsageError(
-            f"the guard cannot protect training with {kind.replace('DEEPSPEED', 'DeepSpeed')}, "
+            f"the guard cannot protect training with {kind}, "
             "which keeps the gradients and the update out of its reach: use DDP or FSDP2"
         )
 

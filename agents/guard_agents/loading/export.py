@@ -47,6 +47,8 @@ def export(
     """
     if not isinstance(source, nn.Module):
         return export_checkpoint(source, path, part)[1]
+    if any(each.numel() != getattr(each, "ds_numel", each.numel()) for each in source.parameters()):
+        raise UsageError("cannot export a model that ZeRO-3 has partitioned: export its run's folder")
     file, target = _destination(path), LiveModel(source)
     tensors = _require_sound(
         _from_model(target), {key for key, value in target.state.items() if is_packed(value)}

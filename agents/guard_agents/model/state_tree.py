@@ -8,12 +8,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import CheckpointError
+from guard_agents.model.deepspeed_engine import flat_shard
 from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.names import plain_key, unwrap
-from guard_agents.tensors.shards import Shard, is_sharded, local
+from guard_agents.tensors.shards import Shard, as_terms, is_sharded, local, pending_reductions
 from guard_agents.tensors.subclasses import (
     copy_into,
     is_flattened,
@@ -34,7 +35,7 @@ def live_tree(watched: Watched) -> Tree:
     if loose := {key: tensor for key, tensor in watched.parameters.items() if not watched.in_a_model(key)}:
         objects["/parameters"] = loose
     tree: Tree = {
-        "models": {name: dict(_model_state(model)) for name, model in watched.models.items()},
+        "models": {name: _saved_state(model) for name, model in watched.models.items()},
         "optimizers": {
             name: _optimizer_state(watched, optimizer) for name, optimizer in _by_name(watched).items()
         },
@@ -77,6 +78,11 @@ def check_fit(watched: Watched, tree: Tree) -> None:
                     raise CheckpointError(
                         f"`{key}` was saved with shape {shape} and now has {tuple(value.shape)}"
                     )
+    for key, saved in tree["objects"].get("/parameters", {}).items():
+        if watched.engines and key in watched.parameters and saved.shape != watched.parameters[key].shape:
+            raise CheckpointError(
+                "DeepSpeed's partitions were saved by another number of ranks, or ZeRO stage"
+            )
     for name, state in live["optimizers"].items():
         groups = (state["param_groups"], tree["optimizers"][name]["param_groups"])
         now, then = (
@@ -191,18 +197,28 @@ def _by_name(watched: Watched) -> dict[str, Optimizer]:
     return found | {f"{name}.optim": outer.optim for name, outer in found.items() if hasattr(outer, "optim")}
 
 
-def _model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
+def model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
     model = unwrap(model)
     for key, value in model.state_dict(keep_vars=True).items():
         yield plain_key(model, key), value
+
+
+def _saved_state(model: nn.Module) -> dict[str, Any]:
+    state = dict(model_state(model))
+    shards = {id(value): flat_shard(value) for value in state.values()}  # tied weights stay one object
+    return {key: shards[id(value)] or value for key, value in state.items()}
 
 
 def _restore_model(model: nn.Module, saved: dict[str, Any]) -> None:
     model = unwrap(model)
     state = model.state_dict()
     loading = empty_state_like(state)
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, now in state.items():
         value = saved[plain_key(model, key)]
+        if shard := flat_shard(parameters.get(key)):
+            shard.values.copy_(value.values)
+            value = now
         loading[key] = (
             value if isinstance(value, torch.Tensor) or is_flattened(value) else placed_as_now(value, now)
         )
@@ -211,10 +227,17 @@ def _restore_model(model: nn.Module, saved: dict[str, Any]) -> None:
 
 def _optimizer_state(watched: Watched, optimizer: Optimizer) -> dict[str, Any]:
     key_of = watched.key_of
+    state = {key_of[id(p)]: optimizer.state[p] for p in parameters_of(optimizer) if p in optimizer.state}
+    # SGD's momentum begins as a copy of the gradient, which sequence parallelism leaves as partial sums.
+    terms = [
+        [key, name, reductions]
+        for key, slots in state.items()
+        for name, value in (slots.items() if is_sharded(watched.parameters[key]) else ())
+        if (reductions := pending_reductions(value))
+    ]
     return {
-        "state": {
-            key_of[id(p)]: optimizer.state[p] for p in parameters_of(optimizer) if p in optimizer.state
-        },
+        **({"terms": terms} if terms else {}),
+        "state": state,
         "param_groups": [
             {**group, "params": [key_of[id(p)] for p in group["params"]]} for group in optimizer.param_groups
         ],
@@ -224,7 +247,10 @@ def _optimizer_state(watched: Watched, optimizer: Optimizer) -> dict[str, Any]:
 def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Not through `load_state_dict`, which would cast fp32 moments to a half-precision parameter's type."""
     restore_group_settings(optimizer, saved["param_groups"])
-    for group in optimizer.param_groups:
+    groups = optimizer.param_groups
+    if groups and not any(group["params"] for group in groups):  # as under ZeRO-3
+        groups = [{**groups[0], "params": parameters_of(optimizer)}]
+    for group in groups:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = saved["state"].get(watched.key_of[id(parameter)])
@@ -238,6 +264,9 @@ def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, 
                 for name, value in state.items()
             }
             unflatten_all(optimizer.state[parameter], parameter)
+    for key, name, reductions in saved.get("terms", ()):
+        slots = optimizer.state[watched.parameters[key]]
+        slots[name] = as_terms(slots[name], reductions)
 
 
 def _same_names(what: str, now: set[str], then: set[str]) -> None:

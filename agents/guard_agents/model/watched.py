@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
+from guard_agents.model.deepspeed_engine import EngineOptimizer, partition_of, release_gathered, take_apart
 from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
 from guard_agents.tensors.names import join, plain_modules
 from guard_agents.torch_internals.modules import own_buffers, own_modules, own_parameters
@@ -27,7 +28,8 @@ class Watched:
         self.optimizers: dict[str, Optimizer] = {}
         self.scalers: dict[str, torch.amp.GradScaler] = {}
         self.others: dict[str, Any] = {}
-        for name, thing in (objects[0] if self._prefixed else _named(objects)).items():
+        named, self.engines = take_apart(dict(objects[0]) if self._prefixed else _named(objects))
+        for name, thing in named.items():
             self._add(name, thing)
         if not (self.models or self.optimizers):
             raise UsageError("guard.watch needs at least a model or an optimizer")
@@ -61,7 +63,7 @@ class Watched:
 
     def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
         """A wrapper in the style of Lookahead takes no hooks, so the optimizer inside it is guarded."""
-        if takes_hooks(optimizer):
+        if takes_hooks(optimizer) or isinstance(optimizer, EngineOptimizer):
             self.optimizers[name] = optimizer
             return
         inner = next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
@@ -110,7 +112,7 @@ class Watched:
         for key, module in self.modules.items():
             for name, tensor in own_parameters(module).items():
                 if tensor is not None:
-                    yield child_key(key, name), tensor
+                    yield child_key(key, name), partition_of(tensor)
 
     def _optimized(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, optimizer in self.optimizers.items():
@@ -136,6 +138,8 @@ class Watched:
         """A forward pass with no backward leaves FSDP2's gathered parameters in place of the real ones."""
         for module in self.sharded_modules():
             module.reshard()
+        for engine in self.engines:
+            release_gathered(engine)
 
     def sharded_modules(self) -> list[Any]:
         return [
@@ -186,6 +190,8 @@ def child_key(module_key: str, name: str) -> str:
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    if isinstance(optimizer, EngineOptimizer):
+        return optimizer.partitions
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.optim import Optimizer
 
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
@@ -21,6 +22,22 @@ class Placement(NamedTuple):
     """A collective keeps the replicas equal. Else they are so only if they compute the same."""
 
 
+class KnownNorm(NamedTuple):
+    """The whole model's gradient norm, where the layout has computed it."""
+
+    total: float
+    clipped: float
+    """As the optimizer gets the gradients."""
+
+
+class OwnScaling(NamedTuple):
+    """What a layout that does a GradScaler's work did in a step."""
+
+    scale: float | None
+    skipped: bool
+    """It found the gradients non-finite, and made no update."""
+
+
 class Layout:
     """One kind of parallelism that the job uses. The defaults are those of a kind that needs nothing."""
 
@@ -32,6 +49,8 @@ class Layout:
     """It casts weights and inputs to its own precision."""
     holds_weights = False
     """It has to be made anew when the weights are cast."""
+    owns_weights = False
+    """It keeps master weights of its own, so the model's can be neither cast nor pruned."""
     splits_gradients = False
     """A rank sees only a part of the gradients, so that it alone may find them bad."""
     steps_together = True
@@ -79,6 +98,14 @@ class Layout:
     def needs_warm_up(self, updates: int) -> bool:
         """Whether a throwaway step must come first, for the next to have the bits of an unbroken run."""
         return False
+
+    def known_norm(self, optimizer: Optimizer) -> KnownNorm | None:
+        """Just before this optimizer's update."""
+        return None
+
+    def own_scaling(self) -> OwnScaling | None:
+        """After a step."""
+        return None
 
     def backward_done_at(self) -> float | None:
         """When this rank's own backward pass ended, and it began to wait for the others."""

@@ -6,18 +6,20 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.ddp import Ddp
+from guard_agents.parallel.deepspeed import DeepSpeed
 from guard_agents.parallel.fsdp import Fsdp
-from guard_agents.parallel.layout import Layout, Placement
+from guard_agents.parallel.layout import KnownNorm, Layout, OwnScaling, Placement
 from guard_agents.parallel.mesh import Mesh
 from guard_agents.parallel.pipeline import Pipeline
 from guard_agents.parallel.unsupported import refuse_unsupported
 
-LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, Ddp, Pipeline)
+LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, Ddp, Pipeline, DeepSpeed)
 
 
 class Topology:
@@ -42,6 +44,7 @@ class Topology:
         self.joins_after_error = all(layout.joins_after_error for layout in layouts)
         self.casts_inputs = any(layout.casts_inputs for layout in layouts)
         self.holds_weights = any(layout.holds_weights for layout in layouts)
+        self.owns_weights = any(layout.owns_weights for layout in layouts)
         self.splits_gradients = any(layout.splits_gradients for layout in layouts)
         # A script that averages by hand may leave the ranks with different gradients, and no way back.
         is_unknown = not (layouts or self._can_replay) and self._ranks.size > 1
@@ -116,6 +119,12 @@ class Topology:
 
     def needs_warm_up(self, updates: int) -> bool:
         return any([layout.needs_warm_up(updates) for layout in self._layouts])  # noqa: C419 (each is told)
+
+    def known_norm(self, optimizer: Optimizer) -> KnownNorm | None:
+        return next(filter(None, (layout.known_norm(optimizer) for layout in self._layouts)), None)
+
+    def own_scaling(self) -> OwnScaling | None:
+        return next(filter(None, (layout.own_scaling() for layout in self._layouts)), None)
 
     def backward_done_at(self) -> float | None:
         return next(filter(None, (layout.backward_done_at() for layout in self._layouts)), None)

@@ -7,6 +7,7 @@ from functools import partial
 from torch.optim import Optimizer
 
 from guard.config import GuardConfig, Precision
+from guard.errors import UsageError
 from guard.records import Action, Kind, Overrides, Settings
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched
@@ -35,7 +36,11 @@ class SettingsApplier:
         self._topology = topology
         self._pruner = pruner
         self._masters = masters
-        self.has_half_weights = any(map(half_weights.has_half_weights, watched.models.values()))
+        if topology.owns_weights and (config.precision or config.pruning):
+            raise UsageError("DeepSpeed owns the weights, so `precision` and `pruning` cannot be configured")
+        self.may_change_precision = not topology.owns_weights
+        models = watched.models.values() if self.may_change_precision else ()
+        self.has_half_weights = any(map(half_weights.has_half_weights, models))
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
         self._last_precision: Precision | None = None
@@ -44,7 +49,7 @@ class SettingsApplier:
         self._precision_was_asked_for = config.precision is not None
 
     def precision(self, settings: Settings) -> Precision | None:
-        return settings.precision or self._config.precision
+        return (settings.precision or self._config.precision) if self.may_change_precision else None
 
     def uses_masters(self, settings: Settings) -> bool:
         """Weights that were cast from fp16 to bf16 lose bits, and small updates would round away."""

@@ -56,8 +56,8 @@ class StepChecks:
         context.metrics = dict(zip(scalars, values, strict=True))
         context.loss = context.metrics.pop("loss")
         context.lr = (min(rates) if min(rates) < 0 else max(rates)) if rates else None
-        context.scale = min(scales, default=None)
-        context.overflowed = any(new < old or new == 0 for old, new in zip(old_scales, scales, strict=True))
+        context.scale = min(scales, default=context.scale)
+        context.overflowed |= any(new < old or new == 0 for old, new in zip(old_scales, scales, strict=True))
         context.symptom = self._symptom(context, tensors, moments, each)
 
     def form_has_changed(self) -> bool:
@@ -92,6 +92,9 @@ class StepChecks:
         return None
 
     def _gradient_symptom(self, reading: Gradients) -> Symptom:
+        if not any(reading.norms):  # the layout told only their total
+            kind = Kind.GRADIENT_SPIKE if math.isfinite(reading.total) else Kind.NON_FINITE
+            return Symptom(kind, Phase.BACKWARD, f"the gradient norm is {reading.total:.3g}")
         sizes = [norm if math.isfinite(norm) else math.inf for norm in reading.norms]
         key = self._watched.key_of[id(reading.parameters[sizes.index(max(sizes))])]
         if math.isfinite(reading.total):

@@ -101,6 +101,16 @@ class Gate:
             if self._context.landed:
                 self._applier.apply_masks()
 
+    def note_own_scaling(self, context: StepContext) -> None:
+        """After the step. DeepSpeed leaves out a non-finite update before it gets here."""
+        if (scaling := self._topology.own_scaling()) is None:
+            return
+        context.scale = scaling.scale
+        if scaling.skipped and scaling.scale is not None:
+            context.overflowed = True
+        elif scaling.skipped:
+            context.refused = context.gradients[0] = self._as_a_whole([], math.inf)
+
     def _tidy_up(self) -> None:
         while self._afterwards:
             self._afterwards.pop()()
@@ -110,14 +120,17 @@ class Gate:
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         later = self._yet_to_step(context, optimizer)
         telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
-        read, *ahead = self._read(optimizer, [parameters, *telling.values()])
+        known = self._topology.known_norm(optimizer)
+        read, *ahead = self._read(optimizer, [[] if known else parameters, *telling.values()])
+        if known is not None:
+            read = self._as_a_whole(parameters_of(optimizer), known.total)
         foreseen = {at: each for at, each in zip(telling, ahead, strict=True) if each is not None}
         if read is not None:
             self._judge(context, optimizer, read, gradients)
         self._look_ahead(context, later, foreseen)
         norm = self._agreed_norm(context, place, foreseen)
         if norm is not None and context.settings.clip_norm is not None:
-            _clip(gradients, norm, context.settings.clip_norm)
+            _clip(gradients, known.clipped if known else norm, context.settings.clip_norm)
         is_idle = read is None and _keeps_its_state(optimizer, parameters)
         if not (context.vetoed or context.veto_all or is_idle):
             context.landed = True
@@ -198,6 +211,10 @@ class Gate:
             share = topology.share_of_square(group, each, total)
             readings.append(Gradients(group, each, total, share, topology.splits_gradients))
         return readings
+
+    def _as_a_whole(self, parameters: list[torch.Tensor], total: float) -> Gradients:
+        """Where only the total is known, and every rank knows it."""
+        return Gradients(parameters, [0.0] * len(parameters), total, total * total / self._ranks.size, False)
 
     def _scale_learning_rate(self, optimizer: Optimizer, factor: float) -> None:
         """Only while the update runs, so no scheduler can overwrite the factor or compound it."""

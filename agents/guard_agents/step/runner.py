@@ -160,6 +160,7 @@ class StepRunner:
         if not isinstance(result, BaseException):
             self._topology.end_step()
             self._errors.end_step()
+            self._gate.note_own_scaling(context)
             self._checks.measure(context, result)
         elif isinstance(result, Exception) and self._errors.join(
             result, is_experiment=is_experiment, is_replay=is_replay

@@ -13,13 +13,14 @@ _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "DeepSpeedEngine": "module",
 }
 
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The attribute that holds the real module, if this one only wraps it."""
     for kind in type(module).__mro__:
-        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith("torch."):
+        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith(("torch.", "deepspeed.")):
             return _WRAPPED_CHILD[kind.__name__]
     return None
 

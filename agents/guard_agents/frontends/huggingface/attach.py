@@ -51,6 +51,8 @@ def _refuse_unknown_version(trainer: Any, is_old: bool) -> None:
     require(trainer, _PRIVATE, library, _TESTED)
     if is_old:
         old_loop.refuse_unsupported(trainer.args)
+        if trainer.is_deepspeed_enabled:
+            raise UsageError(f"the guard cannot follow DeepSpeed in {library}: install 5.3 or later")
     elif missing := _EPOCH_ARGUMENTS - inspect.signature(transformers.Trainer._run_epoch).parameters.keys():
         raise UsageError(
             f"the guard cannot attach to {library}, whose epoch has no {min(missing)}: install {_TESTED}"
@@ -58,8 +60,6 @@ def _refuse_unknown_version(trainer: Any, is_old: bool) -> None:
 
 
 def _refuse_unsupported(trainer: Any) -> None:
-    if trainer.args.deepspeed or trainer.is_deepspeed_enabled:
-        raise UsageError("the guard cannot protect training with DeepSpeed, which owns the update: use DDP")
     refuse_unsupported(trainer.accelerator.state)
     for name in ("train", "_inner_training_loop"):
         if _has_own_loop(type(trainer), name):

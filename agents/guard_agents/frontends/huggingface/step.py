@@ -54,8 +54,11 @@ class HuggingFaceStep:
         trainer = self._trainer
         self._move_past(window, trainer.state.global_step)
         self.grad_norm, self.learning_rate = None, trainer._get_learning_rate()
-        if "metrics" not in inspect.signature(trainer.lr_scheduler.step).parameters:
-            trainer.lr_scheduler.step()
+        scheduler = trainer.lr_scheduler
+        if type(scheduler).__name__ == "DeepSpeedSchedulerWrapper":  # whose `step` does nothing
+            scheduler = scheduler.scheduler
+        if "metrics" not in inspect.signature(scheduler.step).parameters:
+            scheduler.step()
         trainer.model.zero_grad()
         # The logged losses are means over the steps since these.
         trainer._globalstep_last_logged += 1

@@ -16,7 +16,7 @@ from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.scalars import torch_constant
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.formats.source import LazyTensor, OpenCheckpoint, realize
-from guard_agents.loading.formats.stages import joined_models, layout_of
+from guard_agents.loading.formats.spread_models import joined_models, layout_of, unflatten
 
 
 class Rejected(CheckpointError):
@@ -55,6 +55,8 @@ def read_guard_folder(folder: Folder) -> OpenCheckpoint:
     first = dist.get_rank() if same_world else 0
     others = reader.manifest.stages if len(reader.manifest.stages) > 1 else ()
     trees = {rank: tree_of(rank) for rank in [first, *layout_of(tree_of(first)).get("stage_ranks", others)]}
+    for each in trees.values():
+        unflatten(each)
     stages, (models, warnings) = list(trees.values()), joined_models(trees)
     masks = {name: mask for stage in reversed(stages) for name, mask in stage.pop("masks", {}).items()}
     for stage in stages:

@@ -1,6 +1,11 @@
-"""Puts the modules of a pipeline's stages, which different ranks saved, together as one model."""
+"""Gives a checkpoint's models back their plain form, where a layout has cut or flattened them."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from guard_agents.loading.findings import some
 
@@ -8,6 +13,21 @@ from guard_agents.loading.findings import some
 def layout_of(tree: dict[str, Any]) -> dict[str, Any]:
     """What `Topology.describe` said on the rank that saved this tree."""
     return tree.get("run", {}).get("layout", {})  # type: ignore[no-any-return]
+
+
+def unflatten(tree: dict[str, Any]) -> None:
+    """ZeRO-3 shards each parameter as a vector."""
+    shaped = {}
+    for path, shape in layout_of(tree).get("flattened", {}).items():
+        name, _, key = path.partition("/")
+        flat = tree["models"][name][key]
+        if id(flat) not in shaped:  # tied weights stay one object
+            shaped[id(flat)] = replace(flat, shape=tuple(shape), read=partial(_reshaped, flat.read, shape))
+        tree["models"][name][key] = shaped[id(flat)]
+
+
+def _reshaped(read: Callable[[], torch.Tensor], shape: list[int]) -> torch.Tensor:
+    return read().reshape(shape)
 
 
 def joined_models(trees: dict[int, dict[str, Any]]) -> tuple[dict[str, Any] | None, list[str]]:
