@@ -1,7 +1,7 @@
 """The coordinator on one core under thousands of simulated agents, beside a bare grpc.aio echo.
 
-Each agent has a connection of its own. Both servers get the same messages at the same pace: first steady
-heartbeats, then an incident from every agent at once. Decisions are timed throughout, from another process
+Each agent has a connection of its own. Both servers get the same messages at the same pace: all join at
+once, send steady heartbeats, and then report an incident at once. Decisions are timed from another process
 than the agents', so that their queue is not counted as the server's.
 """
 
@@ -78,22 +78,33 @@ async def keep_beating(worker, sync, pause):
         await asyncio.sleep(pause * random.uniform(0.75, 1))
 
 
+async def join(worker, channel):
+    """As at a job's start: connect, claim the run's name on rank 0, and send a first heartbeat."""
+    if worker.rank == 0:
+        request = RegisterRequest(worker=worker, config_json="{}", record=RunRecord(run_id="id"))
+        register = channel.unary_unary(methods.REGISTER.path)
+        await register(codec.encode(request), timeout=PATIENCE, wait_for_ready=True)
+    sync = channel.unary_unary(methods.SYNC.path)
+    await sync(heartbeat(worker, 0), timeout=PATIENCE, wait_for_ready=True)
+    return worker, sync
+
+
 async def swarm(pipe, address, options):
-    """Tells the pipe when it is connected, when the storm begins, and how long the storm took."""
-    pause = options.heartbeat or max(1.0, options.agents / core.HEARTBEATS_PER_SECOND)
-    channels, stubs, tasks = [], {}, []
-    for number in range(options.agents):
-        worker = agent(number, options.ranks)
-        channels.append(channel := grpc.aio.insecure_channel(address, CHANNEL_OPTIONS))
-        if worker.rank == 0:
-            request = RegisterRequest(worker=worker, config_json="{}", record=RunRecord(run_id="id"))
-            await channel.unary_unary(methods.REGISTER.path)(codec.encode(request), timeout=PATIENCE)
-        stubs[worker] = sync = channel.unary_unary(methods.SYNC.path)
-        await sync(heartbeat(worker, 0), timeout=PATIENCE)
-        tasks.append(asyncio.create_task(keep_beating(worker, sync, pause if worker.rank else 1.0)))
+    """Tells the pipe when all begin to join, how long they took, when the storm begins, and its length."""
+    pause = options.heartbeat or core.heartbeat_pause(options.agents)
+    workers = [agent(number, options.ranks) for number in range(options.agents)]
+    channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for _ in workers]
+    pipe.send("joining")
+    began = time.perf_counter()
+    stubs = dict(await asyncio.gather(*map(join, workers, channels)))
+    joined = time.perf_counter() - began
+    tasks = [
+        asyncio.create_task(keep_beating(worker, sync, max(1.0, pause) if worker.rank else 1.0))
+        for worker, sync in stubs.items()
+    ]
     bad_batch = {"step": 1, "kind": Kind.NON_FINITE, "message": "the input holds NaN", "actions": ("skip",)}
     storm = [(sync, heartbeat(worker, 0, (Incident(**bad_batch),))) for worker, sync in stubs.items()]
-    pipe.send("connected")
+    pipe.send(joined)
     await asyncio.sleep(options.seconds)
     pipe.send("storm")
     began = time.perf_counter()
@@ -143,6 +154,9 @@ def measure(serve, dir, options):
         with grpc.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             decide = channel.unary_unary(methods.DECIDE.path)
             news.recv()
+            idle = sum(usage.cpu_times()[:2])
+            joined = news.recv()
+            joining = sum(usage.cpu_times()[:2]) - idle
             usage.cpu_percent()
             steady = time_decisions(decide, options.ranks, news)
             busy = usage.cpu_percent()
@@ -150,6 +164,8 @@ def measure(serve, dir, options):
             stormy = time_decisions(decide, options.ranks, news)
         status = Path(f"/proc/{host.pid}/status").read_text()
         return {
+            "all join at once: time to answer all (s)": joined,
+            "all join at once: the server's CPU time (s)": joining,
             "decision, median (ms)": statistics.median(steady),
             "decision, p99 (ms)": p99(steady),
             "share of the core (%)": busy,

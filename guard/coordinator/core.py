@@ -39,6 +39,10 @@ HEARTBEATS_PER_SECOND = 500
 """Beyond this rate, ranks other than 0 are asked to slow down."""
 
 
+def heartbeat_pause(agents: int) -> float:
+    return min(agents / HEARTBEATS_PER_SECOND, 20.0)
+
+
 class Coordinator:
     """The state of all live runs, with one method for each RPC."""
 
@@ -134,9 +138,7 @@ class Coordinator:
         if request.outcome:
             run.liveness.close(worker.rank)
         if worker.rank != 0:
-            return SyncReply(
-                pause=min(self._agents / HEARTBEATS_PER_SECOND, run.header.config.hang_timeout / 8, 20)
-            )
+            return SyncReply(pause=min(heartbeat_pause(self._agents), run.header.config.hang_timeout / 8))
         run.leader_heard = now
         if request.steps:
             run.note_steps(request.steps)
