@@ -312,3 +312,17 @@ def test_a_checkpoint_is_not_healthy_while_validation_gives_nan(tmp_path):
         "step-00000030": False,
     }
     assert [(each.kind, each.actions) for each in job.incidents] == [("bad_metric", ())]
+
+
+@pytest.mark.parametrize("limit", [{"steps": 6}, {"epochs": 1}, {}], ids=str)
+def test_a_resume_says_so_and_a_finished_run_says_how_to_start_anew(tmp_path, caplog, limit):
+    with crash_at(job := Job(), 4):
+        job.guarded(tmp_path, batches(6), {"checkpoint.every": 3}, **limit)
+    said = []
+    for _ in range(2):
+        caplog.clear()
+        Job().guarded(tmp_path, batches(6), **limit)
+        said.append([each.message for each in caplog.records if each.levelname == "WARNING"])
+    assert said[0] == ["resuming job from step 3"]
+    assert said[1][0] == "resuming job from step 6"
+    assert "to start anew, use another name" in said[1][1]

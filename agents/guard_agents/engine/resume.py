@@ -55,7 +55,8 @@ class Resumer:
             self._claim.release(Outcome.FAILED)
             raise
         if self._resumed is not None and self._ranks.rank == 0:
-            log.info("resuming %s from step %d", self._claim.name, self._progress.index)
+            # A warning, since logging shows no less by default, and a resume may come as a surprise.
+            log.warning("resuming %s from step %d", self._claim.name, self._progress.index)
 
     def resumed_entry(self, name: str) -> Any:
         """Of the checkpoint that this run was resumed from, until it trains on."""

@@ -106,8 +106,11 @@ class WatchedRun(Run):
         resumed = (saved := self._resumer.resumed_entry("stage")) and _Stage(**saved)
         self._stage.update(number=number, epochs=None)
         with self._claim.training(lambda: self._session.is_stopped):
-            if self._is_past(steps, epochs, is_earlier_stage=bool(resumed and number < resumed.number)):
+            is_earlier_stage, start = bool(resumed and number < resumed.number), self.index
+            if self._is_past(steps, epochs, is_earlier_stage):
                 self._resumer.restore_again()
+                if resumed and not is_earlier_stage:
+                    self._say_complete()
                 return
             self._resumer.finish_resuming()
             cursor, self._was_left = self._placed(cursor), True
@@ -126,6 +129,17 @@ class WatchedRun(Run):
                     self._leave(save_again=on_epoch_end is not None)
                     raise
             self._was_left = False
+            if resumed and self.index == start and not self._session.is_stopped:
+                self._say_complete()
+
+    def _say_complete(self) -> None:
+        if self._ranks.rank == 0:
+            log.warning(
+                "%s has finished this training already, at step %d. To go on, raise `steps` or `epochs`; "
+                "to start anew, use another name or delete the run's folder",
+                self.name,
+                self.index,
+            )
 
     def _steps(self, feed: Feed, limit: int | None, *, save_again: bool) -> Iterator[Step]:
         session = self._session
