@@ -31,6 +31,10 @@ CAUSES = {
         "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory"
     ),
     "transient": Cause("if this host shows more such faults, suspect its hardware"),
+    "unrepeatable": Cause(
+        "look for a random generator that is not passed to `guard.watch`, or for a step that fetches data "
+        "itself: until the step repeats, the fault cannot be traced"
+    ),
     "root_at_zero": Cause(
         "a root has no derivative at 0: move the epsilon inside the root, or clamp its argument",
         True,

@@ -16,7 +16,9 @@ class FaultyHosts:
 
     def note(self, incident: Incident) -> Incident | None:
         """A warning, if this incident makes its host a faulty one."""
-        is_strike = incident.kind in (Kind.WORKER_LOST, Kind.HANG) or Action.RETRY in incident.actions
+        # An exception that passes on a retry is a want of memory, which is the job's doing.
+        was_glitch = Action.RETRY in incident.actions and incident.kind is not Kind.STEP_ERROR
+        is_strike = was_glitch or incident.kind in (Kind.WORKER_LOST, Kind.HANG)
         if not (is_strike and incident.host):
             return None
         strikes = self._strikes[incident.host]

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 
 import pytest
 import torch
@@ -217,3 +218,20 @@ def test_a_critics_last_bias_may_get_no_gradient(tmp_path):
     )
     job.guarded(tmp_path, batches(40))
     assert job.incidents == []
+
+
+def test_a_retry_gets_a_dataclass_as_it_was_before_the_step_edited_it(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Sample:
+        inputs: torch.Tensor
+        targets: torch.Tensor
+
+    def halving(model, sample):
+        is_glitch = job.run is not None and job.run.index == 3 and not glitched
+        glitched.extend([True] * is_glitch)
+        return mse(model, (sample.inputs.mul_(0.5), sample.targets)) * (NAN if is_glitch else 1)
+
+    glitched, job = [], Job(loss=halving)
+    expected, job = job.plain([Sample(*each) for each in batches(6)]), Job(loss=halving)
+    assert_same_bits(job.guarded(tmp_path, [Sample(*each) for each in batches(6)]), expected)
+    assert job.actions == ["retry"]

@@ -113,6 +113,20 @@ def test_a_transient_fault_is_retried_and_put_down_to_its_rank(tmp_path, phase):
     assert "suspect its hardware" in incident.message
 
 
+def test_a_step_that_does_not_repeat_never_blames_its_host(tmp_path):
+    unwatched = torch.Generator().manual_seed(0)
+
+    def noisy(model, batch):
+        return mse(model, batch) + 0.01 * (torch.rand((), generator=unwatched) - 0.05).log()
+
+    job = Job(loss=noisy)
+    job.guarded(tmp_path, batches(120))
+    retried = [each for each in job.incidents if each.actions == ("retry",)]
+    assert len(retried) >= 3
+    assert all(each.host is None and "random generator" in each.message for each in retried)
+    assert "faulty_host" not in [each.kind for each in job.incidents]
+
+
 def test_transient_faults_that_keep_coming_halt(tmp_path):
     seen = set()
 

@@ -1,5 +1,7 @@
 """A batch that can be given to the step more than once."""
 
+import copy
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ class Batch:
     def __init__(self, value: Any, protect: bool) -> None:
         self._unused: list[Any] = [value]
         self._copy = _twin if protect else same
-        self.pristine = copy_tree(value, self._copy, same)
+        self.pristine = self._copy_of(value)
         self._tensors = [tensor for _, tensor in tensors_in(value)] if protect else []
         self._versions = versions(self._tensors)
 
@@ -27,11 +29,24 @@ class Batch:
         return self._unused.pop() if self._unused else self.copy()
 
     def copy(self) -> Any:
-        return copy_tree(self.pristine, self._copy, same)
+        return self._copy_of(self.pristine)
 
     @property
     def was_written_to(self) -> bool:
         return versions(self._tensors) != self._versions
+
+    def _copy_of(self, value: Any) -> Any:
+        return copy_tree(value, self._copy, self._copy_of_record)
+
+    def _copy_of_record(self, value: Any) -> Any:
+        """Only a dataclass is known to be safe to copy. Any other object may hold a file or an iterator."""
+        if isinstance(value, type) or not is_dataclass(value):
+            return value
+        twin = copy.copy(value)
+        for field in fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(twin, field.name, self._copy_of(getattr(value, field.name)))
+        return twin
 
 
 def _twin(tensor: torch.Tensor) -> torch.Tensor:

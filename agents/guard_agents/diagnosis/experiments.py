@@ -48,6 +48,8 @@ class Findings:
     """The half-precision types that the step computes in. None if the probe could not tell."""
     obstacle: str | None = None
     """The first error that kept an experiment from a result."""
+    is_repeatable: bool = True
+    """False if runs of the step from one state gave different losses, so that a pass proves little."""
 
     def passed(self, experiment: Experiment) -> bool:
         return any(trial.passed for trial in self.trials if trial.experiment is experiment)
@@ -97,7 +99,10 @@ class Experiments:
         found.emptied = list(dict.fromkeys(key for keys in gathered for key in keys))
         # Other steps do not prune, so they would pass, and a skip would lose the user's pruning.
         step_prunes = self._ranks.any(self._user_masks != masks_before)
-        if found.passed(Experiment.SAME_BATCH) or (step_prunes and self._try_masks()):
+        if found.passed(Experiment.SAME_BATCH):
+            found.is_repeatable = self._repeats()
+            return found
+        if step_prunes and self._try_masks():
             return found
         recent = [step for step in self._progress.overrides.skipped if step > failure.index - RECENT_STEPS]
         will_be_skipped = self._try_other_batches(earlier) and len(recent) < SKIPS_BEFORE_A_CURE
@@ -144,6 +149,12 @@ class Experiments:
         halves = [name for name in ("float16", "bfloat16") if getattr(torch, name) in probe.dtypes]
         seen = {name for names in self._ranks.gather(halves) for name in names}
         found.halves = seen if seen or passed is not None else None
+
+    def _repeats(self) -> bool:
+        """Whether the last run of the step gives the same loss once more."""
+        loss = self._last_loss
+        self._passes(partial(self._step_fn, self._batch.copy()))
+        return self._last_loss == loss
 
     def _try_other_batches(self, earlier: Batch | None) -> bool:
         """Returns whether the fault is shown to belong to its batch."""
@@ -250,6 +261,7 @@ class Experiments:
         )
         look(result)
         verdict, obstacle = result.verdict, self._obstacle(result)
+        self._last_loss = verdict.loss
         if result.context.error is not None:
             traceback.clear_frames(result.context.error.__traceback__)  # they hold the activations
         self._replayer.take_back(result, spoilt=spoils)

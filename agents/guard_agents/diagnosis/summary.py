@@ -53,7 +53,7 @@ def summarise(
         kind=symptom.kind,
         message="; ".join(filter(None, clauses)),
         rank=findings.rank,
-        host=None if findings.rank is None else hosts[findings.rank],
+        host=hosts[findings.rank] if findings.rank is not None and findings.is_repeatable else None,
         phase=origin.phase if origin is not None else symptom.phase,
         where=watched.where(key),
         operation=origin.operation if origin else None,
@@ -84,12 +84,13 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
     asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
     precision = "the step is in fp32 already" if asks_for_more and findings.halves == set() else ""
     untested = f"some experiments could not run ({findings.obstacle})" if findings.obstacle else ""
-    return [precision, "the same " + " and ".join(same) if same else "", *passes, untested]
+    varies = "" if findings.is_repeatable else "each run of the step gives another loss"
+    return [precision, "the same " + " and ".join(same) if same else "", *passes, varies, untested]
 
 
 def _cause(findings: Findings, evidence: Evidence) -> str | None:
     if evidence.passed(Experiment.SAME_BATCH):
-        return "transient"
+        return "transient" if findings.is_repeatable else "unrepeatable"
     if evidence.passed(Experiment.LIVE_CHANNELS):
         return "empty_channel"
     if evidence.passed(Experiment.MASTER_WEIGHTS):
