@@ -57,7 +57,7 @@ def bad_rows(tensor: torch.Tensor) -> str:
 
 
 def explain(
-    operation: str, kernel: str, args: Sequence[Any], output: torch.Tensor, backward: bool
+    operation: str, kernel: str, args: Sequence[Any], output: torch.Tensor, backward: bool, is_by_hand: bool
 ) -> tuple[str | None, str]:
     """The cause and a detail, for a kernel that made a bad value of sound ones.
 
@@ -77,7 +77,7 @@ def explain(
     if own := next((each for each in known if each in _OF_THE_OPERATION), None):
         return own, ""
     if kernel == "div" and (zeros := _zeros_in(torch.as_tensor(args[1]))):
-        if backward and at_zero is None and operation not in ("div", "true_divide", ""):
+        if backward and not is_by_hand and at_zero is None and operation not in ("div", "true_divide", ""):
             return "no_derivative", "its derivative divides by 0 at this input"
         what = "input" if at_zero and operation != "div" else "divisor"
         return at_zero or "division_by_zero", f"its {what} is exactly 0 {zeros}"

@@ -39,6 +39,8 @@ class _Call(NamedTuple):
     phase: Phase
     key: str | None
     source: str | None
+    is_by_hand: bool = False
+    """It is part of a derivative that the user wrote."""
 
     def as_origin(self, value: str) -> Origin:
         return Origin(
@@ -188,7 +190,7 @@ class Probe(TorchDispatchMode):
         if node is not None:
             source = site.source or forward.source  # a hand-written derivative has a line of its own
             operation = node.name if node.name == GRADIENT_SINK else operation_name(node.name)
-            return _Call(kernel, operation, Phase.BACKWARD, forward.key, source)
+            return _Call(kernel, operation, Phase.BACKWARD, forward.key, source, site.source is not None)
         self._model_was_called |= site.key is not None
         ahead_of_it = Phase.FORWARD if any(each.requires_grad for each in inputs) else Phase.INPUT
         phase = site.phase or (Phase.LOSS if self._model_was_called else ahead_of_it)
@@ -225,7 +227,7 @@ class Probe(TorchDispatchMode):
         elif any(isinstance(each, float) and not math.isfinite(each) for each in operands):
             meant = is_meant(value, given=True) and not backward
             return origin.replace(meant=meant, cause="mask_in_arithmetic" if meant else None)
-        cause, detail = explain(call.operation, call.kernel, operands, output, backward)
+        cause, detail = explain(call.operation, call.kernel, operands, output, backward, call.is_by_hand)
         if passed_on and cause not in ("fully_masked_row", "no_labels"):
             return origin.replace(cause="mask_in_arithmetic", detail=f"an operand is {passed_on[0].value}")
         return origin.replace(cause=cause, detail=detail)
