@@ -185,6 +185,8 @@ class GuardConfig(Section):
     """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
     audit_every: _Count = Field(500, ge=1)
     """Steps between audits for silent faults."""
+    recompute_every: _Count | None = Field(None, ge=1)
+    """Steps between checks that each rank computes the same twice."""
     metrics: str | None = None
     """HOST:PORT on which an embedded coordinator serves Prometheus metrics."""
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -71,6 +71,7 @@ class Kind(StrEnum):
     STALE_MASK = "stale_mask"
     REGROWN_WEIGHTS = "regrown_weights"
     REPLICA_MISMATCH = "replica_mismatch"
+    NOT_REPEATABLE = "not_repeatable"
     # Storage.
     CHECKPOINT_DAMAGED = "checkpoint_damaged"
     CHECKPOINT_FAILED = "checkpoint_failed"
@@ -109,6 +110,8 @@ class Incident(Record):
     """How often a warning was seen. A repeat keeps the first one's id."""
     id: str = Field(default_factory=new_id)
     time: float = Field(default_factory=now)
+    samples: tuple[int, ...] = ()
+    """The dataset indices of the rows at fault, where the data has indices."""
 
     @field_serializer("message", "where", "operation", "source", "host", when_used="json-unless-none")
     def _as_utf8(self, text: str) -> str:

@@ -124,6 +124,7 @@ def steps_of(entry: Entry) -> str:
 def facts(entry: Entry) -> list[tuple[str, str]]:
     incident = entry.latest
     ranks = sorted({each.rank for each in entry.incidents if each.rank is not None})
+    samples = sorted({index for each in entry.incidents for index in each.samples})
     found = [
         ("rank", _some(list(map(str, ranks)))),
         ("host", _some(sorted({each.host for each in entry.incidents if each.host}))),
@@ -131,6 +132,7 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
         ("where", incident.where),
         ("operation", incident.operation),
         ("source", incident.source),
+        ("samples", _some(list(map(str, samples)))),
     ]
     if incident.evidence and incident.kind is not Kind.COMMAND:
         evidence = incident.evidence

@@ -68,7 +68,7 @@ def test_a_poisoned_sample_is_skipped_and_the_scheduler_moves_on(tmp_path):
 
     assert not is_finite(plain.model) and is_finite(trainer.model)
     assert remedies(run) == [(5, "skip"), (16, "skip")]
-    assert run.incidents[0].phase == "input"
+    assert (run.incidents[0].phase, run.incidents[0].samples) == ("input", (41,))
     assert trainer.lr_scheduler.state_dict() == plain.lr_scheduler.state_dict()
     assert [step for name, step, _ in diary.events if name == "on_step_end"] == list(range(1, 23))
     losses = {step: logs["loss"] for step, logs in diary.logs if "loss" in logs}

@@ -93,7 +93,7 @@ def test_a_poisoned_sample_is_skipped_and_reaches_no_metric(tmp_path, accumulate
     per_epoch, bad = math.ceil(22 / accumulate), 10 // accumulate
     assert not is_finite(plain_model) and is_finite(model)
     assert remedies(run) == [(bad, "skip"), (per_epoch + bad, "skip")]
-    assert run.incidents[0].phase == "input"
+    assert (run.incidents[0].phase, run.incidents[0].samples) == ("input", (41,))
     assert trainer.global_step == plain.global_step
     assert trainer.optimizers[0].param_groups[0]["lr"] == plain.optimizers[0].param_groups[0]["lr"]
     assert all(math.isfinite(value) for _, metrics in trainer.logger.rows for value in metrics.values())

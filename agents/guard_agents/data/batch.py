@@ -1,8 +1,9 @@
 """A batch that can be given to the step more than once."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,13 +12,25 @@ from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.tensors import versions
 
 
+class Part(NamedTuple):
+    """One batch of the loader's, of which a step has several under accumulation."""
+
+    value: Any
+    indices: Sequence[Any] = ()
+    """Of its rows in the dataset, if the data has any."""
+
+
 class Batch:
     """The step's argument, kept as it was fetched for any later run of the same step."""
 
     unreadable: Unreadable | None = None
     """Set if this rank's loader raised for it, or for one of its parts."""
 
-    def __init__(self, value: Any, protect: bool) -> None:
+    def __init__(
+        self, value: Any, protect: bool, indices: Sequence[Sequence[Any]] = ((),), *, is_list: bool = False
+    ) -> None:
+        """`indices` has an entry for each part. `is_list`: the step gets a list of the parts."""
+        self._indices, self._is_list = indices, is_list
         self._unused: list[Any] = [value]
         self._copy = _twin if protect else same
         self.pristine = self._copy_of(value)
@@ -30,6 +43,14 @@ class Batch:
 
     def copy(self) -> Any:
         return self._copy_of(self.pristine)
+
+    @property
+    def parts(self) -> list[Part]:
+        return list(map(Part, self.pristine if self._is_list else [self.pristine], self._indices))
+
+    def made_of(self, part: Any) -> Any:
+        """An argument for the step that has `part` in the place of each of its parts."""
+        return [self._copy_of(part) for _ in self._indices] if self._is_list else self._copy_of(part)
 
     @property
     def was_written_to(self) -> bool:

@@ -2,7 +2,7 @@
 
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -186,6 +186,10 @@ class Cursor:
     def or_stand_in(self, batch: Any) -> Any:
         return copy_tree(self._last_read, same, same) if isinstance(batch, Unreadable) else batch
 
+    def indices_at(self, offset: int) -> Sequence[Any]:
+        """The dataset indices of a batch that was just read."""
+        return self._epochs.indices.drawn.get(offset) or ()
+
     def _reopen(self) -> None:
         self._sought = self._position_of_source(cheaply=True)
         self._catch_up(alone=True)
@@ -209,7 +213,9 @@ class Cursor:
         if not batches:
             return None
         values = list(map(self.or_stand_in, batches))
-        fetched = Batch(values if self.accumulate > 1 else values[0], protect or self._is_written_to)
+        indices, is_list = list(map(self.indices_at, range(start, self._offset))), self.accumulate > 1
+        protect = protect or self._is_written_to
+        fetched = Batch(values if is_list else values[0], protect, indices, is_list=is_list)
         fetched.unreadable = next((each for each in batches if isinstance(each, Unreadable)), None)
         return fetched
 

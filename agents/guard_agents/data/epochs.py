@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.errors import UsageError
+from guard_agents.data.indices import IndexLog
 from guard_agents.data.map_loader import MapLoader, is_map_loader
 from guard_agents.data.unreadable import iterate
 from guard_agents.tensors.rng import RngState, from_bytes, to_bytes
@@ -29,6 +30,7 @@ class Epochs:
         self._map_loader: MapLoader | None = None
         self._opening: dict[str, Any] = {}
         self._own: dict[str, Any] | None = None
+        self.indices = IndexLog()
         self.has_run_out = False
         """The open epoch's iterator has raised StopIteration."""
         self.is_one_shot = isinstance(data, Iterator) and _own_state(data) is None
@@ -40,7 +42,7 @@ class Epochs:
             "rng": rng,
             "generators": [to_bytes(each.get_state()) for each in self._generators()],
         }
-        batches = self._map_loader.begin() if self._map_loader else iterate(self._current)
+        batches = self._map_loader.begin() if self._map_loader else iterate(self._current, self.indices)
         self.state(0)
         return batches
 
@@ -72,7 +74,7 @@ class Epochs:
                 self.has_run_out = True
                 _own_state(self._current)  # makes a lazy loader take the state now
                 return iter(())
-        batches = iterate(self._current)
+        batches = iterate(self._current, self.indices)
         for _ in islice(batches, to_pass):
             to_pass -= 1
             self._on_progress()
@@ -94,13 +96,14 @@ class Epochs:
 
     def _select(self, epoch: int) -> None:
         self.has_run_out = False
+        self.indices.drawn.clear()
         self._current = self._data if _is_iterable(self._data) else self._data(epoch)
         if not _is_iterable(self._current):
             raise UsageError(f"data({epoch}) should return an iterable, not {type(self._current).__name__}")
         if not is_map_loader(self._current):
             self._map_loader = None
         elif self._map_loader is None or self._map_loader.loader is not self._current:
-            self._map_loader = MapLoader(self._current)
+            self._map_loader = MapLoader(self._current, self.indices)
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from guard_agents.data.indices import IndexLog
 from guard_agents.data.unreadable import PastErrors, Unreadable
 from guard_agents.tensors.rng import CPU, RngState
 from guard_agents.torch_internals.loaders import (
@@ -32,9 +33,9 @@ class MapLoader:
     random augmentations where the old one stood.
     """
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], log: IndexLog) -> None:
         self.loader = loader
-        self._indices = _Indices(loader.batch_sampler)
+        self._indices = _Indices(loader.batch_sampler, log)
         self._twin = copy.copy(loader)
         vars(self._twin).update(batch_sampler=self._indices)
         drop_persistent_iterator(self._twin)
@@ -80,8 +81,8 @@ class MapLoader:
 class _Indices:
     """The user's batch sampler, entered at an offset."""
 
-    def __init__(self, batch_sampler: Any) -> None:
-        self._batch_sampler = batch_sampler
+    def __init__(self, batch_sampler: Any, log: IndexLog) -> None:
+        self._batch_sampler, self._log = batch_sampler, log
         self.plan(0, 0, None)
 
     def plan(self, offset: int, padding: int, before_drawing: Callable[[], None] | None) -> None:
@@ -98,7 +99,7 @@ class _Indices:
 
     def _from_offset(self) -> Iterator[Any]:
         self.catch_up()
-        yield from self._rest
+        yield from self._log.recording(self._rest, self._offset)
 
     def catch_up(self) -> None:
         count, self._to_pass = self._to_pass, 0

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.device_errors import device_error
+from guard_agents.data.indices import IndexLog
 from guard_agents.torch_internals.loaders import is_loader_iterator, was_raised_by_samples
 
 
@@ -40,20 +41,21 @@ class PastErrors:
             return Unreadable(error)
 
 
-def iterate(data: Iterable[Any]) -> Iterator[Any]:
+def iterate(data: Iterable[Any], log: IndexLog) -> Iterator[Any]:
     """A stream that has raised is over, and to go on would silently lose the rest of it."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return iter(data)
     if type(data).__name__ == "DataLoaderShard" and "base_dataloader" in vars(data):
-        return _through_accelerate(data)
-    batches = iter(data)
+        return _through_accelerate(data, log)
+    with log.tapping(data):
+        batches = iter(data)
     return PastErrors(batches) if is_loader_iterator(batches) else batches
 
 
-def _through_accelerate(loader: Any) -> Iterator[Any]:
+def _through_accelerate(loader: Any, log: IndexLog) -> Iterator[Any]:
     """Its iterator is a generator that reads ahead, so the error has to be caught beneath it."""
     base, batches = loader.base_dataloader, iter(loader)
-    vars(base)["__iter__"] = lambda: iterate(base)
+    vars(base)["__iter__"] = lambda: iterate(base, log)
     try:
         first = list(islice(batches, 1))
     finally:

@@ -1,9 +1,9 @@
 """The batches of one update, which a trainer may fetch one by one between its forward passes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from guard_agents.data.batch import Batch
+from guard_agents.data.batch import Batch, Part
 from guard_agents.data.cursor import END
 from guard_agents.data.unreadable import Unreadable
 
@@ -14,6 +14,8 @@ class Reader(Protocol):
     def or_stand_in(self, batch: Any) -> Any: ...
 
     def drain(self) -> None: ...
+
+    def indices_at(self, offset: int) -> Sequence[Any]: ...
 
 
 class Window(Batch):
@@ -37,7 +39,8 @@ class Window(Batch):
         if isinstance(batch, Unreadable):
             self.unreadable = self.unreadable or batch
         if batch is not END:
-            self.held.append(Batch(self._reader.or_stand_in(batch), self._protect))
+            indices = self._reader.indices_at(self.offset + len(self.held))
+            self.held.append(Batch(self._reader.or_stand_in(batch), self._protect, [indices]))
         return batch is not END
 
     def complete(self) -> int:
@@ -59,6 +62,13 @@ class Window(Batch):
     @property
     def pristine(self) -> list[Any]:
         return [batch.pristine for batch in self.held]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for batch in self.held for part in batch.parts]
+
+    def made_of(self, part: Any) -> "MicroBatches":
+        return MicroBatches(self, [batch.made_of(part) for batch in self.held])
 
     @property
     def was_written_to(self) -> bool:

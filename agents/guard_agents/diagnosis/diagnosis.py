@@ -1,12 +1,13 @@
 """From a step that failed on some rank to one fault that all ranks hold."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
 from guard.detectors import Alarm
 from guard.horizons import PROGRESS_STEPS
-from guard.records import Evidence, Experiment, Fault, Kind, Phase
+from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collective import collective
@@ -16,8 +17,10 @@ from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.raised import NotAFault, Raised, examine
+from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.diagnosis.repro import ReproWriter
+from guard_agents.diagnosis.samples import with_samples
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.model.watched import Watched
 from guard_agents.restore.restore_points import NoRestorePoint
@@ -78,6 +81,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         experiments: Experiments,
         examiner: Examiner,
         repro: ReproWriter,
+        recompute: Recompute,
+        incidents: Callable[[], Sequence[Incident]],
         detectors: Detectors,
         state_audit: StateAudit,
         auditor: Auditor,
@@ -89,6 +94,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._experiments = experiments
         self._examiner = examiner
         self._repro = repro
+        self._recompute = recompute
+        self._incidents = incidents
         self._detectors = detectors
         self._state_audit = state_audit
         self._auditor = auditor
@@ -97,6 +104,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
     @collective
     def before_step(self, batch: Batch) -> list[float]:
         self._replayer.warm_up(batch)
+        self._recompute.before_step(batch)
         return self._detectors.limits
 
     def after_commit(self, batch: Batch) -> None:
@@ -126,6 +134,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         fault: Fault | NotAFault | None = self._state_audit.non_finite(
             failure.index, max(0, failure.index - 1)
         )
+        is_of_the_state = fault is not None
         if fault is None and (raised is None or raised.may_be_explained):
             fault = self._by_experiment(failure, raised, batch, rising_since)
         if fault is None:
@@ -133,8 +142,16 @@ class DiagnosisByReplay(Diagnosis[Batch]):
             with self._replayer.leaving_no_trace():
                 fault = self._experiments.isolate(failure, raised, batch, self._earlier_batch, result)
         if isinstance(fault, Fault) and failure.symptom.phase is not Phase.INPUT:
+            fault = fault if is_of_the_state else self._with_samples(fault, batch)
             self._repro.save(fault.incident, batch)
         return fault
+
+    def _with_samples(self, fault: Fault, batch: Batch) -> Fault:
+        if not self._ranks.any(any(part.indices for part in batch.parts)):
+            return fault
+        with self._replayer.leaving_no_trace():
+            samples = self._experiments.samples_at_fault(fault)
+        return fault.replace(incident=with_samples(fault.incident, samples, self._incidents()))
 
     def _by_experiment(
         self, failure: Failure, raised: Raised | None, batch: Batch, rising_since: int | None

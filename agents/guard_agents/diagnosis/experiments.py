@@ -19,6 +19,7 @@ from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.raised import NotAFault, Raised, as_fault
 from guard_agents.diagnosis.replayer import Replayer, Rerun
+from guard_agents.diagnosis.samples import non_finite_samples, samples_by_halving
 from guard_agents.diagnosis.tracing import first_origin, minding_size, origin_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched
@@ -128,6 +129,23 @@ class Experiments:
             self._try_other_batches(earlier)
         has_trained = self._progress.updates > 0
         return as_fault(failure, raised, self._found.trials, self._watched, has_trained=has_trained)
+
+    @collective
+    def samples_at_fault(self, fault: Fault) -> list[int]:
+        """After `conduct` or `isolate`. Only a fault that was shown to follow its batch has any."""
+        failure, evidence, mine = self._failure, fault.evidence, list[int]()
+        follows_batch = evidence.passed(Experiment.NEXT_BATCH) or evidence.passed(Experiment.EARLIER_BATCH)
+        is_cheap = not (self._must_land or self._ranks.any(not self._undo.suffices))
+        is_halvable = failure.symptom.kind is not Kind.GRADIENT_SPIKE
+        if evidence.cause == "bad_input":
+            mine = non_finite_samples(self._batch)
+        # A changed batch may raise on this rank alone, which only some layouts survive.
+        elif follows_batch and is_halvable and is_cheap and self._runner.skips_errors:
+            is_at_fault = self._ranks.rank == (fault.incident.rank or 0)
+            mine = samples_by_halving(
+                self._batch, is_at_fault, lambda each: self._passes(partial(self._step_fn, each)), self._ranks
+            )
+        return [index for each in self._ranks.gather(mine) for index in each]
 
     def _trace(self, earlier: Batch | None) -> None:
         """The same batch again, under the probe."""
@@ -239,6 +257,11 @@ class Experiments:
             self._found.trials.append(Trial(experiment=experiment, passed=passed))
         return bool(passed)
 
+    @property
+    def _must_land(self) -> bool:
+        """An update has to land if the fault is in it, or if it may have led to a second optimizer's."""
+        return self._lets_land or (self._failure.landed and len(self._watched.optimizers) > 1)
+
     def _passes(
         self,
         step: Callable[[], Any],
@@ -249,14 +272,12 @@ class Experiments:
     ) -> bool | None:
         """None if the experiment is inconclusive."""
         symptom = self._failure.symptom
-        # An update has to land if the fault is in it, or if it may have led to a second optimizer's.
-        lets_land = self._lets_land or (self._failure.landed and len(self._watched.optimizers) > 1)
         result = self._runner.run(
             step,
             self._failure.index + offset,
             settings or self._settings,
             limits=self._limits,
-            veto_all=not lets_land,
+            veto_all=not self._must_land,
             is_experiment=True,
         )
         look(result)

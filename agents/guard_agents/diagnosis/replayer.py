@@ -83,6 +83,21 @@ class Replayer:
                 self.take_back(self._throw_away(batch))
 
     @collective
+    def can_rehearse(self, batch: Batch) -> bool:
+        """Whether this step can be run and taken back with no restore point."""
+        is_cheap = self._undo.suffices and bool(self._watched.optimizers) and not self._has_side_effects
+        return not self._ranks.any(batch.unreadable is not None or not is_cheap)
+
+    @collective
+    def rehearse(self, batch: Batch) -> str:
+        """Run the step with no update. Returns this rank's own results, as text so that NaN equals NaN."""
+        with self.leaving_no_trace():
+            result = self._throw_away(batch)
+            own = repr((result.context.loss, self._runner.own_gradient_norm()))
+            self.take_back(result)
+        return own
+
+    @collective
     def take_back(self, result: StepResult, *, spoilt: bool = False) -> None:
         """With a one-shot stream this may end at an earlier step. `spoilt`: the caller changed the state."""
         self._heartbeat.enter(Activity.RECOVERING)

@@ -26,6 +26,7 @@ from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
+from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.engine.between_steps import BetweenSteps
@@ -165,8 +166,19 @@ def assemble(
         repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)
         detour = Detour(rerun, runner, replayer, undo, changes, state, points, progress, watched, ranks)
         examiner = Examiner(config, detour, detectors, undo, progress, watched, ranks)
+        recompute = Recompute(config.recompute_every, replayer, progress, coordinator, ranks)
         return DiagnosisByReplay(
-            replayer, experiments, examiner, repro, detectors, state_audit, auditor, watched, ranks
+            replayer,
+            experiments,
+            examiner,
+            repro,
+            recompute,
+            lambda: coordinator.incidents,
+            detectors,
+            state_audit,
+            auditor,
+            watched,
+            ranks,
         )
 
     relay = SignalRelay(coordinator, points, storage, detectors, ranks.rank)

@@ -1,0 +1,66 @@
+"""An incident names the samples at fault by their indices in the dataset."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from tests.support.ranks import on_ranks
+from tests.support.training import NAN, Job, assert_same_bits, mse
+
+MARK = 77.0
+
+
+def dataset(bad, value):
+    inputs = torch.randn(96, 6, generator=torch.Generator().manual_seed(0))
+    inputs[bad, 2] = value
+    return TensorDataset(inputs, inputs[:, :1].clone())
+
+
+def fails_on_the_mark(model, batch):
+    return mse(model, batch) + (MARK - 1 - batch[0]).sqrt().mean()
+
+
+def raises_on_the_mark(model, batch):
+    if (batch[0] == MARK).any():
+        raise KeyError("an unknown label")
+    return mse(model, batch)
+
+
+def skips(job):
+    return [each for each in job.incidents if each.actions == ("skip",)]
+
+
+@pytest.mark.parametrize(
+    ("value", "loss", "workers"),
+    [(NAN, mse, 0), (NAN, mse, 2), (MARK, fails_on_the_mark, 0), (MARK, raises_on_the_mark, 0)],
+)
+def test_a_sample_is_named_through_shuffling_and_known_again(tmp_path, value, loss, workers):
+    loader = DataLoader(dataset(41, value), 12, shuffle=True, num_workers=workers)
+    job = Job(loss=loss)
+    bits = job.guarded(tmp_path, loader, epochs=2)
+    first, second = skips(job)
+    assert first.samples == second.samples == (41,)
+    assert f"sample 41 of the dataset, as at step {first.step}" in second.message
+    assert_same_bits(bits, Job(loss=loss).plain(loader, epochs=2, without=(first.step, second.step)))
+
+
+def test_several_samples_under_accumulation(tmp_path):
+    job = Job(loss=lambda model, parts: sum(fails_on_the_mark(model, part) for part in parts))
+    job.guarded(tmp_path, DataLoader(dataset([33, 38, 45], MARK), 8), accumulate=2)
+    assert [each.samples for each in skips(job)] == [(33, 38, 45)]
+
+
+def test_a_fault_that_is_in_no_row_names_none(tmp_path):
+    loss = lambda model, batch: mse(model, batch) * (1 if len(batch[0]) == 10 else NAN)  # noqa: E731
+    job = Job(loss=loss)
+    job.guarded(tmp_path, DataLoader(dataset([], 0), 10))
+    assert [each.samples for each in skips(job)] == [()]
+
+
+def test_the_sample_of_one_rank_is_known_to_all(tmp_path):
+    def scenario(rank):
+        samples, job = dataset(41, MARK), Job(loss=fails_on_the_mark)
+        job.guarded(tmp_path, DataLoader(samples, 8, sampler=DistributedSampler(samples)))
+        return [each.samples for each in skips(job)]
+
+    assert on_ranks(2, scenario) == [[(41,)]] * 2
