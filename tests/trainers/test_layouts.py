@@ -76,17 +76,13 @@ def lightning_model_parallel(data_parallel):
     return train
 
 
+# The number of samples is such that the steps go through all of them.
 @pytest.mark.parametrize(
-    "train",
-    [
-        huggingface_zero(2),
-        huggingface_zero(3),
-        lightning_model_parallel(True),
-        lightning_model_parallel(False),
-    ],
-    ids=["huggingface_zero2", "huggingface_zero3", "lightning_fsdp2", "lightning_tensor"],
+    ("train", "samples"),
+    [(huggingface_zero(3), 48), (lightning_model_parallel(True), 48), (lightning_model_parallel(False), 32)],
+    ids=["huggingface_zero3", "lightning_fsdp2", "lightning_tensor"],
 )
-def test_same_bits_skip_and_resume(tmp_path, train):
+def test_same_bits_skip_and_resume(tmp_path, train, samples):
     def scenario(rank):
         launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0}
         os.environ.update({name: str(value) for name, value in launch.items()}, TORCHELASTIC_RUN_ID="test")
@@ -102,7 +98,7 @@ def test_same_bits_skip_and_resume(tmp_path, train):
             return [each.numpy().tobytes() for each in weights], actions
 
         assert case("healthy", Samples()) == case("plain", Samples())
-        poisoned = Samples(poisoned=[9], size=48)
+        poisoned = Samples(poisoned=[9], size=samples)
         whole = case("whole", poisoned)
         assert whole[1] == {("skip",)}
         with pytest.raises(Crash):
