@@ -218,3 +218,18 @@ def test_a_rank_does_not_stand_in_for_the_scripts_own_collective(tmp_path):
         return guarded.indices
 
     assert on_ranks(2, train, may_die=True)[1] == list(range(5))
+
+
+def test_a_batch_that_no_longer_loads_is_left_out_of_a_replay(tmp_path, caplog):
+    def loss(model, batch):  # finite gradients, so the update lands and only a replay can take it back
+        if guarded.run is not None and guarded.run.index == 5 and not files.corrupt:
+            files.corrupt = (20,)
+            return mse(model, batch) + NAN
+        return mse(model, batch)
+
+    files, steady = Files(), lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 1.0)
+    expected = job(mlp, schedule=steady).plain(DataLoader(Files(), 8), without=(2,))
+    guarded = job(mlp, loss=loss, schedule=steady)
+    bits = guarded.guarded(tmp_path, DataLoader(files, 8), {"snapshot.memory": 0})
+    assert_same_bits(bits[:2], expected[:2])
+    assert "the batch of step 2 loaded before, but not for a replay" in caplog.text

@@ -1,5 +1,6 @@
 """Takes the run back to just before a step that failed, as often as the experiments need."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -20,6 +21,8 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 from guard_agents.step.undo import Undo
 from guard_agents.tensors.fingerprint import fingerprints
+
+log = logging.getLogger("guard")
 
 
 class Rerun(NamedTuple):
@@ -134,6 +137,12 @@ class Replayer:
         step, progress = partial(self._step_fn, batch.copy()), self._progress
         return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
 
+    def _is_readable(self, batch: Batch) -> bool:
+        if batch.unreadable is not None:
+            text = "the batch of step %d loaded before, but not for a replay, and is left out: %r"
+            log.warning(text, self._progress.index, batch.unreadable.error)
+        return not self._ranks.any(batch.unreadable is not None)
+
     def _rewind(self, by_way_of: int | None = None) -> None:
         progress, goal = self._progress, self._progress.index
         tree = self._points.go_back(goal if by_way_of is None else by_way_of, Scope.TRAINING)
@@ -155,7 +164,7 @@ class Replayer:
         with feed.retracing():
             while progress.index < goal and (batch := feed.next(progress.index)) is not None:
                 settings = self._applier.arrive_at(progress.index, progress.overrides)
-                if progress.index not in progress.overrides.skipped:
+                if progress.index not in progress.overrides.skipped and self._is_readable(batch):
                     if self._runner.needs_warm_up(progress.updates):
                         self._throw_away(batch)
                         self._points.go_back(start, Scope.TRAINING)
