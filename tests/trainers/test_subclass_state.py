@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import guard
-from guard_agents.frontends.trainers.recording import MOST_ITEMS
+from guard_agents.model.attribute_records import MOST_ITEMS
 from tests.support.huggingface import Diary, InOrder, history, make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.trainers import Crash, Samples, remedies, too_steep

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from guard_agents.frontends.trainers.subclass_state import SubclassState
+from guard_agents.restore.subclass_state import SubclassState
 
 _VLLM_SYNCED_AT = "_last_loaded_step"
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 from guard_agents.data.window import MicroBatches, Window
-from guard_agents.frontends.trainers.subclass_state import SubclassState
+from guard_agents.restore.subclass_state import SubclassState
 from guard_agents.step.metrics import MonitoredMetrics
 
 

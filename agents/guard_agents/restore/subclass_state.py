@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from guard_agents.frontends.trainers.recording import (
+from guard_agents.model.attribute_records import (
     NotPlainData,
     Record,
     as_value,
