@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 
 from guard import export
@@ -12,6 +13,7 @@ from tests.support import layouts
 from tests.support.cli import guard  # noqa: F401
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, mse, once
+from tests.support.unedited import exec_script
 
 STEPS = 18
 SLOW, EXTRA = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.extra]
@@ -105,3 +107,34 @@ def test_a_layout_keeps_every_promise(tmp_path, guard, size, make):  # noqa: F81
     exported = load_file(export(tmp_path / "healthy" / "job", tmp_path / "model.safetensors"))
     assert exported.keys() == layouts.whole_model().state_dict().keys()
     assert_same_bits(exported, {key: value for part in weights for key, value in part.items()})
+
+
+def unedited_loop(make, bad):
+    job = make()
+    data = job.data(STEPS)
+    data[9][0][2, 1] *= NAN if bad and job.share == job.shares - 1 else 1
+    for batch in data:
+        job.step(batch)
+    is_finite = torch.tensor(all(each.isfinite().all() for each in job.weights().values()))
+    dist.all_reduce(is_finite, dist.ReduceOp.MIN)
+    return job.bits(), bool(is_finite)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "make"),
+    [
+        pytest.param(name, size, make, id=name, marks=SLOW if name == "pipeline" else EXTRA)
+        for name, (size, make, _) in LAYOUTS.items()
+    ],
+)
+def test_a_layout_in_an_unedited_script(tmp_path, name, size, make):
+    healthy = exec_script(lambda: unedited_loop(make, bad=False), tmp_path, ranks=size, plain=True)
+    assert_same_bits(healthy.result[0], healthy.plain[0])
+    assert healthy.incidents == []
+    if name.startswith("zero"):
+        assert "unguarded" in healthy.stderr
+        return
+    (folder := tmp_path / "bad").mkdir()
+    ended = exec_script(lambda: unedited_loop(make, bad=True), folder, ranks=size)
+    assert ended.result[1], ended.stderr
+    assert [(each.step, each.actions) for each in ended.incidents] == [(9, ("skip",))]
