@@ -19,8 +19,8 @@ def one_line(text: str) -> str:
 
 
 def is_date(unix_time: float) -> bool:
-    """False for what a wrong unit or a damaged file leaves, such as 1e18, NaN or a negative time."""
-    return 0 <= unix_time < _YEAR_10000
+    """False for what a wrong unit or a damaged file leaves, such as 1e18, NaN, 0 or a negative time."""
+    return 0 < unix_time < _YEAR_10000
 
 
 def date_and_time(unix_time: float, *, utc: bool = False) -> str:
