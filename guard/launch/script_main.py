@@ -27,7 +27,7 @@ def main() -> None:
     report = _Report(descriptor)
     atexit.register(report.at_exit)  # the first to be registered runs last
     _restore_signals()
-    if os.environ["WORLD_SIZE"] == "1" and has_bootstrap(os.environ):
+    if os.environ.get("WORLD_SIZE") == "1" and has_bootstrap(os.environ):
         withhold_rank_variables()
     try:
         _run_as_main(script)
