@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -15,3 +16,10 @@ settings.load_profile("seeded")
 def no_inherited_guard_settings(monkeypatch):
     for name in ("GUARD_ADDRESS", "GUARD_ASSIGNMENT", "GUARD_TOKEN", "GUARD_WEBHOOK"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """The guard scans the heap as a run starts, and this process has imported every trainer there is."""
+    gc.collect()
+    gc.freeze()

@@ -1,5 +1,7 @@
 """What a healthy step may cost, counted and not timed."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -58,6 +60,12 @@ def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
     assert counts == [[expected, expected]] * world_size
 
 
+@functools.cache
+def frozen_layer():
+    model = nn.Linear(10, 20).requires_grad_(False)
+    return model, Watched([model])
+
+
 @given(
     budget=st.integers(0, 6000),
     moves=st.lists(
@@ -68,10 +76,8 @@ def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
     ),
 )
 def test_snapshots_stay_inside_their_budget(budget, moves):
-    model, step = nn.Linear(10, 20).requires_grad_(False), 0
-    snapshotter = Snapshotter(
-        SnapshotConfig(memory=budget), Watched([model]), Collectives(torch.device("cpu"))
-    )
+    (model, watched), step = frozen_layer(), 0
+    snapshotter = Snapshotter(SnapshotConfig(memory=budget), watched, Collectives(torch.device("cpu")))
     snapshots = snapshotter.tier
     for stride, elements, is_being_saved, written_to in moves:
         if written_to is not None:

@@ -32,6 +32,7 @@ def write_script(folder, before, body="pass"):
     (folder / "train.py").write_text(TRAIN.format(before=textwrap.dedent(before), body=body))
 
 
+@pytest.mark.slow
 def test_a_lost_rank_is_awaited_no_longer_than_the_user_allows(tmp_path):
     before = """
         store = f"file://{os.getcwd()}/store"

@@ -172,7 +172,7 @@ def test_a_rate_that_is_learnt_past_zero_halts_one_step_before(tmp_path):
             self.rate = nn.Parameter(torch.tensor(0.605))
 
         def forward(self, x):
-            return Exponential(self.rate).rate + x.mean()
+            return Exponential(self.rate, validate_args=True).rate + x.mean()
 
     guarded = Job(Waits, lambda each: torch.optim.SGD(each, 0.01), lambda model, batch: model(batch[0]))
     with pytest.raises(guard.Halted, match=r"`rate` of `Exponential` breaks the constraint GreaterThan"):

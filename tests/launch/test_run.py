@@ -56,9 +56,9 @@ def test_a_torchrun_script_runs_unchanged_and_only_its_own_output_is_shown(tmp_p
     with guard_run("--workers", 2, "code/train.py", "--name", "its own", cwd=tmp_path) as launch:
         assert launch.finish() == 0
     home = os.environ["HOME"]
-    assert sorted(launch.output.splitlines()) == [
-        f"{rank} 3 [bold]hello its own rows {home}" for rank in (0, 1)
-    ]
+    *own, last = launch.output.splitlines()
+    assert sorted(own) == [f"{rank} 3 [bold]hello its own rows {home}" for rank in (0, 1)]
+    assert last.startswith("guard: nothing was guarded")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["code", "data.txt"]
 
 

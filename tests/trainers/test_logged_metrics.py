@@ -1,6 +1,7 @@
 """`monitor` on what the trainers log."""
 
 import lightning
+import pytest
 import torch
 
 import guard
@@ -35,6 +36,8 @@ def fit(folder, steps, config):
     return run, agent.rewards
 
 
+@pytest.mark.slow
+@pytest.mark.extra
 def test_a_reward_that_lightning_logs_is_rolled_back(tmp_path):
     run, rewards = fit(tmp_path, 180, MONITOR)
     assert {incident.kind for incident in run.incidents} == {"metric_collapse"}

@@ -1,7 +1,6 @@
 """Diagnosis of a step that cannot be run again: by the cheap checks, and by probing the steps that follow."""
 
 import contextlib
-import gc
 import math
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,7 +23,7 @@ from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
-from guard_agents.model.copies import alive
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.finiteness import FinitenessCheck
@@ -149,7 +148,7 @@ class LiveDiagnosis(Diagnosis[None]):
 @torch.no_grad()
 def _clear_carried_activations() -> bool:
     """An RNN's hidden state takes one bad batch into every later step. Returns whether there were any."""
-    held = [each for each in alive(torch.Tensor, gc.get_objects()) if type(each) is torch.Tensor]
+    held = [each for each in alive(torch.Tensor) if type(each) is torch.Tensor]
     spoilt = [each for each in held if each.grad_fn is not None and each.dim() and not is_finite(each)]
     for activation in spoilt:
         with contextlib.suppress(RuntimeError):  # an expanded tensor takes no writes

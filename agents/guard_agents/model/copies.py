@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import local
@@ -73,11 +74,6 @@ class Copies:
         for place, copy in enumerate(self.found):
             if copy.has_moved:
                 copy.load(saved.get(str(place)))
-
-
-def alive(kind: type[Any], heap: Iterable[Any]) -> list[Any]:
-    """Not by `isinstance`, which would wake lazy modules and proxies."""
-    return [thing for thing in heap if issubclass(type(thing), kind)]
 
 
 def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:

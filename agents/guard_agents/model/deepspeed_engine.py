@@ -3,7 +3,6 @@
 DeepSpeed is never imported here.
 """
 
-import gc
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
+from guard_agents.model.heap import alive
 from guard_agents.tensors.shards import Shard
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
@@ -86,7 +86,7 @@ def take_apart(named: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
     if kind is None:
         return named, []
     engines = []
-    for engine in (each for each in gc.get_objects() if kind in type(each).__mro__):
+    for engine in alive(kind):
         model = vars(engine).get("module")
         name = next((name for name, thing in named.items() if thing is engine or thing is model), None)
         if model is None or (inner := vars(engine).get("basic_optimizer")) is None:

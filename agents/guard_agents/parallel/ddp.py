@@ -1,6 +1,5 @@
 """DDP: every rank holds a replica, and the wrapper averages the gradients."""
 
-import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.comm.collectives import Collectives
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.layout import Layout, Placement
 from guard_agents.tensors.names import unwrap
@@ -46,8 +46,8 @@ class Ddp(Layout):
         if not found and ranks.size > 1 and not watched.sharded_modules():
             # The user may watch the bare model and train through a wrapper that they keep to themselves.
             models = [unwrap(model) for model in watched.models.values()]
-            alive = [thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel)]
-            found = [wrapper for model in models for wrapper in alive if unwrap(wrapper) is model]
+            wrappers = alive(DistributedDataParallel)
+            found = [wrapper for model in models for wrapper in wrappers if unwrap(wrapper) is model]
         return cls(found, watched, ranks) if found else None
 
     def placements(self) -> dict[str, Placement]:

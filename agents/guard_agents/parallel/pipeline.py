@@ -1,6 +1,5 @@
 """`torch.distributed.pipelining`: each rank holds some of the layers, and only the last stage has a loss."""
 
-import gc
 import sys
 from itertools import chain
 from typing import Any, Self
@@ -8,6 +7,7 @@ from typing import Any, Self
 from guard.errors import UsageError
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.layout import Layout
 from guard_agents.torch_internals.distributed import pipeline_stage_class
@@ -67,9 +67,8 @@ def _stages_of(watched: Watched) -> list[Any]:
     kind, modules = pipeline_stage_class(), set(watched.modules.values())
     return [
         stage
-        for stage in gc.get_objects()
-        if kind in type(stage).__mro__
-        and hasattr(stage, "submod")
+        for stage in alive(kind)
+        if hasattr(stage, "submod")
         and (stage.submod in modules or any(id(each) in watched.key_of for each in _tensors_of(stage)))
     ]
 

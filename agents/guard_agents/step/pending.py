@@ -1,11 +1,9 @@
 """Whether a rank whose step raised knows which collectives the others still wait in."""
 
-import gc
-
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.comm.collectives import Collectives
-from guard_agents.model.copies import alive
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.names import unwrap
 from guard_agents.torch_internals.buckets import collectives_of_backward, collectives_of_forward
@@ -49,5 +47,5 @@ class PendingCollectives:
 def ddp_wrappers(watched: Watched) -> list[DistributedDataParallel]:
     """By a scan of the heap: the user may watch the bare model, and keep its wrapper to themselves."""
     inside = {id(module) for model in watched.models.values() for module in model.modules()}
-    wrappers = alive(DistributedDataParallel, gc.get_objects())
+    wrappers = alive(DistributedDataParallel)
     return [wrapper for wrapper in wrappers if id(unwrap(wrapper)) in inside]

@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
-from guard_agents.model.copies import alive, outermost
+from guard_agents.model.copies import outermost
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import parameters_of
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import is_finite
