@@ -123,6 +123,11 @@ class StubbornBatches(Loop):
         return immutable_dict({0: inputs, 1: targets, 2: Counted(inputs, targets)})
 
 
+class WritesToTheOptimizersState(Loop):
+    def after_update(self):
+        self.optimizer.state[self.bare.fc2.bias]["exp_avg"].mul_(0.5)
+
+
 class Killed(BaseException):
     pass
 

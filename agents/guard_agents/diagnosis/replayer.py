@@ -13,7 +13,7 @@ from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
 from guard_agents.model.state_tree import Tree
-from guard_agents.model.watched import Watched
+from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import MOST_STEPS_BETWEEN_SNAPSHOTS, NoRestorePoint, RestorePoints
 from guard_agents.restore.run_state import Scope
@@ -21,6 +21,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 from guard_agents.step.undo import Undo
 from guard_agents.tensors.fingerprint import fingerprints
+from guard_agents.tensors.trees import tensors_in
 
 log = logging.getLogger("guard")
 
@@ -120,7 +121,8 @@ class Replayer:
             yield
         finally:
             self._heartbeat.is_opaque = False
-        if before is not None and self._ranks.any(self._fingerprints() != before):
+        # There may be more now: an optimizer makes its state at first use.
+        if before is not None and self._ranks.any(not before.items() <= self._fingerprints().items()):
             self._has_side_effects = True
             self._rewind()
 
@@ -130,8 +132,14 @@ class Replayer:
         if self._feed.can_rewind:
             self._rewind(self._progress.index - 1)
 
-    def _fingerprints(self) -> list[int]:
-        return fingerprints([*self._watched.parameters.values(), *self._watched.buffers().values()])
+    def _fingerprints(self) -> dict[str, int]:
+        watched = self._watched
+        states = {
+            name: [getattr(optimizer, "state", {}).get(each) for each in parameters_of(optimizer)]
+            for name, optimizer in watched.optimizers.items()
+        }
+        tensors = dict(tensors_in([watched.parameters, watched.buffers(), states]))
+        return dict(zip(tensors, fingerprints(tensors.values()), strict=True))
 
     def _throw_away(self, batch: Batch) -> StepResult:
         step, progress = partial(self._step_fn, batch.copy()), self._progress
