@@ -39,7 +39,12 @@ def assert_every_promise(make, folder, rank=0):
     assert resumed.indices[0] == 10
 
 
-@pytest.mark.parametrize("kind", JOBS)
+IN_CI = ("QLoRA", "8-bit moments", "frozen float8")
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.extra] * (kind not in IN_CI)) for kind in JOBS]
+)
 def test_a_skip_a_rollback_and_a_resume_are_exact(kind, tmp_path, caplog):
     assert_every_promise(lambda **options: quantized_job(kind, **options), tmp_path)
     assert "leave out" not in caplog.text
@@ -104,8 +109,7 @@ class SealedJob(QuantizedJob):
         return super().step(batch)
 
     def after_update(self):
-        if self.bare.head.bias.grad is not None and self.bare.head.bias.grad.isfinite().all():
-            self.places()[3].codes += 1
+        self.places()[3].codes.fill_(int(self.optimizer.state[self.bare.head.bias]["step"]))
 
     def bits(self):
         return [*super().bits(), *map(raw, self.places())]

@@ -11,7 +11,11 @@ import guard
 from guard.errors import UsageError
 from tests.support.launching import ray_cluster
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees real GPUs")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.extra,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="torch sees real GPUs"),
+]
 
 SCRIPT = """
 import json, os
@@ -27,9 +31,7 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize(
-    ("share", "indices", "count"), [(2, [0, 2], 4), pytest.param(0.5, [0, 0, 1], 2, marks=pytest.mark.extra)]
-)
+@pytest.mark.parametrize(("share", "indices", "count"), [(2, [0, 2], 4), (0.5, [0, 0, 1], 2)])
 def test_ranks_get_their_own_gpus_and_hear_that_torch_sees_none(on_cluster, tmp_path, share, indices, count):
     (tmp_path / "train.py").write_text(SCRIPT)
     with on_cluster("--workers", len(indices), "--gpus-per-worker", share, "train.py") as launch:

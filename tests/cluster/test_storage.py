@@ -26,6 +26,7 @@ def test_a_run_in_a_bucket_outlives_a_kill_and_an_outage(s3, relay, plain_digest
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.extra
 def test_a_folder_that_the_workers_do_not_share_is_refused_at_the_start(on_cluster, tmp_path):
     script = "import os, torch, guard\nguard.watch(torch.nn.Linear(1, 1), dir='disk-' + os.environ['RANK'])"
     (tmp_path / "train.py").write_text(script)

@@ -63,6 +63,7 @@ def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_dige
     assert [each["kind"] for each in incidents] == ["hang", "preempted"]
 
 
+@pytest.mark.extra
 def test_a_rollback_reads_ray_data_shards_again_up_to_the_same_count(fit):
     def train():
         model = guard.prepare(torch.nn.Linear(1, 1))

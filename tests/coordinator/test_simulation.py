@@ -219,7 +219,10 @@ def simulate(dir, seed):
     return outcome
 
 
-THOUSANDS = [pytest.param(range(n, n + 500), marks=pytest.mark.slow) for n in range(150, 3150, 500)]
+THOUSANDS = [
+    pytest.param(range(n, n + 500), marks=[pytest.mark.slow, *[pytest.mark.extra] * (n > 150)])
+    for n in range(150, 3150, 500)
+]
 # The crashes are the process's, not the machine's, so waiting for a real disk would prove nothing more.
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
