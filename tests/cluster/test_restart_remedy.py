@@ -84,6 +84,7 @@ def test_half_weights_under_ddp_are_widened_by_a_restart(on_cluster, tmp_path):
     assert result["dtype"] != "torch.float16"
 
 
+@pytest.mark.extra
 def test_pruning_is_adjusted_by_a_restart_when_the_config_asks_for_one(on_cluster, tmp_path):
     pruning = {"final_sparsity": 0.7, "begin_step": 30, "end_step": 60, "frequency": 10}
     config = {"restart_for": ["pruning"], "pruning": pruning}

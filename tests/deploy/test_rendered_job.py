@@ -95,6 +95,7 @@ def test_the_job_fine_tunes_distilgpt2_through_a_bad_batch_and_a_killed_worker(t
     assert "token" in as_an_agent.stderr
 
 
+@pytest.mark.extra
 def test_deleting_the_worker_pod_and_then_the_head_loses_no_step(tmp_path):
     def trained():
         return [int(index) for index in re.findall(r"trained (\d+)", submitter.log.read_text())]
