@@ -8,6 +8,8 @@ import contextlib
 import os
 import re
 import secrets
+import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -97,6 +99,8 @@ class Pod:
         self.process.terminate()
         try:
             return self.process.wait(self._grace)
+        except subprocess.TimeoutExpired:  # the kubelet kills what outlasts the grace period
+            return -signal.SIGKILL
         finally:
             self._kill(processes)
 
