@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from guard.exec.scratch import NOTHING_GUARDED
 from tests.support.launching import without_a_network
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")]
@@ -39,7 +40,8 @@ def run_on_loopback_alone(folder, *arguments):
 
 def test_guard_run(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    assert run_on_loopback_alone(tmp_path, "-m", "guard", "run", "--workers", 2, "train.py") == ""
+    output = run_on_loopback_alone(tmp_path, "-m", "guard", "run", "--workers", 2, "train.py")
+    assert output.splitlines() == [f"guard: {NOTHING_GUARDED}"]
 
 
 def test_guarded_trainer_in_the_ray_data_example(tmp_path):
