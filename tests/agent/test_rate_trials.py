@@ -9,6 +9,8 @@ import guard
 from guard.run_folder import RunFolder
 from tests.support.training import NAN, Job, assert_same_bits, batches, mse
 
+pytestmark = pytest.mark.slow
+
 JUMP = 60
 
 

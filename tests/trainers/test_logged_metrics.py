@@ -10,6 +10,8 @@ from tests.support.lightning import make_trainer
 from tests.support.policies import MONITOR, contexts, policy_network, reinforce, too_fast
 from tests.support.trainers import remedies, seed_all
 
+pytestmark = pytest.mark.slow
+
 
 class Agent(lightning.LightningModule):
     def __init__(self):
@@ -36,7 +38,6 @@ def fit(folder, steps, config):
     return run, agent.rewards
 
 
-@pytest.mark.slow
 @pytest.mark.extra
 def test_a_reward_that_lightning_logs_is_rolled_back(tmp_path):
     run, rewards = fit(tmp_path, 180, MONITOR)

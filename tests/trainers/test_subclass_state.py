@@ -16,6 +16,8 @@ from tests.support.huggingface import Diary, InOrder, history, make_trainer
 from tests.support.ranks import on_ranks
 from tests.support.trainers import Crash, Samples, remedies, too_steep
 
+pytestmark = pytest.mark.slow
+
 STEPS = 14
 
 
@@ -120,7 +122,6 @@ def _on_a_rank(rank, folder):
     return resumed(folder, "broken", 9), resumed(folder, "whole", None)
 
 
-@pytest.mark.slow
 @pytest.mark.extra
 def test_each_rank_resumes_with_its_own_buffer(tmp_path):
     first, second = on_ranks(2, _on_a_rank, tmp_path)

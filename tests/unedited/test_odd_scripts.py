@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp
 from tests.support.unedited import exec_script
 
+pytestmark = pytest.mark.slow
+
 DATA = batches(40)
 
 

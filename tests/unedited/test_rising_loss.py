@@ -10,6 +10,8 @@ from guard_agents.diagnosis.recording import Recording
 from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp
 from tests.support.unedited import exec_script
 
+pytestmark = pytest.mark.slow
+
 
 def train(noise=lambda step: 0.0, weight=lambda step: 1.0, rate=lambda step: 0.01, scale=None):
     bare = stateful_mlp()
@@ -33,7 +35,7 @@ def train(noise=lambda step: 0.0, weight=lambda step: 1.0, rate=lambda step: 0.0
     [
         ({"noise": lambda step: 1.0 * (step >= 170)}, 1),
         ({"weight": lambda step: 1 + max(0, step - 150) / 10, "scale": 256.0}, 1),
-        pytest.param({"noise": lambda step: 1.0 * (step >= 170)}, 2, marks=pytest.mark.slow),
+        ({"noise": lambda step: 1.0 * (step >= 170)}, 2),
     ],
 )
 def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):

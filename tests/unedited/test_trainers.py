@@ -9,6 +9,8 @@ from tests.support.trainers import Samples
 from tests.support.training import NAN, assert_same_bits
 from tests.support.unedited import exec_script
 
+pytestmark = pytest.mark.slow
+
 
 class Poisoned(Samples):
     def __getitem__(self, index):
@@ -42,7 +44,6 @@ def test_each_hugging_face_trainer_is_a_run_with_every_promise(tmp_path):
     assert "Trainer as run job," in ended.stderr and "Trainer as run job-2," in ended.stderr
 
 
-@pytest.mark.slow
 def test_lightning_is_attached_or_else_guarded_as_a_loop(tmp_path):
     def script():
         from lightning.pytorch.callbacks import StochasticWeightAveraging
