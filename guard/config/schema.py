@@ -189,6 +189,8 @@ class GuardConfig(Section):
     """Steps between checks that each rank computes the same twice."""
     metrics: str | None = None
     """HOST:PORT on which an embedded coordinator serves Prometheus metrics."""
+    trackers: bool = True
+    """Whether incidents go to the TensorBoard, W&B or MLflow run that the script has open."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     snapshot: SnapshotConfig = SnapshotConfig()
     repro: ReproConfig = ReproConfig()

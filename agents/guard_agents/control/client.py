@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from guard.assignment import ADDRESS_VARIABLE, Assignment
@@ -45,6 +46,7 @@ class CoordinatorClient:
         assignment: Assignment | None,
         ranks: Collectives,
         heartbeat: Heartbeat,
+        on_incident: Callable[[Incident, Sequence[Incident], Overrides], None] = lambda *_: None,
     ) -> None:
         self.folder = folder
         launch = assignment if assignment and assignment.supervised else None
@@ -52,6 +54,7 @@ class CoordinatorClient:
         self._config = config
         self._ranks = ranks
         self._heartbeat = heartbeat
+        self._on_incident = on_incident
         self._interval = min(config.hang_timeout / 8, _MOST_HEARTBEAT_SECONDS)
         self._worker = Worker(
             run=folder.name,
@@ -182,4 +185,6 @@ class CoordinatorClient:
             log.warning("%s", incident, extra={"incident": incident})
         if self._leader:
             self._leader.publish(incident, self._log.record)
+        if incident.count == 1:
+            self._on_incident(incident, self.incidents, self._log.record.overrides)
         return incident

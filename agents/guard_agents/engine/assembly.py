@@ -64,6 +64,7 @@ from guard_agents.step.runner import StepRunner
 from guard_agents.step.undo import Undo
 from guard_agents.tensors import rng
 from guard_agents.tensors.trees import flatten_all
+from guard_agents.trackers.publisher import TrackerPublisher
 
 
 class Parts(NamedTuple):
@@ -80,6 +81,7 @@ class Parts(NamedTuple):
     heartbeat: Heartbeat
     folder: RunFolder
     metrics: MonitoredMetrics
+    trackers: TrackerPublisher
 
 
 @collective
@@ -104,7 +106,10 @@ def assemble(
     folder = run_folder(name, dir, assignment, ranks)
     heartbeat = Heartbeat(ranks, config.hang_timeout)
     heartbeat.is_opaque = not can_replay
-    coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat)
+    trackers = TrackerPublisher(
+        is_on=config.trackers and ranks.rank == 0, is_restart=bool(assignment and assignment.attempt)
+    )
+    coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat, trackers.publish)
     topology = Topology(watched, ranks, can_replay=can_replay)
     progress, user_state = Progress(), dict[str, Any]()
     observes_only = config.mode == "observe"
@@ -201,7 +206,7 @@ def assemble(
         diagnosis_for,
         observes_only=observes_only,
     )
-    claim = Claim(folder, coordinator, storage, progress)
+    claim = Claim(folder, coordinator, storage, progress, trackers)
     resumer = Resumer(claim, points, state, verifier, state_audit, scripted, progress, coordinator, ranks)
     controls = Controls(
         folder.name,
@@ -217,7 +222,18 @@ def assemble(
         coordinator,
     )
     return Parts(
-        session, claim, resumer, controls, between, state, ranks, watched.device, heartbeat, folder, metrics
+        session,
+        claim,
+        resumer,
+        controls,
+        between,
+        state,
+        ranks,
+        watched.device,
+        heartbeat,
+        folder,
+        metrics,
+        trackers,
     )
 
 

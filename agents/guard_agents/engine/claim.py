@@ -13,6 +13,7 @@ from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.progress import Progress
+from guard_agents.trackers.publisher import TrackerPublisher
 
 _OUTCOMES = {
     Halted: Outcome.HALTED,
@@ -27,12 +28,18 @@ class Claim:
     """Taken for each stretch of training, and released however it ends. It keeps no model alive."""
 
     def __init__(
-        self, folder: RunFolder, coordinator: CoordinatorClient, storage: StorageTier, progress: Progress
+        self,
+        folder: RunFolder,
+        coordinator: CoordinatorClient,
+        storage: StorageTier,
+        progress: Progress,
+        trackers: TrackerPublisher,
     ) -> None:
         self.name, self._url = folder.name, folder.url
         self._coordinator = coordinator
         self._storage = storage
         self._progress = progress
+        self._trackers = trackers
         self._pid = os.getpid()
         self._is_held = self._is_training = False
 
@@ -58,6 +65,7 @@ class Claim:
             self._storage.close()
         finally:
             self._coordinator.close(outcome)
+            self._trackers.flush()
 
     @collective
     @contextmanager
@@ -67,6 +75,7 @@ class Claim:
         self.take()
         self._is_training = True
         try:
+            self._trackers.start(self._progress.index, self._coordinator.incidents, self._progress.overrides)
             yield
             outcome = Outcome.STOPPED if was_stopped() else Outcome.FINISHED
         except (Halted, RestartRequested, Preempted, GeneratorExit) as end:

@@ -78,6 +78,8 @@ def classify(name: str) -> tuple[Role, int] | None:
     if len(name) > _LONGEST_NAME or name.upper().endswith(_WANDB_BAND):
         return None
     with_unit = name.rpartition(RUN_SEPARATOR)[2]  # which may be no unit, as in `Loss (val)`
+    if with_unit.startswith("guard/"):  # the guard's own, of which `guard/lr_factor` is no rate
+        return None
     metric = _UNIT.sub("", with_unit)
     words = words_of(metric)
     if is_evaluation(with_unit) or words[-2:] == ["train", "runtime"]:

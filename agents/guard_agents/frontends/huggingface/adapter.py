@@ -1,6 +1,7 @@
 """One call of `train()`, with the trainer's events in their usual order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
@@ -9,12 +10,14 @@ from guard_agents.frontends.huggingface import subclasses
 from guard_agents.frontends.huggingface.checkpoints import Checkpoints
 from guard_agents.frontends.huggingface.state import Counters, History
 from guard_agents.frontends.huggingface.step import HuggingFaceStep, fire
-from guard_agents.frontends.trainers.adapter import Adapter
+from guard_agents.frontends.trainers.adapter import Adapter, has_non_finite
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.driver import Driver
-from guard_agents.frontends.trainers.patching import wrapped
+from guard_agents.frontends.trainers.patching import replaced, wrapped
 from guard_agents.step.checks import is_scalar
 from guard_agents.step.metrics import MonitoredMetrics
+from guard_agents.trackers.tensorboard import TensorBoard
+from guard_agents.trackers.tracker import Tracker
 
 
 class HuggingFaceAdapter(Adapter):
@@ -25,7 +28,7 @@ class HuggingFaceAdapter(Adapter):
     def __init__(self, trainer: Any, run: AttachedRun, run_epoch: Callable[..., None]) -> None:
         self._trainer, self._run, self._run_epoch = trainer, run, run_epoch
         self._on_epoch_begin = trainer.callback_handler.on_epoch_begin
-        self.history = History(trainer)
+        self.history, self.held_logs = History(trainer), []
         self._metric_lists = subclasses.MetricLists(trainer)
         self._logged_in_step: dict[str, float] | None = None
         """None between steps."""
@@ -88,6 +91,11 @@ class HuggingFaceAdapter(Adapter):
         }
         interval = int(intervals.get(getattr(strategy, "value", strategy)) or 0)
         metrics.describe_trainer(trains_policy=subclasses.trains_policy(self._trainer), interval=interval)
+
+    def trackers(self) -> Iterable[Tracker | None]:
+        """The callbacks for W&B and MLflow write to the active run."""
+        callbacks = self._trainer.callback_handler.callbacks
+        return [TensorBoard.among(getattr(each, "tb_writer", None) for each in callbacks)]
 
     def note_restore(self) -> None:
         super().note_restore()
@@ -169,9 +177,19 @@ class HuggingFaceAdapter(Adapter):
         else:  # TRL now logs the means of what the steps have given already
             self._metrics.log({name: numbers[name] for name in numbers if not self._metric_lists.has(name)})
         if self.may_log(state.global_step):
-            return on_log(args, state, control, logs, **kwargs)
+            log = partial(on_log, args, state, control, logs, **kwargs)
+            if self._logged_in_step is None or not has_non_finite(numbers.values()):
+                return log()
+            entries = [state.log_history.pop()] if state.log_history else []
+            self.held_logs.append(partial(self._log_late, log, entries, state.global_step))
         control.should_log = False
         return control
+
+    def _log_late(self, log: Callable[[], Any], entries: list[Any], step: int) -> None:
+        state = self._trainer.state
+        state.log_history.extend(entries)
+        with replaced(state, global_step=step):
+            log()
 
     def _evaluate(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
         metrics = evaluate(*args, **kwargs)

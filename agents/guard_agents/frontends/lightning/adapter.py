@@ -3,8 +3,9 @@
 import math
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,14 @@ from guard_agents.frontends.lightning.checkpoints import Checkpoints
 from guard_agents.frontends.lightning.data import LightningData
 from guard_agents.frontends.lightning.state import CollectedOutputs, Counters, History, RunningMetrics
 from guard_agents.frontends.lightning.step import LightningStep
-from guard_agents.frontends.trainers.adapter import Adapter
+from guard_agents.frontends.trainers.adapter import Adapter, has_non_finite
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import do_nothing, replaced, wrapped
 from guard_agents.step.metrics import MonitoredMetrics
+from guard_agents.trackers.mlflow import MLflow
+from guard_agents.trackers.tensorboard import TensorBoard
+from guard_agents.trackers.tracker import Tracker
+from guard_agents.trackers.wandb import WandB
 
 
 class LightningAdapter(Adapter):
@@ -31,6 +36,7 @@ class LightningAdapter(Adapter):
         self._step = LightningStep(trainer, self._counters, library.Callback)
         self._outputs = CollectedOutputs(trainer.lightning_module)
         self._steps_per_batch = len(trainer.optimizers)
+        self.held_logs, self._is_in_step = [], False
         self.history = History(trainer, library.callbacks.Timer, self._outputs)
 
     def run(self) -> None:
@@ -109,6 +115,15 @@ class LightningAdapter(Adapter):
         interval = batches // self._trainer.accumulate_grad_batches if math.isfinite(batches) else 0
         metrics.describe_trainer(trains_policy=False, interval=interval)
 
+    def trackers(self) -> Iterable[Tracker | None]:
+        """Not through `log_metrics`, which would move W&B's step counter."""
+        loggers = self._trainer.loggers
+        opened = [getattr(logger, "_experiment", None) for logger in loggers]
+        yield from (TensorBoard.among(opened), WandB.among(opened))
+        for logger in loggers:
+            if isinstance(logger, self._library.loggers.MLFlowLogger) and logger._run_id:
+                yield MLflow(partial(getattr, logger, "experiment"), logger._run_id)
+
     @property
     def global_step(self) -> int:
         return int(self._trainer.global_step)
@@ -139,7 +154,11 @@ class LightningAdapter(Adapter):
         if self._is_automatic:
             self._counters.set_global_step(index)
         self._outputs.cut_back(self._outputs_before)
-        loss = self._step.run(batches, is_rerun=self.is_rerun)
+        self._is_in_step = True
+        try:
+            loss = self._step.run(batches, is_rerun=self.is_rerun)
+        finally:
+            self._is_in_step = False
         if self._monitored.is_awaited:
             self._monitored.note_names(self._metrics.names)
         return {**self._metrics.take_monitored(), "loss": loss}
@@ -194,7 +213,12 @@ class LightningAdapter(Adapter):
         self._metrics.end_epoch()
 
     def _log(self, log_metrics: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self.may_log(self._loop._batches_that_stepped):
+        if not self.may_log(self._loop._batches_that_stepped):
+            return
+        metrics = args[0] if args else kwargs.get("metrics")
+        if self._is_in_step and isinstance(metrics, dict) and has_non_finite(metrics.values()):
+            self.held_logs.append(partial(log_metrics, *args, **kwargs))
+        else:
             log_metrics(*args, **kwargs)
 
     def _validate(self, validate: Callable[[], Any]) -> Any:

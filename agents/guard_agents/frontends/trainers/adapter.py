@@ -1,13 +1,16 @@
 """What the guard needs to know of one call of a trainer."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.restore.subclass_state import SubclassState
+from guard_agents.step.checks import is_scalar
 from guard_agents.step.metrics import MonitoredMetrics
+from guard_agents.trackers.tracker import Tracker
 
 
 class Stateful(Protocol):
@@ -18,12 +21,18 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
+def has_non_finite(values: Iterable[Any]) -> bool:
+    return any(is_scalar(value) and not math.isfinite(value) for value in values)
+
+
 class Adapter(ABC):
     """One call of `train()` or `fit()`, cut into the pieces that the `Driver` puts in order."""
 
     history: Stateful
     """What changes between steps: callbacks, logs and the best checkpoint."""
     subclass_state: SubclassState | None = None
+    held_logs: list[Callable[[], object]]
+    """Calls with which a step logged a value that is not finite. They are made only if the step stands."""
     is_rerun = False
     """The step is being run again, which loggers and the hooks that follow a batch must not see."""
     _last_logged = _logged_up_to = -1
@@ -56,6 +65,10 @@ class Adapter(ABC):
     @abstractmethod
     def connect(self, metrics: MonitoredMetrics) -> None:
         """Describe the trainer to `metrics`, and from now on pass on what it logs of them."""
+
+    @abstractmethod
+    def trackers(self) -> Iterable[Tracker | None]:
+        """Those that the trainer's own loggers write to."""
 
     @property
     @abstractmethod

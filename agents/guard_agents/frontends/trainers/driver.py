@@ -39,6 +39,7 @@ class Driver:
             load = partial(subclass.load_state_dict, device=self._device)
             state.register("subclass", lambda: subclass.state_dict(self._session.index), load)
         adapter.connect(parts.metrics)
+        parts.trackers.prefer(adapter.trackers())
         self._resumer.start()
         # The trainer has yet to set up what this is loaded into.
         state.register("surroundings", self._save, self._load, Scope.HISTORY)
@@ -106,6 +107,7 @@ class Driver:
         if not isinstance(window, Window):
             self._close_epoch()
             return None
+        adapter.held_logs.clear()
         adapter.before_step(window)
         if self._subclass is not None:
             self._subclass.begin(self._session.index)
@@ -115,6 +117,9 @@ class Driver:
         self._heartbeat.enter(Activity.USER_CODE)
         if skipped := isinstance(outcome, Skipped):
             self._skip(window)
+        else:
+            for log in adapter.held_logs:
+                log()
         if adapter.after_step(skipped=skipped) or window.ends_epoch:
             self._close_epoch()
         return outcome
@@ -131,6 +136,8 @@ class Driver:
 
     def _step(self, batches: MicroBatches) -> Any:
         self._adapter.is_rerun, self._has_run = self._has_run, True
+        if self._adapter.is_rerun:  # what stands, if anything, is not the run that logged these
+            self._adapter.held_logs.clear()
         index, is_own = self._controls.index, batches.window is self._window
         try:
             with self._subclass.running(index, is_own) if self._subclass else nullcontext():

@@ -1,0 +1,1 @@
+from tests.support.trackers import mlflow, wandb  # noqa: F401
