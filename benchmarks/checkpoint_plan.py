@@ -1,4 +1,4 @@
-"""What a checkpoint's plan and manifest cost rank 0, the busiest, in jobs of up to 16,384 ranks.
+"""What a checkpoint's plan and manifest, and an audit of the replicas, cost rank 0 among up to 16,384 ranks.
 
 torch's fake process group stands for the job, and the peers' messages have their real size.
 Usage: python benchmarks/checkpoint_plan.py
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.checkpoints.commit import Commit
 from guard_agents.checkpoints.flat_state import digest_of
 from guard_agents.checkpoints.reader import CheckpointReader
@@ -21,6 +22,8 @@ from guard_agents.checkpoints.storage import Folder
 from guard_agents.checkpoints.write_plan import WritePlan
 from guard_agents.checkpoints.writer import CheckpointWriter
 from guard_agents.comm.rank_tree import RANKS_PER_NODE, RankTree
+from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 from guard_agents.tensors.shards import Shard
 
 SIZES, TENSORS, REPEATS = (64, 1024, 16384), 1000, 3
@@ -47,14 +50,35 @@ class Peers:
         return dist.group.WORLD.recv(tensors, rank, tag)
 
 
+class EqualReplicas:
+    """A healthy job's ranks, whose terms cancel in the audit's all-reduce. The fake group adds nothing."""
+
+    rank, host, received = 0, "node0", 0
+
+    def __init__(self):
+        self.size = dist.get_world_size()
+
+    def sum(self, values):
+        vector = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(vector)
+        self.received += vector.nbytes
+        return vector.zero_().tolist()
+
+    def any(self, flag):
+        return flag
+
+
+def tensors():
+    """They are small, since only their number matters here."""
+    return [torch.full((1, 1 << 14 if n % 20 == 0 else 64), float(n)) for n in range(TENSORS)]
+
+
 def tree_of(rank, size, sharded):
-    """The tensors are small, since only their number matters here."""
-    tensors = (torch.full((1, 1 << 14 if n % 20 == 0 else 64), float(n)) for n in range(TENSORS))
     state = {
         f"layers.{n}.self_attn.proj.weight": Shard(each, (rank, 0), (size, each.shape[1]))
         if sharded
         else each
-        for n, each in enumerate(tensors)
+        for n, each in enumerate(tensors())
     }
     return {"models": {"model": state}, "run": {"rng": torch.tensor([rank])}}
 
@@ -113,6 +137,23 @@ def bench(folder, size, sharded):
     return planning, measured(commit_and_open, shares[1:] + distant)[1]
 
 
+def audit():
+    """Under DDP, where all ranks hold every tensor: the most that an audit has to compare."""
+    watched = Watched(
+        [torch.nn.parallel.DistributedDataParallel(torch.nn.ParameterList(tensors()), init_sync=False)]
+    )
+
+    topology = Topology(watched, EqualReplicas())
+
+    def compare(_):
+        ranks = EqualReplicas()
+        assert ReplicaCheck(watched, topology, ranks).compare(1, 0, trained=True) is None
+        return ranks.received
+
+    received, (seconds, _, peak) = measured(compare, [])
+    return seconds, received, peak
+
+
 def main():
     torch.set_num_threads(1)
     print(f"Rank 0, with {TENSORS} tensors on each rank: CPU time, bytes received, peak memory")
@@ -121,16 +162,17 @@ def main():
         for size in SIZES:
             dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
             with tempfile.TemporaryDirectory() as scratch:
-                stages = bench(Folder.at(scratch), size, sharded)
+                stages = (*bench(Folder.at(scratch), size, sharded), audit())
             dist.destroy_process_group()
             base = base or stages
             print(f"  {layout:<11}{size:>6} ranks", end="")
             for name, (seconds, received, peak), first in zip(
-                ("plan", "manifest"), stages, base, strict=True
+                ("plan", "manifest", "audit"), stages, base, strict=True
             ):
                 sizes = f"{received / 1e6:4.1f} MB {peak / 1e6:3.0f} MB"
                 print(f"   {name} {seconds:5.2f} s ({seconds / first[0]:.2f}x) {sizes}", end="")
-            print()
+            both, first = (each[0][0] + each[2][0] for each in (stages, base))
+            print(f"   plan and audit {both:5.2f} s ({both / first:.2f}x)")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""The coordinator on one core under thousands of simulated agents, beside a bare grpc.aio echo.
+"""The coordinator on one core under thousands of simulated ranks, beside a bare grpc.aio echo.
 
-Each agent has a connection of its own. Both servers get the same messages at the same pace: all join at
-once, send steady heartbeats, and then report an incident at once. Decisions are timed from another process
-than the agents', so that their queue is not counted as the server's.
+A host has eight ranks. As in a real job of that size, its first rank has a connection and carries the others'
+heartbeats. Both servers get the same messages at the same pace: all join at once, send steady heartbeats,
+and then each connection reports an incident at once. Decisions are timed from another process than the
+agents', so that their queue is not counted as the server's.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import resource
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import grpc
@@ -27,17 +29,32 @@ from guard.coordinator.journal import Journal
 from guard.records import Activity, Evidence, Fault, Incident, Kind, Overrides, Pulse, StepReport, Worker
 from guard.run_folder import RunRecord
 from guard.wire import codec, methods
-from guard.wire.messages import DecideRequest, RegisterRequest, SyncRequest
+from guard.wire.messages import DecideRequest, RegisterRequest, RelayedHeartbeat, SyncRequest
 
 CHANNEL_OPTIONS = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 CORES = sorted(os.sched_getaffinity(0))
 PATIENCE = 120
+RANKS_PER_HOST = 8
 
 
 def agent(number, ranks):
-    run, rank = divmod(number, ranks)
-    names = {"run": f"run{run}", "run_id": "id", "job": f"job{run}", "host": f"node{number // 8}"}
+    (run, rank), host = divmod(number, ranks), number // RANKS_PER_HOST
+    names = {
+        "run": f"run{run}",
+        "run_id": "id",
+        "job": f"job{run}",
+        "host": f"node{host}",
+    }
     return Worker(**names, attempt=0, rank=rank, world_size=ranks, pid=1)
+
+
+def connections(options):
+    """The ranks that each speaks for, its own first."""
+    workers = [agent(number, options.ranks) for number in range(options.agents)]
+    shared = {}
+    for worker in workers:
+        shared.setdefault((worker.run, worker.rank if options.direct else worker.host), []).append(worker)
+    return list(shared.values())
 
 
 async def serve_coordinator(pipe, dir):
@@ -59,51 +76,66 @@ async def serve_echo(pipe, _dir):
     await asyncio.Event().wait()
 
 
-def heartbeat(worker, beat, incidents=()):
+def heartbeat(workers, beat, incidents=()):
     """Rank 0's also carries ten steps."""
+    worker, *carried = workers
     steps = range(10 * beat, 10 * beat + 10) if worker.rank == 0 else ()
+    pulse = Pulse(
+        step=10 * beat, activity=Activity.STEPPING, seconds=0.05, steps_done=10 * beat, own_seconds=0.1
+    )
     request = SyncRequest(
         worker=worker,
-        pulse=Pulse(step=10 * beat, activity=Activity.STEPPING, seconds=0.05, steps_done=10 * beat),
+        pulse=pulse,
         steps=tuple(StepReport(step, 0, time.time(), 0.1, 0.001, 2.0, 1.0, 1e-3) for step in steps),
         incidents=incidents,
+        relayed=tuple(RelayedHeartbeat(worker=each, pulse=pulse) for each in carried),
     )
     return codec.encode(request)
 
 
-async def keep_beating(worker, sync, pause):
+async def keep_beating(workers, sync, pause):
     await asyncio.sleep(random.uniform(0, pause))
     for beat in range(1, 10_000):
-        await sync(heartbeat(worker, beat), timeout=PATIENCE)
+        await sync(heartbeat(workers, beat), timeout=PATIENCE)
         await asyncio.sleep(pause * random.uniform(0.75, 1))
 
 
-async def join(worker, channel):
-    """As at a job's start: connect, claim the run's name on rank 0, and send a first heartbeat."""
+async def join(worker, channel, first_heartbeat, registered):
+    """As at a job's start: rank 0 claims the run's name, and then all connect and send a heartbeat."""
     if worker.rank == 0:
         request = RegisterRequest(worker=worker, config_json="{}", record=RunRecord(run_id="id"))
         register = channel.unary_unary(methods.REGISTER.path)
         await register(codec.encode(request), timeout=PATIENCE, wait_for_ready=True)
+        registered.set()
+    await registered.wait()
     sync = channel.unary_unary(methods.SYNC.path)
-    await sync(heartbeat(worker, 0), timeout=PATIENCE, wait_for_ready=True)
-    return worker, sync
+    await sync(first_heartbeat, timeout=PATIENCE, wait_for_ready=True)
+    return sync
 
 
 async def swarm(pipe, address, options):
     """Tells the pipe when all begin to join, how long they took, when the storm begins, and its length."""
     pause = options.heartbeat or core.heartbeat_pause(options.agents)
-    workers = [agent(number, options.ranks) for number in range(options.agents)]
-    channels = [grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) for _ in workers]
+    groups, registered = connections(options), defaultdict(asyncio.Event)
+    joins = [
+        join(
+            workers[0],
+            grpc.aio.insecure_channel(address, CHANNEL_OPTIONS),
+            heartbeat(workers, 0),
+            registered[workers[0].run],
+        )
+        for workers in groups
+    ]
     pipe.send("joining")
     began = time.perf_counter()
-    stubs = dict(await asyncio.gather(*map(join, workers, channels)))
+    stubs = list(zip(groups, await asyncio.gather(*joins), strict=True))
     joined = time.perf_counter() - began
     tasks = [
-        asyncio.create_task(keep_beating(worker, sync, max(1.0, pause) if worker.rank else 1.0))
-        for worker, sync in stubs.items()
+        asyncio.create_task(keep_beating(workers, sync, max(1.0, pause) if workers[0].rank else 1.0))
+        for workers, sync in stubs
     ]
     bad_batch = {"step": 1, "kind": Kind.NON_FINITE, "message": "the input holds NaN", "actions": ("skip",)}
-    storm = [(sync, heartbeat(worker, 0, (Incident(**bad_batch),))) for worker, sync in stubs.items()]
+    storm = [(sync, heartbeat(workers, 0, (Incident(**bad_batch),))) for workers, sync in stubs]
     pipe.send(joined)
     await asyncio.sleep(options.seconds)
     pipe.send("storm")
@@ -181,10 +213,11 @@ def measure(serve, dir, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--agents", type=int, default=4096)
+    parser.add_argument("--agents", type=int, default=4096, help="ranks in all")
     parser.add_argument("--ranks", type=int, default=128, help="of each run")
-    parser.add_argument("--seconds", type=float, default=15, help="of steady heartbeats")
+    parser.add_argument("--seconds", type=float, default=25, help="of steady heartbeats")
     parser.add_argument("--heartbeat", type=float, help="seconds, in place of what the coordinator asks for")
+    parser.add_argument("--direct", action="store_true", help="a connection for each rank, as in small jobs")
     options = parser.parse_args()
     ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
@@ -195,11 +228,11 @@ def main():
         histories = [load_history(dir, name, incidents_only=True, ask_coordinator=False) for name in names]
     kept = sum(incident.kind is Kind.NON_FINITE for history in histories for incident in history.incidents)
     table = Table(
-        f"{options.agents} agents in {len(names)} runs", "coordinator", "bare echo", "ratio", box=None
+        f"{options.agents} ranks in {len(names)} runs", "coordinator", "bare echo", "ratio", box=None
     )
     for name, value in ours.items():
-        table.add_row(name, f"{value:.1f}", f"{echo[name]:.1f}", f"{value / echo[name]:.2f}")
-    table.add_row("incidents in the journal after kill -9", f"{kept} of {options.agents}")
+        table.add_row(name, f"{value:.2f}", f"{echo[name]:.2f}", f"{value / echo[name]:.2f}")
+    table.add_row("incidents in the journal after kill -9", f"{kept} of {len(connections(options))}")
     Console().print(table)
 
 

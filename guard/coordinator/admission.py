@@ -10,7 +10,7 @@ from guard.coordinator.stored import RunHeader
 from guard.records import Command, Incident, Outcome, Worker
 from guard.run_folder import check_run_name
 from guard.wire import limits
-from guard.wire.messages import RegisterRequest, SyncRequest, job_digest
+from guard.wire.messages import RegisterRequest, RelayedHeartbeat, SyncRequest, job_digest
 from guard.wire.methods import Fenced, Malformed, NameTaken
 
 LEASE_SECONDS = 5.0
@@ -66,7 +66,7 @@ def check_current(header: RunHeader, worker: Worker) -> None:
         raise Fenced(f"another job has taken over the run {worker.run!r}")
 
 
-def check_reports(request: SyncRequest) -> None:
+def check_reports(request: SyncRequest, world_size: int) -> None:
     _check_labels(request.worker.host, *(checkpoint.name for checkpoint in request.checkpoints))
     _check_texts(
         request.pulse.stack if request.pulse else None, *(each.reason for each in request.checkpoints)
@@ -76,10 +76,26 @@ def check_reports(request: SyncRequest) -> None:
     for decision in request.decisions:
         check_incident(decision.fault.incident)
         check_incident(decision.directive.incident)
-    if request.worker.rank != 0 and (request.decisions or request.relayed):
-        raise Malformed("only rank 0 decides, and relays heartbeats")
+    if request.worker.rank != 0 and request.decisions:
+        raise Malformed("only rank 0 decides")
+    for heartbeat in request.relayed:
+        _check_relayed(heartbeat, request.worker, world_size)
     if not all(math.isfinite(step.time + step.seconds + step.guard_seconds) for step in request.steps):
         raise Malformed("a step's times must be finite")
+
+
+def _check_relayed(heartbeat: RelayedHeartbeat, carrier: Worker, world_size: int) -> None:
+    worker = heartbeat.worker
+    if attempt_of(worker) != attempt_of(carrier):
+        raise Malformed("a rank relays the heartbeats of its own attempt only")
+    if not 0 < worker.rank < world_size:
+        raise Malformed(f"heartbeats are relayed for ranks 1 to {world_size - 1}, not for {worker.rank}")
+    _check_labels(worker.host)
+    _check_texts(heartbeat.pulse.stack)
+
+
+def attempt_of(worker: Worker) -> tuple[str, str, str, int]:
+    return worker.run, worker.run_id, worker.job, worker.attempt
 
 
 def check_incident(incident: Incident) -> None:

@@ -122,7 +122,7 @@ class Coordinator:
         run = self._run_of(worker)
         if run is None:
             return SyncReply(registered=False)
-        admission.check_reports(request)
+        admission.check_reports(request, run.header.leader.world_size)
         if request.pulse:
             run.liveness.hear(worker, request.pulse, now)
         for decision in request.decisions:
@@ -130,13 +130,11 @@ class Coordinator:
         for incident in request.incidents:
             run.record(incident)
         for relayed in request.relayed:
-            self.sync(SyncRequest(**dict(relayed)))
+            run.liveness.hear(relayed.worker, relayed.pulse, now, carrier=worker.rank)
+            run.note_rank(relayed)
         for checkpoint in request.checkpoints:
             run.note_checkpoint(checkpoint)
-        for confirmation in request.confirmations:
-            run.orders.confirm(worker.rank, confirmation)
-        if request.outcome:
-            run.liveness.close(worker.rank)
+        run.note_rank(request)
         if worker.rank != 0:
             return SyncReply(pause=min(heartbeat_pause(self._agents), run.header.config.hang_timeout / 8))
         run.leader_heard = now
@@ -243,7 +241,7 @@ class Coordinator:
             return None
         admission.check_current(run.header, worker)
         leader = run.header.leader
-        if (leader.run_id, leader.job, leader.attempt) != (worker.run_id, worker.job, worker.attempt):
+        if admission.attempt_of(leader) != admission.attempt_of(worker):
             return None
         if not 0 <= worker.rank < leader.world_size:
             raise Malformed(f"there is no rank {worker.rank} among {leader.world_size}")

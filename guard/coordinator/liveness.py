@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from guard.records import Activity, Incident, Kind, Pulse, Worker
@@ -42,6 +42,8 @@ class Rank:
     heard: float
     since: float
     """When it reached the place where it is."""
+    carrier: int | None = None
+    """The rank that brought the heartbeat, if another did."""
 
 
 class Liveness:
@@ -55,10 +57,10 @@ class Liveness:
         self._began = now
         self._excused = now
         self.stepped = -math.inf
-        """When a rank was last seen to have finished a step."""
+        """When a rank is last known to have finished a step."""
         self._slow: dict[int, tuple[float, int]] = {}
 
-    def hear(self, worker: Worker, pulse: Pulse, now: float) -> None:
+    def hear(self, worker: Worker, pulse: Pulse, now: float, carrier: int | None = None) -> None:
         before = self.ranks.get(worker.rank)
         if before and _place(before.pulse) == _place(pulse):
             since = before.since
@@ -67,8 +69,8 @@ class Liveness:
         else:
             since = max(now - pulse.seconds, before.heard if before else self._began)
         if before and pulse.steps_done != before.pulse.steps_done:
-            self.stepped = now
-        self.ranks[worker.rank] = Rank(worker, pulse, now, since)
+            self.stepped = max(self.stepped, since)  # not now: the news may have been long on its way
+        self.ranks[worker.rank] = Rank(worker, pulse, now, since, carrier)
         self.closed.discard(worker.rank)
 
     def close(self, rank: int) -> None:
@@ -110,19 +112,25 @@ class Liveness:
         waited = min(rank.heard for rank in beating) - max(self._excused, *(rank.since for rank in beating))
         if waited <= self._timeout or any(rank.pulse.activity not in _ORDER_IN_A_STEP for rank in beating):
             return None
-        unheard = ", ".join(map(str, sorted(cut_off)[:8])) + (" and more" if len(cut_off) > 8 else "")
         message = (
             f"No step has ended for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
-            f"had lost touch with the coordinator before: {unheard}."
+            f"had lost touch with the coordinator before: {_listed(cut_off)}."
         )
         return Incident(step=min(rank.pulse.step for rank in beating), kind=Kind.HANG, message=message)
 
     def _find_silent(self, numbers: set[int], now: float) -> Incident | None:
         number = min(sorted(numbers), key=self._heard)
+        carrier = self.ranks[number].carrier if number in self.ranks else None
+        if carrier is not None and self._heard(carrier) - self._heard(number) <= self._timeout / 2:
+            # A rank falls silent with its carrier, and was perhaps not in that one's last call.
+            number = carrier
         silence = now - max(self._heard(number), self._began)
         if silence <= self._timeout:
             return None
         problem = f"has sent no heartbeat for {silence:.0f} s: it is frozen, cut off or gone"
+        carried = [each for each, rank in self.ranks.items() if rank.carrier == number]
+        if carried:
+            problem += f". Nor is there news of the ranks whose heartbeats it carried: {_listed(carried)}"
         if number in self.ranks:
             return _blame(self.ranks[number], Kind.HANG, problem)
         step = max((rank.pulse.step for rank in self.ranks.values()), default=0)
@@ -169,6 +177,10 @@ class Liveness:
                 problem = f"holds the others up: it takes {own:.3g} s a step, and they take {typical:.3g} s"
                 found.append(_blame(rank, Kind.STRAGGLER, problem))
         return found
+
+
+def _listed(numbers: Collection[int]) -> str:
+    return ", ".join(map(str, sorted(numbers)[:8])) + (" and more" if len(numbers) > 8 else "")
 
 
 def _place(pulse: Pulse) -> tuple[object, ...]:

@@ -21,7 +21,7 @@ from guard.records import (
     StepReport,
 )
 from guard.wire import limits
-from guard.wire.messages import Decision, LostWorker
+from guard.wire.messages import Decision, LostWorker, RelayedHeartbeat, SyncRequest
 
 Listener = Callable[["Run", Incident], None]
 
@@ -117,6 +117,13 @@ class Run:
         if directive.overrides.revision > self.overrides.revision:
             self.set_overrides(directive.overrides)
         self.orders.decided(directive, decision.overrides)
+
+    def note_rank(self, news: SyncRequest | RelayedHeartbeat) -> None:
+        """What any rank may say: which directives it has carried out, and that it has ended."""
+        for confirmation in news.confirmations:
+            self.orders.confirm(news.worker.rank, confirmation)
+        if news.outcome:
+            self.liveness.close(news.worker.rank)
 
     def note_checkpoint(self, checkpoint: CheckpointReport) -> None:
         self._journal.put(self.key, checkpoint.name, checkpoint)

@@ -95,8 +95,9 @@ class Service:
     async def _sync(self, request: SyncRequest) -> SyncReply:
         reply = self._coordinator.sync(request)
         reports = request.steps or request.incidents or request.checkpoints or request.confirmations
+        is_confirmed = any(each.confirmations for each in request.relayed)
         # A bare heartbeat need not wait for the disk.
-        if reports or request.decisions or request.outcome or reply.commands:
+        if reports or is_confirmed or request.decisions or request.outcome or reply.commands:
             await self._committer.commit()
         return reply
 

@@ -48,7 +48,19 @@ _FLUSH_SECONDS_WHEN_DOWN = 0.3
 class Link:
     """One rank's connection to the coordinator: heartbeats and reports out, commands and notices in."""
 
-    def __init__(self, address: str, worker: Worker, pulse: Callable[[], Pulse], *, heartbeat: float) -> None:
+    def __init__(
+        self,
+        address: str,
+        worker: Worker,
+        pulse: Callable[[], Pulse],
+        *,
+        heartbeat: float,
+        is_carried: Callable[[], bool] | None = None,
+    ) -> None:
+        """While `is_carried` says that another rank speaks for this one, it neither calls nor connects."""
+        self._is_carried = is_carried or (lambda: False)
+        self.can_carry = True
+        """False once the coordinator has refused the heartbeats of others, as earlier releases do."""
         self._client = Client(Endpoint.from_environment(address))
         self._worker = worker
         self._pulse = pulse
@@ -120,9 +132,9 @@ class Link:
             self._registration.follow(decision.directive.overrides)
         self._send_soon(decision)
 
-    def relay(self, heartbeats: tuple[RelayedHeartbeat, ...]) -> None:
-        """Pass other ranks' heartbeats on, with one try, on the caller's thread."""
-        self._client.call(SYNC, SyncRequest(worker=self._worker, relayed=heartbeats), _CALL_SECONDS)
+    def carry(self, heartbeat: RelayedHeartbeat) -> None:
+        """Send another rank's heartbeat with this one's next."""
+        self._outbox.add(heartbeat)
 
     def confirm(self, directive_id: str, step: int) -> None:
         self._send_soon(Confirmation(directive_id=directive_id, step=step))
@@ -157,10 +169,11 @@ class Link:
         try:
             while self._outcome is None:
                 self._wake.clear()
-                pause = self._beat()
+                pause = self._heartbeat if self._is_carried() else self._beat()
                 if self._outcome is None:
                     self._wake.wait(jittered(pause))
-            self._flush()
+            if not self._is_carried():
+                self._flush()
         except Fenced as error:
             log.warning("rank %d no longer reports to the coordinator: %s", self._worker.rank, error)
 
@@ -211,6 +224,8 @@ class Link:
             reply = self._client.call(SYNC, batch, _CALL_SECONDS)
         except (Malformed, OverLimit, TypeError, ValueError):
             self._outbox.refused(batch)
+            if batch.relayed and self._worker.rank != 0:
+                self.can_carry = False
             raise
         if reply.registered:
             self._outbox.delivered(batch)

@@ -71,7 +71,7 @@ class Decision(Record):
 
 
 class RelayedHeartbeat(Record):
-    """Of a rank that cannot reach the coordinator. Rank 0 passes it on."""
+    """Of a rank that does not call the coordinator itself. Another of the same attempt carries it."""
 
     worker: Worker
     pulse: Pulse

@@ -7,13 +7,14 @@ from typing import Generic, TypeVar
 
 from guard.records import CheckpointReport, Incident, StepReport, Worker
 from guard.wire import limits
-from guard.wire.messages import Confirmation, Decision, SyncRequest
+from guard.wire.messages import Confirmation, Decision, RelayedHeartbeat, SyncRequest
 
 T = TypeVar("T")
 
 QUEUED_STEPS = 20_000
 _STEPS_PER_BATCH = 500
 _RECORDS_PER_BATCH = 25  # so that a batch of the longest texts stays under the size of a request
+_HEARTBEATS_PER_BATCH = 50
 
 
 class _Latest(Generic[T]):
@@ -30,9 +31,9 @@ class _Latest(Generic[T]):
             if len(self._known) > limits.KEPT_ENTRIES:
                 del self._known[next(iter(self._known))]
 
-    def peek(self) -> tuple[T, ...]:
+    def peek(self, count: int = _RECORDS_PER_BATCH) -> tuple[T, ...]:
         with self._lock:
-            return tuple(islice(self.unsent.values(), _RECORDS_PER_BATCH))
+            return tuple(islice(self.unsent.values(), count))
 
     def sent(self, key: str, record: T) -> None:
         with self._lock:
@@ -54,21 +55,24 @@ class Outbox:
         self._checkpoints = _Latest[CheckpointReport]()
         self._confirmations = _Latest[Confirmation]()
         self._decisions = _Latest[Decision]()
+        self._relayed = _Latest[RelayedHeartbeat]()
 
-    def add(self, record: Incident | CheckpointReport | Confirmation | Decision) -> None:
+    def add(self, record: Incident | CheckpointReport | Confirmation | Decision | RelayedHeartbeat) -> None:
         if isinstance(record, Incident):
             self._incidents.put(record.id, record)
         elif isinstance(record, CheckpointReport):
             self._checkpoints.put(record.name, record)
         elif isinstance(record, Decision):
             self._decisions.put(record.directive.id, record)
+        elif isinstance(record, RelayedHeartbeat):
+            self._relayed.put(str(record.worker.rank), record)
         else:
             self._confirmations.put(record.directive_id, record)
 
     @property
     def backlog(self) -> bool:
         """Whether something should not wait for the next heartbeat."""
-        kinds = (self._incidents, self._checkpoints, self._confirmations, self._decisions)
+        kinds = (self._incidents, self._checkpoints, self._confirmations, self._decisions, self._relayed)
         return any(kind.unsent for kind in kinds) or len(self.steps) >= _STEPS_PER_BATCH
 
     @property
@@ -87,6 +91,7 @@ class Outbox:
             checkpoints=self._checkpoints.peek(),
             confirmations=self._confirmations.peek(),
             decisions=self._decisions.peek(),
+            relayed=self._relayed.peek(_HEARTBEATS_PER_BATCH),
         )
 
     def delivered(self, batch: SyncRequest) -> None:
@@ -99,6 +104,8 @@ class Outbox:
             self._confirmations.sent(confirmation.directive_id, confirmation)
         for decision in batch.decisions:
             self._decisions.sent(decision.directive.id, decision)
+        for heartbeat in batch.relayed:
+            self._relayed.sent(str(heartbeat.worker.rank), heartbeat)
 
     def refused(self, batch: SyncRequest) -> None:
         """Give up what can never be taken, lest it block all behind it: the steps first, then the rest."""

@@ -1,11 +1,20 @@
-"""An embedded coordinator hears ranks on other nodes, though they cannot reach it."""
+"""Ranks whose heartbeats another carries: to an embedded coordinator, or in a large job."""
 
+import os
+import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from guard.coordinator.history import load_history
-from tests.support.coordinators import eventually
+from guard.wire.client import Client
+from guard.wire.endpoint import Endpoint
+from guard.wire.messages import RunQuery
+from guard.wire.methods import STATUS
+from guard_agents.control import relay
+from tests.support.coordinators import Served, eventually
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches, mlp
 
@@ -32,3 +41,88 @@ def test_the_hung_rank_is_blamed_with_its_stack(tmp_path, culprit):
     [hang] = hangs(tmp_path)
     assert (hang.rank, hang.host) == (culprit, f"node{culprit}")
     assert "hang_until_it_is_reported" in hang.message
+
+
+def test_only_a_large_job_has_a_carrier_on_each_host():
+    small, large = ["a", "b"] * 32, ["a", "b"] * 33
+    assert relay.carriers(small, embedded=False) == list(range(64))
+    assert relay.carriers(small, embedded=True)[:4] == [0, 0, 2, 0]
+    assert relay.carriers(large, embedded=False) == [0, 1] * 33
+    assert relay.carriers(large, embedded=True) == [0] * 66
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    with Served(tmp_path / "coordinator") as served:
+        monkeypatch.setenv("GUARD_ADDRESS", served.address)
+        yield served
+
+
+def large_job(rank):
+    """Two ranks on each host."""
+    socket.gethostname, relay.MOST_DIRECT_RANKS = lambda: f"node{rank // 2}", 2
+    return Job(mlp)
+
+
+def ask(method, request):
+    with Client(Endpoint.from_environment(os.environ["GUARD_ADDRESS"])) as client:
+        return client.call(method, request, 30)
+
+
+def ranks_heard():
+    return ask(STATUS, RunQuery(name="job")).runs[0].ranks
+
+
+def count_calls_until_all_are_heard(rank, dir):
+    job, calls, call = large_job(rank), [], Client.call
+    Client.call = lambda self, method, *rest: calls.append(method.name) or call(self, method, *rest)
+
+    def wait():
+        if rank == 0 and job.run.index == 2:
+            eventually(lambda: len(ranks_heard()) == 4)
+
+    job.before_update = wait
+    job.guarded(dir, batches(4, seed=rank), {"hang_timeout": 24})
+    return calls.count("Sync")
+
+
+@pytest.mark.slow
+def test_carried_ranks_are_heard_from_start_to_end_and_make_no_call(tmp_path, served):
+    calls = on_ranks(4, count_calls_until_all_are_heard, tmp_path)
+    assert calls[0] and calls[2] and not calls[3]
+    assert ranks_heard() == ()
+
+
+def freeze(rank, dir, frozen):
+    job = large_job(rank)
+
+    def freeze_until_it_is_reported():
+        if job.run.index == 2:
+            eventually(lambda: len(ranks_heard()) == 4)
+        if job.run.index == 5 and rank in frozen:
+            (dir / f"{os.getpid()}.frozen").touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    job.before_update = freeze_until_it_is_reported
+    job.guarded(dir, batches(8, seed=rank), {"hang_timeout": 6})
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+@pytest.mark.parametrize("frozen", [[2], [3], [0], [2, 3]], ids=["carrier", "carried", "rank 0", "host"])
+def test_a_frozen_rank_of_a_large_job_is_blamed_and_not_those_it_carried(tmp_path, served, frozen):
+    def thaw():
+        try:
+            eventually(lambda: list(tmp_path.glob("*.frozen")), 90)
+            eventually(lambda: time.sleep(0.2) or hangs(tmp_path))
+        finally:
+            for file in tmp_path.glob("*.frozen"):
+                os.kill(int(file.stem), signal.SIGCONT)
+
+    with ThreadPoolExecutor() as pool:
+        thawed = pool.submit(thaw)
+        on_ranks(4, freeze, tmp_path, frozen)
+        thawed.result()
+    [hang] = hangs(tmp_path)
+    assert (hang.rank, hang.host) == (frozen[0], f"node{frozen[0] // 2}")
+    assert "no heartbeat" in hang.message and ("it carried: 3" in hang.message) == (len(frozen) == 2)

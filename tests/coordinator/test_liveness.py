@@ -1,7 +1,8 @@
 import pytest
 
 from guard.records import Action, Activity, Kind, Outcome
-from guard.wire.messages import SuperviseRequest
+from guard.wire.messages import RelayedHeartbeat, SuperviseRequest
+from guard.wire.methods import Malformed
 from tests.support.coordinators import incident, pulse, worker
 
 TIMEOUT = 20
@@ -55,6 +56,39 @@ def test_the_hung_rank_is_blamed_and_not_those_that_wait(bench, culprit, waiter,
     assert (found.kind, found.rank, found.host, found.actions) == (Kind.HANG, 1, "host1", (Action.RESTART,))
     assert words in found.message and (culprit is None or "data.py" in found.message)
     assert bench.incidents() == [found]
+
+
+def carried(who, **fields):
+    return (RelayedHeartbeat(worker=who, pulse=pulse(**fields)),)
+
+
+def test_a_rank_that_falls_silent_with_its_carrier_is_not_blamed(bench):
+    job = Job(bench, 3)
+    bench.sync(job.ranks[1], relayed=carried(job.ranks[2]))
+    job.hold(2, {}, {}, None)
+    job.hold(TIMEOUT + 2, {}, None, None)
+    assert job.verdict.rank == 1 and "it carried: 2." in job.verdict.message
+
+
+def test_a_frozen_rank_is_blamed_while_its_carrier_beats(bench):
+    job = Job(bench, 3)
+    bench.sync(job.ranks[1], relayed=carried(job.ranks[2]))
+    job.hold(TIMEOUT + 2, {}, {}, None)
+    assert job.verdict.rank == 2
+
+
+def test_late_news_of_a_step_does_not_clear_a_frozen_carrier(bench):
+    job = Job(bench, 3)
+    job.hold(12, {}, None, None)
+    job.hold(TIMEOUT - 10, {}, None, {"steps_done": 1}, already=12)
+    assert job.verdict.rank == 1
+
+
+@pytest.mark.parametrize("other", [{"attempt": 1}, {"job": "other"}, {"run": "b"}, {"rank": 0}, {"rank": 3}])
+def test_a_rank_carries_only_the_heartbeats_of_its_own_attempt(bench, other):
+    job = Job(bench, 3)
+    with pytest.raises(Malformed, match="relay"):
+        bench.sync(job.ranks[1], relayed=carried(job.ranks[2].replace(**other)))
 
 
 def test_a_lone_frozen_rank_is_blamed_even_in_user_code(bench):

@@ -28,7 +28,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.control.incident_log import IncidentLog
 from guard_agents.control.leader import Leader
-from guard_agents.control.relay import HeartbeatForwarder, HeartbeatSender
+from guard_agents.control.relay import HeartbeatForwarder, HeartbeatSender, carriers
 
 log = logging.getLogger("guard")
 
@@ -97,30 +97,37 @@ class CoordinatorClient:
         return self._leader.record
 
     def _connect(self, address: str, worker: Worker) -> Link:
-        return Link(address, worker, self._heartbeat.pulse, heartbeat=self._interval)
+        is_carried = self._sender.is_carried if self._sender else None
+        return Link(address, worker, self._heartbeat.pulse, heartbeat=self._interval, is_carried=is_carried)
 
     @collective
     def _start_heartbeats(self, worker: Worker) -> None:
-        """An embedded coordinator is on loopback, so ranks on other nodes go through rank 0."""
+        """A rank that another carries keeps a link in reserve, if it can reach the coordinator."""
         embedded = self._leader.embedded_address if self._leader else None
         gathered = self._ranks.gather([worker.host, embedded, f"guard/heartbeats/{new_id()}"])
         host, embedded, channel = gathered[0]
-        far = [rank for rank, (other, *_) in enumerate(gathered) if embedded and other != host]
-        if worker.rank in far:
-            self._sender = HeartbeatSender(channel, worker, self._heartbeat.pulse, self._interval)
-        elif worker.rank > 0 and (address := embedded or os.environ.get(ADDRESS_VARIABLE)):
+        if not (address := embedded or os.environ.get(ADDRESS_VARIABLE)):
+            return
+        rank, routes = worker.rank, carriers([each for each, *_ in gathered], embedded=bool(embedded))
+        # Two more hops, each half as long as a heartbeat may be, keep a carried one well within the timeout.
+        interval = min(self._config.hang_timeout / 16, _MOST_HEARTBEAT_SECONDS)
+        if routes[rank] != rank:
+            self._sender = HeartbeatSender(channel, worker, routes[rank], self._heartbeat.pulse, interval)
+        if rank > 0 and (worker.host == host or not embedded):
             self._link = self._connect(address, worker)
-        elif far and self._link:
-            self._forwarder = HeartbeatForwarder(channel, far, self._link, self._interval)
+        carried = [other for other, carrier in enumerate(routes) if carrier == rank != other]
+        if carried and self._link:
+            self._forwarder = HeartbeatForwarder(channel, rank, carried, self._link, interval)
 
     def close(self, outcome: Outcome) -> None:
-        """Waits for no other rank, and not long for storage or the coordinator."""
-        forwarder, last = self._forwarder, self._leader or self._sender or self._link
+        """No collective, and it does not wait long for other ranks, storage or the coordinator."""
+        forwarder, sender, last = self._forwarder, self._sender, self._leader or self._link
         self._forwarder = self._leader = self._sender = self._link = None
         if forwarder:
             forwarder.close()
-        if last:
-            last.close(outcome)
+        for route in (sender, last):
+            if route:
+                route.close(outcome)
 
     def report(self, item: StepReport | CheckpointReport) -> None:
         if self._leader:
@@ -167,8 +174,9 @@ class CoordinatorClient:
         return self._ranks.share(Directive, directives)[0]
 
     def confirm(self, directive: Directive, step: int) -> None:
-        if route := self._link or self._sender:
-            route.confirm(directive.id, step)
+        for route in (self._sender, self._link):
+            if route:
+                route.confirm(directive.id, step)
 
     @collective
     def warn(self, kind: Kind, step: int, text: str, *, topic: str | None = None, **fields: Any) -> None:

@@ -1,13 +1,16 @@
-"""Carries heartbeats from other nodes to an embedded coordinator, which listens on loopback only.
+"""Lets one rank carry the heartbeats of others to the coordinator.
 
-They go through the key-value store of torch.distributed, which every rank reaches already, and which
-answers while the training threads hang.
+In a large job that spares the coordinator a connection for each rank. An embedded coordinator listens on
+loopback, so there it is the only way in from other hosts. The heartbeats go through the key-value store of
+torch.distributed, which every rank reaches already.
 """
 
 import logging
+import math
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -19,25 +22,40 @@ from guard.wire.messages import Confirmation, RelayedHeartbeat
 
 log = logging.getLogger("guard")
 
-_PER_REQUEST = 100  # so that a request with the longest stacks stays under its limit
+MOST_DIRECT_RANKS = 64
+"""In a job of up to this size, each rank that can reach the coordinator has a connection of its own."""
+_KEYS_PER_READ = 100
+_MISSED_ROUNDS = 4
 _STOP_SECONDS = 2.0
+_LAST_CALL_SECONDS = 1.0
+_GONE = -(2**40)
+"""Added to a carrier's count of rounds as it leaves."""
+
+
+def carriers(hosts: Sequence[str], *, embedded: bool) -> list[int]:
+    """For each rank, the one that takes its heartbeats to the coordinator."""
+    is_large, first = len(hosts) > MOST_DIRECT_RANKS, dict[str, int]()
+    return [
+        0 if embedded and host != hosts[0] else first.setdefault(host, rank) if is_large else rank
+        for rank, host in enumerate(hosts)
+    ]
 
 
 class _Repeater:
-    """Calls a function on a thread, at an interval and once more at the end."""
+    """Calls a function on a thread at an interval, and another at the end."""
 
-    def __init__(self, function: Callable[[], None], interval: float) -> None:
+    def __init__(self, function: Callable[[], None], last: Callable[[], None], interval: float) -> None:
         self._stopped = threading.Event()
         self._thread = threading.Thread(
-            target=self._run, args=(function, interval), name="guard-relay", daemon=True
+            target=self._run, args=(function, last, interval), name="guard-relay", daemon=True
         )
         self._thread.start()
 
-    def _run(self, function: Callable[[], None], interval: float) -> None:
+    def _run(self, function: Callable[[], None], last: Callable[[], None], interval: float) -> None:
         while True:
             is_last = self._stopped.is_set()
             try:
-                function()
+                last() if is_last else function()
             except Exception as error:  # the coordinator copes with ranks that it does not hear
                 log.debug("a heartbeat was not relayed: %s", error)
             if is_last:
@@ -50,14 +68,23 @@ class _Repeater:
 
 
 class HeartbeatSender:
-    """On a rank that cannot reach the coordinator: keeps its latest heartbeat in the store."""
+    """Keeps this rank's latest heartbeat in the store, and watches that its carrier comes for it."""
 
-    def __init__(self, channel: str, worker: Worker, pulse: Callable[[], Pulse], interval: float) -> None:
+    def __init__(
+        self, channel: str, worker: Worker, carrier: int, pulse: Callable[[], Pulse], interval: float
+    ) -> None:
         self._store, self._key = _store(), f"{channel}/{worker.rank}"
+        self._rounds_key, self._rounds = f"{channel}/rounds/{carrier}", 0
         self._worker, self._pulse = worker, pulse
+        self._patience = _MISSED_ROUNDS * interval
+        self._trusted_until = time.monotonic() + self._patience
         self._confirmations: deque[Confirmation] = deque(maxlen=limits.WAITING_COMMANDS)
         self._outcome: Outcome | None = None
-        self._repeater = _Repeater(self._send, interval)
+        self._repeater = _Repeater(self._send, self._send, interval)
+
+    def is_carried(self) -> bool:
+        """False once the carrier has left or seems frozen, or the store does not answer. It never waits."""
+        return time.monotonic() < self._trusted_until
 
     def confirm(self, directive_id: str, step: int) -> None:
         self._confirmations.append(Confirmation(directive_id=directive_id, step=step))
@@ -74,31 +101,56 @@ class HeartbeatSender:
             outcome=self._outcome,
         )
         self._store.set(self._key, heartbeat.model_dump_json())
+        before, self._rounds = self._rounds, self._store.add(self._rounds_key, 0)
+        if self._rounds != before:
+            self._trusted_until = time.monotonic() + self._patience if self._rounds > 0 else -math.inf
 
 
 class HeartbeatForwarder:
-    """On rank 0: passes each new heartbeat in the store on to the coordinator."""
+    """On a carrier: hands each new heartbeat in the store to its link.
 
-    def __init__(self, channel: str, ranks: list[int], link: Link, interval: float) -> None:
+    It has a thread of its own, since a store that stalls must not silence the carrier too.
+    """
+
+    def __init__(self, channel: str, carrier: int, ranks: list[int], link: Link, interval: float) -> None:
         self._store, self._link = _store(), link
+        self._rounds_key = f"{channel}/rounds/{carrier}"
         self._awaited = [f"{channel}/{rank}" for rank in ranks]
+        self._running = set(ranks)
         self._latest: dict[str, bytes] = {}
-        self._repeater = _Repeater(self._forward, interval)
+        self._repeater = _Repeater(self._make_round, self._leave, interval)
 
     def close(self) -> None:
         self._repeater.stop()
+
+    def _make_round(self) -> None:
+        if self._link.can_carry:
+            self._forward()
+            self._store.add(self._rounds_key, 1)
+
+    def _leave(self) -> None:
+        """A rank that has written its last heartbeat is either in the last round, or sees that we left."""
+        deadline = time.monotonic() + _LAST_CALL_SECONDS
+        self._forward()
+        while self._running and time.monotonic() < deadline:
+            time.sleep(_LAST_CALL_SECONDS / 10)
+            self._forward()
+        self._store.add(self._rounds_key, _GONE)
+        self._forward()
 
     def _forward(self) -> None:
         # Asking for a key that is not there yet would block.
         self._latest |= {key: b"" for key in self._awaited if self._store.check([key])}
         self._awaited = [key for key in self._awaited if key not in self._latest]
         keys = list(self._latest)
-        for start in range(0, len(keys), _PER_REQUEST):
-            some = keys[start : start + _PER_REQUEST]
-            values = zip(some, self._store.multi_get(some), strict=True)
-            if news := {key: value for key, value in values if value != self._latest[key]}:
-                self._link.relay(tuple(map(RelayedHeartbeat.model_validate_json, news.values())))
-                self._latest |= news
+        for start in range(0, len(keys), _KEYS_PER_READ):
+            some = keys[start : start + _KEYS_PER_READ]
+            for key, value in zip(some, self._store.multi_get(some), strict=True):
+                if value != self._latest[key]:
+                    self._latest[key], heartbeat = value, RelayedHeartbeat.model_validate_json(value)
+                    self._link.carry(heartbeat)
+                    if heartbeat.outcome:
+                        self._running.discard(heartbeat.worker.rank)
 
 
 def _store() -> Any:
