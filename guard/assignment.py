@@ -13,6 +13,18 @@ SIGTERM_SEEN = threading.Event()
 """Set by whoever handles the signal in this process. All ranks then save at their next step."""
 
 
+class ReproOrder(Record):
+    """The failed step that `guard repro` has a script run again."""
+
+    dir: str
+    name: str
+    stem: str
+    """Of its files in that run's folder."""
+    pdb: bool = False
+    exit_file: str
+    """Where the workers leave the exit code, which torchrun and its like would not pass on."""
+
+
 class Assignment(Record):
     """One worker's share of a launch: the run, the attempt, and where the worker is."""
 
@@ -36,6 +48,7 @@ class Assignment(Record):
     """The launcher restarts workers that die or hang."""
     scratch: str | None = None
     """A folder in which the job's processes count their runs, and note that they have trained."""
+    repro: ReproOrder | None = None
 
     @classmethod
     def from_environment(cls) -> Self | None:

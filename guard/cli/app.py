@@ -15,6 +15,7 @@ from guard.cli.commands.export import export
 from guard.cli.commands.incidents import incidents
 from guard.cli.commands.replay import replay
 from guard.cli.commands.report import report
+from guard.cli.commands.repro import repro
 from guard.cli.commands.rollback import rollback
 from guard.cli.commands.run import run
 from guard.cli.commands.serve import serve
@@ -40,6 +41,7 @@ def build_app() -> typer.Typer:
     app.command(rich_help_panel="Train")(serve)
     for command in (status, incidents, report, rollback, set_, stop):
         app.command(command.__name__.rstrip("_"), rich_help_panel="Operate")(command)
+    app.command(rich_help_panel="Operate", context_settings=passes_on)(repro)
     for tool in (check, export, replay):
         app.command(rich_help_panel="Inspect files")(tool)
     return app

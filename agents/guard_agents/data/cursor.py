@@ -91,6 +91,11 @@ class Cursor:
         """Not if the last fetch failed before it had found its place."""
         return self._fetched_from is not None
 
+    @property
+    def fetched_from(self) -> Position | None:
+        """The position before the last fetch."""
+        return self._fetched_from
+
     def put_back(self) -> None:
         """Go back to before the last fetch."""
         self._sought = self._fetched_from

@@ -12,7 +12,7 @@ from guard.records import Activity
 from guard_agents.comm.collective import collective
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
-from guard_agents.data.cursor import Cursor
+from guard_agents.data.cursor import Cursor, Position
 from guard_agents.tensors.rng import RngState
 
 _TRAIL_LENGTH = 1100
@@ -92,6 +92,10 @@ class Feed:
         self._cursor.put_back()
         if with_rng and (rng := self._trail.get((index, self._cursor.epoch))) is not None:
             rng.restore(self._device)
+
+    def before_fetch(self, index: int) -> tuple[Position | None, RngState | None]:
+        """What it takes to fetch this step's batch again in another process."""
+        return self._cursor.fetched_from, self._trail.get((index, self._cursor.epoch))
 
     def note_use(self, batch: Batch) -> None:
         self._cursor.note_use(batch)

@@ -49,6 +49,11 @@ class Window(Batch):
             self._reader.drain()
         return len(self.held)
 
+    def refill(self, batches: Sequence[Any], epoch: int, offset: int, ends_epoch: bool) -> None:
+        """Become the window that held these batches."""
+        self.held, self._size = [Batch(batch, protect=True) for batch in batches], len(batches)
+        self.epoch, self.offset, self.ends_epoch, self.unreadable = epoch, offset, ends_epoch, None
+
     def take(self) -> "MicroBatches":
         if self._is_taken:
             return self.copy()

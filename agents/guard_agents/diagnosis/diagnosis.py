@@ -141,9 +141,9 @@ class DiagnosisByReplay(Diagnosis[Batch]):
             assert raised is not None
             with self._replayer.leaving_no_trace():
                 fault = self._experiments.isolate(failure, raised, batch, self._earlier_batch, result)
-        if isinstance(fault, Fault) and failure.symptom.phase is not Phase.INPUT:
-            fault = fault if is_of_the_state else self._with_samples(fault, batch)
-            self._repro.save(fault.incident, batch)
+        if isinstance(fault, Fault) and failure.symptom.phase is not Phase.INPUT and not is_of_the_state:
+            fault = self._with_samples(fault, batch)
+            self._repro.save(fault.incident, failure, batch, self._detectors.limits)
         return fault
 
     def _with_samples(self, fault: Fault, batch: Batch) -> Fault:

@@ -31,7 +31,7 @@ _FILLED_ELSEWHERE = ("empty", "new_empty", "resize", "set", "lift_fresh")
 _PAST_THE_LOSS = (Phase.BACKWARD, Phase.OPTIMIZER)
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """One operation, with its place in the user's terms."""
 
     kernel: str
@@ -60,7 +60,7 @@ class Probe(TorchDispatchMode):
         self._outermost: FrameType | None = None
         self._model_was_called = False
         self._tags: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
-        self._allocations: WeakKeyDictionary[Any, _Call] = WeakKeyDictionary()
+        self._allocations: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()
         self._forward_sites: dict[int, Site] = {}
         """By the sequence number of the autograd node that the forward operation left."""
         self._fed_to_the_model: set[Origin] = set()
@@ -176,12 +176,12 @@ class Probe(TorchDispatchMode):
         for _, output in tensors_in(outputs) if tags else ():
             self._tag(output, _most_to_blame(tags))
 
-    def _note_allocation(self, call: _Call, output: Any) -> None:
+    def _note_allocation(self, call: Call, output: Any) -> None:
         if isinstance(output, torch.Tensor) and can_be_non_finite(output):
             self._allocations[_storage(output)] = call
             self._tags.pop(_storage(output), None)
 
-    def _place(self, kernel: str, inputs: list[torch.Tensor]) -> _Call:
+    def _place(self, kernel: str, inputs: list[torch.Tensor]) -> Call:
         site = self._sites.of_stack(sys._getframe(), self._outermost)
         node = None if site.key else dispatch.running_node()
         forward = site if node is None else self._forward_sites.get(node.number, site)
@@ -190,13 +190,13 @@ class Probe(TorchDispatchMode):
         if node is not None:
             source = site.source or forward.source  # a hand-written derivative has a line of its own
             operation = node.name if node.name == GRADIENT_SINK else operation_name(node.name)
-            return _Call(kernel, operation, Phase.BACKWARD, forward.key, source, site.source is not None)
+            return Call(kernel, operation, Phase.BACKWARD, forward.key, source, site.source is not None)
         self._model_was_called |= site.key is not None
         ahead_of_it = Phase.FORWARD if any(each.requires_grad for each in inputs) else Phase.INPUT
         phase = site.phase or (Phase.LOSS if self._model_was_called else ahead_of_it)
-        return _Call(kernel, kernel, phase, site.key, site.source)
+        return Call(kernel, kernel, phase, site.key, site.source)
 
-    def _note_arrival(self, tags: list[Origin], call: _Call) -> None:
+    def _note_arrival(self, tags: list[Origin], call: Call) -> None:
         tag = _most_to_blame(tags)
         self._latest = self._latest if tag.meant else tag
         if call.phase is Phase.FORWARD and call.key:
@@ -208,7 +208,7 @@ class Probe(TorchDispatchMode):
         if call.operation == GRADIENT_SINK and self._in_gradient is None:
             self._in_gradient = tag
 
-    def _origin(self, call: _Call, operands: Any, tagged: list[Origin], output: torch.Tensor) -> Origin:
+    def _origin(self, call: Call, operands: Any, tagged: list[Origin], output: torch.Tensor) -> Origin:
         value, backward = worst_value(output), call.phase is Phase.BACKWARD
         origin = call.as_origin(value)
         if call.phase is Phase.OPTIMIZER and all(tag.phase is call.phase and not tag.key for tag in tagged):
@@ -232,7 +232,7 @@ class Probe(TorchDispatchMode):
             return origin.replace(cause="mask_in_arithmetic", detail=f"an operand is {passed_on[0].value}")
         return origin.replace(cause=cause, detail=detail)
 
-    def _from_elsewhere(self, tensor: torch.Tensor, reader: _Call) -> Origin:
+    def _from_elsewhere(self, tensor: torch.Tensor, reader: Call) -> Origin:
         value, maker = worst_value(tensor), self._allocations.get(_storage(tensor))
         call = maker or reader
         origin = call.as_origin(value).replace(foreign=True)

@@ -24,6 +24,10 @@ class Site(NamedTuple):
     source: str | None
 
 
+def is_the_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_NOT_THE_USERS)
+
+
 class Sites:
     def __init__(self, watched: Watched) -> None:
         self._key_of = {id(module): key for key, module in watched.modules.items()}
@@ -48,7 +52,7 @@ class Sites:
             code = frame.f_code
             owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
             in_update |= source is None and owner in self._optimizers  # and not in the user's closure
-            if source is None and not code.co_filename.startswith(_NOT_THE_USERS):
+            if source is None and is_the_users(frame):
                 source = f"{Path(code.co_filename).name}:{line}"
             if key is None:
                 names.append(code.co_qualname.rpartition("<locals>.")[2].lower())

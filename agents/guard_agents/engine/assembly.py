@@ -29,12 +29,16 @@ from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.repro import ReproWriter
+from guard_agents.diagnosis.repro_files import ReproFiles
+from guard_agents.diagnosis.reproducer import Reproducer
+from guard_agents.diagnosis.saved_step import SavedStep
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.claim import Claim
 from guard_agents.engine.commit import Committer
 from guard_agents.engine.controls import Controls
 from guard_agents.engine.faults import FaultHandler
 from guard_agents.engine.naming import run_folder
+from guard_agents.engine.repro_start import ReproStart
 from guard_agents.engine.resume import Resumer
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
@@ -96,7 +100,9 @@ def assemble(
 ) -> Parts:
     """Nothing is claimed or read yet. Unless we `can_replay` steps, only the model is ours to restore."""
     assignment = assignment or Assignment.from_environment()
-    config = load_config(source, assignment.config if assignment else None)
+    saved = SavedStep(assignment, name, can_replay=can_replay) if assignment and assignment.repro else None
+    launchers_keys = saved.config if saved else assignment.config if assignment else {}
+    config = load_config(source, launchers_keys)
     watched = Watched(objects)
     if can_replay:
         join_process_group()
@@ -161,14 +167,28 @@ def assemble(
     points = RestorePoints(
         storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, snapshotter
     )
+    repro_files = ReproFiles(folder, config.repro.max_size)
 
     def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
         if rerun is None:
             live = LiveExaminer(config, points, detectors, progress, watched, ranks)
             return LiveDiagnosis(config, live, undo, detectors, finiteness, progress, watched, ranks)
+        if saved is not None:
+            return Reproducer(saved, rerun, runner, undo, state, progress, watched, ranks)
         replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
         experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
-        repro = ReproWriter(folder, config.repro, storage, undo, progress, ranks.rank)
+        repro = ReproWriter(
+            repro_files,
+            config.repro,
+            name,
+            launchers_keys,
+            state,
+            lambda: coordinator.incidents,
+            rerun.feed,
+            progress,
+            watched,
+            ranks,
+        )
         detour = Detour(rerun, runner, replayer, undo, changes, state, points, progress, watched, ranks)
         examiner = Examiner(config, detour, detectors, undo, progress, watched, ranks)
         recompute = Recompute(config.recompute_every, replayer, progress, coordinator, ranks)
@@ -206,8 +226,9 @@ def assemble(
         diagnosis_for,
         observes_only=observes_only,
     )
-    claim = Claim(folder, coordinator, storage, progress, trackers)
-    resumer = Resumer(claim, points, state, verifier, state_audit, scripted, progress, coordinator, ranks)
+    claim = Claim(folder, coordinator, storage, repro_files, progress, trackers)
+    resume = ReproStart(saved, folder, state, storage, ranks).resume if saved else points.resume
+    resumer = Resumer(claim, state, verifier, state_audit, scripted, progress, coordinator, ranks, resume)
     controls = Controls(
         folder.name,
         user_state,

@@ -11,6 +11,7 @@ from guard.records import Outcome
 from guard.run_folder import RunFolder
 from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
+from guard_agents.diagnosis.repro_files import ReproFiles
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.progress import Progress
 from guard_agents.trackers.publisher import TrackerPublisher
@@ -32,12 +33,14 @@ class Claim:
         folder: RunFolder,
         coordinator: CoordinatorClient,
         storage: StorageTier,
+        repro_files: ReproFiles,
         progress: Progress,
         trackers: TrackerPublisher,
     ) -> None:
         self.name, self._url = folder.name, folder.url
         self._coordinator = coordinator
         self._storage = storage
+        self._repro_files = repro_files
         self._progress = progress
         self._trackers = trackers
         self._pid = os.getpid()
@@ -63,6 +66,8 @@ class Claim:
         self._is_held = self._is_training = False
         try:
             self._storage.close()
+            if not self._storage.is_stalled:
+                self._repro_files.wait()
         finally:
             self._coordinator.close(outcome)
             self._trackers.flush()

@@ -1,6 +1,7 @@
 """Brings back what an earlier start of the run saved."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 from guard.records import Kind, Outcome
@@ -11,7 +12,6 @@ from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.claim import Claim
 from guard_agents.model.hyperparameters import Hyperparameters, describe
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState
 from guard_agents.restore.verification import Verifier
 from guard_agents.step.progress import Progress
@@ -25,7 +25,6 @@ class Resumer:
     def __init__(
         self,
         claim: Claim,
-        points: RestorePoints,
         state: RunState,
         verifier: Verifier,
         state_audit: StateAudit,
@@ -33,9 +32,11 @@ class Resumer:
         progress: Progress,
         coordinator: CoordinatorClient,
         ranks: Collectives,
+        resume: Callable[[], Tree | None],
     ) -> None:
+        """`resume` restores the state to go on from, if there is any, and returns it."""
         self._claim = claim
-        self._points = points
+        self._resume = resume
         self._state = state
         self._verifier = verifier
         self._state_audit = state_audit
@@ -50,7 +51,7 @@ class Resumer:
         """Claim the run, and resume it. Register all state first."""
         self._claim.take()
         try:
-            self._resumed = self._points.resume()
+            self._resumed = self._resume()
         except BaseException:
             self._claim.release(Outcome.FAILED)
             raise

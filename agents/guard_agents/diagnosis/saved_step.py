@@ -1,0 +1,168 @@
+"""A failed step as `guard repro` finds it: in its own files, and in the run's checkpoints. It only reads."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from guard.assignment import Assignment
+from guard.display import printable
+from guard.errors import CheckpointError, GuardError, UsageError
+from guard.records import CheckpointReport, Overrides
+from guard.reproductions import file_name
+from guard.run_folder import RECORD_FILE, RunFolder
+from guard_agents.checkpoints.catalog import Catalog
+from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.storage import Folder
+from guard_agents.comm.collective import collective
+from guard_agents.comm.collectives import Collectives
+from guard_agents.diagnosis import repro_format
+from guard_agents.diagnosis.repro import HISTORY
+from guard_agents.diagnosis.repro_format import Header, unpack
+from guard_agents.model.state_tree import Tree
+
+log = logging.getLogger("guard")
+
+CAME_BACK, PASSED, UNUSABLE = 0, 1, 2
+_LEAVE_THE_STEP_ALONE = {
+    "mode": "repair",
+    "metrics": None,  # the live run may have the port
+    "check_replicas": False,
+    "hang_timeout": 1e9,  # someone may sit in the debugger
+}
+
+
+class SavedStep:
+    """One rank's view of the reproduction that its launcher asks for."""
+
+    def __init__(self, assignment: Assignment, script_name: str | None, *, can_replay: bool) -> None:
+        assert assignment.repro is not None
+        self._order, self._scratch = assignment.repro, assignment.scratch
+        self.wants_debugger, self.run_name = self._order.pdb, self._order.name
+        self._folder = RunFolder(self._order.dir, self._order.name)
+        with self.ending_on_error():
+            if not can_replay:
+                raise UsageError(
+                    "this command trains in a hand-written loop, whose step the guard cannot run by itself: "
+                    "that needs guard.watch or a Trainer"
+                )
+            if (content := repro_format.read(self._folder, file_name(self._order.stem))) is None:
+                raise UsageError(f"{self._folder.url}/{file_name(self._order.stem)} has just been deleted")
+            self._content, self.header = content, content["header"]
+            self._refuse_other_run(script_name)
+        self.config: dict[str, Any] = {**self.header.config, **_LEAVE_THE_STEP_ALONE}
+        self.step: dict[str, Any] = {}
+        self.has_own_files = False
+        """Else this rank stands in for the one at fault."""
+        self.weights_from = "the script's own"
+        self.lacks_optimizer_state = True
+        self.begins_at_its_batch = False
+        """The front end's loop is sent to where it was, and not just to the start of that epoch."""
+
+    header: Header
+
+    @property
+    def data(self) -> dict[str, Any] | None:
+        """The packed batch."""
+        return self._content["data"]  # type: ignore[no-any-return]
+
+    @collective
+    def restore_point(self, like: Tree, ranks: Collectives) -> Tree:
+        """The state to resume from: that of the step, or of an earlier checkpoint that leads to it."""
+        header, stem = self.header, self._order.stem
+        is_same_size = ranks.size == header.world_size
+        rank = ranks.rank if is_same_size and ranks.rank != (header.incident.rank or 0) else None
+        own = self._content if rank is None else repro_format.read(self._folder, file_name(stem, rank))
+        self._content, self.has_own_files = own or self._content, is_same_size and own is not None
+        self.step = unpack(self._content["step"], {"state": like})
+        state = self.step.get("state") or {"run": {"index": header.incident.step}}
+        name = file_name(stem, rank if header.is_sharded else None, weights=True)
+        weights = repro_format.read(self._folder, name) if is_same_size or not header.is_sharded else None
+        tree = like
+        if not ranks.any(weights is None) and weights is not None:
+            tree, self.weights_from = _overlaid(like, unpack(weights["weights"], like)), "saved with the step"
+            self.lacks_optimizer_state = False
+        elif found := self._checkpoint(like, ranks):
+            (report, tree), self.lacks_optimizer_state = found, False
+            self.weights_from = f"those of the checkpoint of step {report.step}"
+            stage, has_history = state["run"].get("stage"), report.step < header.incident.step
+            is_same_stage = stage is None or stage["number"] == tree["run"].get("stage", stage)["number"]
+            if has_history and is_same_stage and tree["run"]["world_size"] == ranks.size:
+                self.weights_from = f"trained up from the checkpoint of step {report.step}"
+                self.begins_at_its_batch = True
+                return _resumable(tree, ranks)
+        tree = _resumable(_overlaid(tree, state), ranks)
+        self.begins_at_its_batch = ranks.any(self.data is None) and "data" in state["run"]
+        if not self.begins_at_its_batch and (position := tree["run"].get("data")):
+            # Any batch will do as an example of the types, and the data may have been cleaned since.
+            tree["run"]["data"] = {**position, "offset": 0, "closed": False, "own": None, "loader": None}
+        return tree
+
+    def _checkpoint(self, like: Tree, ranks: Collectives) -> tuple[CheckpointReport, Tree] | None:
+        """The newest that can be read from before the step, or else the oldest after it."""
+        folder = Folder.at(self._folder.checkpoints_url)
+        listed = Catalog(folder).scan().reports if ranks.rank == 0 else []
+        listed.sort(key=_nearness(self.header.incident.step, self.header.overrides))
+        for report in ranks.share(CheckpointReport, listed):
+            tree = None
+            try:
+                tree = CheckpointReader(folder / report.name).tree(like, ranks.rank, ranks.size)
+            except CheckpointError as error:  # a live run may have deleted it
+                log.warning("passing over the checkpoint %s: %s", report.name, error)
+            if not ranks.any(tree is None) and tree is not None:
+                return report, tree
+        return None
+
+    def _refuse_other_run(self, name: str | None) -> None:
+        if name in (None, self.run_name, self.header.script_name):
+            return
+        if name is not None and RunFolder(self._order.dir, name).read_file(RECORD_FILE) is not None:
+            raise UsageError(
+                f"this command begins with the run {name!r}: give one that begins with {self.run_name!r}"
+            )
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """A script or its launcher could catch the error, and go on to train for real."""
+        try:
+            yield
+        except GuardError as error:
+            sys.stderr.write(f"error: {printable(str(error))}\n")
+            self.leave(UNUSABLE)
+
+    def leave(self, code: int) -> NoReturn:
+        """At once, since a `finally` or an `atexit` of the script's could save over the run's own files."""
+        for file in (self._order.exit_file, f"{self._scratch}/repro"):
+            with suppress(OSError):  # the launcher may be on another node
+                Path(file).write_text(str(code))
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(0)  # torchrun would bury the diagnosis under a report of any other code
+
+
+def _nearness(step: int, overrides: Overrides) -> Callable[[CheckpointReport], Any]:
+    def key(report: CheckpointReport) -> Any:
+        is_of_another_branch = overrides.abandons(report.step, report.revision)
+        came_later = report.revision > overrides.revision and report.step != step
+        return is_of_another_branch, report.step > step, came_later, abs(report.step - step)
+
+    return key
+
+
+def _overlaid(tree: Tree, saved: Tree) -> Tree:
+    """What was saved of each model and optimizer, and of each other part, over the rest of it."""
+    merged = {**tree, **saved}
+    for part in saved.keys() & {"run", "objects"}:
+        merged[part] = {**tree[part], **saved[part]}
+    for part in saved.keys() & {"models", "optimizers"}:
+        merged[part] = {name: {**tree[part].get(name, {}), **state} for name, state in saved[part].items()}
+    return merged
+
+
+def _resumable(tree: Tree, ranks: Collectives) -> Tree:
+    run = {name: entry for name, entry in tree["run"].items() if name not in (*HISTORY, "probe")}
+    return {**tree, "run": {**run, "world_size": ranks.size}}

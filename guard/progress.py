@@ -1,0 +1,46 @@
+"""Tells on stderr how work is getting on, once it has taken long enough for someone to wonder."""
+
+import contextlib
+import sys
+import threading
+import time
+from typing import Self
+
+from guard.display import one_line
+
+FIRST_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 60.0
+
+
+class SlowWork:
+    """Whole lines, ever less often, since stderr is as often a log as a terminal."""
+
+    def __init__(self, what: str, *, shown: bool = True) -> None:
+        self._what, self._shown = what, shown
+        self._state = ""
+        self._ended = threading.Event()
+
+    def advance(self, done: float, total: float, part: str = "") -> None:
+        self.now_at(f"{done / max(total, 1):.0%}" + (f" of {part}" if part else ""))
+
+    def now_at(self, state: str) -> None:
+        self._state = state
+
+    def __enter__(self) -> Self:
+        if self._shown:
+            with contextlib.suppress(RuntimeError):  # no thread can be started
+                threading.Thread(target=self._tell, name="guard-progress", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+
+    def _tell(self) -> None:
+        started, pause = time.monotonic(), FIRST_SECONDS
+        while not self._ended.wait(pause):
+            state = f": {self._state}" if self._state else ""
+            line = one_line(f"guard: {self._what}{state} ({time.monotonic() - started:.0f} s so far)")
+            with contextlib.suppress(OSError, ValueError):  # the script may have closed it
+                sys.stderr.write(f"{line}\n")
+                sys.stderr.flush()
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
