@@ -44,6 +44,8 @@ class Assignment(Record):
     """How many GPUs this worker was given. None where the launcher does not hand them out."""
     device_index: int | None = None
     """The first of them, among the node's visible devices."""
+    service: str | None = None
+    """The local socket of the launcher's service on this node, which holds copies of the state."""
     supervised: bool = True
     """The launcher restarts workers that die or hang."""
     scratch: str | None = None

@@ -71,6 +71,12 @@ def device_error(error: BaseException) -> DeviceError | None:
     return min(found, key=lambda each: list(Cause).index(each.cause), default=None)
 
 
+def is_loss_of_peer(error: BaseException) -> bool:
+    """Whether a collective has failed, with no sign that this worker's own device has."""
+    found = device_error(error)
+    return found is not None and found.cause in (Cause.TIMEOUT, Cause.LINK, Cause.PEER)
+
+
 def device_error_in(message: str) -> DeviceError | None:
     """The same for a message, such as the last words of a process that NCCL's watchdog aborted."""
     lines = message[:_READ_CHARACTERS].splitlines()

@@ -82,6 +82,15 @@ class SnapshotConfig(Section):
     """The share of training time that snapshots may take."""
 
 
+class FailoverConfig(Section):
+    """What is kept ready for the workers that replace lost ones."""
+
+    enabled: bool = True
+    """Whether to keep copies of the latest state, and under a launcher of ours a spare process."""
+    time_share: _Number = Field(0.01, gt=0, le=1)
+    """The share of training time that those copies may take."""
+
+
 class ReproConfig(Section):
     """What is saved to reproduce a failed step."""
 
@@ -193,6 +202,7 @@ class GuardConfig(Section):
     """Whether incidents go to the TensorBoard, W&B or MLflow run that the script has open."""
     checkpoint: CheckpointConfig = CheckpointConfig()
     snapshot: SnapshotConfig = SnapshotConfig()
+    failover: FailoverConfig = FailoverConfig()
     repro: ReproConfig = ReproConfig()
     monitor: MonitorConfig | None = None
     """Judge the run by this metric, and not by its loss."""

@@ -38,6 +38,7 @@ _HELP = {
     "recoveries_total": "Rollbacks, restarts and other remedies after which training went on.",
     "recovery_seconds_total": "Time from the last step before each recovery to the first one after it.",
     "useful_time_ratio": "The share of the time in steps and recoveries that gained new ground.",
+    "steps_at_risk": "How many steps would be trained again if a worker died now.",
     "agents_live": "Ranks with a recent heartbeat.",
     "agents_expected": "The run's world size.",
 }
@@ -116,6 +117,7 @@ def _plain(run: Run, status: RunStatus) -> dict[str, float | None]:
         "recoveries_total": totals.recoveries,
         "recovery_seconds_total": totals.recovery_seconds,
         "useful_time_ratio": totals.useful_share,
+        "steps_at_risk": max((each.pulse.steps_at_risk for each in run.liveness.ranks.values()), default=0),
         "agents_live": status.live_ranks,
         "agents_expected": status.world_size,
     }

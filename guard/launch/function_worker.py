@@ -17,8 +17,11 @@ from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception
 from guard.launch.mailbox import Mailbox
 from guard.launch.messages import Exited, Order, Signal, Start
 from guard.launch.rendezvous import Rendezvous
+from guard.launch.spare_client import prepare_spare
 
 logger = logging.getLogger(__name__)
+
+_SLOW_IMPORTS = ("guard.launch.trainer", "torch._dynamo", "guard_agents.frontends.loop")
 
 
 def call_function(function: Callable[[], Any], backend: str, timeout: float, mailbox: Mailbox) -> Any:
@@ -27,6 +30,8 @@ def call_function(function: Callable[[], Any], backend: str, timeout: float, mai
     mailbox.post(rendezvous.ready())
     orders = mailbox.orders()
     start = next(order for order in orders if isinstance(order, Start))
+    if service := rendezvous.service(start):
+        prepare_spare(service, _SLOW_IMPORTS)
     listener = threading.Thread(target=_pass_on_signals, args=(orders,), daemon=True)
     listener.start()
     result = None

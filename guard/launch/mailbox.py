@@ -49,11 +49,13 @@ class _Box:
 class Mailbox:
     """A handle on the actor, held by the launcher and by each worker."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, runtime_env: dict[str, Any]) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         calls = 4 * workers + 8  # each worker can wait for an order, and with two streams and an exit
         box: Any = ray.remote(_Box)
-        self._box = box.options(num_cpus=0, max_concurrency=calls, scheduling_strategy=here).remote()
+        self._box = box.options(
+            num_cpus=0, max_concurrency=calls, scheduling_strategy=here, runtime_env=runtime_env
+        ).remote()
 
     def post(self, event: Event) -> None:
         ray.get(self._box.post.remote(event))

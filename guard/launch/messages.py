@@ -22,6 +22,7 @@ class Ready:
     actor: Any
     store: tuple[str, int] | None
     """From rank 0: where the next attempt's ranks meet."""
+    python: str
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class ControllerUp:
     actor: Any
 
 
+@dataclass(frozen=True)
+class Ending:
+    """Ray Train is about to end all workers, and waits for `Release`."""
+
+
 @dataclass(frozen=True, repr=False)  # the variables hold the coordinator's token
 class Start:
     """Begin an attempt."""
@@ -59,6 +65,8 @@ class Start:
     gpus: tuple[tuple[str, ...], ...]
     """By rank: the ids that Ray gave it on its node."""
     node_count: int
+    has_services: bool
+    """Whether the launcher runs its service on each node."""
 
 
 @dataclass(frozen=True)
@@ -74,9 +82,14 @@ class Reset:
 
 
 @dataclass(frozen=True)
+class Release:
+    """The survivors have saved what they could."""
+
+
+@dataclass(frozen=True)
 class Shutdown:
     """The job is over."""
 
 
-Event = Ready | Output | Exited | ControllerUp
-Order = Start | Signal | Reset | Shutdown
+Event = Ready | Output | Exited | ControllerUp | Ending
+Order = Start | Signal | Reset | Release | Shutdown

@@ -11,6 +11,7 @@ import ray.train
 
 from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.launch.messages import Ready, Start
+from guard.launch.spare_client import service_name
 
 _BACKLOG = 4096
 
@@ -21,6 +22,7 @@ class Rendezvous:
     def __init__(self) -> None:
         self._context = ray.train.get_context()
         self._ip: str = ray.util.get_node_ip_address()
+        self.node_id: str = ray.get_runtime_context().get_node_id()
         self.rank: int = self._context.get_world_rank()
         self.local_rank: int = self._context.get_local_rank()
         # Left to itself torch's store listens on every interface, so it is handed a bound socket.
@@ -30,14 +32,14 @@ class Rendezvous:
         self._store: object = None
 
     def ready(self) -> Ready:
-        runtime = ray.get_runtime_context()
         return Ready(
             rank=self.rank,
-            node_id=runtime.get_node_id(),
+            node_id=self.node_id,
             node_rank=self._context.get_node_rank(),
             gpus=tuple(map(str, ray.get_gpu_ids())),
-            actor=runtime.current_actor,
+            actor=ray.get_runtime_context().current_actor,
             store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
+            python=sys.executable,
         )
 
     def serve(self) -> None:
@@ -52,9 +54,14 @@ class Rendezvous:
             self._name, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
 
+    def service(self, start: Start) -> str | None:
+        return service_name(start.assignment.job, self.node_id) if start.has_services else None
+
     def variables(self, start: Start, device_index: int | None) -> dict[str, str]:
         context = self._context
-        assignment = start.assignment.replace(host=start.hosts[self.rank], device_index=device_index)
+        assignment = start.assignment.replace(
+            host=start.hosts[self.rank], device_index=device_index, service=self.service(start)
+        )
         variables = {
             "RANK": self.rank,
             "WORLD_SIZE": context.get_world_size(),

@@ -55,9 +55,9 @@ def launch_script(
         # Imported late, so that wrong input is refused at once and Ray starts meanwhile.
         from ray.train.v2.api.config import RunConfig, ScalingConfig
 
+        from guard.launch.ray_trainer import JobSpec
         from guard.launch.script_worker import Script, run_script
         from guard.launch.supervision import supervise
-        from guard.launch.worker_group import JobSpec
 
         gpus = _default_gpus(is_private) if gpus_per_worker is None else gpus_per_worker
         command = (os.fspath(script), *arguments)

@@ -14,14 +14,23 @@ import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+from wrapt import register_post_import_hook
+
+from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.device_errors import device_error
 from guard.errors import Interrupted
 from guard.exec.bootstrapping import has_bootstrap
 from guard.launch.lone_worker import withhold_rank_variables
+from guard.launch.spare_client import prepare_spare
+
+_SLOW_IMPORTS = ("torch", "torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
+"""None of them starts CUDA, or reads a rank's variables. Making an optimizer imports the second."""
 
 
-def main() -> None:
-    descriptor, script = int(sys.argv[1]), sys.argv[2]
+def main(*, is_forked: bool = False) -> None:
+    descriptor, script, environment = int(sys.argv[1]), sys.argv[2], dict(os.environ)
+    if not is_forked:
+        _prepare_spare_after_torch()
     os.set_inheritable(descriptor, False)
     sys.argv = sys.argv[2:]
     report = _Report(descriptor)
@@ -40,9 +49,25 @@ def main() -> None:
             report.exception(error)
         raise
     except BaseException as error:
+        if is_forked and isinstance(error, ImportError):  # some libraries insist on coming before torch
+            os.set_inheritable(descriptor, True)
+            os.execve(sys.executable, sys.orig_argv, environment)
         report.exception(error)
         sys.exit(1)
     report.is_success = True
+
+
+def _prepare_spare_after_torch() -> None:
+    """Only then is it known which variables the script sets for that import."""
+    service = json.loads(os.environ.get(ASSIGNMENT_VARIABLE, "{}")).get("service")
+    usual_places = {Path(entry) for entry in sys.path}
+
+    def prepare(torch: types.ModuleType) -> None:
+        if Path(torch.__path__[0]).parent in usual_places:
+            prepare_spare(service, _SLOW_IMPORTS)
+
+    if service is not None:
+        register_post_import_hook(prepare, "torch")
 
 
 class _Report:

@@ -11,6 +11,7 @@ from typing import IO
 
 from guard.launch.exits import WorkerExit, exit_of_status
 from guard.launch.messages import Event, Exited, Output
+from guard.launch.spare_client import through_spare
 
 EXIT_SECONDS = 10.0
 """How long a script's exit handlers may take after an uncaught exception."""
@@ -28,7 +29,9 @@ class ScriptProcess:
         cwd: str,
         environment: Mapping[str, str],
         post: Callable[[Event], None],
+        spare: tuple[str, str] | None = None,
     ) -> None:
+        """`spare` is the job and the node whose spare process is to run it."""
         self._rank = rank
         self._post = post
         self._reported: WorkerExit | None = None
@@ -42,8 +45,9 @@ class ScriptProcess:
             process_group=0,
         )
         report, report_end = os.pipe()
+        python = through_spare(*spare, [report_end]) if spare else [sys.executable]
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", "guard.launch.script_main", str(report_end), *command],
+            [*python, "-u", "-P", "-m", "guard.launch.script_main", str(report_end), *command],
             cwd=cwd,
             env=environment,
             stdin=subprocess.DEVNULL,

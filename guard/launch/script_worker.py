@@ -73,4 +73,6 @@ def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbo
         warning = f"guard: the workers on {host} were given GPUs, but {problem}\n"
         mailbox.post(Output(rank, True, warning.encode()))
     environment = with_bootstrap(environment) if script.auto else environment
-    return ScriptProcess(rendezvous.rank, script.command, cwd, environment, mailbox.post)
+    is_restart = start.has_services and start.assignment.attempt > 0
+    spare = (start.assignment.job, rendezvous.node_id) if is_restart else None
+    return ScriptProcess(rendezvous.rank, script.command, cwd, environment, mailbox.post, spare)

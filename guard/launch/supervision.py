@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import time
+from typing import Any
 
 import ray
 from ray.train.v2.api.result import Result
@@ -13,10 +14,12 @@ from guard.config import GuardConfig, load_config
 from guard.errors import Halted, Preempted, UsageError
 from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
-from guard.launch.exits import ExitKind, WorkerExit, WorkerFailed, root_cause
+from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, WorkerFailed, root_cause
+from guard.launch.node_services import NodeServices
 from guard.launch.placement import can_grow, check_room, has_queue, place, preferred_nodes, room, usable_nodes
+from guard.launch.ray_trainer import JobSpec
 from guard.launch.stop_requests import stop_requests
-from guard.launch.worker_group import JobSpec, WorkerGroup
+from guard.launch.worker_group import WorkerGroup
 from guard.records import Action
 
 logger = logging.getLogger(__name__)
@@ -36,7 +39,8 @@ def supervise(spec: JobSpec, assignment: Assignment) -> Result:
     with (
         stop_requests() as stops,
         coordinate(assignment, config, host) as coordination,
-        contextlib.closing(_Job(spec, config, coordination, stops)) as job,
+        contextlib.closing(NodeServices(assignment.job, enabled=config.failover.enabled)) as services,
+        contextlib.closing(_Job(spec, config, coordination, services, stops)) as job,
     ):
         return job.run(assignment.replace(gpus=spec.scaling.num_gpus_per_worker))
 
@@ -45,8 +49,15 @@ class _Job:
     """Runs attempts until one finishes or no restart is allowed."""
 
     def __init__(
-        self, spec: JobSpec, config: GuardConfig, coordination: Coordination, stops: list[int]
+        self,
+        spec: JobSpec,
+        config: GuardConfig,
+        coordination: Coordination,
+        services: NodeServices,
+        stops: list[int],
     ) -> None:
+        self._services = services
+        self._runtime_env: dict[str, Any] = {}
         self._spec = spec
         self._config = config
         self._coordination = coordination
@@ -62,7 +73,9 @@ class _Job:
                 ended = root_cause(group.exits.values())
             else:
                 group.start(
-                    assignment.replace(attempt=self._coordination.attempt), self._coordination.variables
+                    assignment.replace(attempt=self._coordination.attempt),
+                    self._coordination.variables,
+                    self._services,
                 )
                 ended = Attempt(group, self._coordination, self._stops, self._config.preemption_grace).watch()
             if ended.kind is ExitKind.FINISHED:
@@ -70,6 +83,7 @@ class _Job:
             self._obey_stop(ended)
             self._allow_restart(ended, group)
             self._coordination.attempt += 1
+            self._let_survivors_save(ended, group)
             is_broken_device = ended.kind is ExitKind.DEVICE_FAILED  # it would fail the new process too
             self._suspects = {group.nodes[ended.rank].host} if is_broken_device else set()
             if not self._make_ready_again(group):
@@ -100,6 +114,19 @@ class _Job:
         else:
             logger.warning("restarting the workers: %s", incident.message if incident else ended.reason)
 
+    def _let_survivors_save(self, ended: WorkerExit, group: WorkerGroup) -> None:
+        is_hung = ended.kind is ExitKind.HUNG
+        if ended.kind not in (ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):  # then all have saved
+            lost = ended.incident.rank if is_hung and ended.incident else ended.rank
+            is_an_echo = ended.kind in COLLECTIVE_FAILURES
+            self._services.rescue(
+                None if is_an_echo else lost, is_hung=is_hung, seconds=self._config.preemption_grace
+            )
+        if not self._spec.reusable:  # else the spares hold what a script imports, and not Ray
+            self._runtime_env = self._services.runtime_env(
+                group.pythons, self._spec.run_config.worker_runtime_env or {}
+            )
+
     def _make_ready_again(self, group: WorkerGroup) -> bool:
         """Keep the Ray workers if all of them answer and none is on a host to leave."""
         if not self._spec.reusable or group.is_broken:
@@ -123,7 +150,7 @@ class _Job:
         self._await_room()
         scaling, nodes = self._spec.scaling, usable_nodes()
         leaves_hosts_out = len(preferred_nodes(scaling, nodes, avoid)) < len(nodes)
-        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid))
+        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid), self._runtime_env)
         began, next_count, next_warning = time.monotonic(), _RECOUNT_SECONDS, _SLOW_START_SECONDS
         while not (group.is_ready or group.is_broken):
             group.poll()

@@ -19,8 +19,8 @@ from guard.launch.arguments import new_assignment
 from guard.launch.connection import connect_to_ray
 from guard.launch.exits import WorkerFailed
 from guard.launch.function_worker import call_function
+from guard.launch.ray_trainer import JobSpec
 from guard.launch.supervision import supervise
-from guard.launch.worker_group import JobSpec
 from guard.records.base import new_id
 
 logger = logging.getLogger(__name__)

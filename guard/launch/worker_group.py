@@ -1,55 +1,48 @@
 """One group of Ray Train workers, from `fit()` until it ends."""
 
 import contextlib
-import dataclasses
-import functools
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray._private.worker import get_dashboard_url
 from ray.exceptions import RayActorError, RayError
-from ray.train.v2._internal.execution.callback import ControllerCallback
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+from ray.train.v2.api.config import ScalingConfig
 from ray.train.v2.api.result import Result
 
 from guard.assignment import Assignment
 from guard.errors import GuardError
-from guard.launch.backend import GuardBackendConfig
 from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import ControllerUp, Exited, Order, Output, Ready, Reset, Shutdown, Signal, Start
+from guard.launch.messages import (
+    ControllerUp,
+    Ending,
+    Exited,
+    Order,
+    Output,
+    Ready,
+    Release,
+    Reset,
+    Shutdown,
+    Signal,
+    Start,
+)
+from guard.launch.node_services import NodeServices
 from guard.launch.placement import Node, usable_nodes
+from guard.launch.ray_trainer import JobSpec, RayTrainer
 
 _ABORT_SECONDS = 10.0
 _PING_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    """What the workers are to do."""
-
-    work: Callable[[Mailbox], Any]
-    scaling: ScalingConfig
-    run_config: RunConfig
-    is_private: bool
-    """The Ray is the launcher's own."""
-    reusable: bool = False
-    """A worker can make another attempt."""
-    on_output: Callable[[Output], None] = lambda _: None
-    trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
-
-
 class WorkerGroup:
     """The launcher's handle on one set of Ray Train workers, which may serve several attempts."""
 
-    def __init__(self, spec: JobSpec, scaling: ScalingConfig) -> None:
+    def __init__(self, spec: JobSpec, scaling: ScalingConfig, runtime_env: dict[str, Any]) -> None:
+        """`runtime_env` is for all of the group's processes."""
         self.size: int = scaling.max_workers
         self.exits: dict[int, WorkerExit] = {}
         self.nodes: dict[int, Node] = {}
@@ -58,11 +51,12 @@ class WorkerGroup:
         self._actors: dict[int, Any] = {}
         self._lost: set[int] = set()
         self._is_cut_off = False
+        self.pythons: set[str] = set()
         self._controller: Any = None
-        self._mailbox = Mailbox(self.size)
+        self._mailbox = Mailbox(self.size, runtime_env)
         self._fit: Future[Result] = Future()
         # On a thread, because `fit` blocks, and on the main one it would turn Ctrl-C into exit code 0.
-        trainer = _Trainer(spec, scaling, self._mailbox)
+        trainer = RayTrainer(spec, scaling, self._mailbox, runtime_env)
         threading.Thread(target=self._run, args=(trainer,), daemon=True).start()
 
     @property
@@ -88,7 +82,7 @@ class WorkerGroup:
         if self._fit.done() and not self._is_cut_off and (failure := self._fit.exception()):
             self._note_failure(failure)
 
-    def start(self, assignment: Assignment, variables: Mapping[str, str]) -> None:
+    def start(self, assignment: Assignment, variables: Mapping[str, str], services: NodeServices) -> None:
         known = {node.id: node for node in usable_nodes()}
         self.nodes = {
             rank: known.get(ready.node_id) or Node(ready.node_id, ready.node_id[:6], {})
@@ -100,7 +94,8 @@ class WorkerGroup:
         store = self._ready[0].store
         assert store is not None
         self.exits, self._ready = {}, {}
-        self._order(Start(assignment, dict(variables), store, hosts, gpus, node_count))
+        services.prepare({rank: node.id for rank, node in self.nodes.items()})
+        self._order(Start(assignment, dict(variables), store, hosts, gpus, node_count, services.is_available))
 
     def signal(self, number: int) -> None:
         self._order(Signal(number))
@@ -129,6 +124,7 @@ class WorkerGroup:
         while not self._fit.done() and self._controller is None:
             self._collect()
         if not self._fit.done():
+            self._order(Release())
             self._controller.abort.remote()
             for actor in self._actors.values():
                 ray.kill(actor)  # or Ray Train waits for a frozen one
@@ -158,8 +154,13 @@ class WorkerGroup:
                 case Ready():
                     self._ready[event.rank] = event
                     self._actors[event.rank] = event.actor
+                    self.pythons.add(event.python)
                 case ControllerUp():
                     self._controller = event.actor
+                case Ending():
+                    self.check_health()
+                    if not self._lost:
+                        self._order(Release())
 
     def _run(self, trainer: Any) -> None:
         try:
@@ -189,40 +190,3 @@ class WorkerGroup:
             raise GuardError(f"Ray Train failed: {failure}") from failure
         for rank in dead:
             self._note_lost(rank, "its Ray worker or its node died")
-
-
-class _AnnounceController(ControllerCallback):
-    """Ray Train has no other way to hand out the means of aborting a run."""
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.post(ControllerUp(ray.get_runtime_context().current_actor))
-
-
-class _Trainer(DataParallelTrainer):
-    """Ray Train's trainer, with its own retries switched off."""
-
-    def __init__(self, spec: JobSpec, scaling: ScalingConfig, mailbox: Mailbox) -> None:
-        announcer: Any = _AnnounceController(mailbox)
-        run_config: Any = dataclasses.replace(
-            spec.run_config,
-            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # restarts are ours
-            callbacks=[*(spec.run_config.callbacks or ()), announcer],
-        )
-        super().__init__(
-            functools.partial(spec.work, mailbox),
-            backend_config=GuardBackendConfig(),
-            scaling_config=scaling,
-            run_config=run_config,
-            **spec.trainer_arguments,
-        )
-
-    def _create_default_callbacks(self) -> list[Any]:
-        # Each starts a process. The cleaner asks the dashboard, and without one only delays the end.
-        unused = {
-            "PlacementGroupCleanerCallback": not get_dashboard_url(),
-            "DatasetsCallback": not self.datasets,
-        }
-        return [each for each in super()._create_default_callbacks() if not unused.get(type(each).__name__)]

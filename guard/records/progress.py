@@ -114,6 +114,8 @@ class Pulse(Record):
     """Recent time per step spent before waiting for others, which tells a straggler."""
     stack: str = ""
     """The training thread's Python stack, once an activity lasts suspiciously long."""
+    steps_at_risk: int = 0
+    """How many steps would be trained again if a worker died now."""
 
 
 class Outcome(StrEnum):

@@ -75,6 +75,10 @@ class CoordinatorClient:
         self._forwarder: HeartbeatForwarder | None = None
 
     @property
+    def run_id(self) -> str:
+        return self._log.record.run_id
+
+    @property
     def incidents(self) -> tuple[Incident, ...]:
         return self._log.record.incidents
 

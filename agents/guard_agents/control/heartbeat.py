@@ -35,6 +35,9 @@ class Heartbeat:
         self._own_seconds = 0.0
         self._steps_done = 0
         self.step = 0
+        self.safe_step = 0
+        """Where a restart would go on from."""
+        self.entered = dict.fromkeys(Activity, 0)
 
     def follow_this_thread(self) -> None:
         self._thread = threading.current_thread()
@@ -44,6 +47,7 @@ class Heartbeat:
         if left is Activity.FETCHING:
             self.fetch_seconds = now - since
         self._now = (activity, now)
+        self.entered[activity] += 1
 
     def progress(self) -> None:
         """Long work is getting on: the time towards `hang_timeout` starts again. From any thread."""
@@ -73,6 +77,7 @@ class Heartbeat:
             collectives=self._ranks.collectives_started(),
             compiling=frame is not None and _is_compiling(frame),
             own_seconds=self._own_seconds,
+            steps_at_risk=max(0, self.step - self.safe_step),
             stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else "",
         )
 

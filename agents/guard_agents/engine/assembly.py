@@ -42,6 +42,9 @@ from guard_agents.engine.repro_start import ReproStart
 from guard_agents.engine.resume import Resumer
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
+from guard_agents.failover.failover import Failover
+from guard_agents.failover.sources import Sources
+from guard_agents.failover.state_parts import StateParts
 from guard_agents.model.extra_state import ExtraState
 from guard_agents.model.hyperparameters import Hyperparameters
 from guard_agents.model.state_tree import placed_as_now
@@ -161,11 +164,37 @@ def assemble(
     if can_replay:  # else the front end restores such copies
         auditor.add(UnwatchedCopies(watched, state.capture))
 
-    storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat)
+    def run_id() -> str:
+        return coordinator.run_id
+
+    sources = Sources(config, assignment, folder, run_id, ranks, can_resume=can_replay)
+    failover = Failover(
+        config,
+        sources.store,
+        StateParts(watched, state),
+        watched,
+        progress,
+        run_id,
+        sources.start,
+        ranks,
+        heartbeat,
+    )
+    gate.before_landing, topology.before_gradient_sync = failover.before_update, failover.in_backward
+
+    storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat, sources.on_checkpoint)
     verifier = Verifier(watched, topology, progress, ranks)
     snapshotter = Snapshotter(config.snapshot, watched, ranks)
     points = RestorePoints(
-        storage, state, verifier, progress, detectors, finiteness, coordinator, ranks, snapshotter
+        storage,
+        state,
+        verifier,
+        progress,
+        detectors,
+        finiteness,
+        coordinator,
+        ranks,
+        snapshotter,
+        sources.tiers,
     )
     repro_files = ReproFiles(folder, config.repro.max_size)
 
@@ -206,12 +235,23 @@ def assemble(
             ranks,
         )
 
-    relay = SignalRelay(coordinator, points, storage, detectors, ranks.rank)
+    relay = SignalRelay(coordinator, points, storage, detectors, failover, ranks.rank)
     faults = FaultHandler(
         config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat
     )
     between = BetweenSteps(
-        config, relay, points, storage, auditor, state_audit, changes, detectors, progress, coordinator, ranks
+        config,
+        relay,
+        points,
+        storage,
+        auditor,
+        state_audit,
+        changes,
+        detectors,
+        progress,
+        coordinator,
+        failover,
+        ranks,
     )
     committer = Committer(progress, auditor, changes, coordinator, heartbeat)
     session = Session(
@@ -222,6 +262,7 @@ def assemble(
         faults,
         between,
         relay,
+        failover,
         progress,
         diagnosis_for,
         observes_only=observes_only,

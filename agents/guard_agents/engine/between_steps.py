@@ -13,6 +13,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.follow_ups import follow_ups
 from guard_agents.engine.signals import SignalRelay
+from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.changes import Change, ModelChanges
@@ -42,8 +43,10 @@ class BetweenSteps:
         detectors: Detectors,
         progress: Progress,
         coordinator: CoordinatorClient,
+        failover: Failover,
         ranks: Collectives,
     ) -> None:
+        self._failover = failover
         self._config = config
         self._relay = relay
         self._points = points
@@ -79,6 +82,7 @@ class BetweenSteps:
     def before_step(self) -> Iterator[Fault]:
         signals, progress = self._relay.take(), self._progress
         self.notice_outside_changes()
+        self._failover.before_step(may_copy=not signals.holds_up_copy)
         if not signals.saving:
             self._points.collect()
         if signals.command and (command := self._coordinator.take_command()):
@@ -128,6 +132,7 @@ class BetweenSteps:
     def after_epoch_end(self) -> None:
         """Keep what the user's callback did, so that it seldom has to run again."""
         self.notice_outside_changes()
+        self._failover.at_boundary()
         self._points.save() if self._storage.last_step is None else self._points.snapshot()
 
     def start_afresh(self) -> None:

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from guard import policy
 from guard.detectors import Alarm
+from guard.device_errors import is_loss_of_peer
 from guard.records import Action, Fault, Kind
 from guard_agents.audits.auditor import Auditor
 from guard_agents.comm.collective import collective
@@ -23,6 +24,7 @@ from guard_agents.engine.faults import FaultHandler, Resolution
 from guard_agents.engine.outcomes import Committed, RolledBack, Skipped, StepOutcome, Stopped
 from guard_agents.engine.signals import SignalRelay
 from guard_agents.engine.sigterm import deferring_sigterm
+from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.gate import Closure
@@ -49,6 +51,7 @@ class Session:
         faults: FaultHandler,
         between: BetweenSteps,
         relay: SignalRelay,
+        failover: Failover,
         progress: Progress,
         diagnosis_for: Callable[[Rerun | None], Diagnosis[Any]],
         *,
@@ -61,10 +64,12 @@ class Session:
         self._faults = faults
         self._between = between
         self._relay = relay
+        self._failover = failover
         self._progress = progress
         self._diagnosis_for = diagnosis_for
         self._observes_only = observes_only
         self._is_stopped = False
+        self._lost_peer: Exception | None = None
 
     @property
     def index(self) -> int:
@@ -91,6 +96,7 @@ class Session:
             self._runner.attached(self.before_update if rerun else None),
             self._detectors.attached(),
             deferring_sigterm() if rerun else nullcontext(),
+            self._failover.training(),
         ):
             try:
                 yield
@@ -108,6 +114,7 @@ class Session:
     def between_steps(self) -> RolledBack | Stopped | None:
         """Before each fetch, since a restore point holds the position in the data."""
         self._committer.start_clock()
+        self._reach_boundary()
         return Stopped() if self._is_stopped else self._work_through(self._between.before_step())
 
     @collective
@@ -137,6 +144,28 @@ class Session:
     @collective
     def end_step(self, result: Any) -> StepOutcome:
         """`result` is the loss, a mapping with a "loss", or the exception that the step raised."""
+        try:
+            return self._settle(result)
+        except Exception as error:
+            if not self._stands_despite(error):
+                raise
+            assert self._runner.last_context is not None and self._feed is not None
+            self._lost_peer = error
+            return self._committer.commit_alone(self._runner.last_context, self._feed.epoch)
+
+    def _stands_despite(self, error: Exception) -> bool:
+        """There is no way back from a sound update, so its step is ended for a lost rank's sake too."""
+        context = self._runner.last_context
+        is_sound = context is not None and context.landed and context.is_sound
+        return is_sound and self._failover.awaits_boundary and is_loss_of_peer(error)
+
+    def _reach_boundary(self) -> None:
+        self._failover.at_boundary()
+        if (error := self._lost_peer) is not None:
+            self._lost_peer = None
+            raise error
+
+    def _settle(self, result: Any) -> StepOutcome:
         while (outcome := self._judge(self._agree(result))) is None:
             assert self._rerun is not None and self._batch is not None
             progress = self._progress
@@ -169,6 +198,7 @@ class Session:
     @collective
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
         """The last audit and checkpoint. `save_again`: the state has changed since the last step."""
+        self._reach_boundary()
         has_trained = self._progress.updates != self._first_update
         outcome = self._work_through(self._between.after_last_step(save_again=save_again and has_trained))
         return outcome if isinstance(outcome, RolledBack) else None
@@ -185,8 +215,8 @@ class Session:
             step = self._runner.end(
                 result, self._relay.send, loader_error=unreadable.error if unreadable else None
             )
-        except BaseException:
-            if self._feed is not None:  # the user may catch this, and train on
+        except BaseException as error:
+            if self._feed is not None and not is_loss_of_peer(error):  # the user may catch this, and train on
                 self._feed.put_back(self._progress.index, with_rng=False)
             raise
         self._relay.receive(step.verdict.signals, self._progress.index)

@@ -7,6 +7,7 @@ from guard.assignment import SIGTERM_SEEN
 from guard.records import Kind
 from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
+from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.detectors import Detectors
@@ -22,14 +23,16 @@ class SignalRelay:
         points: RestorePoints,
         storage: StorageTier,
         detectors: Detectors,
+        failover: Failover,
         rank: int,
     ) -> None:
+        self._failover = failover
         self._coordinator = coordinator
         self._points = points
         self._storage = storage
         self._detectors = detectors
         self._leads = rank == 0
-        self._agreed = Signals()
+        self._agreed = Signals(holds_up_copy=True)
         self._expects_change = self._bad_metric = self._good_metric = False
         self.changed_outside_step = False
         """No replay could repeat that, so a snapshot is urgent."""
@@ -56,6 +59,7 @@ class SignalRelay:
             expects_change=self._expects_change,
             bad_metric=self._bad_metric,
             good_metric=self._good_metric,
+            holds_up_copy=self._failover.holds_up_copy,
         )
         self._expects_change = self._bad_metric = self._good_metric = False
         return signals
@@ -73,5 +77,5 @@ class SignalRelay:
 
     def take(self) -> Signals:
         """Those of the last step, once. With no news, a save may still be in flight."""
-        agreed, self._agreed = self._agreed, Signals(saving=True)
+        agreed, self._agreed = self._agreed, Signals(saving=True, holds_up_copy=True)
         return agreed

@@ -1,7 +1,7 @@
 """DDP: every rank holds a replica, and the wrapper averages the gradients."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -60,7 +60,8 @@ class Ddp(Layout):
                     placed[key_of[id(parameter)]] = place
         return placed
 
-    def attach(self) -> None:
+    def attach(self, before_sync: Callable[[], None]) -> None:
+        self._before_sync = before_sync
         for wrapper in self._wrappers if self._ranks.size > 1 else ():
             trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
             hook = partial(self._on_gradient, wrapper, trainable)
@@ -83,6 +84,7 @@ class Ddp(Layout):
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
+            self._before_sync()  # the reducer hears of this gradient only after us
             ddp.call_after_backward(partial(self._after_backward, wrapper, trainable))
 
     def _after_backward(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor]) -> None:

@@ -1,6 +1,6 @@
 """What one way of spreading a model over ranks has to tell the guard, and to do for it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -73,8 +73,8 @@ class Layout:
         """What a reader of a checkpoint needs, to put the whole model together."""
         return {}
 
-    def attach(self) -> None:
-        """Training begins."""
+    def attach(self, before_sync: Callable[[], None]) -> None:
+        """Training begins. If it can, it calls back before this rank's gradients reach another."""
 
     def detach(self) -> None:
         """Training ends."""

@@ -1,7 +1,7 @@
 """The layouts of one job, as one."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,6 +35,7 @@ class Topology:
         self._watched = watched
         self._ranks = ranks
         self._layouts: list[Layout] = []
+        self.before_gradient_sync: Callable[[], None] = lambda: None
         self._find(LAYOUTS)
 
     def _find(self, kinds: Sequence[type[Layout]]) -> None:
@@ -88,7 +89,7 @@ class Topology:
             self._find(missing)
         with ExitStack() as stack:
             for layout in self._layouts:
-                layout.attach()
+                layout.attach(self.before_gradient_sync)
                 stack.callback(layout.detach)
             yield
 

@@ -1,7 +1,7 @@
 """Makes restore points, and goes back to the best one that any tier has."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from guard.errors import CheckpointError
 from guard.horizons import RECENT_STEPS
@@ -49,7 +49,9 @@ class RestorePoints:
         coordinator: CoordinatorClient,
         ranks: Collectives,
         snapshotter: Snapshotter,
+        left_by_earlier_starts: Callable[[], Sequence[Tier]],
     ) -> None:
+        self._left_by_earlier_starts = left_by_earlier_starts
         self._snapshotter, self._memory = snapshotter, snapshotter.tier
         self._storage = storage
         self._tiers: Sequence[Tier] = (self._memory, storage)
@@ -145,7 +147,7 @@ class RestorePoints:
     def resume(self) -> Tree | None:
         """Load the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
         self._storage.warn_of_unreadable()
-        for tier, point in self._points():
+        for tier, point in self._points(self._left_by_earlier_starts()):
             if point.step == 0 or (tree := tier.read(point, self._like)) is None:
                 continue
             try:
@@ -154,7 +156,7 @@ class RestorePoints:
                 raise CheckpointError(
                     f"cannot resume {self._storage.run_url}, since {error}. Give a new run another name."
                 ) from None
-            self._storage.count_from(point.step)
+            self._storage.resume_at(point.step, is_saved=tier is self._storage)
             return tree
         return None
 
@@ -186,9 +188,11 @@ class RestorePoints:
         """After `go_back` to a smaller scope."""
         self._state.restore_more(tree, scope)
 
-    def _points(self) -> list[tuple[Tier, RestorePoint]]:
+    def _points(self, more: Sequence[Tier] = ()) -> list[tuple[Tier, RestorePoint]]:
         """Newest first, and of equal ones the nearest."""
-        found = [(tier, point) for tier in self._tiers for point in tier.points(self._progress.overrides)]
+        found = [
+            (tier, point) for tier in (*more, *self._tiers) for point in tier.points(self._progress.overrides)
+        ]
         usable = [(tier, point) for tier, point in found if point.step >= self._progress.floor]
         return sorted(usable, key=lambda pair: -pair[1].step)
 

@@ -35,6 +35,10 @@ class _Entry(NamedTuple):
     scope: Scope
     per_rank: bool
 
+    @property
+    def is_the_ranks_own(self) -> bool:
+        return self.per_rank and self.scope is not Scope.HISTORY
+
 
 class RunState:
     """The run as one tree, and the way back from one."""
@@ -72,14 +76,20 @@ class RunState:
         """
         self._entries[name] = _Entry(save, load, scope, per_rank)
 
-    def capture(self) -> Tree:
+    def capture(self, *, with_rank_entries: bool = True) -> Tree:
         """Its tensors are the live ones."""
-        progress = self._progress
-        run = {"index": progress.index, "updates": progress.updates, "floor": progress.floor}
+        run = self.rank_entries() if with_rank_entries else {}
         tree = {**state_tree.live_tree(self._watched), "run": run}
         for name, entry in self._entries.items():
-            (run if entry.per_rank else tree)[name] = entry.save()
+            if not entry.is_the_ranks_own:
+                (run if entry.per_rank else tree)[name] = entry.save()
         return tree
+
+    def rank_entries(self) -> dict[str, Any]:
+        """Those of the tree's `run` that no other rank could supply."""
+        progress = self._progress
+        own = {name: entry.save() for name, entry in self._entries.items() if entry.is_the_ranks_own}
+        return {"index": progress.index, "updates": progress.updates, "floor": progress.floor, **own}
 
     def restore(self, tree: Tree, up_to: Scope = Scope.HISTORY) -> None:
         if not self.goes_forward:

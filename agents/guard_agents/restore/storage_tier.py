@@ -33,7 +33,10 @@ class StorageTier(Tier):
         ranks: Collectives,
         coordinator: CoordinatorClient,
         heartbeat: Heartbeat,
+        on_checkpoint: Callable[[bool], None],
     ) -> None:
+        """`on_checkpoint` hears of each whole one, and whether the run ends with it."""
+        self._on_checkpoint = on_checkpoint
         self.run_url, self._url = folder.url, folder.checkpoints_url
         self._config = config
         self._ranks = ranks
@@ -41,7 +44,8 @@ class StorageTier(Tier):
         self._heartbeat = heartbeat
         self._group = ranks.new_gloo_group()
         self._saving: Future[CheckpointReport] | None = None
-        self._saving_step = 0
+        self._saving_step = self._saved_step = 0
+        self._is_last = False
         self._validations: list[tuple[int, bool]] = []
         self.last_step: int | None = None
         self._counted_from, self._last_time = 0, time.monotonic()
@@ -131,6 +135,7 @@ class StorageTier(Tier):
         self, tree: Tree, step: int, revision: int, exempt: set[str], frozen: set[str], *, final: bool = False
     ) -> None:
         """`final`: the run ends here, so `guard.load` of its folder is to give this state."""
+        self._is_last = final
         final = final and not _is_in_doubt(step, self._validations)
         self._saving = self._store.save(
             tree,
@@ -146,6 +151,16 @@ class StorageTier(Tier):
     def start_afresh(self) -> None:
         """No checkpoint so far can be restored, so the next is due at once."""
         self.last_step = None
+
+    def resume_at(self, step: int, *, is_saved: bool) -> None:
+        """A state that came from memory is saved at once, or frequent restarts would put off every save."""
+        self._heartbeat.safe_step = step
+        if is_saved:
+            self._saved_step = step
+            self.count_from(step)
+
+    def on_restore(self, step: int) -> None:
+        self._heartbeat.safe_step = self._saved_step = min(self._saved_step, step)
 
     def count_from(self, step: int) -> None:
         """The next checkpoint is counted from here."""
@@ -174,6 +189,9 @@ class StorageTier(Tier):
             if report.state is not CheckpointState.REJECTED:
                 self._coordinator.retry_writes()  # if storage was out of reach, it is back
                 self._warn_of_frozen_damage(self._saving_step, "written anew")
+                self._saved_step = self._saving_step
+                self._heartbeat.safe_step = max(self._heartbeat.safe_step, self._saved_step)
+                self._on_checkpoint(self._is_last)
                 return True
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step

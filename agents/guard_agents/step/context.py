@@ -65,3 +65,8 @@ class StepContext:
     symptom: Symptom | None = None
     seconds: float = 0.0
     """In the user's code."""
+
+    @property
+    def is_sound(self) -> bool:
+        """The step ran to its end on this rank, and its checks found nothing."""
+        return self.loss_value is not None and self.symptom is None and not self.vetoed

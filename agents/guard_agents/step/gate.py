@@ -40,6 +40,8 @@ class Gate:
         self._foresight = Foresight()
         self._context: StepContext | None = None
         self._depth = 0
+        self.before_landing: Callable[[], None] = lambda: None
+        """Called just before weights or optimizer state change."""
         self._afterwards: list[Callable[[], None]] = []
 
     @property
@@ -89,7 +91,9 @@ class Gate:
             self._admit(context, optimizer)
             return loss
 
-        context.landed |= isinstance(optimizer, LBFGS)  # it counts even the evaluations that we veto
+        if isinstance(optimizer, LBFGS):  # it counts even the evaluations that we veto
+            context.landed = True
+            self.before_landing()
         return checked_closure
 
     def after_update(self) -> None:
@@ -134,6 +138,7 @@ class Gate:
         is_idle = read is None and _keeps_its_state(optimizer, parameters)
         if not (context.vetoed or context.veto_all or is_idle):
             context.landed = True
+            self.before_landing()
             return True
         # An optimizer passes over parameters without a gradient. The user's later code gets them back.
         for parameter, gradient in zip(parameters, gradients, strict=True):

@@ -61,6 +61,7 @@ class StepRunner:
         self._in_effect = ExitStack()
         self._context: StepContext | None = None
         self._started = 0.0
+        self.last_context: StepContext | None = None
 
     @property
     def running_index(self) -> int | None:
@@ -153,7 +154,7 @@ class StepRunner:
 
         Outside an experiment, an exception that is none of the guard's business is raised again.
         """
-        context = self._context
+        context = self.last_context = self._context
         assert context is not None
         self.leave(result if isinstance(result, BaseException) else None)
         context.seconds = time.monotonic() - self._started

@@ -40,7 +40,7 @@ class Undo:
             self._carried.survey(everywhere=self._captures == 1)
         self._carried.capture(with_values=is_surveyed)
         if self._light is None or is_surveyed:
-            self._light = {name: thing for name, thing in watched.others.items() if _is_light(thing)}
+            self._light = {name: thing for name, thing in watched.others.items() if is_light(thing)}
         self.rng = RngState.capture(watched.device)
         self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
         self._objects = {name: copy_tree(thing.state_dict(), cloned) for name, thing in self._light.items()}
@@ -129,7 +129,8 @@ def clear_gradients(watched: Watched) -> None:
         forget_unscaling(scaler)
 
 
-def _is_light(thing: Any) -> bool:
+def is_light(thing: Any) -> bool:
+    """Whether its state is cheap enough to copy on every step."""
     return sum(tensor.numel() for _, tensor in tensors_in(thing.state_dict())) <= SMALL_ELEMENTS
 
 

@@ -20,6 +20,7 @@ class Signals(NamedTuple):
     expects_change: bool = False
     bad_metric: bool = False
     good_metric: bool = False
+    holds_up_copy: bool = False
 
 
 class Verdict(NamedTuple):

@@ -1,0 +1,1 @@
+"""Keeps the state of the latest step within reach of the workers that replace lost ones."""

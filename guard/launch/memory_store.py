@@ -1,0 +1,156 @@
+"""Holds copies of the training state in one node's memory, where they outlive the ranks that made them."""
+
+import contextlib
+import os
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from guard.copies import Label, Moment
+
+Peer = Callable[..., Any]
+"""Calls a method of another node's store, given its name and arguments."""
+
+_CHUNK_BYTES = 2**26
+
+
+@dataclass(eq=False)
+class Copy:
+    """The tensors are in a file that has no name, and is freed with its last descriptor."""
+
+    label: Label
+    payload: bytes
+    descriptor: int | None = None
+    crc: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.descriptor is not None:
+            weakref.finalize(self, os.close, self.descriptor)
+
+    def chunks(self) -> Iterator[tuple[int, bytes]]:
+        if self.descriptor is not None:
+            for offset in range(0, os.fstat(self.descriptor).st_size, _CHUNK_BYTES):
+                yield offset, os.pread(self.descriptor, _CHUNK_BYTES, offset)
+
+    def checksum(self) -> int:
+        crc = zlib.crc32(self.payload)
+        for _, chunk in self.chunks():
+            crc = zlib.crc32(chunk, crc)
+        return crc
+
+
+class MemoryStore:
+    """The copies of this node's ranks, and those of its neighbour's. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[str, int, str], Copy] = {}
+        self._arriving: dict[Label, Copy] = {}
+        self._peers: Mapping[str, Peer] = {}
+        self._neighbour: Peer | None = None
+        self._directory: Mapping[Label, str] = {}
+        self._unsent: dict[tuple[str, int, str], Copy] = {}
+        self._has_unsent = threading.Event()
+        threading.Thread(target=self._send_small_copies, name="guard-forward", daemon=True).start()
+
+    def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
+        """Before each start. `directory` has what this node's ranks may resume from, and which node holds it."""
+        self._peers, self._directory = peers, directory
+        self._neighbour = None if neighbour is None else peers[neighbour]
+
+    def labels(self) -> list[Label]:
+        return [copy.label for copy in list(self._copies.values())]
+
+    def offered_to(self, rank: int) -> list[Label]:
+        return [label for label in self._directory if label.rank == rank or label.has_model]
+
+    def put(self, copy: Copy) -> None:
+        """A small one, which goes on to the neighbour in the background."""
+        self._copies[copy.label.place] = copy
+        if self._neighbour is not None:
+            self._unsent[copy.label.place] = copy
+            self._has_unsent.set()
+
+    def secure(self, copy: Copy, *, forward: bool) -> None:
+        """Returns once it has a checksum and, with `forward`, the neighbour has it too."""
+        self._copies[copy.label.place] = copy
+        copy.crc = copy.checksum()
+        if (neighbour := self._neighbour) is None:
+            return
+        with contextlib.suppress(Exception):  # a lost neighbour ends the attempt anyway
+            if forward or not copy.label.has_model:
+                _transfer(copy, neighbour)
+
+    def drop(self, place: tuple[str, int, str]) -> None:
+        """Its memory is about to be written to."""
+        self._copies.pop(place, None)
+
+    def release(self, run_id: str, *, but_start: str | None = None, but_moment: Moment | None = None) -> None:
+        for label in self.labels():
+            moment = label.moment
+            if moment.run_id == run_id and moment.start != but_start and moment != but_moment:
+                self._copies.pop(label.place, None)
+
+    def get(self, label: Label, node: str) -> Copy | None:
+        """From this node, which is `node`, or else from the one that has it. None unless it is whole."""
+        if self._held(label) is None and (holder := self._peers.get(self._directory.get(label, ""))):
+            with contextlib.suppress(Exception):
+                holder("send_to", label, node)
+        copy = self._held(label)
+        return copy if copy and copy.crc in (None, copy.checksum()) else None
+
+    def send_to(self, label: Label, node: str) -> None:
+        if copy := self._held(label):
+            _transfer(copy, self._peers[node])
+
+    def take_small(self, copies: list[tuple[Label, bytes]]) -> None:
+        self._copies.update({label.place: Copy(label, payload) for label, payload in copies})
+
+    def take_chunk(self, label: Label, offset: int, chunk: bytes) -> None:
+        if offset == 0:
+            self.drop(label.place)
+            self._arriving = {each: copy for each, copy in self._arriving.items() if each[1:3] != label[1:3]}
+            self._arriving[label] = Copy(label, b"", os.memfd_create("guard-copy"))
+        descriptor = self._arriving[label].descriptor
+        assert descriptor is not None
+        os.pwrite(descriptor, chunk, offset)
+
+    def take_rest(self, label: Label, payload: bytes, crc: int | None) -> None:
+        copy = self._arriving.pop(label, None) or Copy(label, b"")
+        copy.payload, copy.crc = payload, crc
+        self._copies[label.place] = copy
+
+    def _held(self, label: Label) -> Copy | None:
+        copy = self._copies.get(label.place)
+        return copy if copy and copy.label == label else None
+
+    def _send_small_copies(self) -> None:
+        while self._has_unsent.wait():
+            self._has_unsent.clear()
+            copies = [self._unsent.pop(place) for place in list(self._unsent)]
+            with contextlib.suppress(Exception):
+                if copies and self._neighbour is not None:
+                    self._neighbour("take_small", [(copy.label, copy.payload) for copy in copies])
+
+
+def _transfer(copy: Copy, peer: Peer) -> None:
+    for offset, chunk in copy.chunks():
+        peer("take_chunk", copy.label, offset, chunk)
+    peer("take_rest", copy.label, copy.payload, copy.crc)
+
+
+def directory_for(ranks: set[int], node: str, held: Mapping[str, list[Label]]) -> dict[Label, str]:
+    """What these ranks may resume from: their own copies, and the nearest holder of each model that fits."""
+    nearest_last = sorted(held, key=lambda holder: holder == node)
+    found = {label: holder for holder in nearest_last for label in held[holder]}
+    own = {label: holder for label, holder in found.items() if label.rank in ranks}
+    wanted = {(label.moment, label.replica) for label in own}
+    models = {
+        (label.moment, label.replica): label
+        for holder in nearest_last
+        for label in held[holder]
+        if label.has_model and (label.moment, label.replica) in wanted
+    }
+    return own | {label: found[label] for label in models.values()}

@@ -1,0 +1,142 @@
+"""What stays up on each node while workers come and go: a store for their state, and a spare process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from guard import local_socket
+from guard.copies import Label, Moment
+from guard.launch.memory_store import Copy, MemoryStore, Peer
+from guard.launch.spare_client import spare_name
+from guard.local_socket import Message
+
+_ANSWER_SECONDS = 2.0
+"""A rank that takes longer to acknowledge an order is frozen."""
+_DRAIN_SECONDS = 2.0
+
+
+class NodeService:
+    """Serves the node's ranks on a local socket. The launcher and the other nodes call its methods."""
+
+    def __init__(self, name: str, node: str) -> None:
+        self._name, self._node = name, node
+        self._store = MemoryStore()
+        self._lock = threading.Lock()
+        self._writers: set[threading.Thread] = set()
+        self._standing_by: dict[tuple[int, int], socket.socket] = {}
+        """By rank and process id."""
+        self._donors: set[tuple[Moment, str]] = set()
+        self._fetching: defaultdict[Label, threading.Lock] = defaultdict(threading.Lock)
+        self._spare: subprocess.Popen[bytes] | None = None
+        threading.Thread(target=self._accept, args=(local_socket.listen(name),), daemon=True).start()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """For another node's store."""
+        return getattr(self._store, method)(*arguments)
+
+    def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
+        self._store.route(peers, neighbour, directory)
+        self._donors.clear()
+        self._fetching.clear()
+
+    def labels(self) -> list[Label]:
+        """After the ranks have ended, whose last copies may still be on their way."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        for writer in list(self._writers):
+            writer.join(max(0.0, deadline - time.monotonic()))
+        return self._store.labels()
+
+    def rescue(self, lost: int | None, is_hung: bool, seconds: float) -> None:
+        """Have the ranks save, and wait for them. To end a hung one frees those that wait for it."""
+        deadline, asked = time.monotonic() + seconds, []
+        standing_by, self._standing_by = self._standing_by, {}
+        with contextlib.ExitStack() as connections:
+            for (rank, pid), connection in standing_by.items():
+                connections.enter_context(connection)
+                with contextlib.suppress(OSError):
+                    local_socket.send(connection, rank != lost)  # which fails if the process is gone
+                    if rank != lost:
+                        asked.append(connection)
+                    elif is_hung:
+                        os.kill(pid, signal.SIGKILL)
+            for connection in asked:
+                with contextlib.suppress(OSError):
+                    for patience in (_ANSWER_SECONDS, max(0.1, deadline - time.monotonic())):
+                        connection.settimeout(patience)
+                        local_socket.receive(connection)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            local_socket.peer_of(connection)
+            while True:
+                self._answer(connection, local_socket.receive(connection))
+        self._writers.discard(threading.current_thread())
+
+    def _answer(self, connection: socket.socket, message: Message) -> None:
+        store = self._store
+        match message.header:
+            case ["put", label]:
+                self._writers.add(threading.current_thread())
+                store.put(Copy(Label.from_json(label), message.payload))
+            case ["drop", label]:
+                store.drop(Label.from_json(label).place)
+            case ["secure", label, forward]:
+                self._writers.add(threading.current_thread())
+                copy = Copy(Label.from_json(label), message.payload, next(iter(message.descriptors), None))
+                store.secure(copy, forward=forward)
+                local_socket.send(connection, True)
+            case ["release", run_id, start, moment]:
+                store.release(run_id, but_start=start, but_moment=moment and Moment(*moment))
+                local_socket.send(connection, True)
+            case ["list", rank]:
+                local_socket.send(connection, store.offered_to(rank))
+            case ["get", fields]:
+                with self._fetching[Label.from_json(fields)]:  # the node's ranks share one transfer
+                    found = store.get(Label.from_json(fields), self._node)
+                descriptors = [] if found is None or found.descriptor is None else [found.descriptor]
+                local_socket.send(connection, found is not None, found.payload if found else b"", descriptors)
+            case ["volunteer", fields]:
+                label = Label.from_json(fields)
+                with self._lock:
+                    is_first = (label.moment, label.replica) not in self._donors
+                    self._donors.add((label.moment, label.replica))
+                local_socket.send(connection, is_first)
+            case ["stand by", rank]:
+                if earlier := self._standing_by.get(key := (rank, local_socket.peer_of(connection))):
+                    earlier.close()
+                self._standing_by[key] = connection.dup()
+                raise ConnectionError  # `rescue` reads from it from now on
+            case ["prepare spare", modules, environment, cwd]:
+                self._prepare_spare(modules, environment, cwd)
+
+    def _prepare_spare(self, modules: list[str], environment: dict[str, str], cwd: str) -> None:
+        with self._lock:
+            if self._spare is None or self._spare.poll() is not None:
+                self._spare = subprocess.Popen(  # it ends when its input closes, as it does with this process
+                    [
+                        sys.executable,
+                        "-u",
+                        "-P",
+                        "-m",
+                        "guard.launch.spare",
+                        spare_name(self._name),
+                        *modules,
+                    ],
+                    env=environment,
+                    cwd=cwd,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                )
