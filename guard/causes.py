@@ -31,6 +31,7 @@ CAUSES = {
         "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory"
     ),
     "transient": Cause("if this host shows more such faults, suspect its hardware"),
+    "computes_wrongly": Cause("have that host's hardware checked before it is used again"),
     "unrepeatable": Cause(
         "look for a random generator that is not passed to `guard.watch`, or for a step that fetches data "
         "itself: until the step repeats, the fault cannot be traced"

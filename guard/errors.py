@@ -55,6 +55,8 @@ class Interrupted(SystemExit):
 class RestartRequested(Interrupted):
     """A remedy needs new workers. The launcher starts them."""
 
+    incident: Incident | None = None
+
 
 class Preempted(Interrupted):
     """A worker got SIGTERM, and all ranks saved at the same step."""

@@ -194,8 +194,8 @@ class GuardConfig(Section):
     """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
     audit_every: _Count = Field(500, ge=1)
     """Steps between audits for silent faults."""
-    recompute_every: _Count | None = Field(None, ge=1)
-    """Steps between checks that each rank computes the same twice."""
+    recompute_every: _Count | None = Field(None, ge=0)
+    """Steps between checks that each rank computes alike twice, or 0. Unset, 1999 where it is harmless."""
     metrics: str | None = None
     """HOST:PORT on which an embedded coordinator serves Prometheus metrics."""
     trackers: bool = True

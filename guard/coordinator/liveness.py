@@ -187,8 +187,9 @@ def _place(pulse: Pulse) -> tuple[object, ...]:
     return pulse.steps_done, pulse.step, pulse.activity, pulse.collectives
 
 
-def _progress(rank: Rank) -> tuple[int, int, int]:
-    return rank.pulse.step, _ORDER_IN_A_STEP[rank.pulse.activity], rank.pulse.collectives
+def _progress(rank: Rank) -> tuple[int, ...]:
+    pulse = rank.pulse
+    return pulse.step, _ORDER_IN_A_STEP[pulse.activity], pulse.collectives, not pulse.device_behind
 
 
 def _blame(rank: Rank, kind: Kind, problem: str) -> Incident:

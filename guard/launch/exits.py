@@ -11,6 +11,7 @@ from pydantic import Field
 from guard.assignment import Assignment
 from guard.device_errors import Cause, DeviceError, device_error, device_error_in
 from guard.errors import GuardError, Halted, Preempted, RestartRequested, UsageError
+from guard.gpu_health import with_gpu_health
 from guard.records import Incident, Record
 
 
@@ -75,7 +76,9 @@ def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
         case Halted():
             return WorkerExit(rank=rank, kind=ExitKind.HALTED, incident=error.incident)
         case RestartRequested():
-            return WorkerExit(rank=rank, kind=ExitKind.RESTART_REQUESTED, reason=error.reason)
+            return WorkerExit(
+                rank=rank, kind=ExitKind.RESTART_REQUESTED, reason=error.reason, incident=error.incident
+            )
         case Preempted():
             return WorkerExit(rank=rank, kind=ExitKind.PREEMPTED, reason=error.reason)
         case UsageError():
@@ -129,6 +132,7 @@ def _exit_of_error(rank: int, found: DeviceError | None, text: str) -> WorkerExi
         return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text)
     what = "its GPU" if kind is ExitKind.DEVICE_FAILED else "a collective"
     summary = found.summary.encode(errors="backslashreplace").decode()
+    summary = with_gpu_health(summary) if kind is ExitKind.DEVICE_FAILED else summary
     return WorkerExit(rank=rank, kind=kind, reason=f"{what} failed: {summary}", traceback=text)
 
 

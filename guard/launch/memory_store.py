@@ -56,7 +56,7 @@ class MemoryStore:
         threading.Thread(target=self._send_small_copies, name="guard-forward", daemon=True).start()
 
     def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
-        """Before each start. `directory` has what this node's ranks may resume from, and which node holds it."""
+        """Before each start. `directory` has what this node's ranks may resume from, and where."""
         self._peers, self._directory = peers, directory
         self._neighbour = None if neighbour is None else peers[neighbour]
 

@@ -96,14 +96,16 @@ def preferred_nodes(scaling: ScalingConfig, nodes: Collection[Node], avoid: Coll
     return others if room(scaling, others) >= scaling.min_workers else list(nodes)
 
 
-def place(scaling: ScalingConfig, nodes: Collection[Node], avoid: Collection[str]) -> ScalingConfig:
+def place(
+    scaling: ScalingConfig, nodes: Collection[Node], avoid: Collection[str], barred: Collection[Node] = ()
+) -> ScalingConfig:
     """Fix the number of workers, and keep them on the preferred nodes."""
     others = preferred_nodes(scaling, nodes, avoid)
     workers = max(scaling.min_workers, min(scaling.max_workers, room(scaling, others)))
     selectors = scaling.label_selector
     if not isinstance(selectors, list):
         selectors = [selectors or {}] * workers
-    if excluded := [node.id for node in nodes if node not in others]:
+    if excluded := [node.id for node in (*nodes, *barred) if node not in others]:
         selectors = [{"ray.io/node-id": f"!in({','.join(excluded)})"} | selector for selector in selectors]
     return dataclasses.replace(
         scaling, num_workers=workers, label_selector=selectors[:workers] if any(selectors) else None

@@ -1,4 +1,4 @@
-"""Ray Train's trainer as the launcher needs it: with no retries of its own, and in touch with the launcher."""
+"""Ray Train's trainer as the launcher needs it: with no retries of its own, and in touch with it."""
 
 import contextlib
 import dataclasses

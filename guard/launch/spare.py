@@ -40,7 +40,7 @@ def main() -> None:
 
 
 def _fork_worker(connection: socket.socket) -> Message:
-    """Returns only in the worker. Its parent tells the client how it ended, and kills it if the client ends."""
+    """Returns only in the worker. Its parent tells the client of its end, and ends it with the client."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setpgid(0, 0)
     local_socket.peer_of(connection)

@@ -16,11 +16,20 @@ from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, WorkerFailed, root_cause
 from guard.launch.node_services import NodeServices
-from guard.launch.placement import can_grow, check_room, has_queue, place, preferred_nodes, room, usable_nodes
+from guard.launch.placement import (
+    Node,
+    can_grow,
+    check_room,
+    has_queue,
+    place,
+    preferred_nodes,
+    room,
+    usable_nodes,
+)
 from guard.launch.ray_trainer import JobSpec
 from guard.launch.stop_requests import stop_requests
 from guard.launch.worker_group import WorkerGroup
-from guard.records import Action
+from guard.records import Action, Kind
 
 logger = logging.getLogger(__name__)
 
@@ -63,6 +72,8 @@ class _Job:
         self._coordination = coordination
         self._stops = stops
         self._group: WorkerGroup | None = None
+        self._convicted: set[str] = set()
+        """Hosts that were shown to compute wrongly, and are never used again."""
         self._suspects: set[str] = set()
         """Hosts that the next attempt leaves if it can, although they have too few strikes to be faulty."""
 
@@ -110,6 +121,8 @@ class _Job:
         if incident and (ended.kind is ExitKind.HALTED or Action.RESTART not in incident.actions):
             raise Halted(incident)
         if ended.kind is ExitKind.RESTART_REQUESTED:  # rank 0 has told the incident
+            if incident and incident.kind is Kind.FAULTY_HOST and incident.host:
+                self._convicted.add(incident.host)
             logger.warning("restarting the workers to apply the remedy")
         else:
             logger.warning("restarting the workers: %s", incident.message if incident else ended.reason)
@@ -138,19 +151,23 @@ class _Job:
         while not (group.is_ready or group.is_broken) and time.monotonic() < deadline:
             group.poll()
         self._suspects |= group.lost_hosts or group.unready_hosts
-        preferred = preferred_nodes(self._spec.scaling, usable_nodes(), self._hosts_to_avoid())
+        preferred = preferred_nodes(self._spec.scaling, self._nodes(), self._hosts_to_avoid())
         is_well_placed = {node.id for node in group.nodes.values()} <= {node.id for node in preferred}
         return group.is_ready and not group.is_broken and is_well_placed
 
     def _hosts_to_avoid(self) -> set[str]:
         return self._suspects | self._coordination.hosts_to_avoid()
 
+    def _nodes(self) -> list[Node]:
+        return [node for node in usable_nodes() if node.host not in self._convicted]
+
     def _start_group(self, avoid: set[str]) -> WorkerGroup:
         """Like Ray Train, it waits as long as other jobs hold the cluster or an autoscaler may add to it."""
         self._await_room()
-        scaling, nodes = self._spec.scaling, usable_nodes()
+        scaling, nodes = self._spec.scaling, self._nodes()
+        barred = [node for node in usable_nodes() if node.host in self._convicted]
         leaves_hosts_out = len(preferred_nodes(scaling, nodes, avoid)) < len(nodes)
-        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid), self._runtime_env)
+        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid, barred), self._runtime_env)
         began, next_count, next_warning = time.monotonic(), _RECOUNT_SECONDS, _SLOW_START_SECONDS
         while not (group.is_ready or group.is_broken):
             group.poll()
@@ -158,7 +175,7 @@ class _Job:
             waited = time.monotonic() - began
             if waited > next_count:  # Ray lists a dead node as alive for a while
                 next_count = waited + _RECOUNT_SECONDS
-                if room(scaling, usable_nodes()) < group.size and not can_grow(scaling):
+                if room(scaling, self._nodes()) < group.size and not can_grow(scaling):
                     self.close()
                     return self._start_group(avoid)
             if waited > next_warning and leaves_hosts_out and has_queue():
@@ -174,9 +191,11 @@ class _Job:
 
     def _await_room(self) -> None:
         scaling, patience = self._spec.scaling, self._config.node_timeout or self._config.hang_timeout
+        patience = 0 if self._spec.is_private and self._convicted else patience
         deadline, has_warned = time.monotonic() + patience, False
-        while (fitting := room(scaling, usable_nodes())) < scaling.min_workers and not can_grow(scaling):
+        while (fitting := room(scaling, self._nodes())) < scaling.min_workers and not can_grow(scaling):
             shortage = f"cluster has room for {fitting} of {scaling.min_workers} workers"
+            shortage += f" without {', '.join(sorted(self._convicted))}" if self._convicted else ""
             if time.monotonic() > deadline:
                 raise Halted(
                     self._coordination.give_up(f"The {shortage}, and no node joined in {patience:g} s.")

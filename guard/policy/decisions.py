@@ -29,6 +29,7 @@ _RULES = {
     Kind.SCALE_COLLAPSE: step_rules.for_failed_step,
     Kind.GRADIENT_SPIKE: step_rules.for_gradient_spike,
     Kind.REPLICA_MISMATCH: step_rules.for_bad_state,
+    Kind.FAULTY_HOST: step_rules.for_faulty_host,
     Kind.MOMENT_OVERFLOW: remedies.reset_optimizer,
     Kind.LOSS_SPIKE: series_rules.for_loss_spike,
     Kind.DIVERGENCE: series_rules.for_divergence,

@@ -70,6 +70,15 @@ def for_bad_state(case: Case) -> Plan:
     return plan or remedies.halt(case, "no restore point is older than the fault")
 
 
+def for_faulty_host(case: Case) -> Plan:
+    """The other ranks have trained on its results, and it would go on to spoil more."""
+    if not case.evidence.supervised:
+        return remedies.halt(case, "only `guard run` and `GuardedTrainer` can move a job off a host")
+    leave = Plan(f"restarted the workers without {case.incident.host}", (Action.RESTART,), keeps_skips=True)
+    oldest = max(case.evidence.onset, case.evidence.earliest_restore or 0)
+    return remedies.roll_back(case, leave, oldest) or leave
+
+
 def _halt(case: Case, reason: str) -> Plan:
     # The skips were a mistake, and a run that has hardly begun loses nothing by giving them back.
     starts = case.recent(case.overrides.skipped) if case.step < NO_TREND_STEPS else []

@@ -116,6 +116,8 @@ class Pulse(Record):
     """The training thread's Python stack, once an activity lasts suspiciously long."""
     steps_at_risk: int = 0
     """How many steps would be trained again if a worker died now."""
+    device_behind: bool = False
+    """Its accelerator has yet to end the rank's own backward pass, though the host is past it."""
 
 
 class Outcome(StrEnum):

@@ -17,7 +17,7 @@ from guard.wire.methods import SUPERVISE
 from tests.support import faulty_job
 from tests.support.coordinators import Served
 from tests.support.faulty_job import digests, starts
-from tests.support.launching import assert_all_end, guard_run, incidents_of, ray_cluster
+from tests.support.launching import assert_all_end, guard_run, incidents_of, node_of, ray_cluster
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # up to four starts of a job, on a busy machine
 
@@ -26,13 +26,6 @@ JOB = faulty_job.__file__
 
 def paused_process(launch):
     return psutil.Process(int(launch.await_line("paused at").split()[-1]))
-
-
-def node_of(cluster, process):
-    ancestors = {parent.pid for parent in process.parents()}
-    return next(
-        node for node in cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in ancestors
-    )
 
 
 def drain(cluster, node):
@@ -61,7 +54,9 @@ def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
     cluster, on_cluster, plain_digest, tmp_path
 ):
     """The batch is bad only the first time, so the bits also show that the skip outlives the restart."""
-    with on_cluster("--workers", 3, JOB, "0:2:16:bad_batch", "0:1:18:kill", "1:2:38:pause") as launch:
+    (tmp_path / "guard.yaml").write_text("failover.time_share: 1")
+    faults = ["0:2:16:bad_batch", "0:1:18:kill", "1:2:38:pause"]
+    with on_cluster("--workers", 3, "--config", "guard.yaml", JOB, *faults) as launch:
         rank_2 = paused_process(launch)
         variables = rank_2.environ()
         assert_needs_tls_and_token(variables)
@@ -71,7 +66,7 @@ def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
     assert_all_end([rank_2])
     assert digests(launch) == [plain_digest(3, without=16)] * 3
     began = starts(launch)
-    assert 0 < began[1, 0][1] <= 18 < began[2, 0][1] <= 39
+    assert (began[1, 0][1], began[2, 0][1]) == (18, 39)
     skipped, killed, lost = incidents_of(tmp_path / "runs")
     assert (skipped["step"], skipped["rank"], skipped["actions"]) == (16, 2, ["skip"])
     assert (killed["kind"], killed["rank"], killed["host"]) == ("worker_lost", 1, began[0, 1][0])

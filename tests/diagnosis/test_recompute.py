@@ -1,33 +1,117 @@
-"""`recompute_every` finds a rank whose results are wrong but finite, and harms no healthy run."""
+"""Recomputed steps find a rank whose results are wrong but finite, and harm no healthy run."""
 
 import random
 
+import numpy as np
+import pytest
+from torch import nn
+
+import guard
+from guard_agents.diagnosis import recompute
 from tests.support.ranks import on_ranks
-from tests.support.training import Job, assert_same_bits, batches, mse
+from tests.support.training import Job, assert_same_bits, batches, layers, mlp, mse
 
 EVERY_FIVE = {"recompute_every": 5}
 
 
-def test_a_healthy_run_keeps_its_bits_and_a_failing_rank_is_named(tmp_path):
+def wrong_backward(is_wrong):
+    luck = random.Random(0)
+
+    def loss_of(model, batch):
+        loss = mse(model, batch)
+        if is_wrong(batch) and luck.random() < 0.9:
+            loss.register_hook(lambda gradient: gradient * (1 + 1e-4 * luck.random()))
+        return loss
+
+    return loss_of
+
+
+def test_a_failing_rank_is_convicted_and_the_run_goes_back_to_the_last_clean_check(tmp_path):
     def scenario(rank):
-        data, luck = batches(60, rank), random.Random(0)
+        data = batches(40, rank)
         expected, healthy = Job().plain(data), Job()
         assert_same_bits(healthy.guarded(tmp_path / "healthy", data, EVERY_FIVE), expected)
+        assert healthy.incidents == []
 
-        def wrong_backward(model, batch):
-            loss = mse(model, batch)
-            if rank == 1 and failing.run.index > 20:
-                loss.register_hook(lambda gradient: gradient * (1 + 1e-4 * luck.random()))
+        expected = Job().plain(data, steps=20)
+        failing = Job(loss=wrong_backward(lambda _: rank == 1 and failing.run.index > 20))
+        with pytest.raises(guard.Halted) as halt:
+            failing.guarded(tmp_path / "failing", data, EVERY_FIVE | {"checkpoint.every": 10})
+        assert_same_bits(failing.bits(), expected)
+        return halt.value.incident
+
+    incident, _ = on_ranks(2, scenario)
+    assert (incident.kind, incident.rank, incident.actions) == ("faulty_host", 1, ("rollback", "halt"))
+    assert "clean check of step 20" in incident.message
+    assert "as does rank 0 on the same batch" in incident.message
+
+
+def test_a_batch_that_repeats_on_no_rank_clears_its_rank(tmp_path):
+    def scenario(rank):
+        data = batches(20, rank)
+        data[10][0][0, 0] = 4.25 if rank == 1 else 0.0
+        job = Job(loss=wrong_backward(lambda batch: batch[0][0, 0] == 4.25))
+        job.guarded(tmp_path, data, EVERY_FIVE)
+        return [(each.kind, each.actions) for each in job.incidents]
+
+    assert on_ranks(2, scenario)[0] == [("not_repeatable", ())]
+
+
+def pure(job):
+    return lambda batch: mse(job.model, batch)
+
+
+def fetching(job):
+    stream = iter(batches(100, seed=1))
+    return lambda batch: mse(job.model, next(stream))
+
+
+def counting(job):
+    def loss(batch):
+        seen[0] += 1
+        return mse(job.model, batch) / seen[0]
+
+    seen = [0]
+    return loss
+
+
+def drawing(job):
+    luck = np.random.default_rng(0)
+    return lambda batch: mse(job.model, batch) * luck.uniform(0.9, 1.1)
+
+
+def averaging(job):
+    teacher = layers(fc=nn.Linear(6, 1))
+    return lambda batch: mse(job.model, (batch[0], batch[1] + teacher.fc.bias.data.mul_(0.9).add_(0.1)))
+
+
+@pytest.mark.parametrize(
+    ("make", "runs"), [(pure, 14), (fetching, 12), (counting, 12), (drawing, 12), (averaging, 12)]
+)
+def test_by_default_only_a_step_that_changes_nothing_of_the_scripts_is_recomputed(
+    tmp_path, monkeypatch, make, runs
+):
+    monkeypatch.setattr(recompute, "DEFAULT_EVERY", 7)
+
+    def train(loop):
+        job = Job(mlp)
+        loss_of, optimizer = make(job), job.optimizer
+
+        def step(batch):
+            optimizer.zero_grad()
+            (loss := loss_of(batch)).backward()
+            optimizer.step()
             return loss
 
-        failing = Job(loss=wrong_backward)
-        failing.guarded(tmp_path / "failing", data, EVERY_FIVE)
-        return healthy.incidents, failing.incidents
+        calls = []
+        with optimizer.register_step_post_hook(lambda *_: calls.append(0)):
+            loop(job, step)
+        return job.bits(), len(calls)
 
-    (none, (incident,)), _ = on_ranks(2, scenario)
-    assert none == []
-    assert (incident.kind, incident.rank, incident.step) == ("faulty_host", 1, 30)
-    assert "last clean check was at step 20" in incident.message
+    expected, _ = train(lambda job, step: list(map(step, batches(12))))
+    bits, calls = train(lambda job, step: list(job.watch(tmp_path).train(step, batches(12))))
+    assert_same_bits(bits, expected)
+    assert calls == runs
 
 
 def test_a_scripts_own_randomness_is_told_once_and_ends_the_checks(tmp_path):

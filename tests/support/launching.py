@@ -117,6 +117,13 @@ def ray_cluster():
             cluster.shutdown()
 
 
+def node_of(cluster, process):
+    ancestors = {parent.pid for parent in process.parents()}
+    return next(
+        node for node in cluster.worker_nodes if node.all_processes["raylet"][0].process.pid in ancestors
+    )
+
+
 def incidents_of(folder, name="job"):
     command = [sys.executable, "-m", "guard", "incidents", "--dir", folder, "--name", name, "--json"]
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -5,12 +5,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 import psutil
 
 from guard.records import Activity, Pulse
 from guard_agents.comm.collectives import Collectives
+from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
 _LEAST_CPU_SHARE = 0.005
@@ -37,6 +39,7 @@ class Heartbeat:
         self.step = 0
         self.safe_step = 0
         """Where a restart would go on from."""
+        self.is_device_behind: Callable[[], bool] = lambda: False
         self.entered = dict.fromkeys(Activity, 0)
 
     def follow_this_thread(self) -> None:
@@ -53,10 +56,8 @@ class Heartbeat:
         """Long work is getting on: the time towards `hang_timeout` starts again. From any thread."""
         self._progressed = time.monotonic()
 
-    def reach_agreement(self, backward_done_at: float | None) -> None:
-        """From the end of its own backward pass on, a rank mostly waits for the others."""
-        own = (backward_done_at or time.monotonic()) - self._now[1] + self.fetch_seconds
-        self._own_seconds += _SMOOTHING * (own - self._own_seconds)
+    def reach_agreement(self, own_seconds: float) -> None:
+        self._own_seconds += _SMOOTHING * (own_seconds + self.fetch_seconds - self._own_seconds)
         self._steps_done += 1
         self.enter(Activity.AGREEING)
 
@@ -78,7 +79,10 @@ class Heartbeat:
             compiling=frame is not None and _is_compiling(frame),
             own_seconds=self._own_seconds,
             steps_at_risk=max(0, self.step - self.safe_step),
-            stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) if frame else "",
+            device_behind=frame is not None and self.is_device_behind(),
+            stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) + _awaited_collective()
+            if frame
+            else "",
         )
 
     def _is_computing(self) -> bool:
@@ -91,6 +95,11 @@ class Heartbeat:
                 seconds += sum(child.cpu_times()[:2])
         (before, then), self._cpu_sample = self._cpu_sample, (seconds, time.monotonic())
         return abs(seconds - before) > _CLOCK_TICKS + _LEAST_CPU_SHARE * (time.monotonic() - then)
+
+
+def _awaited_collective() -> str:
+    found = unfinished_collective()
+    return "" if found is None else f"The flight recorder's oldest unfinished collective: {found}\n"
 
 
 def _is_compiling(frame: FrameType) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -13,9 +12,8 @@ from guard_agents.comm.collective import collective
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import Cursor, Position
+from guard_agents.data.trail import USUAL_LENGTH, Trail
 from guard_agents.tensors.rng import RngState
-
-_TRAIL_LENGTH = 1100
 
 
 class Feed:
@@ -37,9 +35,10 @@ class Feed:
         self._after_callback = after_callback
         self._device = device
         self._heartbeat = heartbeat
-        self._trail: dict[tuple[int, int], RngState] = {}
+        self._trail = Trail[RngState]()
         """The generators before each recent fetch, by step and epoch. The user's loop may draw from them."""
-        self._python_rng: Any = None
+        self._last_mark = RngState.capture(device)
+        self._restore_point = 0
         self._retracing = False
         self._before_raising: Callable[[], None] | None = None
 
@@ -90,14 +89,16 @@ class Feed:
     def put_back(self, index: int, *, with_rng: bool = True) -> None:
         """Undo this step's fetch, for a run that ends before the step."""
         self._cursor.put_back()
-        if with_rng and (rng := self._trail.get((index, self._cursor.epoch))) is not None:
+        if with_rng and (rng := self._trail.get(index, self._cursor.epoch)) is not None:
             rng.restore(self._device)
 
     def before_fetch(self, index: int) -> tuple[Position | None, RngState | None]:
         """What it takes to fetch this step's batch again in another process."""
-        return self._cursor.fetched_from, self._trail.get((index, self._cursor.epoch))
+        return self._cursor.fetched_from, self._trail.get(index, self._cursor.epoch)
 
-    def note_use(self, batch: Batch) -> None:
+    def note_use(self, batch: Batch, restore_point: int) -> None:
+        """A replay would begin at that step."""
+        self._restore_point = restore_point
         self._cursor.note_use(batch)
 
     def close_epoch_if_over(self) -> None:
@@ -142,17 +143,13 @@ class Feed:
         return True
 
     def _mark(self, index: int) -> None:
-        key = (index, self._cursor.epoch)
-        if self._retracing and key in self._trail:
-            self._trail[key].restore(self._device)
+        epoch = self._cursor.epoch
+        if self._retracing and (rng := self._trail.get(index, epoch)) is not None:
+            rng.restore(self._device)
             return
         rng = RngState.capture(self._device)
-        if rng.python != self._python_rng:  # 20 kB that seldom change, so the marks share them
-            self._python_rng = rng.python
-        self._trail.pop(key, None)
-        self._trail[key] = rng._replace(python=self._python_rng)
-        if len(self._trail) > _TRAIL_LENGTH:
-            del self._trail[next(iter(self._trail))]
+        self._last_mark = rng.sharing(self._last_mark, thoroughly=len(self._trail) > USUAL_LENGTH)
+        self._trail.add(index, self._last_mark, self._restore_point, epoch)
 
     @contextmanager
     def retracing(self) -> Iterator[None]:

@@ -107,6 +107,9 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._recompute.before_step(batch)
         return self._detectors.limits
 
+    def after_step(self) -> None:
+        self._recompute.after_step()
+
     def after_commit(self, batch: Batch) -> None:
         self._replayer.note_step(batch)
         self._examiner.note_step(batch)

@@ -1,70 +1,165 @@
 """Looks for a device that computes wrongly but finitely, by running a step twice."""
 
+import base64
+import logging
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
-from guard.records import Kind
+from guard.gpu_health import with_gpu_health
+from guard.records import Evidence, Fault, Incident, Kind
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.replayer import Replayer
+from guard_agents.diagnosis.script_state import script_state
+from guard_agents.failover.packing import Packer, unpack
+from guard_agents.model.state_tree import placed_as_now
+from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 from guard_agents.step.progress import Progress
 
-_MISSES_TO_ACCUSE = 2
+log = logging.getLogger("guard")
+
+DEFAULT_EVERY = 1999
+"""A prime, so that it seldom meets what a script does at round numbers."""
+_FURTHER_RUNS = 8
+_MISSES_TO_CONVICT = 2
+_LARGEST_BATCH_BYTES = 2**28
 
 
 class Recompute:
-    """Compares each rank with itself, since the all-reduce would hide whose result is wrong."""
+    """Compares each rank with itself, since the all-reduce would hide whose result is wrong.
+
+    Unless the user has asked for it, only a step that changes nothing of the script's own is run again.
+    """
 
     def __init__(
         self,
         every: int | None,
+        step: Callable[[Any], Any],
         replayer: Replayer,
+        request_snapshot: Callable[[], None],
+        on_fault: Callable[[Fault], None],
         progress: Progress,
         coordinator: CoordinatorClient,
+        topology: Topology,
+        watched: Watched,
         ranks: Collectives,
     ) -> None:
-        self._every = every
+        self._every, self._is_asked_for = DEFAULT_EVERY if every is None else every, every is not None
+        self._step = step
         self._replayer = replayer
+        self._request_snapshot = request_snapshot
+        self._on_fault = on_fault
         self._progress = progress
         self._coordinator = coordinator
+        self._topology = topology
+        self._watched = watched
         self._ranks = ranks
         self._misses: Counter[int] = Counter()
         self._last_clean: int | None = None
         """The last check before any rank missed."""
+        self._before_step: list[Any] | None = None
+        self._is_pure = False
 
     @collective
     def before_step(self, batch: Batch) -> None:
-        step = self._progress.index
-        if not self._every or not step or step % self._every or not self._replayer.can_rehearse(batch):
+        step, every = self._progress.index, self._every
+        if not every:
             return
-        first, second = self._replayer.rehearse(batch), self._replayer.rehearse(batch)
-        hosts = self._ranks.gather(None if first == second else self._ranks.host)
-        missed = {rank: host for rank, host in enumerate(hosts) if host is not None}
-        self._misses.update(missed.keys())
-        if not self._misses:
-            self._last_clean = step
-        elif 2 * len(self._misses) > self._ranks.size or self._last_clean is None:
+        if not self._is_asked_for and (step + 1) % every == 0:
+            self._before_step = script_state(self._step, self._watched)
+            self._request_snapshot()  # the way back, should a second run write to the weights
+        elif step and step % every == 0 and self._replayer.can_rehearse(batch) and self._is_harmless():
+            self._check(step, batch)
+
+    def after_step(self) -> None:
+        """The user's code has run."""
+        if (before := self._before_step) is not None:
+            self._before_step, self._is_pure = None, before == script_state(self._step, self._watched)
+
+    @collective
+    def _is_harmless(self) -> bool:
+        is_pure, self._is_pure = self._is_pure, False
+        if self._is_asked_for or (self._replayer.has_way_back() and not self._ranks.any(not is_pure)):
+            return True
+        log.info(
+            "step %d is not recomputed, as that could change the run: see `recompute_every`",
+            self._progress.index,
+        )
+        return False
+
+    @collective
+    def _check(self, step: int, batch: Batch) -> None:
+        results = self._replayer.rehearse(batch.copy, 2)
+        if not self._ranks.any(_misses_among(results) > 0):
+            self._last_clean = self._last_clean if self._misses else step
+            return
+        if self._last_clean is not None and self._ranks.size > 1:
+            results += self._replayer.rehearse(batch.copy, _FURTHER_RUNS)
+        counts, hosts = zip(*self._ranks.gather([_misses_among(results), self._ranks.host]), strict=True)
+        self._misses.update({rank: count for rank, count in enumerate(counts) if count})
+        suspect = max(self._misses, key=self._misses.__getitem__)
+        if self._last_clean is None or 2 * len(self._misses) > self._ranks.size:
             self._give_up(step)
-        else:
-            for rank, host in missed.items():
-                if self._misses[rank] == _MISSES_TO_ACCUSE:
-                    self._accuse(step, rank, host)
+        elif self._misses[suspect] >= _MISSES_TO_CONVICT:
+            witness, repeats = self._on_another_rank(suspect, batch, hosts)
+            self._convict(step, suspect, hosts[suspect], witness) if repeats else self._give_up(step)
+
+    @collective
+    def _on_another_rank(self, suspect: int, batch: Batch, hosts: tuple[str, ...]) -> tuple[int | None, bool]:
+        """A replica, if there is one, and whether it repeats on the suspect's batch."""
+        offer = None
+        if self._ranks.rank == suspect:
+            places = self._topology.placements().values()
+            replicas = (
+                set.intersection(*(set(each.replicas) for each in places)) - {suspect} if places else ()
+            )
+            others = sorted(set(replicas) - set(self._misses), key=lambda rank: hosts[rank] == hosts[suspect])
+            packed = Packer().pack(batch.pristine)
+            if others and len(packed) <= _LARGEST_BATCH_BYTES and not self._topology.splits_gradients:
+                offer = [others[0], base64.b64encode(packed).decode()]
+        if not (offer := self._ranks.reduce(offer)):
+            return None, True
+        witness, argument = offer[0], batch.copy
+        if is_witness := self._ranks.rank == witness:
+            theirs = placed_as_now(unpack(base64.b64decode(offer[1]), batch.pristine), batch.pristine)
+            argument = Batch(theirs, protect=True).copy
+        results = self._replayer.rehearse(argument, 2 + _FURTHER_RUNS)
+        return witness, not self._ranks.any(is_witness and _misses_among(results) > 0)
 
     def _give_up(self, step: int) -> None:
         """With no clean check, or no sound majority, the script's own randomness is as likely as a device."""
-        self._every = None
+        self._every = 0
         since = "" if self._last_clean is None else f", though they were equal at step {self._last_clean}"
+        is_a_few = 2 * len(self._misses) <= self._ranks.size
+        where = f" on rank {', '.join(map(str, sorted(self._misses)[:8]))}" if is_a_few else ""
         text = (
-            f"two runs of the step from one state give different results{since}. Look for a random generator "
-            "that is not passed to `guard.watch`, or a nondeterministic kernel. No more steps are recomputed"
+            f"two runs of the step from one state give different results{where}{since}. Look for a random "
+            "generator that is not passed to `guard.watch`, or a nondeterministic kernel. "
+            "No more steps are recomputed"
         )
-        self._coordinator.warn(Kind.NOT_REPEATABLE, step, text)
+        if self._is_asked_for or since or where:
+            self._coordinator.warn(Kind.NOT_REPEATABLE, step, text)
+        elif self._ranks.rank == 0:  # as most jobs on a GPU are
+            log.info("step %d: %s", step, text)
 
-    def _accuse(self, step: int, rank: int, host: str) -> None:
+    @collective
+    def _convict(self, step: int, rank: int, host: str, witness: int | None) -> None:
+        assert self._last_clean is not None
+        confirmed = "" if witness is None else f", as does rank {witness} on the same batch"
         text = (
-            f"rank {rank} has twice given different results for one step from one state, while the other "
-            f"ranks repeat to the bit. Check the hardware of {host}. "
-            f"The last clean check was at step {self._last_clean}: consider a rollback to there"
+            f"rank {rank} on {host} has given different results for one step from one state since the "
+            f"clean check of step {self._last_clean}, while the other ranks repeat to the bit{confirmed}"
         )
-        self._coordinator.warn(Kind.FAULTY_HOST, step, text, topic=f"rank {rank}", rank=rank, host=host)
+        text = self._ranks.reduce(with_gpu_health(text) if self._ranks.rank == rank else "")
+        incident = Incident(step=step, kind=Kind.FAULTY_HOST, message=text, rank=rank, host=host)
+        evidence = Evidence(onset=self._last_clean, cause="computes_wrongly")
+        self._on_fault(Fault(incident=self._ranks.share(Incident, [incident])[0], evidence=evidence))
+        self._misses.clear()
+
+
+def _misses_among(results: list[str]) -> int:
+    return len(results) - Counter(results).most_common(1)[0][1]

@@ -12,10 +12,11 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
+from guard_agents.data.trail import Trail
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.remedies.settings import SettingsApplier
-from guard_agents.restore.restore_points import MOST_STEPS_BETWEEN_SNAPSHOTS, NoRestorePoint, RestorePoints
+from guard_agents.restore.restore_points import NoRestorePoint, RestorePoints
 from guard_agents.restore.run_state import Scope
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
@@ -65,18 +66,17 @@ class Replayer:
         self._heartbeat = heartbeat
         self._has_side_effects = False
         """The step writes to weights behind autograd's back, as an EMA through `.data` does."""
-        self._groups_at: dict[int, list[Any]] = {}
+        self._groups_at = Trail[list[Any]]()
 
     def note_step(self, batch: Batch) -> None:
         """Remember the optimizers' settings, which many loops change in their body, as on a plateau."""
-        self._feed.note_use(batch)
-        self._groups_at[self._progress.index] = self._undo.groups
-        self._groups_at.pop(self._progress.index - MOST_STEPS_BETWEEN_SNAPSHOTS - 1, None)
+        self._feed.note_use(batch, self._points.newest_step)
+        self._groups_at.add(self._progress.index, self._undo.groups, self._points.newest_step)
 
     def arrive(self, overrides: Overrides) -> Settings:
         """Before a step of a detour, make the changes that the guard and the loop's body made there."""
         index = self._heartbeat.step = self._progress.index
-        self._undo.apply_groups(self._groups_at.get(index, []))
+        self._undo.apply_groups(self._groups_at.get(index) or [])
         return self._applier.arrive_at(index, overrides)
 
     @collective
@@ -84,7 +84,7 @@ class Replayer:
         """Run a throwaway step, if the layout needs one for the real step to have the right bits."""
         if self._runner.needs_warm_up(self._progress.updates):
             with self.leaving_no_trace():
-                self.take_back(self._throw_away(batch))
+                self.take_back(self._throw_away(batch.copy()))
 
     @collective
     def can_rehearse(self, batch: Batch) -> bool:
@@ -93,12 +93,21 @@ class Replayer:
         return not self._ranks.any(batch.unreadable is not None or not is_cheap)
 
     @collective
-    def rehearse(self, batch: Batch) -> str:
+    def has_way_back(self) -> bool:
+        """To this very step, should the cheap copies turn out not to suffice."""
+        return self._points.newest_step == self._progress.index or (
+            self._feed.can_rewind and self._points.earliest(self._progress.index) is not None
+        )
+
+    @collective
+    def rehearse(self, argument: Callable[[], Any], times: int) -> list[str]:
         """Run the step with no update. Returns this rank's own results, as text so that NaN equals NaN."""
+        own = []
         with self.leaving_no_trace():
-            result = self._throw_away(batch)
-            own = repr((result.context.loss, self._runner.own_gradient_norm()))
-            self.take_back(result)
+            for _ in range(times):
+                result = self._throw_away(argument())
+                own.append(repr((result.context.loss, self._runner.own_gradient_norms(result.context))))
+                self.take_back(result)
         return own
 
     @collective
@@ -141,8 +150,8 @@ class Replayer:
         tensors = dict(tensors_in([watched.parameters, watched.buffers(), states]))
         return dict(zip(tensors, fingerprints(tensors.values()), strict=True))
 
-    def _throw_away(self, batch: Batch) -> StepResult:
-        step, progress = partial(self._step_fn, batch.copy()), self._progress
+    def _throw_away(self, argument: Any) -> StepResult:
+        step, progress = partial(self._step_fn, argument), self._progress
         return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
 
     def _is_readable(self, batch: Batch) -> bool:
@@ -174,11 +183,11 @@ class Replayer:
                 settings = self._applier.arrive_at(progress.index, progress.overrides)
                 if progress.index not in progress.overrides.skipped and self._is_readable(batch):
                     if self._runner.needs_warm_up(progress.updates):
-                        self._throw_away(batch)
+                        self._throw_away(batch.copy())
                         self._points.go_back(start, Scope.TRAINING)
                         self._replay(tree, goal, by_way_of)
                         return
-                    self._undo.apply_groups(self._groups_at.get(progress.index, []))
+                    self._undo.apply_groups(self._groups_at.get(progress.index) or [])
                     self._runner.run(partial(self._step_fn, batch.take()), progress.index, settings)
                     progress.updates += 1
                 progress.index = self._heartbeat.step = progress.index + 1

@@ -10,6 +10,7 @@ import torch
 from guard.assignment import Assignment
 from guard.config import ConfigSource, load_config
 from guard.errors import ConfigError
+from guard.gpu_health import watch_gpus
 from guard.run_folder import RunFolder
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
@@ -119,6 +120,8 @@ def assemble(
         is_on=config.trackers and ranks.rank == 0, is_restart=bool(assignment and assignment.attempt)
     )
     coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat, trackers.publish)
+    if watched.device.type == "cuda":
+        watch_gpus()
     topology = Topology(watched, ranks, can_replay=can_replay)
     progress, user_state = Progress(), dict[str, Any]()
     observes_only = config.mode == "observe"
@@ -179,7 +182,7 @@ def assemble(
         ranks,
         heartbeat,
     )
-    gate.before_landing, topology.before_gradient_sync = failover.before_update, failover.in_backward
+    gate.before_landing, topology.backward.before_sync = failover.before_update, failover.in_backward
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat, sources.on_checkpoint)
     verifier = Verifier(watched, topology, progress, ranks)
@@ -220,7 +223,18 @@ def assemble(
         )
         detour = Detour(rerun, runner, replayer, undo, changes, state, points, progress, watched, ranks)
         examiner = Examiner(config, detour, detectors, undo, progress, watched, ranks)
-        recompute = Recompute(config.recompute_every, replayer, progress, coordinator, ranks)
+        recompute = Recompute(
+            config.recompute_every,
+            rerun.step,
+            replayer,
+            between.request_snapshot,
+            between.defer,
+            progress,
+            coordinator,
+            topology,
+            watched,
+            ranks,
+        )
         return DiagnosisByReplay(
             replayer,
             experiments,

@@ -59,6 +59,11 @@ class BetweenSteps:
         self._coordinator = coordinator
         self._ranks = ranks
         self._snapshot_requested = False
+        self._deferred: list[Fault] = []
+
+    def defer(self, fault: Fault) -> None:
+        """On every rank, for a fault that was found in the middle of a step, and is not that step's."""
+        self._deferred.append(fault)
 
     def request_snapshot(self) -> None:
         """On every rank."""
@@ -82,6 +87,8 @@ class BetweenSteps:
     def before_step(self) -> Iterator[Fault]:
         signals, progress = self._relay.take(), self._progress
         self.notice_outside_changes()
+        while self._deferred:
+            yield self._deferred.pop()
         self._failover.before_step(may_copy=not signals.holds_up_copy)
         if not signals.saving:
             self._points.collect()
@@ -114,6 +121,8 @@ class BetweenSteps:
         self._changes.refresh()
         self._relay.receive(Signals(*map(bool, self._ranks.sum(self._relay.send()))), step)
         self._relay.take()
+        while self._deferred:
+            yield self._deferred.pop()
         self._auditor.close_window(step)
         self._coordinator.take_notices()
         yield from self._audit_state()

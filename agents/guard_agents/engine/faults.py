@@ -86,7 +86,9 @@ class FaultHandler:
         unfinished = feed if mid_step and not rolled_back else None
         if Action.RESTART in incident.actions:
             self._save_for_exit(unfinished)
-            raise RestartRequested(_RESTART_EXIT_CODE, str(incident))
+            request = RestartRequested(_RESTART_EXIT_CODE, str(incident))
+            request.incident = incident
+            raise request
         if Action.HALT in incident.actions and incident.kind is not Kind.COMMAND:
             self._applier.cast_weights(progress.overrides.latest)
             self._save_for_exit(unfinished)

@@ -158,7 +158,7 @@ class Failover:
                 self._copy_model(self._store)
 
     def in_backward(self) -> None:
-        """Before this rank's gradients can reach another, which may then update whatever becomes of this one."""
+        """Before this rank's gradients can reach another, which may then update without it."""
         if (boundary := self._boundary) is None or self._parts.reads_device or not self._is_working:
             return
         with self._harmless():

@@ -1,6 +1,6 @@
 """Turns a tree into bytes quickly enough to do it on every step, and back without running code from them.
 
-Plain containers take pickle's fast path. Nothing is ever looked up by name but `_Node`, which only holds data.
+Plain containers take pickle's fast path. No name is ever looked up but `_Node`, which only holds data.
 """
 
 import io

@@ -1,7 +1,6 @@
 """DDP: every rank holds a replica, and the wrapper averages the gradients."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
-from guard_agents.parallel.layout import Layout, Placement
+from guard_agents.parallel.layout import BackwardHooks, Layout, Placement
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import norms
 from guard_agents.tensors.shards import is_sharded
@@ -35,7 +34,6 @@ class Ddp(Layout):
         self._usually_synced = list(wrappers)
         self._collectives_at_start = 0
         self._local_norms: list[torch.Tensor] = []
-        self._backward_done_at: float | None = None
         self._is_fresh = not any(map(ddp.has_rebuilt_buckets, wrappers))
         """No backward pass has told the wrappers in which order to fill their buckets."""
 
@@ -60,8 +58,8 @@ class Ddp(Layout):
                     placed[key_of[id(parameter)]] = place
         return placed
 
-    def attach(self, before_sync: Callable[[], None]) -> None:
-        self._before_sync = before_sync
+    def attach(self, backward: BackwardHooks) -> None:
+        self._backward = backward
         for wrapper in self._wrappers if self._ranks.size > 1 else ():
             trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
             hook = partial(self._on_gradient, wrapper, trainable)
@@ -74,7 +72,7 @@ class Ddp(Layout):
             self._handles.pop().remove()
 
     def begin_step(self) -> None:
-        self._synced, self._local_norms, self._backward_done_at = [], [], None
+        self._synced, self._local_norms = [], []
         self._queued.clear()
         self._collectives_at_start = self._ranks.collectives_started()
 
@@ -84,23 +82,20 @@ class Ddp(Layout):
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
-            self._before_sync()  # the reducer hears of this gradient only after us
+            self._backward.before_sync()  # the reducer hears of this gradient only after us
             ddp.call_after_backward(partial(self._after_backward, wrapper, trainable))
 
     def _after_backward(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor]) -> None:
         """Queued before DDP's own callback, which overwrites the gradients with their average."""
         self._queued.discard(id(wrapper))
         self._synced.append(wrapper)
-        self._backward_done_at = time.monotonic()
+        self._backward.after_own_work()
         if not wrapper.gradient_as_bucket_view:  # else the averaging is already under way, in place
             gradients = [parameter.grad for parameter in trainable if parameter.grad is not None]
             self._local_norms.append(norms(gradients, self._watched.device))
 
-    def backward_done_at(self) -> float | None:
-        return self._backward_done_at
-
-    def own_gradient_norm(self) -> float | None:
-        return float(torch.cat(self._local_norms).cpu().double().norm()) if self._local_norms else None
+    def own_gradient_norms(self) -> list[float] | None:
+        return torch.cat(self._local_norms).tolist() if self._local_norms else None
 
     def join_after_error(self) -> None:
         if self._ranks.size == 1:

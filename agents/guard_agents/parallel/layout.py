@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -36,6 +37,16 @@ class OwnScaling(NamedTuple):
     scale: float | None
     skipped: bool
     """It found the gradients non-finite, and made no update."""
+
+
+@dataclass
+class BackwardHooks:
+    """Around each backward pass whose gradients are averaged."""
+
+    before_sync: Callable[[], None] = lambda: None
+    """None of this rank's gradients has reached another yet."""
+    after_own_work: Callable[[], None] = lambda: None
+    """From here on the rank mostly waits for the others."""
 
 
 class Layout:
@@ -73,8 +84,8 @@ class Layout:
         """What a reader of a checkpoint needs, to put the whole model together."""
         return {}
 
-    def attach(self, before_sync: Callable[[], None]) -> None:
-        """Training begins. If it can, it calls back before this rank's gradients reach another."""
+    def attach(self, backward: BackwardHooks) -> None:
+        """Training begins. It calls the hooks if it can tell those moments."""
 
     def detach(self) -> None:
         """Training ends."""
@@ -107,12 +118,8 @@ class Layout:
         """After a step."""
         return None
 
-    def backward_done_at(self) -> float | None:
-        """When this rank's own backward pass ended, and it began to wait for the others."""
-        return None
-
-    def own_gradient_norm(self) -> float | None:
-        """Of the last step on this rank, before the averaging spread any fault."""
+    def own_gradient_norms(self) -> list[float] | None:
+        """Of each tensor in the last step on this rank, before the averaging spread any fault."""
         return None
 
     @contextmanager

@@ -1,7 +1,7 @@
 """The layouts of one job, as one."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.parallel.ddp import Ddp
 from guard_agents.parallel.deepspeed import DeepSpeed
 from guard_agents.parallel.fsdp import Fsdp
-from guard_agents.parallel.layout import KnownNorm, Layout, OwnScaling, Placement
+from guard_agents.parallel.layout import BackwardHooks, KnownNorm, Layout, OwnScaling, Placement
 from guard_agents.parallel.mesh import Mesh
 from guard_agents.parallel.pipeline import Pipeline
 from guard_agents.parallel.unsupported import refuse_unsupported
@@ -35,7 +35,7 @@ class Topology:
         self._watched = watched
         self._ranks = ranks
         self._layouts: list[Layout] = []
-        self.before_gradient_sync: Callable[[], None] = lambda: None
+        self.backward = BackwardHooks()
         self._find(LAYOUTS)
 
     def _find(self, kinds: Sequence[type[Layout]]) -> None:
@@ -89,7 +89,7 @@ class Topology:
             self._find(missing)
         with ExitStack() as stack:
             for layout in self._layouts:
-                layout.attach(self.before_gradient_sync)
+                layout.attach(self.backward)
                 stack.callback(layout.detach)
             yield
 
@@ -127,12 +127,8 @@ class Topology:
     def own_scaling(self) -> OwnScaling | None:
         return next(filter(None, (layout.own_scaling() for layout in self._layouts)), None)
 
-    def backward_done_at(self) -> float | None:
-        return next(filter(None, (layout.backward_done_at() for layout in self._layouts)), None)
-
-    def own_gradient_norm(self) -> float | None:
-        norms = (layout.own_gradient_norm() for layout in self._layouts)
-        return next((norm for norm in norms if norm is not None), None)
+    def own_gradient_norms(self) -> list[float] | None:
+        return next(filter(None, (layout.own_gradient_norms() for layout in self._layouts)), None)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

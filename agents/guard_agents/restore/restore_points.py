@@ -24,7 +24,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
 from guard_agents.tensors.trees import copy_tree, same
 
-MOST_STEPS_BETWEEN_SNAPSHOTS = 1000
+_MOST_STEPS_BETWEEN_SNAPSHOTS = 1000
 _FREE_SECONDS_PER_STEP = 20e-6
 _FEWEST_STEPS_LOST = 25
 _SHARE_OF_RUN_LOST = 0.05
@@ -68,6 +68,10 @@ class RestorePoints:
         self._horizon = 0
         """A restore point at or before this step is kept, however the timed snapshots fall."""
 
+    @property
+    def newest_step(self) -> int:
+        return self._memory.kept[-1].step if self._memory.kept else self._storage.saved_step
+
     def start_afresh(self) -> None:
         """The model has other parameters now, or the data is other data: nothing older can be restored."""
         self._progress.floor = self._progress.index
@@ -80,7 +84,9 @@ class RestorePoints:
         allowance = share * (time.monotonic() - self._last_time) + _FREE_SECONDS_PER_STEP * steps
         # Where nothing is trained again, a rollback loses the steps back to the snapshot for good.
         bearable = max(_FEWEST_STEPS_LOST, _SHARE_OF_RUN_LOST * self._progress.index)
-        is_overdue = steps >= MOST_STEPS_BETWEEN_SNAPSHOTS or (self._state.goes_forward and steps >= bearable)
+        is_overdue = steps >= _MOST_STEPS_BETWEEN_SNAPSHOTS or (
+            self._state.goes_forward and steps >= bearable
+        )
         return allowance >= self._cost or is_overdue
 
     @collective

@@ -44,7 +44,7 @@ class StorageTier(Tier):
         self._heartbeat = heartbeat
         self._group = ranks.new_gloo_group()
         self._saving: Future[CheckpointReport] | None = None
-        self._saving_step = self._saved_step = 0
+        self._saving_step = self.saved_step = 0
         self._is_last = False
         self._validations: list[tuple[int, bool]] = []
         self.last_step: int | None = None
@@ -156,11 +156,11 @@ class StorageTier(Tier):
         """A state that came from memory is saved at once, or frequent restarts would put off every save."""
         self._heartbeat.safe_step = step
         if is_saved:
-            self._saved_step = step
+            self.saved_step = step
             self.count_from(step)
 
     def on_restore(self, step: int) -> None:
-        self._heartbeat.safe_step = self._saved_step = min(self._saved_step, step)
+        self._heartbeat.safe_step = self.saved_step = min(self.saved_step, step)
 
     def count_from(self, step: int) -> None:
         """The next checkpoint is counted from here."""
@@ -189,8 +189,8 @@ class StorageTier(Tier):
             if report.state is not CheckpointState.REJECTED:
                 self._coordinator.retry_writes()  # if storage was out of reach, it is back
                 self._warn_of_frozen_damage(self._saving_step, "written anew")
-                self._saved_step = self._saving_step
-                self._heartbeat.safe_step = max(self._heartbeat.safe_step, self._saved_step)
+                self.saved_step = self._saving_step
+                self._heartbeat.safe_step = max(self._heartbeat.safe_step, self.saved_step)
                 self._on_checkpoint(self._is_last)
                 return True
             problem = f"({report.name}) was rejected: {report.reason}"

@@ -32,7 +32,7 @@ class Gate:
     def __init__(
         self, watched: Watched, applier: SettingsApplier, topology: Topology, ranks: Collectives
     ) -> None:
-        self._watched = watched
+        self._watched, self.device = watched, watched.device
         self._applier = applier
         self._topology = topology
         self._ranks = ranks

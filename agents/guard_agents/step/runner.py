@@ -16,6 +16,7 @@ from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.context import StepContext
+from guard_agents.step.device_clock import DeviceClock
 from guard_agents.step.errors import StepErrors, symptom_of
 from guard_agents.step.gate import BeforeUpdate, Closure, Gate
 from guard_agents.step.metrics import MonitoredMetrics
@@ -61,6 +62,8 @@ class StepRunner:
         self._in_effect = ExitStack()
         self._context: StepContext | None = None
         self._started = 0.0
+        self._clock = DeviceClock(gate.device, uses_events=ranks.size > 1 and gate.device.type != "cpu")
+        topology.backward.after_own_work, heartbeat.is_device_behind = self._clock.stop, self._clock.is_behind
         self.last_context: StepContext | None = None
 
     @property
@@ -106,7 +109,14 @@ class StepRunner:
 
     def own_gradient_norm(self) -> float | None:
         """Of the last step, before the ranks averaged it."""
-        return self._topology.own_gradient_norm()
+        each = self._topology.own_gradient_norms()
+        return None if each is None else math.hypot(*each)
+
+    def own_gradient_norms(self, context: StepContext) -> list[Any]:
+        """Those that no other rank's results have gone into, if there are any."""
+        if self._ranks.size == 1:
+            return [reading.norms for reading in context.gradients.values()]
+        return self._topology.own_gradient_norms() or []
 
     def has_updated(self, result: StepResult) -> bool:
         """On this rank. Where no optimizer was seen to step, the user may update the weights by hand."""
@@ -129,6 +139,7 @@ class StepRunner:
         self._errors.begin_step()
         self._in_effect.enter_context(self._applier.during_step(settings))
         self._gate.open(self._context)
+        self._clock.start()
         self._started = time.monotonic()
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -172,7 +183,7 @@ class StepRunner:
         if loader_error is not None:  # the step ran on a stand-in
             context.error, context.symptom = loader_error, symptom_of(loader_error, in_loader=True)
         context.monitored = self._metrics.readings(context, with_logged=not is_experiment)
-        self._heartbeat.reach_agreement(self._topology.backward_done_at())
+        self._heartbeat.reach_agreement(self._clock.seconds())
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
         if verdict.raised:
             self._errors.reset()

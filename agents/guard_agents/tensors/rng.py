@@ -32,6 +32,15 @@ class RngState(NamedTuple):
         if self.accelerator is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
 
+    def sharing(self, other: "RngState", *, thoroughly: bool) -> Self:
+        """The same, with the parts of `other` that are equal. Python's alone takes 20 kB."""
+        shared = self._replace(python=other.python) if self.python == other.python else self
+        if thoroughly and to_bytes(self.cpu) == to_bytes(other.cpu):
+            shared = shared._replace(cpu=other.cpu)
+        if thoroughly and self.to_plain()["numpy"] == other.to_plain()["numpy"]:
+            shared = shared._replace(numpy=other.numpy)
+        return shared
+
     def to_plain(self) -> dict[str, Any]:
         """Compact and free of tensors, for a checkpoint or for another process."""
         version, words, gauss = self.python

@@ -1,8 +1,11 @@
 """What the default process group knows about itself."""
 
+import contextlib
+import json
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 
@@ -21,6 +24,18 @@ def collectives_started() -> int:
     """On the default group. It is safe to call from any thread."""
     group: Any = dist.group.WORLD
     return int(group._get_sequence_number_for_group())
+
+
+def unfinished_collective() -> str | None:
+    """The oldest, if the flight recorder is on: NCCL's, or in newer releases gloo's. Safe on any thread."""
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError, LookupError):
+            dump = getattr(torch._C._distributed_c10d, name)(includeCollectives=True, onlyActive=True)
+            entry = next(filter(lambda each: not each["retired"], json.loads(dump)["entries"]), None)
+            if entry is not None:
+                number, group = entry["collective_seq_id"], entry["process_group"][0]
+                return f"{entry['profiling_name']}, number {number} of group {group}, {entry['state']}"
+    return None
 
 
 def pipeline_stage_class() -> type:

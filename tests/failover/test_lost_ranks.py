@@ -1,0 +1,214 @@
+"""Ranks die at chosen points of a step, and the next start resumes from real node services, with no Ray."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.launch.memory_store import directory_for
+from guard.launch.node_service import NodeService
+from guard.records.base import new_id
+from guard_agents.failover import model_copy
+from tests.support.ranks import Killed, on_ranks
+from tests.support.training import Job, assert_same_bits, batches, layers, mse, stateful_mlp
+
+STEPS = 24
+NO_COPIES = {"snapshot.memory": 0}
+"""So that only the survivors can supply the model."""
+slow = pytest.mark.slow
+
+
+class Nodes:
+    """Does what the launcher does for its services."""
+
+    def __init__(self, of_rank):
+        self.of_rank, self.services, self.names, self.attempt = of_rank, {}, {}, 0
+
+    def start(self, function, *args):
+        held = {node: service.labels() for node, service in self.services.items()}
+        for node in {*self.of_rank} - self.services.keys():
+            self.names[node] = f"test/{new_id()}"
+            self.services[node] = NodeService(self.names[node], node)
+        peers, ring = {node: service.call for node, service in self.services.items()}, sorted(self.services)
+        for place, node in enumerate(ring):
+            ranks = {rank for rank, other in enumerate(self.of_rank) if other == node}
+            neighbour = ring[place - 1] if len(ring) > 1 else None
+            self.services[node].route(peers, neighbour, directory_for(ranks, node, held))
+        assignments = [
+            Assignment(default_name="a", job="a", attempt=self.attempt, host=node, service=self.names[node])
+            for node in self.of_rank
+        ]
+        self.attempt += 1
+        return on_ranks(len(self.of_rank), assigned, assignments, function, args, may_die=True)
+
+
+def assigned(rank, assignments, function, args):
+    os.environ[ASSIGNMENT_VARIABLE] = assignments[rank].model_dump_json()
+    return function(rank, *args)
+
+
+def replicas():
+    return Job()
+
+
+def shards():
+    mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    return Job(wrap=lambda model: fully_shard(model, mesh=mesh))
+
+
+def with_momentum_encoder():
+    """Its step writes to weights before the update, and behind autograd's back."""
+
+    def model():
+        return layers(student=stateful_mlp(), teacher=nn.Linear(1, 1).requires_grad_(False))
+
+    def loss(model, batch):
+        model.module.teacher.weight.data.mul_(0.9).add_(0.1)
+        return mse(model, batch)
+
+    return Job(model, loss=loss)
+
+
+def on_a_frozen_base():
+    def model():
+        return layers(
+            up=nn.Linear(6, 600), base=nn.Linear(600, 600).requires_grad_(False), down=nn.Linear(600, 1)
+        )
+
+    return Job(model, lambda parameters: torch.optim.SGD(parameters, lr=1e-3))
+
+
+def plain(rank, make, body=None):
+    return make().plain(batches(STEPS, rank), body=body)
+
+
+def train(rank, folder, make, config, death=None, body=None):
+    """`death` is a place in the step, the step, and the ranks."""
+    job = make()
+
+    def pass_by(place, index=None):
+        if death and death[:2] == (place, index or job.run.index) and rank in death[2]:
+            os.kill(os.getpid(), signal.SIGSTOP if place == "freeze" else signal.SIGKILL)
+
+    def fill(block, packer, **options):
+        block.bytes[: block.size // 2] = 255
+        pass_by("copy")
+        whole_fill(block, packer, **options)
+
+    def in_body(index):
+        time.sleep(0.03)  # for the last copy to be secured
+        pass_by("body", index)
+        body and body(index)
+
+    whole_fill, model_copy.Block.fill = model_copy.Block.fill, fill
+    job.bare.register_forward_hook(lambda *_: pass_by("forward") or pass_by("freeze"))
+    job.before_update = lambda: (time.sleep(0.02), pass_by("before update"))
+    job.after_update = lambda: pass_by("after update")
+    config = {"checkpoint.every": 1000, "failover.time_share": 1, **config}
+    return job.guarded(folder, batches(STEPS, rank), config, in_body), job.indices[0]
+
+
+def assert_resumed(nodes, folder, make, config, body=None):
+    results = nodes.start(train, folder, make, config, None, body)
+    assert Killed not in results
+    assert_same_bits([bits for bits, _ in results], on_ranks(len(results), plain, make, body))
+    return results[0][1]
+
+
+@pytest.mark.parametrize(
+    ("death", "resumed_at"),
+    [
+        (("forward", 9, [0]), 9),
+        (("before update", 9, [0]), 10),
+        pytest.param(("after update", 9, [1]), 10, marks=slow),
+        pytest.param(("body", 9, [0]), 10, marks=slow),
+    ],
+)
+def test_survivors_save_a_replica_just_in_time(tmp_path, death, resumed_at):
+    nodes = Nodes("aa")
+    assert nodes.start(train, tmp_path, replicas, NO_COPIES, death) == [Killed] * 2
+    assert assert_resumed(nodes, tmp_path, replicas, NO_COPIES) == resumed_at
+    assert nodes.services["a"].labels() == []
+
+
+@slow
+def test_two_of_three_replicas_are_lost_with_their_node(tmp_path):
+    nodes = Nodes("aab")
+    nodes.start(train, tmp_path, replicas, NO_COPIES, ("before update", 9, [0, 1]))
+    del nodes.services["a"]
+    assert assert_resumed(nodes, tmp_path, replicas, NO_COPIES) == 10
+
+
+@pytest.mark.parametrize(
+    ("death", "lost_node", "resumed_at"),
+    [
+        (("copy", 9, [1]), "b", 8),
+        pytest.param(("after update", 9, [0, 1]), None, 9, marks=slow),
+    ],
+)
+def test_shards_come_back_from_their_own_node_or_its_neighbour(tmp_path, death, lost_node, resumed_at):
+    nodes = Nodes("ab")
+    nodes.start(train, tmp_path, shards, {}, death)
+    nodes.services.pop(lost_node, None)
+    assert assert_resumed(nodes, tmp_path, shards, {}) == resumed_at
+
+
+@slow
+def test_a_survivor_that_waits_for_a_frozen_rank_saves_when_it_is_told_to(tmp_path):
+    nodes, folder = Nodes("aa"), tmp_path / "runs"
+
+    def find_the_hang():
+        def is_at_the_step():
+            return "a" in nodes.services and any(
+                (label.rank, label.moment.step, label.is_early) == (0, 10, True)
+                for label in nodes.services["a"].call("labels")
+            )
+
+        while not is_at_the_step():
+            time.sleep(0.05)
+        nodes.services["a"].rescue(1, False, 30)
+        saved.extend(label.rank for label in nodes.services["a"].call("labels") if label.has_model)
+        os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
+
+    def noting_the_process(rank, *arguments):
+        (tmp_path / str(rank)).write_text(str(os.getpid()))
+        return train(rank, *arguments)
+
+    saved = []
+    threading.Thread(target=find_the_hang, daemon=True).start()
+    nodes.start(noting_the_process, folder, replicas, NO_COPIES, ("freeze", 9, [1]))
+    assert saved == [0]
+    assert assert_resumed(nodes, folder, replicas, NO_COPIES) == 9
+
+
+@slow
+@pytest.mark.parametrize(
+    ("make", "place", "body"),
+    [
+        (with_momentum_encoder, "forward", None),
+        (replicas, "body", lambda index: dist.get_rank() == 0 and index % 3 == 0 and torch.rand(1)),
+    ],
+    ids=["the step writes to the model", "the lost rank's loop body draws numbers"],
+)
+def test_where_survivors_cannot_know_the_state_an_older_one_is_used(tmp_path, make, place, body):
+    nodes = Nodes("aa")
+    nodes.start(train, tmp_path, make, NO_COPIES, (place, 9, [0]), body)
+    assert assert_resumed(nodes, tmp_path, make, NO_COPIES, body) == 0
+
+
+@slow
+def test_frozen_weights_are_left_out_and_a_damaged_copy_is_passed_over(tmp_path):
+    nodes = Nodes("a")
+    nodes.start(train, tmp_path, on_a_frozen_base, {}, ("forward", 9, [0]))
+    service = nodes.services["a"]
+    newest = service.call("get", max(service.labels()), "a")
+    assert (newest.label.moment.step, os.fstat(newest.descriptor).st_size < 2**16) == (9, True)
+    os.pwrite(newest.descriptor, b"flip", 16)
+    assert assert_resumed(nodes, tmp_path, on_a_frozen_base, {}) == 8
