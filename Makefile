@@ -24,6 +24,7 @@ test-slow: .venv/.models .venv/.wheels .venv/.ray-default
 	$(SLOW) -m "slow and not extra and not gpu"
 
 test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch
+	.ci/slurm
 	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py

@@ -51,6 +51,10 @@ class Assignment(Record):
     scratch: str | None = None
     """A folder in which the job's processes count their runs, and note that they have trained."""
     repro: ReproOrder | None = None
+    task: int | None = None
+    """Under Slurm. Where the tasks train apart, each but task 0 adds its number to the launcher's name."""
+    has_slurm_ranks: bool = False
+    """The launcher set RANK and its kin from Slurm's variables. The script may have no use for them."""
 
     @classmethod
     def from_environment(cls) -> Self | None:

@@ -13,19 +13,25 @@ from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.errors import UsageError
 from guard.exec.bootstrapping import with_bootstrap
 from guard.exec.scratch import NOTHING_GUARDED, scratch_folder
+from guard.exec.slurm import Task, place
 
 log = logging.getLogger("guard")
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
+_ROLL_CALL_SECONDS = 60.0
 
 
 def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
     """Ends this process as the command ended."""
+    environment = with_bootstrap(os.environ)
+    if task := Task.from_environment():
+        assignment, ranks = _as_task(task, command, assignment)
+        environment |= ranks
     with scratch_folder(assignment) as scratch:
         assignment = assignment.replace(supervised=False, scratch=str(scratch))
-        code = _run(command, with_bootstrap(os.environ) | {ASSIGNMENT_VARIABLE: assignment.model_dump_json()})
+        code = _run(command, environment | {ASSIGNMENT_VARIABLE: assignment.model_dump_json()})
         if code == 0 and not any(scratch.iterdir()):
             log.warning(NOTHING_GUARDED)
     if code < 0:
@@ -33,6 +39,16 @@ def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
             signal.signal(-code, signal.SIG_DFL)
         signal.raise_signal(-code)
     sys.exit(code)
+
+
+def _as_task(task: Task, command: Sequence[str], assignment: Assignment) -> tuple[Assignment, dict[str, str]]:
+    ranks, shares_run = place(task, command, (assignment.name, assignment.dir), _ROLL_CALL_SECONDS)
+    assignment = assignment.replace(
+        default_name=task.run_name(command) or assignment.default_name,
+        task=task.rank if shares_run or assignment.name is None else 0,
+        has_slurm_ranks=bool(ranks),
+    )
+    return assignment, ranks
 
 
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:

@@ -1,6 +1,8 @@
 """This worker's device, and its place in the default process group."""
 
+import functools
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -8,15 +10,36 @@ import torch.distributed as dist
 from guard.assignment import Assignment
 from guard.device_errors import GpuUnavailable
 from guard.errors import UsageError
+from guard.exec.slurm import Task, place
+
+_ROLL_CALL_SECONDS = 300.0
+"""The tasks come to it only after their imports, and perhaps after loading a model."""
 
 
-def join_process_group() -> None:
-    """Join the other workers that torchrun or `guard run` started, unless the script already has."""
-    if not dist.is_available() or dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) == 1:
+def join_process_group(*, with_slurm_tasks: bool = False) -> None:
+    """Join the other workers that torchrun or `guard run` started, unless the script already has.
+
+    Slurm's tasks may as well be a sweep, so they are joined only for a script that asks for DDP.
+    """
+    if not dist.is_available() or dist.is_initialized():
         return
-    device, assignment = local_device(), Assignment.from_environment()
+    assignment = Assignment.from_environment()
+    if with_slurm_tasks and "RANK" not in os.environ and (assignment is None or assignment.task is None):
+        os.environ.update(_ranks_from_slurm())
+    is_inferred = assignment and assignment.has_slurm_ranks and "TORCHELASTIC_RUN_ID" not in os.environ
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1 or (is_inferred and not with_slurm_tasks):
+        return
+    if "RANK" not in os.environ and "SLURM_JOB_ID" in os.environ:  # the sbatch file exports the size to all
+        return
+    device = local_device()
     shares_gpu = assignment is not None and 0 < (assignment.gpus or 0) < 1  # which NCCL refuses
     dist.init_process_group("gloo" if shares_gpu else dist.get_default_backend_for_device(device))
+
+
+@functools.cache
+def _ranks_from_slurm() -> dict[str, str]:
+    task = Task.from_environment()
+    return place(task, sys.argv, None, _ROLL_CALL_SECONDS).variables if task else {}
 
 
 def local_device() -> torch.device:

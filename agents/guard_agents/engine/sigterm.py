@@ -1,5 +1,6 @@
 """Turns SIGTERM into a flag, so that all ranks can save at the same step."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def deferring_sigterm() -> Iterator[None]:
     if can_handle:
         signal.signal(signal.SIGTERM, note)
     try:
-        with excusing_terminated_workers(SIGTERM_SEEN.set):
+        with excusing_terminated_workers(SIGTERM_SEEN.set), _heeding_slurms_warning():
             yield
     except Preempted:
         was_acted_on = True
@@ -41,6 +42,27 @@ def deferring_sigterm() -> Iterator[None]:
             SIGTERM_SEEN.clear()
         if is_late and not callable(users):
             signal.raise_signal(signal.SIGTERM)
+
+
+@contextmanager
+def _heeding_slurms_warning() -> Iterator[None]:
+    """Many sbatch files ask for SIGUSR1 before the time limit. With no handler, it would kill the process."""
+    if (
+        not ("SLURM_JOB_ID" in os.environ and _on_main_thread())
+        or signal.getsignal(signal.SIGUSR1) is not signal.SIG_DFL
+    ):
+        yield
+        return
+
+    def note(number: int, frame: Any) -> None:
+        SIGTERM_SEEN.set()
+
+    signal.signal(signal.SIGUSR1, note)
+    try:
+        yield
+    finally:
+        if _on_main_thread() and signal.getsignal(signal.SIGUSR1) is note:
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
 
 
 def _on_main_thread() -> bool:

@@ -21,7 +21,7 @@ def prepare(model: nn.Module, **ddp_options: Any) -> nn.Module:
 
     Build the optimizer afterwards. `ddp_options` go to `DistributedDataParallel`.
     """
-    join_process_group()
+    join_process_group(with_slurm_tasks=True)
     device = local_device()
     is_parallel = any(isinstance(module, DistributedDataParallel) for module in model.modules())
     if is_parallel or any(map(is_sharded, model.parameters())):

@@ -206,7 +206,7 @@ class Script:
         if (dist.is_available() and dist.is_initialized()) or os.environ.get("WORLD_SIZE", "1") == "1":
             return assignment
         name = assignment.default_name + (f"-rank{rank}" if rank != "0" else "")
-        return assignment.replace(default_name=name, supervised=False, scratch=None)
+        return assignment.replace(default_name=name, supervised=False, scratch=None, task=None)
 
     def _end_trainings_of(self, found: discovery.Found) -> None:
         """A new optimizer for the same weights begins the script's next stage."""
