@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -62,7 +63,8 @@ class TrackerPublisher:
                 log.debug("cannot reach %s: %r", kind.name, error)
         for outbox in self._outboxes.values():
             outbox.wait(max(0.0, deadline - time.monotonic()))
-        random.setstate(state)
+        if not self._unsent and threading.current_thread() is threading.main_thread():
+            random.setstate(state)
 
     def _add(self, entry: Entry) -> None:
         if self._is_on:
