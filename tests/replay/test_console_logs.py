@@ -9,6 +9,7 @@ import pytest
 
 from guard.errors import UsageError
 from guard.replay import Selection, read_log
+from guard.replay.logs.console import prints_losses
 
 EPOCHS, BATCHES = 4, 3
 LOSSES = [round(3 - point / 8, 3) for point in range(EPOCHS * BATCHES)]
@@ -108,6 +109,7 @@ SAVED = {
     "by PowerShell": lambda text: "\r\n".join(text.splitlines()).encode("utf-16"),
     "as one column": lambda text: by_spreadsheet(text, split=False),
     "as cells": lambda text: by_spreadsheet(text, split=True),
+    "from a web page": lambda text: text.replace(" ", "\N{NO-BREAK SPACE}").encode(),
 }
 
 
@@ -279,3 +281,25 @@ def test_a_leading_number_is_the_step_only_if_it_counts_up(read):
 
 def test_a_split_in_brackets_is_no_unit(read):
     assert losses(read("step,Loss (train),Loss (val)\n1,2,9\n2,1,9\n")) == [[2, 1]]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("cp1252", "replace"),
+        lambda text: text.encode().decode("cp437").encode("utf-16"),
+    ],
+    ids=["in a code page without it", "through a console's code page"],
+)
+def test_a_keras_bar_that_windows_has_garbled_is_still_a_bar(read, save):
+    bar = "\r{i}/30 " + "━" * 20 + " 1s 9ms/step - loss: {loss}"
+    assert losses(read(printed(bar, "\n", "Epoch {e}/4"), save)) == [LOSSES[BATCHES - 1 :: BATCHES]]
+
+
+def test_a_long_log_with_doubled_line_ends_is_told_from_a_table():
+    assert prints_losses(["", "step 5 loss 2.5"] * 200)
+
+
+def test_a_sentence_with_as_many_words_as_the_lines_below_is_no_header(read):
+    text = printed("[{n}] step={n} loss={loss}", opening="loss and step")
+    assert losses(read(text)) == [LOSSES]

@@ -59,7 +59,8 @@ def read_console(lines: Sequence[str], table: Table) -> None:
 
 def prints_losses(lines: Sequence[str]) -> bool:
     """Whether line after line names its loss, as console output does and the rows of a table do not."""
-    sample = [text for text in lines[:: 1 + len(lines) // _SAMPLED_LINES] if text.strip()]
+    filled = list(filter(str.strip, lines))  # first, or a stride could meet only the blank of double spacing
+    sample = filled[:: 1 + len(filled) // _SAMPLED_LINES]
     found = sum(parse_line(text).loss is not None for text in sample)
     return found >= 3 or 2 * found > len(sample)
 

@@ -28,7 +28,10 @@ _PAIR = re.compile(
 )
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08+")
 
-_KERAS_BAR = re.compile(r"(?<![\w/:])(?<!(?i:epoch) )(\d+)/(\d+|Unknown) +(?:\[[=>.]+\]|━+|- (?=\d+m?s ))")
+# A Windows code page turns the twenty `━` of Keras 3 into `?` or other letters.
+_KERAS_BAR = re.compile(
+    r"(?<![\w/:])(?<!(?i:epoch) )(\d+)/(\d+|Unknown) +(?:\[[=>.]+\]|━+|[?\x80-\uffff]{20,}+|- (?=\d+m?s ))"
+)
 _TQDM_BAR = re.compile(
     r"(?:(?<!\d)\d+%(?:\|[^|]*\|)? *(\d+)/(\d+)|(?<!\w)(\d+)(?:it|batch|step))"
     r" +\[[\d:]+(?:<[\d:?]+)?, *[^,\]]*"

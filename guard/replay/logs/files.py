@@ -8,7 +8,7 @@ from pathlib import Path
 
 from guard.errors import UsageError
 from guard.replay.logs.console import prints_losses, read_console
-from guard.replay.logs.delimited import find_layout, has_losses, read_delimited
+from guard.replay.logs.delimited import Layout, find_layout, has_losses, read_delimited
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
 from guard.replay.logs.table import Table
@@ -39,7 +39,7 @@ def read_table(path: Path, table: Table) -> None:
         raise UsageError("the file is empty")
     if len(_CONTROL.findall(text, 0, 1000)) > 20:
         raise UsageError("it is neither text nor a TensorBoard event file")
-    _read_text(text, table)
+    _read_text(text.replace("\N{NO-BREAK SPACE}", " "), table)  # as copied from a web page
 
 
 def _read_text(text: str, table: Table) -> None:
@@ -49,12 +49,17 @@ def _read_text(text: str, table: Table) -> None:
         read_json_lines(lines, table)
     elif _JSON_START.match(document) and not _COUNTER_START.match(document):
         read_json(document, table)
-    elif (layout := find_layout(lines)) and (
-        has_losses(lines, layout, table) or not prints_losses(lines[layout.start :])
-    ):
+    elif (layout := find_layout(lines)) and _is_table(lines, layout, table):
         read_delimited(lines, layout, table)
     else:
         read_console(lines, table)
+
+
+def _is_table(lines: list[str], layout: Layout, table: Table) -> bool:
+    """Any sentence can pass for a header whose cells are words, so there a named loss counts for more."""
+    if layout.delimiter != " " and has_losses(lines, layout, table):
+        return True
+    return not prints_losses(lines[layout.start :])
 
 
 def _logs_in(folder: Path, table: Table) -> list[Path]:
