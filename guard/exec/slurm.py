@@ -45,7 +45,12 @@ class Task:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self | None:
-        """None in a batch script, which has SLURM_NTASKS and SLURM_PROCID too, and under `srun --pty`."""
+        """None in a batch script, which has SLURM_NTASKS and SLURM_PROCID too, and under `srun --pty`.
+
+        Also in a worker of Ray's, which inherits the variables of the task that started its node.
+        """
+        if "SLURM_PTY_PORT" in environment or "RAY_RAYLET_PID" in environment:
+            return None
         try:
             task = cls(
                 job=environment["SLURM_JOB_ID"],
@@ -59,7 +64,7 @@ class Task:
             )
         except (KeyError, ValueError):
             return None
-        return task if 0 <= task.step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in environment else None
+        return task if 0 <= task.step < _FIRST_SPECIAL_STEP else None
 
     @property
     def address(self) -> str:

@@ -142,3 +142,15 @@ make_trainer(".", devices=2, strategy="ddp", max_epochs=1).fit(Regressor(), load
     assert {name: [each.actions for each in found] for name, found in runs(tmp_path).items()} == {
         "job": [("skip",)]
     }
+
+
+def test_a_hugging_face_script_becomes_data_parallel(slurm, tmp_path):
+    script = """
+from tests.support.huggingface import make_trainer
+from tests.support.trainers import Samples
+trainer = make_trainer(".", Samples(poisoned=[50]), num_train_epochs=1)
+trainer.train()
+assert trainer.args.world_size == 2
+"""
+    run_batch(slurm, tmp_path, "srun guard exec --name job -- python train.py", script)
+    assert [each.actions for each in runs(tmp_path).pop("job")] == [("skip",)]

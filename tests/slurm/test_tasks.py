@@ -53,9 +53,10 @@ def test_the_first_host(nodes, first):
         {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"},
         STEP | {"SLURM_STEP_ID": "4294967290"},
         STEP | {"SLURM_PTY_PORT": "40000"},
+        STEP | {"RAY_RAYLET_PID": "9"},
         STEP | {"SLURM_PROCID": ""},
     ],
-    ids=["batch script", "salloc's shell", "srun --pty", "blank"],
+    ids=["batch script", "salloc's shell", "srun --pty", "Ray", "blank"],
 )
 def test_these_are_no_tasks(environment):
     assert Task.from_environment(environment) is None

@@ -1,6 +1,7 @@
 """This worker's device, and its place in the default process group."""
 
 import functools
+import multiprocessing
 import os
 import sys
 
@@ -38,7 +39,7 @@ def join_process_group(*, with_slurm_tasks: bool = False) -> None:
 
 @functools.cache
 def _ranks_from_slurm() -> dict[str, str]:
-    task = Task.from_environment()
+    task = None if multiprocessing.parent_process() else Task.from_environment()  # a pool's worker is no rank
     return place(task, sys.argv, None, _ROLL_CALL_SECONDS).variables if task else {}
 
 
