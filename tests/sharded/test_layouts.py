@@ -121,19 +121,17 @@ def unedited_loop(make, bad):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "make"),
+    ("size", "make"),
     [
-        pytest.param(name, size, make, id=name, marks=SLOW if name == "pipeline" else EXTRA)
+        pytest.param(size, make, id=name, marks=SLOW if name == "pipeline" else EXTRA)
         for name, (size, make, _) in LAYOUTS.items()
     ],
 )
-def test_a_layout_in_an_unedited_script(tmp_path, name, size, make):
+def test_a_layout_in_an_unedited_script(tmp_path, size, make):
     healthy = exec_script(lambda: unedited_loop(make, bad=False), tmp_path, ranks=size, plain=True)
     assert_same_bits(healthy.result[0], healthy.plain[0])
     assert healthy.incidents == []
-    if name.startswith("zero"):
-        assert "unguarded" in healthy.stderr
-        return
+    assert "guarding" in healthy.stderr and "unguarded" not in healthy.stderr, healthy.stderr
     (folder := tmp_path / "bad").mkdir()
     ended = exec_script(lambda: unedited_loop(make, bad=True), folder, ranks=size)
     assert ended.result[1], ended.stderr

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch.distributed as dist
+from wrapt import register_post_import_hook
 
 import guard
 from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
@@ -33,7 +34,7 @@ def exec_script(script, folder, *, ranks=1, config=None, plain=False):
     """Rank 0's end. `plain` may be another script, to be run without the guard."""
 
     def on_rank(rank):
-        from guard_agents.frontends.unedited import hooks
+        from guard_agents.frontends.unedited import deepspeed, hooks
 
         os.chdir(folder)
         if ranks == 1:
@@ -43,6 +44,7 @@ def exec_script(script, folder, *, ranks=1, config=None, plain=False):
         assignment = Assignment(name="job", default_name="", job="a", config=config or {}, supervised=False)
         os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
         hooks.install()
+        register_post_import_hook(deepspeed.install, "deepspeed.runtime.engine")
         seed_everything(0)
         with contextlib.redirect_stderr(io.StringIO()) as stderr:
             try:

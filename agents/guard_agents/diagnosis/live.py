@@ -110,7 +110,8 @@ class LiveDiagnosis(Diagnosis[None]):
     def _evidence(self, failure: Failure, result: StepResult, origin: Origin | None) -> Evidence:
         """Also puts the buffers back."""
         was_finite = not self._ranks.any(not self._finiteness.model_is_finite())
-        was_vetoed = self._ranks.any(result.context.vetoed) or result.verdict.overflowed
+        is_refused = result.context.vetoed or result.context.refused is not None  # or by DeepSpeed itself
+        was_vetoed = self._ranks.any(is_refused) or result.verdict.overflowed
         if was_vetoed:
             self.take_back(result)
         elif not was_finite:

@@ -87,7 +87,9 @@ class LiveExaminer:
         if alarm.kind is not Kind.DIVERGENCE or config.mode == "observe" or config.on_loss_rise == "warn":
             return False
         only_warns = config.on_loss_rise is None and self._detectors.is_adversarial
-        return not self._ranks.any(only_warns or any(map(is_sharded, self._watched.parameters.values())))
+        weights = self._watched.parameters.values()
+        is_split = any(is_sharded(each) or hasattr(each, "ds_numel") for each in weights)  # or by ZeRO-3
+        return not self._ranks.any(only_warns or is_split)
 
     def _compare(self, logged: float, onset: int, rise: float) -> Comparison:
         if self._ranks.any(not self._steps):

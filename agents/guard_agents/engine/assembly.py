@@ -90,6 +90,7 @@ class Parts(NamedTuple):
     folder: RunFolder
     metrics: MonitoredMetrics
     trackers: TrackerPublisher
+    watched: Watched
 
 
 @collective
@@ -107,7 +108,7 @@ def assemble(
     saved = SavedStep(assignment, name, can_replay=can_replay) if assignment and assignment.repro else None
     launchers_keys = saved.config if saved else assignment.config if assignment else {}
     config = load_config(source, launchers_keys)
-    watched = Watched(objects)
+    watched = Watched(objects, with_schedule=can_replay)
     if can_replay:
         join_process_group()
     elif config.precision is not None:
@@ -310,6 +311,7 @@ def assemble(
         folder,
         metrics,
         trackers,
+        watched,
     )
 
 

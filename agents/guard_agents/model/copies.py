@@ -58,7 +58,8 @@ class Copies:
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self.found = find_copies(watched, in_containers=True)
+        # DeepSpeed keeps lists of gradients in the shapes of the weights.
+        self.found = find_copies(watched, in_containers=not watched.engines)
 
     def look_again(self) -> None:
         """Only for modules: by now a list or dict of such tensors may be one of our own snapshots."""

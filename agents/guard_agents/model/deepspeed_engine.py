@@ -4,7 +4,7 @@ DeepSpeed is never imported here.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -25,24 +25,24 @@ class EngineOptimizer(Optimizer):
     """
 
     def __init__(self, engine: Any) -> None:
-        self._outer, self._inner = engine.optimizer, engine.basic_optimizer
-        self.defaults = self._inner.defaults
+        self._outer, self.inner = engine.optimizer, engine.basic_optimizer
+        self.defaults = self.inner.defaults
         grouped = [parameter for group in self.param_groups for parameter in group["params"]]
         self.partitions: list[torch.Tensor] = getattr(self._outer, "fp32_partitioned_groups_flat", grouped)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._inner.param_groups  # type: ignore[no-any-return]
+        return self.inner.param_groups  # type: ignore[no-any-return]
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        return self._inner.state
+        return self.inner.state
 
     def register_step_pre_hook(self, hook: Callable[..., Any]) -> Any:
-        return self._inner.register_step_pre_hook(lambda _, *arguments: hook(self, *arguments))
+        return self.inner.register_step_pre_hook(lambda _, *arguments: hook(self, *arguments))
 
     def register_step_post_hook(self, hook: Callable[..., Any]) -> Any:
-        return self._inner.register_step_post_hook(lambda _, *arguments: hook(self, *arguments))
+        return self.inner.register_step_post_hook(lambda _, *arguments: hook(self, *arguments))
 
     def gradient_norm(self) -> float:
         """During an update: the whole model's, before clipping, and equal on all ranks."""
@@ -54,8 +54,8 @@ class EngineOptimizer(Optimizer):
 class EngineCounters:
     """What an engine counts, and its loss scale."""
 
-    def __init__(self, engine: Any) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, counters: tuple[str, ...]) -> None:
+        self._engine, self._counters = engine, counters
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(owner, name) for name, owner in self._owners().items()}
@@ -69,7 +69,7 @@ class EngineCounters:
     def _owners(self) -> dict[str, Any]:
         scaler = scaler_of(self._engine)
         scaled = {name: scaler for name in _SCALER_COUNTERS if hasattr(scaler, name)}
-        return dict.fromkeys(_COUNTERS, self._engine) | scaled
+        return dict.fromkeys(self._counters, self._engine) | scaled
 
 
 def scaler_of(engine: Any) -> Any:
@@ -77,16 +77,20 @@ def scaler_of(engine: Any) -> Any:
     return getattr(outer, "loss_scale_config", None) or getattr(outer, "loss_scaler", None)
 
 
-def take_apart(named: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+def engines_among(things: Iterable[Any] | None = None) -> list[Any]:
+    """By default, among all that is alive."""
+    kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    return [] if kind is None else alive(kind, things)
+
+
+def take_apart(named: dict[str, Any], *, with_schedule: bool = True) -> tuple[dict[str, Any], list[Any]]:
     """The objects with each engine's parts in its place, and the engines.
 
     A script may as well watch the model and the optimizer that it gave to `deepspeed.initialize`.
+    Without `with_schedule`, no restore takes back an engine's scheduler or its counts of steps.
     """
-    kind = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
-    if kind is None:
-        return named, []
     engines = []
-    for engine in alive(kind):
+    for engine in engines_among():
         model = vars(engine).get("module")
         name = next((name for name, thing in named.items() if thing is engine or thing is model), None)
         if model is None or (inner := vars(engine).get("basic_optimizer")) is None:
@@ -99,8 +103,8 @@ def take_apart(named: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         parts = {
             name: model,
             f"{name}.optimizer": EngineOptimizer(engine) if is_wrapped else engine.optimizer,
-            f"{name}.scheduler": engine.lr_scheduler,
-            f"{name}.engine": EngineCounters(engine),
+            f"{name}.scheduler": engine.lr_scheduler if with_schedule else None,
+            f"{name}.engine": EngineCounters(engine, _COUNTERS if with_schedule else ()),
         }
         own = set(map(id, (engine, model, engine.optimizer, inner, engine.lr_scheduler)))
         named = parts | {key: thing for key, thing in named.items() if id(_unwrapped(thing)) not in own}

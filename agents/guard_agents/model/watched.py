@@ -22,13 +22,14 @@ SMALL_ELEMENTS = 2**16
 class Watched:
     """The objects under guard. A tensor's key is `<object's name>/<its name in the unwrapped model>`."""
 
-    def __init__(self, objects: Sequence[Any]) -> None:
+    def __init__(self, objects: Sequence[Any], *, with_schedule: bool = True) -> None:
         self._prefixed = len(objects) == 1 and isinstance(objects[0], Mapping)
         self.models: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.scalers: dict[str, torch.amp.GradScaler] = {}
         self.others: dict[str, Any] = {}
-        named, self.engines = take_apart(dict(objects[0]) if self._prefixed else _named(objects))
+        named = dict(objects[0]) if self._prefixed else _named(objects)
+        named, self.engines = take_apart(named, with_schedule=with_schedule)
         for name, thing in named.items():
             self._add(name, thing)
         if not (self.models or self.optimizers):

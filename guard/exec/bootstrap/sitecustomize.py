@@ -11,6 +11,7 @@ import sys
 _UNEDITED = "guard_agents.frontends.unedited."
 _INSTALLERS = {
     "torch": ("hooks", "install"),
+    "deepspeed.runtime.engine": ("deepspeed", "install"),
     "transformers.trainer": ("trainers", "install_huggingface"),
     "lightning.pytorch.trainer.trainer": ("trainers", "install_lightning"),
     "pytorch_lightning.trainer.trainer": ("trainers", "install_lightning"),

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from guard.errors import UsageError
 from guard_agents.model.copies import outermost
+from guard_agents.model.deepspeed_engine import engines_among
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import parameters_of
 from guard_agents.tensors.names import unwrap
@@ -32,6 +33,8 @@ class Found(NamedTuple):
     schedulers: int
     is_parallel: bool
     """A wrapper keeps all ranks in step."""
+    engines: list[Any]
+    """DeepSpeed's. They are among the models too."""
 
     def as_watched(self) -> list[Any]:
         """Several models go by the script's own names for them, where it has any."""
@@ -47,12 +50,15 @@ class Found(NamedTuple):
         return [named]
 
     def describe(self) -> str:
-        weights = {
-            id(each): each.numel() for optimizer in self.optimizers for each in parameters_of(optimizer)
-        }
+        trained = [
+            each for optimizer in _own(self.optimizers, self.engines) for each in parameters_of(optimizer)
+        ]
+        trained += [each for engine in self.engines for each in engine.parameters() if each.requires_grad]
+        weights = {id(each): getattr(each, "ds_numel", each.numel()) for each in trained}
         models = " and ".join(type(unwrap(model)).__name__ for model in self.models[:3]) or "plain tensors"
         optimizers = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers[:3])
         extras = ["a scheduler"] * bool(self.schedulers) + ["a GradScaler"] * bool(self.scalers)
+        extras += [f"DeepSpeed's ZeRO stage {each.zero_optimization_stage():d}" for each in self.engines[:1]]
         return ", ".join([f"{models} ({sum(weights.values()):,} trained weights)", optimizers, *extras])
 
 
@@ -61,12 +67,11 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
     if is_in_backward():
         raise UsageError("its optimizer updates during the backward pass")
     optimizers = _without_overlap(first, list(others))
-    heap, wanted = (
-        gc.get_objects(),
-        {id(each) for optimizer in optimizers for each in parameters_of(optimizer)},
-    )
-    modules = alive(nn.Module, heap)
-    models = _covering(outermost(modules), wanted)
+    modules = alive(nn.Module, heap := gc.get_objects())
+    engine_of = {id(vars(module).get("basic_optimizer")): module for module in engines_among(modules)}
+    engines = [engine_of[id(each)] for each in optimizers if id(each) in engine_of]
+    wanted = {id(each) for optimizer in _own(optimizers, engines) for each in parameters_of(optimizer)}
+    models = engines + _covering(outermost(modules), wanted)
     wrappers = [
         module
         for module in alive(DistributedDataParallel, modules)
@@ -79,8 +84,8 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
     schedulers = [
         each for each in alive(torch.optim.lr_scheduler.LRScheduler, heap) if _drives(each, optimizers)
     ]
-    is_parallel = bool(wrappers) or any(map(is_sharded, parameters_of(first)))
-    return Found(models, optimizers, list(scalers), len(schedulers), is_parallel)
+    is_parallel = bool(wrappers or engines) or any(map(is_sharded, parameters_of(first)))
+    return Found(models, optimizers, list(scalers), len(schedulers), is_parallel, engines)
 
 
 def ranks_are_in_step(found: Found, collectives_before: int) -> bool:
@@ -89,9 +94,11 @@ def ranks_are_in_step(found: Found, collectives_before: int) -> bool:
     return is_alone or found.is_parallel or distributed.collectives_started() > collectives_before
 
 
-def updates_so_far(optimizers: Iterable[Optimizer]) -> int:
+def updates_so_far(found: Found) -> int:
     """As the optimizers count them, for a script that has loaded a checkpoint of its own."""
-    states = (next(iter(optimizer.state.values()), None) for optimizer in optimizers)
+    if found.engines:
+        return int(max(engine.global_steps for engine in found.engines))
+    states = (next(iter(optimizer.state.values()), None) for optimizer in found.optimizers)
     return max(
         (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=0
     )
@@ -105,6 +112,11 @@ def reset_poisoned_statistics(models: Iterable[nn.Module]) -> None:
             reset()
 
 
+def _own(optimizers: list[Optimizer], engines: list[Any]) -> list[Optimizer]:
+    """Those that the script steps itself. An engine's hold its partitions, and not the model's weights."""
+    return [each for each in optimizers if not any(each is engine.basic_optimizer for engine in engines)]
+
+
 def _without_overlap(first: Optimizer, others: list[Optimizer]) -> list[Optimizer]:
     """Not those inside a wrapper, nor an earlier one for the same weights that the script has replaced."""
     weights, place = set(map(id, parameters_of(first))), others.index(first) if first in others else 0
@@ -115,7 +127,9 @@ def _without_overlap(first: Optimizer, others: list[Optimizer]) -> list[Optimize
         each
         for number, each in enumerate(others if first in others else [first, *others])
         if each is first
-        or not (each in inner or (number < place and weights == set(map(id, parameters_of(each)))))
+        or not (
+            each in inner or (number < place and weights and weights == set(map(id, parameters_of(each))))
+        )
     ]
 
 

@@ -118,7 +118,7 @@ def _watch_steps() -> None:
     ) -> Any:
         if _script is None or not scaler.is_enabled():
             return original(scaler, optimizer, *args, **kwargs)
-        with _script.scaler_step(scaler, optimizer):
+        with _script.turn(optimizer, scaler):
             return original(scaler, optimizer, *args, **kwargs)
 
     def around_update(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:

@@ -56,6 +56,7 @@ class Script:
         self._latest: Callable[[], Training | None] = lambda: None
         self._scaler: torch.amp.GradScaler | None = None
         """While its `step` runs."""
+        self._is_in_turn = self._saves_in_parts = False
         self._losses = Losses()
         self._depth = self._short_trainings = self._started = self._steps_since_start = 0
         self._is_off = self._has_halted = self._has_reported = False
@@ -99,7 +100,7 @@ class Script:
         self._depth = self._depth + 1 if self._depth and is_nested_step() else 1
         if self._depth > 1:
             return None
-        if self._scaler is None:
+        if not self._is_in_turn:
             self._before_turn(optimizer)
         if (training := self._training_of(optimizer)) is not None:
             with self._harmless():
@@ -112,20 +113,29 @@ class Script:
             return
         with self._harmless():
             training.after_update()
-        if self._scaler is None:
+        if not self._is_in_turn:
             self._after_turn(optimizer)
             self.end_round()
 
     @contextmanager
-    def scaler_step(self, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> Iterator[None]:
-        """It is the optimizer's turn even if the update is left out. The round ends at its `update`."""
-        self._scaler = scaler
+    def turn(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None = None) -> Iterator[None]:
+        """A GradScaler or DeepSpeed steps the optimizer, or leaves that out. It ends the round afterwards."""
+        self._is_in_turn, self._scaler = True, scaler
         try:
             self._before_turn(optimizer := _unwrapped(optimizer))
             yield
             self._after_turn(optimizer)
         finally:
-            self._scaler = None
+            self._is_in_turn, self._scaler = False, None
+
+    @contextmanager
+    def saving_in_parts(self) -> Iterator[None]:
+        """The files of one checkpoint belong together, so none is ever put back by itself."""
+        self._saves_in_parts = True
+        try:
+            yield
+        finally:
+            self._saves_in_parts = False
 
     def end_round(self) -> None:
         if self.is_active and (training := self._latest()) is not None:
@@ -133,7 +143,7 @@ class Script:
                 training.end_round(self._losses)
 
     def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
-        training = self._latest() if self.is_active else None
+        training = self._latest() if self.is_active and not self._saves_in_parts else None
         write(target) if training is None else training.checkpoints.save(value, target, write)
 
     def close(self) -> None:

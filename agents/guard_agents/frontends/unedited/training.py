@@ -17,6 +17,7 @@ from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.rounds import Rounds
 from guard_agents.frontends.unedited.saves import ScriptCheckpoints
 from guard_agents.model.copies import Copies
+from guard_agents.model.deepspeed_engine import EngineOptimizer
 from guard_agents.model.watched import Watched
 from guard_agents.step.gate import as_step_hook
 
@@ -41,6 +42,11 @@ class Training:
         self._between, state = parts.between, parts.state
         state.register("copies", self._copies.state_dict, self._copies.load_state_dict)
         self.optimizers = found.optimizers
+        self._stand_ins = {
+            id(each.inner): each
+            for each in parts.watched.optimizers.values()
+            if isinstance(each, EngineOptimizer)
+        }
         self.checkpoints = ScriptCheckpoints(self._controls, watched, parts.folder.local_path)
         self._rounds = Rounds(map(id, found.optimizers))
         self._usual_terms = self.steps = 0
@@ -52,7 +58,7 @@ class Training:
         try:
             self._open.enter_context(self._session.guarding(None))
             self._announce(found)
-            self._session.start_over(discovery.updates_so_far(found.optimizers))
+            self._session.start_over(discovery.updates_so_far(found))
             self._begin_step()
         except BaseException:
             self.close(Outcome.FAILED)
@@ -71,6 +77,7 @@ class Training:
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self.after_update()  # if the last one raised, and the script has caught that
         self._is_updating = True
+        optimizer = self._stand_ins.get(id(optimizer), optimizer)
         return as_step_hook(self._session.before_update, optimizer, args, kwargs)
 
     def after_update(self) -> None:
