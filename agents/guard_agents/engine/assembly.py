@@ -118,7 +118,8 @@ def assemble(
     heartbeat = Heartbeat(ranks, config.hang_timeout)
     heartbeat.is_opaque = not can_replay
     trackers = TrackerPublisher(
-        is_on=config.trackers and ranks.rank == 0, is_restart=bool(assignment and assignment.attempt)
+        is_on=config.trackers and ranks.rank == 0 and saved is None,
+        is_restart=bool(assignment and assignment.attempt),
     )
     coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat, trackers.publish)
     if watched.device.type == "cuda":
