@@ -156,6 +156,8 @@ class Experiments:
         def look(result: StepResult) -> None:
             self._user_masks = _survey_masks(self._watched)
             origins.append(origin_of(self._failure.symptom, result.context, probe, self._watched))
+            if found.rank is None and result.verdict.failed:  # only a replay reads each rank's own gradients
+                found.rank = Failure.of_step(result, self._runner.own_gradient_norm(), self._ranks).rank
 
         passed = self._passes(partial(probe.run, partial(self._step_fn, argument)), look=look)
         if passed is False:

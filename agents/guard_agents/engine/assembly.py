@@ -70,6 +70,8 @@ from guard_agents.step.pending import PendingCollectives
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
 from guard_agents.step.undo import Undo
+from guard_agents.step.update_bound import UpdateBound
+from guard_agents.step.vigilance import Vigilance
 from guard_agents.tensors import rng
 from guard_agents.tensors.trees import flatten_all
 from guard_agents.trackers.publisher import TrackerPublisher
@@ -137,10 +139,23 @@ def assemble(
         ModelChanges(watched, finiteness, undo, marks=can_replay),
         Detectors(watched, metrics),
     )
-    gate, checks = Gate(watched, applier, topology, ranks), StepChecks(watched, applier, finiteness, changes)
+    bound = UpdateBound(watched, finiteness)
+    gate = Gate(watched, applier, topology, bound, ranks)
+    checks = StepChecks(watched, applier, finiteness, changes, bound)
+    vigilance = Vigilance(watched, always=observes_only)
     errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks)
     runner = StepRunner(
-        gate, checks, errors, metrics, undo, applier, topology, ranks, heartbeat, observes_only=observes_only
+        gate,
+        checks,
+        errors,
+        metrics,
+        undo,
+        vigilance,
+        applier,
+        topology,
+        ranks,
+        heartbeat,
+        observes_only=observes_only,
     )
 
     auditor = Auditor(watched, pruner, applier, ranks, coordinator, config.audit_every)

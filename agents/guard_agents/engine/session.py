@@ -288,4 +288,5 @@ class Session:
         resolution = self._faults.handle(fault, self._feed, self._diagnosis.examine, mid_step=mid_step)
         if resolution.rolled_back:
             self._between.after_rollback()
+            self._runner.note_fault(fault.incident.step)
         return resolution

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 from guard.config import GuardConfig
 from guard.copies import Label, Moment
 from guard.device_errors import is_loss_of_peer
@@ -45,6 +47,8 @@ class _Boundary(NamedTuple):
     changed: Own | None
     """By the rest of the step before it, after the early handover."""
     detours: tuple[int, int]
+    update: torch.Event | None = None
+    """Just before it in the device's queue."""
 
 
 class Failover:
@@ -169,10 +173,19 @@ class Failover:
             self._early = own
 
     def before_update(self) -> None:
-        """The model is about to change."""
+        """The model is about to change: on an accelerator, once that has got through its queue."""
         if self._is_working:
             with self._lock, self._harmless():
-                self._boundary, self._has_updated = None, True
+                if (
+                    self._boundary is None
+                    or self._watched.device.type == "cpu"
+                    or not self._survey.may_donate
+                ):
+                    self._boundary = None
+                elif self._boundary.update is None:
+                    self._boundary = self._boundary._replace(update=torch.Event(self._watched.device))
+                    self._boundary.update.record()  # type: ignore[union-attr]
+                self._has_updated = True
                 self._survey.before_update()
 
     def _copy_model(self, store: Store) -> None:
@@ -209,7 +222,7 @@ class Failover:
         """False if the model is not that of a boundary."""
         with self._lock:
             boundary, store = self._boundary, self._store
-            if boundary is None or store is None or boundary.detours != self._detours():
+            if boundary is None or store is None or not self._still_holds(boundary):
                 self._is_rescued |= not is_outside
                 return False
             label = boundary.label._replace(slot="rescue", has_model=True)
@@ -219,10 +232,13 @@ class Failover:
                         self._watched.reshard()
                     model, block = self._copier.copy(self._parts.model(), None, after_queued_work=False)
                     content = {"model": model, "own": boundary.own, "changed": boundary.changed}
-                    if boundary.detours == self._detours():
+                    if self._still_holds(boundary):
                         store.rescue(label, Packer().pack(content), block)
             self._is_rescued = True
             return True
+
+    def _still_holds(self, boundary: _Boundary) -> bool:
+        return boundary.detours == self._detours() and not (boundary.update and boundary.update.query())
 
     def _hand_over(self, label: Label, **content: Any) -> None:
         assert self._store is not None

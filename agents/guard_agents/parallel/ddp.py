@@ -90,7 +90,8 @@ class Ddp(Layout):
         self._queued.discard(id(wrapper))
         self._synced.append(wrapper)
         self._backward.after_own_work()
-        if not wrapper.gradient_as_bucket_view:  # else the averaging is already under way, in place
+        # In a view of a bucket, the averaging is already under way.
+        if self._backward.reads_own_gradients and not wrapper.gradient_as_bucket_view:
             gradients = [parameter.grad for parameter in trainable if parameter.grad is not None]
             self._local_norms.append(norms(gradients, self._watched.device))
 

@@ -47,6 +47,8 @@ class BackwardHooks:
     """None of this rank's gradients has reached another yet."""
     after_own_work: Callable[[], None] = lambda: None
     """From here on the rank mostly waits for the others."""
+    reads_own_gradients: bool = True
+    """Whether `own_gradient_norms` is wanted of this step."""
 
 
 class Layout:

@@ -93,7 +93,8 @@ class Topology:
                 stack.callback(layout.detach)
             yield
 
-    def begin_step(self) -> None:
+    def begin_step(self, *, reads_own_gradients: bool) -> None:
+        self.backward.reads_own_gradients = reads_own_gradients or not self._can_replay
         for layout in self._layouts:
             layout.begin_step()
 

@@ -15,6 +15,7 @@ from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.changes import ModelChanges
 from guard_agents.step.context import Gradients, StepContext, Symptom
 from guard_agents.step.finiteness import FinitenessCheck, Keyed
+from guard_agents.step.update_bound import UpdateBound
 from guard_agents.tensors.norms import norms
 from guard_agents.tensors.shards import local
 from guard_agents.torch_internals.optimizers import scale_of
@@ -26,8 +27,14 @@ class StepChecks:
     """Reads the loss, the rate, the scale and the norms of all that a step changes."""
 
     def __init__(
-        self, watched: Watched, applier: SettingsApplier, finiteness: FinitenessCheck, changes: ModelChanges
+        self,
+        watched: Watched,
+        applier: SettingsApplier,
+        finiteness: FinitenessCheck,
+        changes: ModelChanges,
+        bound: UpdateBound,
     ) -> None:
+        self._bound = bound
         self._watched = watched
         self._applier = applier
         self._finiteness = finiteness
@@ -35,8 +42,9 @@ class StepChecks:
         self._rates: list[Any] = []
         self._scales: list[Any] = []
 
-    def begin(self) -> None:
-        """The step's scheduler and scaler change these."""
+    def begin(self, *, is_vigilant: bool) -> None:
+        """The step's scheduler and scaler change the rates and scales."""
+        self._bound.begin_step(is_wanted=not is_vigilant)
         groups = (group for each in self._watched.optimizers.values() for group in each.param_groups)
         self._rates = [rate for group in groups if (rate := group.get("lr")) is not None]
         self._scales = [scale_of(scaler) for scaler in self._watched.scalers.values()]
@@ -47,12 +55,17 @@ class StepChecks:
             result = {**(result if isinstance(result, Mapping) else {}), "loss": 0.0}
         scalars = _scalars_of(result)
         context.loss_value = scalars["loss"]
-        tensors = self._finiteness.changed_by_a_step()
+        tensors = self._finiteness.changed_by_a_step(lambda: not self._bound.holds(context))
         moments = self._finiteness.moments() if self._moments_at_risk(context) else []
         scales: list[Any] = [scale_of(scaler) for scaler in self._watched.scalers.values()]
         measured = norms([tensor for _, tensor in tensors + moments], self._watched.device)
-        groups = _read_together(measured, list(scalars.values()), self._rates, self._scales, scales)
+        unread, context.unread = context.unread, None
+        vector = measured if unread is None else torch.cat([measured, unread.vector])
+        groups = _read_together(vector, list(scalars.values()), self._rates, self._scales, scales)
         each, values, rates, old_scales, scales = groups
+        if unread is not None:
+            unread.on_read(each[len(measured) :])
+            del each[len(measured) :]
         context.metrics = dict(zip(scalars, values, strict=True))
         context.loss = context.metrics.pop("loss")
         context.lr = (min(rates) if min(rates) < 0 else max(rates)) if rates else None
@@ -133,8 +146,11 @@ def _read_together(vector: torch.Tensor, *groups: list[Any]) -> list[list[float]
     """The vector and each group of scalars, as floats."""
     wide = torch.float32 if vector.device.type == "mps" else torch.float64
     tensors = [value for group in groups for value in group if isinstance(value, torch.Tensor)]
-    parts = [local(part.detach()).reshape(-1).to(vector.device, wide) for part in (vector, *tensors)]
-    values = torch.cat(parts).tolist()
+    parts = [local(part.detach()) for part in (vector, *tensors) if part.numel()]
+    if len(parts) == 1 and not len(vector):  # the loss alone
+        values = [float(parts[0].item())]
+    else:
+        values = torch.cat([part.reshape(-1).to(vector.device, wide) for part in parts or [vector]]).tolist()
     read = iter(values[len(vector) :])
     floats = [
         [next(read) if isinstance(each, torch.Tensor) else float(each) for each in group] for group in groups

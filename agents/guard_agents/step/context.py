@@ -1,7 +1,7 @@
 """One run of the step on one rank: the orders that it runs under, and what was seen."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,13 @@ class Gradients:
     """The limit is for the whole model's norm, which this rank cannot tell alone."""
 
 
+class Unread(NamedTuple):
+    """Numbers that are still on the device, and come to the host with the step's one read."""
+
+    vector: torch.Tensor
+    on_read: Callable[[list[float]], None]
+
+
 @dataclass(slots=True)
 class StepContext:
     """The runner gives the orders. The gate and the checks fill in the rest."""
@@ -51,6 +58,7 @@ class StepContext:
     """For these gradients, or for another rank's."""
     landed: bool = False
     """Weights or optimizer state may have changed."""
+    unread: Unread | None = None
 
     loss: float = math.nan
     loss_value: Any = None
@@ -65,6 +73,12 @@ class StepContext:
     symptom: Symptom | None = None
     seconds: float = 0.0
     """In the user's code."""
+
+    def read_the_rest(self) -> None:
+        """Where that read is not made, or not yet."""
+        if (unread := self.unread) is not None:
+            self.unread = None
+            unread.on_read(unread.vector.tolist())
 
     @property
     def is_sound(self) -> bool:

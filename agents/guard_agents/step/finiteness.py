@@ -1,7 +1,7 @@
 """Finds non-finite values in weights, buffers and optimizer state, sparing those that are meant."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 
 import torch
@@ -38,6 +38,7 @@ class FinitenessCheck:
         self._trained = [
             (key, p) for key, p in parameters if p.requires_grad and (id(p) in optimized or not optimized)
         ]
+        self.trained = [p for _, p in self._trained]
         self._frozen = [(key, p) for key, p in parameters if id(p) in optimized and not p.requires_grad]
         """An optimizer holds them, so they may thaw in any step."""
         self._frozen_versions = versions([p for _, p in self._frozen])
@@ -70,7 +71,7 @@ class FinitenessCheck:
             ]
         )
 
-    def changed_by_a_step(self) -> Keyed:
+    def changed_by_a_step(self, with_weights: Callable[[], bool]) -> Keyed:
         """Frozen weights and large constant buffers wait for the audit."""
         if self._frozen:
             self._notice_thawed()
@@ -79,7 +80,7 @@ class FinitenessCheck:
             for key, buffer in self._watched.buffers().items()
             if buffer.numel() <= SMALL_ELEMENTS or self._has_changed(key, buffer)
         ]
-        return self._trained + self._checkable(buffers) if buffers else self._trained
+        return (self._trained if with_weights() else []) + self._checkable(buffers)
 
     def _notice_thawed(self) -> None:
         """A step may freeze a weight again before it ends, as a GAN's does, so a write counts too."""
@@ -91,6 +92,7 @@ class FinitenessCheck:
         ]
         if any(thawed):
             self._trained = self._trained + list(compress(frozen, thawed))
+            self.trained = [p for _, p in self._trained]
             self._frozen = [each for each, has_thawed in zip(frozen, thawed, strict=True) if not has_thawed]
             self._frozen_versions = versions([p for _, p in self._frozen])
 

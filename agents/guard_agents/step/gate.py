@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, SGD, Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
@@ -16,8 +16,10 @@ from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.parallel.mesh import summed
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.settings import SettingsApplier
-from guard_agents.step.context import Gradients, StepContext
+from guard_agents.step.context import Gradients, StepContext, Unread
+from guard_agents.step.device_veto import keeps_its_state, takes_device_veto, veto_above
 from guard_agents.step.foresight import Foresight
+from guard_agents.step.update_bound import LARGEST, UpdateBound
 from guard_agents.step.verdict import agree_on_update
 from guard_agents.tensors.norms import norms, plain_values, total_norm
 from guard_agents.torch_internals.tensors import foreach_scale
@@ -30,8 +32,14 @@ class Gate:
     """While it is closed, the optimizers step unhindered."""
 
     def __init__(
-        self, watched: Watched, applier: SettingsApplier, topology: Topology, ranks: Collectives
+        self,
+        watched: Watched,
+        applier: SettingsApplier,
+        topology: Topology,
+        bound: UpdateBound,
+        ranks: Collectives,
     ) -> None:
+        self._bound = bound
         self._watched, self.device = watched, watched.device
         self._applier = applier
         self._topology = topology
@@ -40,6 +48,7 @@ class Gate:
         self._foresight = Foresight()
         self._context: StepContext | None = None
         self._depth = 0
+        self._stepping: Optimizer | None = None
         self.before_landing: Callable[[], None] = lambda: None
         """Called just before weights or optimizer state change."""
         self._afterwards: list[Callable[[], None]] = []
@@ -79,6 +88,7 @@ class Gate:
         self._depth += 1
         if self._depth > 1:  # a subclass's `step` has called its parent's
             return None
+        self._stepping = optimizer
         self._scale_learning_rate(optimizer, context.settings.lr_factor)
         if closure is None:
             if self._admit(context, optimizer) and self._applier.uses_masters(context.settings):
@@ -101,6 +111,8 @@ class Gate:
             return
         self._depth -= 1
         if self._depth == 0:
+            assert self._stepping is not None
+            self._bound.after_update(self._stepping)
             self._tidy_up()
             if self._context.landed:
                 self._applier.apply_masks()
@@ -122,6 +134,9 @@ class Gate:
     def _admit(self, context: StepContext, optimizer: Optimizer) -> bool:
         place, parameters = self._places[id(optimizer)], _fed(optimizer)
         gradients: list[Any] = [parameter.grad for parameter in parameters]
+        context.read_the_rest()
+        if self._may_leave_it_to_the_device(context) and takes_device_veto(optimizer, parameters):
+            return self._admit_unread(context, optimizer, parameters, gradients)
         later = self._yet_to_step(context, optimizer)
         telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
         known = self._topology.known_norm(optimizer)
@@ -135,7 +150,7 @@ class Gate:
         norm = self._agreed_norm(context, place, foreseen)
         if norm is not None and context.settings.clip_norm is not None:
             _clip(gradients, known.clipped if known else norm, context.settings.clip_norm)
-        is_idle = read is None and _keeps_its_state(optimizer, parameters)
+        is_idle = read is None and keeps_its_state(optimizer, parameters)
         if not (context.vetoed or context.veto_all or is_idle):
             context.landed = True
             self.before_landing()
@@ -145,6 +160,39 @@ class Gate:
             parameter.grad = None
             self._afterwards.append(partial(setattr, parameter, "grad", gradient))
         return False
+
+    def _may_leave_it_to_the_device(self, context: StepContext) -> bool:
+        """On a CPU there is no wait to save. Whatever else happens at an update has to know the verdict."""
+        if self.device.type == "cpu" or len(self._places) > 1 or context.limits is None:
+            return False
+        topology, settings = self._topology, context.settings
+        is_plain = not (topology.agrees_before_update or topology.splits_gradients or topology.owns_weights)
+        has_remedy = (
+            settings.clip_norm or self._applier.uses_masters(settings) or self._applier.sparsity is not None
+        )
+        is_first = not (context.gradients or context.vetoed or context.veto_all)
+        return is_plain and is_first and not has_remedy and context.limits[0] < LARGEST
+
+    def _admit_unread(
+        self, context: StepContext, optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
+    ) -> bool:
+        assert context.limits is not None
+        vector, restore = veto_above(optimizer, norms(gradients, self.device), context.limits[0])
+        self._afterwards.append(restore)
+
+        def on_read(values: list[float]) -> None:
+            *each, overflowed, is_skipped = values
+            context.landed = not is_skipped
+            if not overflowed:
+                total = total_norm(gradients, each)
+                share = self._topology.share_of_square(parameters, each, total)
+                context.gradients[0] = Gradients(parameters, each, total, share, False)
+            if is_skipped and not overflowed:
+                context.refused, context.vetoed = context.gradients[0], True
+
+        context.unread, context.landed = Unread(vector, on_read), True
+        self.before_landing()
+        return True
 
     def _judge(
         self, context: StepContext, optimizer: Optimizer, read: Gradients, gradients: list[Any]
@@ -167,6 +215,8 @@ class Gate:
         Under a GradScaler those may overflow by themselves, and the first update is then meant to land.
         """
         if context.gradients or context.limits is None or self._watched.scalers:
+            return {}
+        if len(self._places) == 1:
             return {}
         others = enumerate(self._watched.optimizers.values())
         return {
@@ -238,14 +288,6 @@ def as_step_hook(before_update: BeforeUpdate, optimizer: Optimizer, args: Any, k
 
 def _fed(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-
-
-def _keeps_its_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
-    """In an update that a GradScaler has told it to skip. The first one still makes the state."""
-    is_stateless = isinstance(optimizer, SGD) and not any(
-        group["momentum"] for group in optimizer.param_groups
-    )
-    return is_stateless or all(optimizer.state.get(parameter) for parameter in parameters)
 
 
 @torch.no_grad()

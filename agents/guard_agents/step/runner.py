@@ -22,6 +22,7 @@ from guard_agents.step.gate import BeforeUpdate, Closure, Gate
 from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.undo import Undo
 from guard_agents.step.verdict import Signals, Verdict, agree
+from guard_agents.step.vigilance import Vigilance
 
 
 class StepResult(NamedTuple):
@@ -41,6 +42,7 @@ class StepRunner:
         errors: StepErrors,
         metrics: MonitoredMetrics,
         undo: Undo,
+        vigilance: Vigilance,
         applier: SettingsApplier,
         topology: Topology,
         ranks: Collectives,
@@ -53,6 +55,7 @@ class StepRunner:
         self._errors = errors
         self._metrics = metrics
         self._undo = undo
+        self._vigilance = vigilance
         self._applier = applier
         self._topology = topology
         self._ranks = ranks
@@ -104,6 +107,10 @@ class StepRunner:
     def after_update(self) -> None:
         self._gate.after_update()
 
+    def note_fault(self, index: int) -> None:
+        """The steps up to there get every read, in case they bring it back."""
+        self._vigilance.note_fault(index)
+
     def needs_warm_up(self, updates: int) -> bool:
         return self._topology.needs_warm_up(updates)
 
@@ -125,7 +132,13 @@ class StepRunner:
         return result.verdict.landed or unseen_update or self._checks.form_has_changed()
 
     def begin(
-        self, index: int, settings: Settings, *, limits: Sequence[float] | None = None, veto_all: bool = False
+        self,
+        index: int,
+        settings: Settings,
+        *,
+        limits: Sequence[float] | None = None,
+        veto_all: bool = False,
+        is_replay: bool = False,
     ) -> None:
         """With no `limits`, any finite gradient passes."""
         if limits is None or settings.clip_norm is not None:
@@ -134,8 +147,9 @@ class StepRunner:
         self._context.has_loss = self._topology.has_loss
         self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
         self._heartbeat.enter(Activity.STEPPING)
-        self._checks.begin()
-        self._topology.begin_step()
+        is_vigilant = is_replay or self._vigilance.is_on_at(index)
+        self._checks.begin(is_vigilant=is_vigilant)
+        self._topology.begin_step(reads_own_gradients=is_vigilant)
         self._errors.begin_step()
         self._in_effect.enter_context(self._applier.during_step(settings))
         self._gate.open(self._context)
@@ -177,6 +191,7 @@ class StepRunner:
         elif isinstance(result, Exception) and self._errors.join(
             result, is_experiment=is_experiment, is_replay=is_replay
         ):
+            context.read_the_rest()
             context.error, context.symptom = result, symptom_of(result)
         else:
             raise result
@@ -185,6 +200,8 @@ class StepRunner:
         context.monitored = self._metrics.readings(context, with_logged=not is_experiment)
         self._heartbeat.reach_agreement(self._clock.seconds())
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
+        if verdict.failed:
+            self._vigilance.note_fault(context.index)
         if verdict.raised:
             self._errors.reset()
         return StepResult(context, verdict)
@@ -200,7 +217,7 @@ class StepRunner:
         veto_all: bool = False,
         is_experiment: bool = False,
     ) -> StepResult:
-        self.begin(index, settings, limits=limits, veto_all=veto_all)
+        self.begin(index, settings, limits=limits, veto_all=veto_all, is_replay=True)
         return self.end(result_of(step), is_experiment=is_experiment, is_replay=True)
 
 

@@ -73,7 +73,7 @@ def _norms_of_one_kind(tensors: list[torch.Tensor], device: torch.device) -> tor
         return torch.stack([_norm_by_blocks(tensor, device) for tensor in tensors])
     if plain_values(first) is not first:
         tensors = [plain_values(tensor) for tensor in tensors]
-    wide = torch.float32 if tensors[0].dtype in HALF_TYPES else None
+    wide = torch.float32 if tensors[0].dtype is torch.float16 else None  # bf16 has the range already
     return torch.stack(tuple(foreach_norm(tensors, wide))).to(device, torch.float32)
 
 

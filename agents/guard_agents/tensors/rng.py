@@ -1,6 +1,7 @@
 """The state of every global random generator that a step may draw from."""
 
 import array
+import ctypes
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,29 @@ import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+_MT19937_BYTES = 4 * 625
+
+
+class _NumpyState:
+    """NumPy takes longer to hand out its state than the others together, and most steps leave it alone."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._last: tuple[bytes | None, Any] = (None, None)
+
+    def state(self) -> Any:
+        generator: Any = np.random.get_bit_generator()
+        if type(generator) is not np.random.MT19937:
+            return np.random.get_state(legacy=False)
+        words, (known, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), self._last
+        if words != known or state["has_gauss"]:  # a second normal draw changes nothing else
+            self._last = words, np.random.get_state(legacy=False)
+        return self._last[1]
+
+
+_NUMPY = _NumpyState()
 
 
 class RngState(NamedTuple):
@@ -23,12 +47,13 @@ class RngState(NamedTuple):
     @classmethod
     def capture(cls, device: torch.device) -> Self:
         on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.get_rng_state(), random.getstate(), np.random.get_state(legacy=False), on_device)
+        return cls(torch.get_rng_state(), random.getstate(), _NUMPY.state(), on_device)
 
     def restore(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
+        _NUMPY.forget()
         if self.accelerator is not None and device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
 
@@ -37,8 +62,6 @@ class RngState(NamedTuple):
         shared = self._replace(python=other.python) if self.python == other.python else self
         if thoroughly and to_bytes(self.cpu) == to_bytes(other.cpu):
             shared = shared._replace(cpu=other.cpu)
-        if thoroughly and self.to_plain()["numpy"] == other.to_plain()["numpy"]:
-            shared = shared._replace(numpy=other.numpy)
         return shared
 
     def to_plain(self) -> dict[str, Any]:
