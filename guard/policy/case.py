@@ -105,6 +105,11 @@ class Case:
         before = history[place - 1].settings if place else Settings()
         return {name: old for name, old in before if old != getattr(remedy.settings, name)}
 
+    @cached_property
+    def recent_skips(self) -> list[int]:
+        skipped = self.overrides.skipped
+        return self.recent(skipped[bisect_right(skipped, self.step - RECENT_STEPS) :])
+
     def recent(self, steps: tuple[int, ...]) -> list[int]:
         return [step for step in steps if self.step - RECENT_STEPS < step <= self.step]
 

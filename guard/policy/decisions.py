@@ -1,5 +1,6 @@
 """Picks the rule for a fault, holds it to the mode and the budget, and writes its plan as a directive."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -109,7 +110,9 @@ def _directive(case: Case, plan: Plan) -> Directive:
 def _overrides(case: Case, plan: Plan) -> Overrides:
     overrides, step = case.overrides, case.step
     if plan.actions == (Action.SKIP,):
-        return overrides.replace(skipped=tuple(sorted({*overrides.skipped, step})))
+        skipped = overrides.skipped
+        before, after = skipped[: bisect_left(skipped, step)], skipped[bisect_right(skipped, step) :]
+        return overrides.replace(skipped=(*before, step, *after))
     if plan.actions == (Action.RETRY,):
         kept = (retry for retry in overrides.retried if retry > step - RECENT_STEPS)
         return overrides.replace(retried=(*kept, step))

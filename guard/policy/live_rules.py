@@ -17,7 +17,7 @@ def for_failed_step(case: Case) -> Plan:
         is_first = not (case.episode or evidence.unstable)
         plan = remedies.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
         return plan or remedies.halt(case, "its updates keep making the weights non-finite", case.step - 1)
-    skipped = case.recent(case.overrides.skipped)
+    skipped = case.recent_skips
     is_lasting = set(range(case.step - _MOST_SKIPS_IN_A_ROW, case.step)) <= set(skipped)
     is_blow_up = evidence.unstable and len(skipped) >= SKIPS_BEFORE_A_CURE and evidence.cause != "bad_input"
     may_skip = case.may_skip and not (is_lasting or is_blow_up or case.incident.kind is Kind.SCALE_COLLAPSE)

@@ -34,7 +34,7 @@ def roll_back(case: Case, plan: Plan, onset: int | None = None, margin: int = 0)
 
 def give_back_skips(case: Case, plan: Plan) -> Plan:
     """The same plan, applied from the first recent skip or the fault's onset, so that no batch is lost."""
-    starts = [*case.recent(case.overrides.skipped), case.evidence.onset]
+    starts = [*case.recent_skips, case.evidence.onset]
     start = min((step for step in starts if case.reachable(step) is not None), default=case.step)
     return (roll_back(case, plan, start) if start < case.step else None) or plan
 

@@ -25,7 +25,7 @@ def for_failed_step(case: Case) -> Plan:
     bad_data = case.incident.phase is Phase.INPUT and evidence.passed(Experiment.EARLIER_BATCH) is not False
     never_worked = evidence.passed(Experiment.NEXT_BATCH) is False and case.step == 0
     belongs_to_batch = _is_isolated(case) or (bad_data and not never_worked)
-    recurring = len(case.recent(case.overrides.skipped)) >= SKIPS_BEFORE_A_CURE
+    recurring = len(case.recent_skips) >= SKIPS_BEFORE_A_CURE
     has_better_remedy = recurring and (cure is not None or (evidence.unstable and not bad_data))
     may_skip = case.may_skip and case.incident.kind is not Kind.SCALE_COLLAPSE
     if belongs_to_batch and may_skip and not has_better_remedy:
@@ -81,7 +81,7 @@ def for_faulty_host(case: Case) -> Plan:
 
 def _halt(case: Case, reason: str) -> Plan:
     # The skips were a mistake, and a run that has hardly begun loses nothing by giving them back.
-    starts = case.recent(case.overrides.skipped) if case.step < NO_TREND_STEPS else []
+    starts = case.recent_skips if case.step < NO_TREND_STEPS else []
     # Weights that fail on the batch they were last trained on are not healthy, finite as they are.
     starts += [case.step - 1] if case.evidence.passed(Experiment.EARLIER_BATCH) is False else []
     reachable = [step for step in starts if case.reachable(step) is not None]

@@ -1,5 +1,6 @@
 """What the policy decides, and the overrides that its decisions add up to."""
 
+from bisect import bisect_left
 from typing import Literal
 
 from pydantic import Field
@@ -48,6 +49,7 @@ class Overrides(Record):
 
     remedies: tuple[Remedy, ...] = ()
     skipped: tuple[int, ...] = ()
+    """In rising order."""
     retried: tuple[int, ...] = ()
 
     @property
@@ -63,6 +65,10 @@ class Overrides(Record):
             if remedy.from_step <= step:
                 return remedy.settings
         return _UNCHANGED
+
+    def skips(self, step: int) -> bool:
+        place = bisect_left(self.skipped, step)
+        return self.skipped[place : place + 1] == (step,)
 
     def tolerates(self, kind: Kind, onset: int) -> bool:
         """Whether this is a rise that was already put down to the data."""

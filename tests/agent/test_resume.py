@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, default_collate
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import guard
@@ -46,7 +47,18 @@ class LoadsWholeBatches(Augmented):
         return list(zip(torch.stack([self.x[index] for index in indices]), self.y[indices], strict=True))
 
 
+class IndexedByBatch(Augmented):
+    def __getitem__(self, indices):
+        assert indices and type(self) is IndexedByBatch
+        return default_collate([Augmented.__getitem__(self, index) for index in indices])
+
+
+def by_batch(dataset, size, **options):
+    return DataLoader(dataset, None, sampler=BatchSampler(RandomSampler(dataset), size, False), **options)
+
+
 LOADERS = {
+    "indexed by batch": lambda: by_batch(IndexedByBatch(), 12, num_workers=2),
     "batched loads": lambda: DataLoader(LoadsWholeBatches(), 12, shuffle=True, num_workers=2),
     "shuffled": lambda: DataLoader(Augmented(), 12, shuffle=True),
     "own generator": lambda: DataLoader(
@@ -73,10 +85,13 @@ def test_in_mid_epoch(tmp_path, kind, place, resumed_at):
     assert second.indices[0] == resumed_at
 
 
-def test_late_in_an_epoch_the_earlier_batches_are_not_loaded(tmp_path):
-    Job().guarded(tmp_path, DataLoader(Augmented(), 4, shuffle=True), steps=20)
-    dataset = Augmented()
-    Job().guarded(tmp_path, DataLoader(dataset, 4, shuffle=True), steps=23)
+@pytest.mark.parametrize(
+    ("kind", "loader"), [(Augmented, partial(DataLoader, shuffle=True)), (IndexedByBatch, by_batch)]
+)
+def test_late_in_an_epoch_the_earlier_batches_are_not_loaded(tmp_path, kind, loader):
+    Job().guarded(tmp_path, loader(kind(), 4), steps=20)
+    dataset = kind()
+    Job().guarded(tmp_path, loader(dataset, 4), steps=23)
     assert dataset.loads == 3 * 4
 
 

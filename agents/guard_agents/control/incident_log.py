@@ -13,17 +13,18 @@ class IncidentLog:
 
     def __init__(self, record: RunRecord) -> None:
         self.record = record
-        self._first_of = {_topic_of(incident): incident.id for incident in record.incidents}
+        self._first_of = {_topic_of(incident): place for place, incident in enumerate(record.incidents)}
+        self._place_of = {incident.id: place for place, incident in enumerate(record.incidents)}
 
     def add(self, incident: Incident, overrides: Overrides | None, topic: str | None) -> Incident:
-        key = (incident.kind, topic) if topic else _topic_of(incident)
-        incidents = {each.id: each for each in self.record.incidents}
-        if first := incidents.get(self._first_of.get(key, "")):
+        key, earlier = (incident.kind, topic) if topic else _topic_of(incident), self.record.incidents
+        if key in self._first_of:
+            first = earlier[self._first_of[key]]
             incident = first.replace(count=first.count + 1)
-        self._first_of[key] = incident.id
-        incidents[incident.id] = incident
+        place = self._first_of[key] = self._place_of.setdefault(incident.id, len(earlier))
         self.record = self.record.replace(
-            incidents=tuple(incidents.values()), overrides=overrides or self.record.overrides
+            incidents=(*earlier[:place], incident, *earlier[place + 1 :]),
+            overrides=overrides or self.record.overrides,
         )
         return incident
 

@@ -19,6 +19,8 @@ log = logging.getLogger("guard")
 FLUSH_SECONDS = 20.0
 _ROUND_SECONDS = 2.0
 _HISTORY_SECONDS = 60.0  # for steps alone; a checkpoint or an incident is saved in the next round
+_UNWRITTEN_SHARE = 0.05
+"""run.json is written whole, so skips and warnings wait for the next round until they are this much of it."""
 
 
 class RecordWriter:
@@ -51,8 +53,11 @@ class RecordWriter:
             self._warn_of_stall()
 
     def write(self, record: RunRecord) -> None:
-        self._record = record
-        self.wake()
+        self._record, written = record, self._written
+        is_routine = written is not None and written.overrides.revision == record.overrides.revision
+        known = len(written.incidents) if written else 0
+        if not is_routine or len(record.incidents) - known >= int(_UNWRITTEN_SHARE * known):
+            self.wake()
 
     def add(self, report: Report) -> None:
         self._reports.append(report)
@@ -106,7 +111,9 @@ class RecordWriter:
         self._history = self._history or self._open_history()
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
         if (record := self._record) and record is not self._in_history:
-            reports.append(record)
+            known = set(map(id, self._in_history.incidents if self._in_history else ()))
+            news = tuple(incident for incident in record.incidents if id(incident) not in known)
+            reports.append(record.replace(incidents=news))
             self._in_history = record
         self._history_has_news |= not all(isinstance(report, StepReport) for report in reports)
         self._history.add(reports)

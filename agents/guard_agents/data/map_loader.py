@@ -1,5 +1,6 @@
 """Enters an epoch of a map-style DataLoader at any batch, without loading the ones before it."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -16,13 +17,14 @@ from guard_agents.torch_internals.loaders import (
     iterates_as_usual,
 )
 
+_UNREAD = object()
+
 
 def is_map_loader(data: Any) -> bool:
     return (
         isinstance(data, DataLoader)
         and iterates_as_usual(data)
         and not isinstance(data.dataset, IterableDataset)
-        and data.batch_sampler is not None
     )
 
 
@@ -35,12 +37,15 @@ class MapLoader:
 
     def __init__(self, loader: DataLoader[Any], log: IndexLog) -> None:
         self.loader = loader
-        self._indices = _Indices(loader.batch_sampler, log)
+        # With `batch_size=None`, the dataset gives a whole batch for each item of the sampler.
+        self._is_batched = loader.batch_sampler is not None
+        sampler = "batch_sampler" if self._is_batched else "sampler"
+        self._indices = _Indices(getattr(loader, sampler), log)
         self._twin = copy.copy(loader)
-        vars(self._twin).update(batch_sampler=self._indices)
+        vars(self._twin)[sampler] = self._indices
         drop_persistent_iterator(self._twin)
         if loader.num_workers:
-            self._twin.collate_fn = _CollateWithRng(loader.collate_fn)
+            self._twin.collate_fn = _CollateWithRng(loader.collate_fn, self._is_batched)
         self._worker_rng: dict[int, Any] = {}
         self._workers_reused = False
 
@@ -58,9 +63,11 @@ class MapLoader:
     def resume(self, offset: int, state: dict[str, Any], rewind_rng: Callable[[], None]) -> Iterator[Any]:
         self._worker_rng, self._workers_reused = dict(state["worker_rng"]), state["workers_reused"]
         drop_persistent_iterator(self._twin)
-        self._twin.worker_init_fn = _InitWithRng(self.loader.worker_init_fn, dict(self._worker_rng))
         # Batches are dealt to the workers in turn: empty ones bring the turn to the right worker.
         padding = offset % self.loader.num_workers if self.loader.num_workers else 0
+        self._twin.worker_init_fn = _InitWithRng(
+            self.loader.worker_init_fn, dict(self._worker_rng), 0 if self._is_batched else padding
+        )
         # New workers draw a seed, which the persistent ones that they stand in for did not.
         self._indices.plan(offset, padding, rewind_rng if self._workers_reused else None)
         batches = PastErrors(iter(self._twin))
@@ -107,19 +114,21 @@ class _Indices:
 
 
 class _CollateWithRng:
-    def __init__(self, collate: Callable[[Any], Any]) -> None:
-        self._collate = collate
+    def __init__(self, collate: Callable[[Any], Any], is_batched: bool) -> None:
+        self._collate, self._is_batched = collate, is_batched
 
     def __call__(self, samples: Any) -> Any:
         worker = get_worker_info()
-        if worker is None or (isinstance(samples, list) and not samples):
+        is_empty = self._is_batched and isinstance(samples, list) and not samples
+        if worker is None or is_empty or samples is _UNREAD:
             return None
         return self._collate(samples), worker.id, RngState.capture(CPU).to_plain()
 
 
 class _InitWithRng:
-    def __init__(self, init: Callable[[int], None] | None, worker_rng: dict[int, Any]) -> None:
-        self._init, self._worker_rng = init, worker_rng
+    def __init__(self, init: Callable[[int], None] | None, worker_rng: dict[int, Any], padded: int) -> None:
+        """The first `padded` workers begin with an empty batch that would reach `__getitem__`."""
+        self._init, self._worker_rng, self._padded = init, worker_rng, padded
 
     def __call__(self, worker: int) -> None:
         if self._init:
@@ -130,3 +139,18 @@ class _InitWithRng:
         if info is not None and (load := getattr(info.dataset, "__getitems__", None)):
             # The user's code is not to see the empty batches. This is the worker's own copy of the dataset.
             vars(info.dataset)["__getitems__"] = lambda indices: load(indices) if len(indices) else []
+        if info is not None and worker < self._padded:
+            _leave_out_first_read(info.dataset)
+
+
+def _leave_out_first_read(dataset: Any) -> None:
+    """Python looks `__getitem__` up on the class, so the dataset has another until then."""
+    kind = type(dataset)
+
+    def leave_out(self: Any, _: Any) -> object:
+        object.__setattr__(self, "__class__", kind)
+        return _UNREAD
+
+    with contextlib.suppress(TypeError):  # a list or an array: what it gives or raises is dropped
+        stand_in = type(kind.__name__, (kind,), {"__slots__": (), "__getitem__": leave_out})
+        object.__setattr__(dataset, "__class__", stand_in)

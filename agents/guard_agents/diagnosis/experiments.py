@@ -1,6 +1,7 @@
 """Tests the possible causes of a failed step by running it again with one thing changed."""
 
 import traceback
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -105,8 +106,9 @@ class Experiments:
             return found
         if step_prunes and self._try_masks():
             return found
-        recent = [step for step in self._progress.overrides.skipped if step > failure.index - RECENT_STEPS]
-        will_be_skipped = self._try_other_batches(earlier) and len(recent) < SKIPS_BEFORE_A_CURE
+        skipped = self._progress.overrides.skipped
+        recent = len(skipped) - bisect_right(skipped, failure.index - RECENT_STEPS)
+        will_be_skipped = self._try_other_batches(earlier) and recent < SKIPS_BEFORE_A_CURE
         origin = found.origin
         is_data = origin is not None and origin.phase is Phase.INPUT and origin.operation is None
         if not (will_be_skipped or is_data or failure.symptom.kind is Kind.GRADIENT_SPIKE):
@@ -312,11 +314,11 @@ def _survey_masks(watched: Watched) -> dict[str, tuple[int, int]]:
 
 def _upstream_first(keys: list[str], origin: Origin | None, watched: Watched) -> list[str]:
     """The two pruned layers that most likely feed the origin, going by the order of their definition."""
-    modules = list(watched.modules)
-    place = modules.index(origin.key) if origin is not None and origin.key in modules else len(modules)
+    places: dict[str | None, int] = {key: place for place, key in enumerate(watched.modules)}
+    place = places.get(origin.key if origin else None, len(places))
 
     def distance(key: str) -> tuple[bool, int]:
-        owner = modules.index(watched.owner_key(key))
+        owner = places[watched.owner_key(key)]
         return owner > place, abs(place - owner)
 
     return sorted(keys, key=distance)[:2]

@@ -1,5 +1,6 @@
 """Where a bad value was born, and the reading of the operation that made it."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -38,6 +39,7 @@ class Origin(Record):
     """The value came from outside the probe's sight, such as from another rank."""
 
 
+@functools.lru_cache(maxsize=4096)
 def operation_name(name: str) -> str:
     """As users know it: `_softmax` and `SoftmaxBackward0` are both `softmax`."""
     name = re.sub(r"Backward\d*$", "", name.rpartition(":")[2])

@@ -29,6 +29,9 @@ from guard_agents.torch_internals.dispatch import GRADIENT_SINK, TorchDispatchMo
 _FILLED_ELSEWHERE = ("empty", "new_empty", "resize", "set", "lift_fresh")
 """Their memory gets its values from numpy, a custom kernel or a collective."""
 _PAST_THE_LOSS = (Phase.BACKWARD, Phase.OPTIMIZER)
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_WIDE_TYPES = (torch.float32, torch.float64, torch.bfloat16)
+"""Their sums seldom overflow."""
 
 
 class Call(NamedTuple):
@@ -60,6 +63,8 @@ class Probe(TorchDispatchMode):
         self._outermost: FrameType | None = None
         self._model_was_called = False
         self._tags: WeakKeyDictionary[Any, Origin] = WeakKeyDictionary()
+        self._bad_views: WeakKeyDictionary[Any, tuple[Any, ...]] = WeakKeyDictionary()
+        """Of each tagged storage, the part that was last seen to be bad."""
         self._allocations: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()
         self._forward_sites: dict[int, Site] = {}
         """By the sequence number of the autograd node that the forward operation left."""
@@ -110,13 +115,11 @@ class Probe(TorchDispatchMode):
 
     def _tag_what_is_there(self, batch: Any) -> None:
         for key, tensor in (*self._watched.parameters.items(), *self._watched.buffers().items()):
-            if not is_finite(tensor):
-                value = worst_value(tensor)
+            if value := _bad_value_in(tensor):
                 meant = is_meant(value, given=True)
                 self._tag(tensor, Origin(phase=Phase.STATE, key=key, value=value, meant=meant))
         for path, tensor in tensors_in(batch, "batch"):
-            if not is_finite(tensor):
-                value = worst_value(tensor)
+            if value := _bad_value_in(tensor):
                 meant = is_meant(value, given=False)
                 detail = f"`{path}` holds {value} {bad_rows(tensor)}".strip()
                 origin = Origin(phase=Phase.INPUT, value=value, detail=detail, cause="bad_input", meant=meant)
@@ -147,9 +150,10 @@ class Probe(TorchDispatchMode):
         if call.kernel.startswith(_FILLED_ELSEWHERE):
             return partial(self._note_allocation, call)
         is_overwritten, in_place = call.kernel in ("copy", "fill", "zero"), dispatch.writes_in_place(func)
-        tagged = [
-            tag for each in inputs[is_overwritten:] if (tag := self._tag_of(each)) and not is_finite(each)
-        ]
+        is_bad = self._is_still_bad if kernel is not None and func.is_view else _bad_value_in
+        tagged = [tag for each in inputs[is_overwritten:] if (tag := self._tag_of(each)) and is_bad(each)]
+        if in_place or (kernel is not None and func.namespace == "c10d"):
+            self._bad_views.clear()
         if tagged:
             self._note_arrival(tagged, call)
         if kernel is not None and func.namespace == "_c10d_functional":
@@ -162,14 +166,38 @@ class Probe(TorchDispatchMode):
             operands[0] = args[0].clone()
 
         def inspect_outputs(outputs: Any) -> None:
+            # One operation may have thousands of operands and outputs, so each kind is explained once.
+            explained: dict[tuple[str, torch.dtype], Origin] = {}
+            is_update = call.phase is Phase.OPTIMIZER and all(
+                tag.phase is call.phase and not tag.key for tag in tagged
+            )
             # The `_foreach` and fused operations return nothing, and write to their first argument.
             for _, output in tensors_in(args[:1] if outputs is None and in_place else outputs):
-                if can_be_non_finite(output):
-                    self.dtypes.add(output.dtype)
-                    if not is_finite(output):
-                        self._tag(output, self._origin(call, operands, tagged, output))
+                if not can_be_non_finite(output):
+                    continue
+                self.dtypes.add(output.dtype)
+                if (value := _bad_value_in(output)) is None:
+                    continue
+                if is_update:
+                    origin = tagged[0] if tagged else call.as_origin(value)
+                    self._tag(output, origin.replace(key=self._watched.key_of.get(id(output))))
+                    continue
+                if (value, output.dtype) not in explained:
+                    explained[value, output.dtype] = self._origin(call, operands, tagged, output, value)
+                self._tag(output, explained[value, output.dtype])
 
         return inspect_outputs
+
+    def _is_still_bad(self, tensor: torch.Tensor) -> bool:
+        """For a view, which reads nothing: a tensor that is cut into many is read once, and not for each."""
+        if not _is_plain(tensor):
+            return not is_finite(tensor)
+        storage, part = _storage(tensor), (tensor.storage_offset(), tensor.shape, tensor.stride())
+        if self._bad_views.get(storage) != part:
+            if _bad_value_in(tensor) is None:
+                return False
+            self._bad_views[storage] = part
+        return True
 
     def _pass_on(self, tags: list[Origin], outputs: Any) -> None:
         """Through a collective, whose output cannot be read before it has been waited for."""
@@ -208,11 +236,10 @@ class Probe(TorchDispatchMode):
         if call.operation == GRADIENT_SINK and self._in_gradient is None:
             self._in_gradient = tag
 
-    def _origin(self, call: Call, operands: Any, tagged: list[Origin], output: torch.Tensor) -> Origin:
-        value, backward = worst_value(output), call.phase is Phase.BACKWARD
-        origin = call.as_origin(value)
-        if call.phase is Phase.OPTIMIZER and all(tag.phase is call.phase and not tag.key for tag in tagged):
-            return next(iter(tagged), origin).replace(key=self._watched.key_of.get(id(output)))
+    def _origin(
+        self, call: Call, operands: Any, tagged: list[Origin], output: torch.Tensor, value: str
+    ) -> Origin:
+        origin, backward = call.as_origin(value), call.phase is Phase.BACKWARD
         # A bad value of the forward pass that the loss never saw does its harm only in the backward pass.
         if passed_on := [tag for tag in tagged if not backward or tag.phase is Phase.BACKWARD]:
             inherited = _most_to_blame(passed_on)
@@ -261,8 +288,23 @@ def _woken(origin: Origin, dormant: Origin) -> Origin:
     return origin.replace(cause=dormant.cause if overflowed else "masked_branch", detail=detail)
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in _PLAIN_CLASSES and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _bad_value_in(tensor: torch.Tensor) -> str | None:
+    """None if it is finite. A sum and a maximum settle most tensors, and are quicker than both extremes."""
+    if _is_plain(tensor) and tensor.dtype in _WIDE_TYPES and not tensor.is_meta:
+        values = tensor.detach()
+        if math.isfinite(values.sum().item()):
+            return None
+        if math.isnan(values.amax().item()):
+            return "NaN"
+    return None if is_finite(tensor) else worst_value(tensor)
+
+
 def _storage(tensor: torch.Tensor) -> Any:
-    return plain_values(tensor).untyped_storage()
+    return (tensor if _is_plain(tensor) else plain_values(tensor)).untyped_storage()
 
 
 def _most_to_blame(tags: list[Origin]) -> Origin:

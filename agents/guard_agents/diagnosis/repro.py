@@ -98,9 +98,10 @@ class ReproWriter:
         may_copy = prints is not None and self._files.wait(_PATIENCE_SECONDS)
         weights, more = self._weights(header, tree, is_at_fault, self._config.max_size - size, may_copy)
         stem, rank = stem_of(incident), None if is_at_fault else self._ranks.rank
-        stems = list(map(stem_of, self._incidents())) if is_at_fault else []
+        stems = map(stem_of, self._incidents())
 
         def write() -> None:
+            self._files.count(size + more)
             if is_at_fault:
                 self._files.make_room(stem, size + more, stems)
             if own is not None:

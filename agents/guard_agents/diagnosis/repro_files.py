@@ -1,7 +1,8 @@
 """Writes reproductions in the background, and deletes old ones to make room."""
 
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 
 from guard import deadline, reproductions
@@ -11,6 +12,8 @@ log = logging.getLogger("guard")
 
 _CLOSING_SECONDS = 30.0
 _MOST_WAITING = 8
+_MANY_FILES, _KEPT_OF_MANY = 100, 0.9
+"""A folder full of small files gets room for the next few as well."""
 
 
 class ReproFiles:
@@ -19,6 +22,8 @@ class ReproFiles:
     def __init__(self, folder: RunFolder, max_size: int) -> None:
         self._folder, self._max_size = folder, max_size
         self._writes: list[Future[None]] = []
+        self._most_used = math.inf
+        """At the last listing, with all that any rank has added since."""
 
     @property
     def is_backed_up(self) -> bool:
@@ -43,8 +48,14 @@ class ReproFiles:
     def write(self, name: str, content: bytes) -> None:
         self._folder.write_file(name, content)
 
-    def make_room(self, stem: str, size: int, stems: Sequence[str]) -> None:
+    def count(self, size: int) -> None:
+        """Of a new reproduction, on all ranks together."""
+        self._most_used += size
+
+    def make_room(self, stem: str, size: int, stems: Iterable[str]) -> None:
         """Files of no incident in `stems` go first, then the oldest weights, then the oldest of the rest."""
+        if self._most_used <= self._max_size:  # a listing costs more with each incident
+            return
         age = {each: place for place, each in enumerate(stems)}
         groups: dict[tuple[bool, bool, int, str], list[reproductions.ReproFile]] = {}
         for file in reproductions.list_files(self._folder):
@@ -52,9 +63,12 @@ class ReproFiles:
                 order = file.stem in age, not file.has_weights, age.get(file.stem, 0), file.stem
                 groups.setdefault(order, []).append(file)
                 size += file.size
+        is_crowded = size > self._max_size and len(groups) > _MANY_FILES
+        goal = self._max_size * (_KEPT_OF_MANY if is_crowded else 1)
         for order in sorted(groups):
-            if size <= self._max_size:
-                return
+            if size <= goal:
+                break
             for file in groups[order]:
                 self._folder.remove_file(file.name)
                 size -= file.size
+        self._most_used = size

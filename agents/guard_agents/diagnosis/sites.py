@@ -1,7 +1,8 @@
 """Reads from the call stack in which module, and on which of the user's lines, an operation runs."""
 
+import functools
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -34,28 +35,22 @@ class Sites:
         self._optimizers = set(map(id, watched.optimizers.values()))
 
     def of_stack(self, innermost: FrameType, outermost: FrameType | None) -> Site:
-        frames = []
-        for frame, line in traceback.walk_stack(innermost):
-            # What called `backward` is not where a derivative, or a recomputed forward pass, runs.
-            if frame is outermost or frame.f_code.co_name == BACKWARD_ENTRY:
-                break
-            frames.append((frame, line))
-        return self._read(frames)
+        return self._read(_frames_between(innermost, outermost))
 
     def of_error(self, error: BaseException) -> Site:
         return self._read(reversed(list(traceback.walk_tb(error.__traceback__))))
 
     def _read(self, frames: Iterable[tuple[FrameType, int]]) -> Site:
-        key, source, names = None, None, []
-        in_update = False
+        key = source = None
+        in_update = is_loss = False
         for frame, line in frames:
             code = frame.f_code
             owner = id(frame.f_locals.get("self")) if code.co_varnames[:1] == ("self",) else 0
             in_update |= source is None and owner in self._optimizers  # and not in the user's closure
             if source is None and is_the_users(frame):
-                source = f"{Path(code.co_filename).name}:{line}"
+                source = f"{_file_name(code.co_filename)}:{line}"
             if key is None:
-                names.append(code.co_qualname.rpartition("<locals>.")[2].lower())
+                is_loss |= _names_a_loss(code.co_qualname)
                 # A module's `training_step` is the step itself, and no part of the model.
                 key = None if code.co_name.endswith("step") else self._key_of.get(owner)
             if source and (key or in_update):
@@ -64,5 +59,23 @@ class Sites:
             return Site(Phase.OPTIMIZER, None, source)
         if key is None:
             return Site(None, None, source)
-        is_loss = any(word in name for name in names for word in _LOSS_WORDS)
         return Site(Phase.LOSS if is_loss else Phase.FORWARD, key, source)
+
+
+def _frames_between(innermost: FrameType, outermost: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    for frame, line in traceback.walk_stack(innermost):
+        # What called `backward` is not where a derivative, or a recomputed forward pass, runs.
+        if frame is outermost or frame.f_code.co_name == BACKWARD_ENTRY:
+            return
+        yield frame, line
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_a_loss(function: str) -> bool:
+    name = function.rpartition("<locals>.")[2].lower()
+    return any(word in name for word in _LOSS_WORDS)
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_name(path: str) -> str:
+    return Path(path).name

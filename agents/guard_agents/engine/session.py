@@ -122,7 +122,7 @@ class Session:
         """With an outcome, there is no step to run and none to end."""
         progress = self._progress
         self._runner.prepare(progress.index, progress.overrides)
-        if progress.index in progress.overrides.skipped and self._feed is not None and self._feed.can_rewind:
+        if progress.overrides.skips(progress.index) and self._feed is not None and self._feed.can_rewind:
             progress.index += 1
             return Skipped()
         self._batch, self._limits = batch, self._diagnosis.before_step(batch)
