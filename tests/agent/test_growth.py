@@ -31,7 +31,7 @@ def test_the_probe_is_linear_in_the_number_of_tensors(monkeypatch):
 
         def step():
             loss = (torch.stack(list(weights)) @ inputs).sum()
-            loss.backward()
+            loss.backward(torch.ones(()))  # so that the derivatives are followed too
             nn.utils.clip_grad_norm_(weights.parameters(), 1.0, foreach=True)
             return loss
 
@@ -50,6 +50,22 @@ def test_the_probe_is_linear_in_the_number_of_tensors(monkeypatch):
     cost(1)  # which pays for the imports
     for few, many in zip(cost(30), cost(300), strict=True):
         assert many <= 10 * few
+
+
+def test_the_derivatives_of_a_nan_loss_are_not_read_and_its_origin_is_named(monkeypatch):
+    read = counting(monkeypatch, probe, "_bad_value_in")
+    model, (inputs, _) = mlp(), batches(1)[0]
+    tracer, reads = probe.Probe(Watched([model]), inputs), []
+
+    def step():
+        loss = (model(inputs).mean() - 100).log()
+        reads.append(len(read))
+        loss.backward()
+        reads.append(len(read))
+        return torch.zeros(())
+
+    assert tracer.culprit(tracer.run(step), or_latest=False).operation == "log"
+    assert reads[1] - reads[0] <= 3
 
 
 def test_a_gradient_that_is_mended_in_place_is_not_blamed():

@@ -73,6 +73,8 @@ class Probe(TorchDispatchMode):
         self._sent: Origin | None = None
         """To another stage of a pipeline, where it reaches the loss unseen."""
         self._in_gradient: Origin | None = None
+        self._in_root: Origin | None = None
+        """Of a NaN loss that a backward pass began with. Its derivatives have nothing to add."""
         self._latest: Origin | None = None
         self.dtypes: set[torch.dtype] = set()
         self._unless_blind(self._tag_what_is_there, batch)
@@ -92,7 +94,7 @@ class Probe(TorchDispatchMode):
 
     def culprit(self, loss: Any, *, or_latest: bool) -> Origin | None:
         """The origin of what spoilt the loss or a gradient. `or_latest`: the fault showed elsewhere."""
-        origin = self._origin_of(loss) or self._sent or self._in_gradient
+        origin = self._origin_of(loss) or self._sent or self._in_gradient or self._in_root
         origin = origin or (self._latest if or_latest else None)
         if origin is None or origin.operation is None or origin.phase in _PAST_THE_LOSS or origin.key:
             return origin
@@ -128,6 +130,8 @@ class Probe(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # it comes back as operations on plain tensors
+        if self._in_root is not None and dispatch.running_node() and not torch.is_grad_enabled():
+            return func(*args, **(kwargs or {}))
         inspect_outputs = self._unless_blind(self._inspect_inputs, func, args, kwargs)
         outputs = func(*args, **(kwargs or {}))
         if inspect_outputs is not None:
@@ -156,6 +160,8 @@ class Probe(TorchDispatchMode):
             self._bad_views.clear()
         if tagged:
             self._note_arrival(tagged, call)
+            if call.kernel == "ones_like" and _is_nan_root(inputs[0]) and not tagged[0].meant:
+                self._in_root = self._in_root or tagged[0]
         if kernel is not None and func.namespace == "_c10d_functional":
             return partial(self._pass_on, tagged)
         if kernel is not None and (func.namespace == "c10d" or func.is_view):
@@ -250,7 +256,7 @@ class Probe(TorchDispatchMode):
         elif tagged:
             return _woken(origin, _most_to_blame(tagged))
         elif unseen := [each for _, each in tensors_in(operands) if not is_finite(each)]:
-            return self._from_elsewhere(unseen[0], call)
+            return self._in_root or self._from_elsewhere(unseen[0], call)
         elif any(isinstance(each, float) and not math.isfinite(each) for each in operands):
             meant = is_meant(value, given=True) and not backward
             return origin.replace(meant=meant, cause="mask_in_arithmetic" if meant else None)
@@ -286,6 +292,11 @@ def _woken(origin: Origin, dormant: Origin) -> Origin:
     detail = "; ".join(filter(None, [f"the forward pass left {dormant.value} there", whence]))
     overflowed = dormant.cause in ("exp_overflow", "half_overflow")
     return origin.replace(cause=dormant.cause if overflowed else "masked_branch", detail=detail)
+
+
+def _is_nan_root(tensor: torch.Tensor) -> bool:
+    """Given the operand of `ones_like`, which is how autograd makes a loss's own gradient."""
+    return tensor.requires_grad and tensor.numel() == 1 and _bad_value_in(tensor) == "NaN"
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
