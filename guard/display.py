@@ -18,6 +18,16 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
+def without_password(url: str) -> str:
+    return re.sub(r"//[^/]*@", "//", url)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
+
+
 def is_date(unix_time: float) -> bool:
     """False for what a wrong unit or a damaged file leaves, such as 1e18, NaN, 0 or a negative time."""
     return 0 < unix_time < _YEAR_10000

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 from guard.display import one_line
@@ -15,16 +16,17 @@ _LONGEST_PAUSE_SECONDS = 60.0
 class SlowWork:
     """Whole lines, ever less often, since stderr is as often a log as a terminal."""
 
-    def __init__(self, what: str, *, shown: bool = True) -> None:
+    def __init__(self, what: str, state: Callable[[], str] = str, *, shown: bool = True) -> None:
+        """`state` says where the work stands, unless it does so itself through `advance` or `now_at`."""
         self._what, self._shown = what, shown
-        self._state = ""
+        self._state = state
         self._ended = threading.Event()
 
     def advance(self, done: float, total: float, part: str = "") -> None:
         self.now_at(f"{done / max(total, 1):.0%}" + (f" of {part}" if part else ""))
 
     def now_at(self, state: str) -> None:
-        self._state = state
+        self._state = lambda: state
 
     def __enter__(self) -> Self:
         if self._shown:
@@ -38,7 +40,7 @@ class SlowWork:
     def _tell(self) -> None:
         started, pause = time.monotonic(), FIRST_SECONDS
         while not self._ended.wait(pause):
-            state = f": {self._state}" if self._state else ""
+            state = f": {text}" if (text := self._state()) else ""
             line = one_line(f"guard: {self._what}{state} ({time.monotonic() - started:.0f} s so far)")
             with contextlib.suppress(OSError, ValueError):  # the script may have closed it
                 sys.stderr.write(f"{line}\n")

@@ -3,11 +3,11 @@
 import contextlib
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from guard.coordinator import stored
+from guard.display import without_password
 from guard.errors import GuardError, UsageError
 from guard.records import CheckpointReport, Incident
 from guard.run_folder import RunFolder, RunRecord, check_run_name
@@ -170,7 +170,7 @@ def run_names(dir: str | os.PathLike[str] | None) -> list[str]:
 def no_such_run(folder: RunFolder) -> UsageError:
     dir = folder.url.rpartition("/")[0] or "/"
     known = ", ".join(run_names(dir)[:10]) or "none"
-    shown = re.sub(r"//[^/]*@", "//", dir)  # a URL may hold a password
+    shown = without_password(dir)
     return UsageError(f"no run named {folder.name!r} in {shown} (it has: {known}): check --dir and --name")
 
 

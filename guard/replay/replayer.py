@@ -5,7 +5,7 @@ A live guard runs a failed step again to learn why it failed. Here the following
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
@@ -20,6 +20,7 @@ from guard.records import Action, Experiment, Incident, Kind, Overrides, Trial
 from guard.replay.logs import Log
 
 MOST_FINDINGS_OF_A_KIND = 200
+_PROGRESS_EVERY = 1000
 _LEAD_IN = 300
 """Points from before a resume that the detectors see again."""
 _WINDOW = 20
@@ -39,13 +40,18 @@ class Finding:
         return bool({Action.ROLLBACK, Action.HALT}.intersection(self.incident.actions))
 
 
-def replay(log: Log, config: GuardConfig) -> list[Finding]:
+def replay(
+    log: Log, config: GuardConfig, advance: Callable[[int, int], None] = lambda done, total: None
+) -> list[Finding]:
     findings = _Findings()
     lineage: list[Sample] = []
+    done, total = 0, sum(len(stretch.samples) for stretch in log.stretches)
     for stretch in log.stretches:
         del lineage[bisect_left(lineage, stretch.samples[0].step, key=_STEP) if stretch.resumes else 0 :]
         lead_in = lineage[-min(_LEAD_IN, 10 * len(stretch.samples)) :]
-        _Pass([*lead_in, *stretch.samples], config, log.adversarial, findings).run(len(lead_in))
+        for count in _Pass([*lead_in, *stretch.samples], config, log.adversarial, findings).run(len(lead_in)):
+            advance(done + count, total)
+        done += len(stretch.samples)
         lineage += stretch.samples
     return findings.listed
 
@@ -84,10 +90,13 @@ class _Pass:
         loss is back under this level, only a new kind of failure is news."""
         self.streak_ends = 0
 
-    def run(self, start: int) -> None:
+    def run(self, start: int) -> Iterator[int]:
+        """Now and then, it yields how many samples it has judged."""
         for sample in self.samples[:start]:
             self.monitor.observe(sample)
         for index in range(start, len(self.samples)):
+            if (index - start) % _PROGRESS_EVERY == 0:
+                yield index - start
             sample = self.samples[index]
             if not math.isfinite(sample.loss):
                 self._check_non_finite(index)

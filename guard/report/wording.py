@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from guard.display import date_and_time
+from guard.display import duration as duration  # for the template
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
@@ -181,12 +182,6 @@ def sentence(text: str) -> str:
 
 def number(value: float) -> str:
     return f"{value:.4g}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 60:
-        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:,.1f} h"
 
 
 def moment(unix_time: float) -> str:

@@ -89,6 +89,7 @@ def test_a_batch_that_was_kept_out_is_read_from_the_data_again(repro):
     assert code == 0 and "Exact" in output and "read from the script's data" in output
 
 
+@pytest.mark.slow
 def test_weights_that_do_not_fit_are_trained_up_from_a_checkpoint_or_said_to_differ(repro):
     config = {"repro.max_size": 100_000, "checkpoint.every": 6, "checkpoint.keep": 9}
     script = knife(shuffled, 11, config, model=lambda: mlp(4000))
@@ -100,6 +101,7 @@ def test_weights_that_do_not_fit_are_trained_up_from_a_checkpoint_or_said_to_dif
     assert code == 1 and "Not exact: the weights are those of the checkpoint of step 16, and 4 of 4" in output
 
 
+@pytest.mark.slow
 def test_a_frozen_base_is_left_to_the_script(repro):
     def tuned():
         model = torch.nn.Sequential(torch.nn.Linear(6, 8000).requires_grad_(False), torch.nn.Linear(8000, 1))
@@ -149,6 +151,7 @@ def test_a_later_stage_gets_its_own_step_and_its_batch_keeps_its_type(repro):
     assert code == 0 and "Step 5 of job" in output and "`batch[0]['x']` holds NaN in row 3" in output
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_update_comes_with_the_optimizers_state(repro):
     class Fragile(torch.optim.SGD):
         def step(self):
@@ -166,6 +169,7 @@ def test_a_fault_in_the_update_comes_with_the_optimizers_state(repro):
     assert code == 0 and "The update made `fc1.weight` non-finite" in output and "Exact" in output
 
 
+@pytest.mark.slow
 def test_a_gradient_spike_is_judged_by_the_limit_of_that_time(repro):
     data = batches(70)
     data[65][1].mul_(1e6)

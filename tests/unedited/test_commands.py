@@ -48,7 +48,8 @@ def actions(folder, name="job"):
 def test_a_script_is_guarded_and_its_loader_workers_are_left_alone(tmp_path):
     done = guard(tmp_path, "exec", "--name", "job", "--", sys.executable, "-m", "train")
     assert (done.returncode, done.stdout) == (0, "finite None\n"), done.stderr
-    assert [line.split()[1] for line in done.stderr.splitlines()] == ["guarding", "step"]
+    starts = [line.split()[1] for line in done.stderr.splitlines() if line.startswith("guard: ")]
+    assert starts[:2] == ["guarding", "step"] and len(starts) == 3 and "1 incident (1 skip)" in done.stderr
     assert actions(tmp_path) == [(3, "skip")]
     assert [each.name for each in (tmp_path / "runs").iterdir()] == ["job"]
 

@@ -75,6 +75,22 @@ class Cursor:
         self.epoch, self._offset, self.epoch_closed = epoch, 0, False
         self._lengths = self._ranks.gather(self._epochs.length())
 
+    @collective
+    def begin_at(self, step: int) -> None:
+        """Where a run that began at step 0 would stand. Data of unknown length begins where it is."""
+        epoch = 0
+        while step and all(lengths := self._ranks.gather(self._epochs.length_of(epoch))):
+            steps = -(-min(lengths) // self.accumulate)
+            if step < steps:
+                break
+            passed = 1 if self._epochs.may_differ else step // steps
+            epoch, step = epoch + passed, step - passed * steps
+        else:
+            step = 0
+        self.begin(epoch)
+        if step and (position := self.position())["own"] is None:  # else the script has restored it
+            self.seek({**position, "offset": step * self.accumulate})
+
     def position(self) -> Position:
         if self._sought is not None:
             return {**self._sought, "closed": self.epoch_closed}

@@ -94,6 +94,16 @@ class Epochs:
         except TypeError:  # a sampler without a length
             return None
 
+    def length_of(self, epoch: int) -> int | None:
+        """Before any epoch is open."""
+        self._select(epoch)
+        return self.length()
+
+    @property
+    def may_differ(self) -> bool:
+        """In length, from epoch to epoch."""
+        return not _is_iterable(self._data)
+
     def _select(self, epoch: int) -> None:
         self.has_run_out = False
         self.indices.drawn.clear()

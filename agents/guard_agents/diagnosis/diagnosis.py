@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from guard.detectors import Alarm
 from guard.horizons import PROGRESS_STEPS
+from guard.progress import SlowWork
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
@@ -16,6 +17,7 @@ from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.raised import NotAFault, Raised, examine
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.replayer import Replayer
@@ -25,6 +27,7 @@ from guard_agents.diagnosis.summary import summarise
 from guard_agents.model.watched import Watched
 from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 
 B = TypeVar("B")
@@ -86,6 +89,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         detectors: Detectors,
         state_audit: StateAudit,
         auditor: Auditor,
+        lost: LostTime,
+        progress: Progress,
         watched: Watched,
         ranks: Collectives,
     ) -> None:
@@ -99,6 +104,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._detectors = detectors
         self._state_audit = state_audit
         self._auditor = auditor
+        self._lost = lost
+        self._progress = progress
         self._earlier_batch: Batch | None = None
 
     @collective
@@ -117,7 +124,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
 
     @collective
     def examine(self, fault: Fault) -> Fault:
-        return self._examiner.examine(fault)
+        with self._showing_progress(fault.incident.step):
+            return self._examiner.examine(fault)
 
     @collective
     def take_back(self, result: StepResult) -> None:
@@ -125,6 +133,19 @@ class DiagnosisByReplay(Diagnosis[Batch]):
 
     @collective
     def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
+        with self._lost.counting(), self._showing_progress(failure.index):
+            return self._investigate(failure, result, batch)
+
+    def _showing_progress(self, step: int) -> SlowWork:
+        start = self._progress.index
+
+        def state() -> str:
+            now = self._progress.index
+            return "running it again with one thing changed" if now == start else f"replaying step {now}"
+
+        return SlowWork(f"diagnosing step {step}", state, shown=self._ranks.rank == 0)
+
+    def _investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
         rising_since, raised = self._detectors.rising_since, None
         if failure.symptom.kind is Kind.STEP_ERROR:
             raised = examine(result.context.error, failure, self._watched, self._ranks)

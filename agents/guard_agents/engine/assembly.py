@@ -27,6 +27,7 @@ from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
+from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.repro import ReproWriter
@@ -41,6 +42,7 @@ from guard_agents.engine.faults import FaultHandler
 from guard_agents.engine.naming import run_folder
 from guard_agents.engine.repro_start import ReproStart
 from guard_agents.engine.resume import Resumer
+from guard_agents.engine.run_summary import RunSummary
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
 from guard_agents.failover.failover import Failover
@@ -216,7 +218,7 @@ def assemble(
         snapshotter,
         sources.tiers,
     )
-    repro_files = ReproFiles(folder, config.repro.max_size)
+    repro_files, lost = ReproFiles(folder, config.repro.max_size), LostTime()
 
     def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
         if rerun is None:
@@ -262,13 +264,15 @@ def assemble(
             detectors,
             state_audit,
             auditor,
+            lost,
+            progress,
             watched,
             ranks,
         )
 
     relay = SignalRelay(coordinator, points, storage, detectors, failover, ranks.rank)
     faults = FaultHandler(
-        config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat
+        config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat, lost
     )
     between = BetweenSteps(
         config,
@@ -298,7 +302,8 @@ def assemble(
         diagnosis_for,
         observes_only=observes_only,
     )
-    claim = Claim(folder, coordinator, storage, repro_files, progress, trackers)
+    summary = RunSummary(folder, lost, progress, ranks.rank)
+    claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
     resume = ReproStart(saved, folder, state, storage, ranks).resume if saved else points.resume
     resumer = Resumer(claim, state, verifier, state_audit, scripted, progress, coordinator, ranks, resume)
     controls = Controls(

@@ -12,6 +12,7 @@ from guard.run_folder import RunFolder
 from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.diagnosis.repro_files import ReproFiles
+from guard_agents.engine.run_summary import RunSummary
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.progress import Progress
 from guard_agents.trackers.publisher import TrackerPublisher
@@ -36,6 +37,7 @@ class Claim:
         repro_files: ReproFiles,
         progress: Progress,
         trackers: TrackerPublisher,
+        summary: RunSummary,
     ) -> None:
         self.name, self._url = folder.name, folder.url
         self._coordinator = coordinator
@@ -43,6 +45,7 @@ class Claim:
         self._repro_files = repro_files
         self._progress = progress
         self._trackers = trackers
+        self._summary = summary
         self._pid = os.getpid()
         self._is_held = self._is_training = False
 
@@ -59,6 +62,7 @@ class Claim:
             self._coordinator.close(Outcome.FAILED)
             raise
         self._is_held, _latest[self._url] = True, self
+        self._summary.begin(self._coordinator.incidents)
 
     def release(self, outcome: Outcome) -> None:
         if self._pid != os.getpid() or not self._is_held:  # a forked loader worker has a copy
@@ -71,6 +75,7 @@ class Claim:
         finally:
             self._coordinator.close(outcome)
             self._trackers.flush()
+            self._summary.end(outcome, self._coordinator.incidents)
 
     @collective
     @contextmanager
@@ -79,6 +84,7 @@ class Claim:
         outcome = Outcome.FAILED
         self.take()
         self._is_training = True
+        self._summary.begin(self._coordinator.incidents)
         try:
             self._trackers.start(self._progress.index, self._coordinator.incidents, self._progress.overrides)
             yield

@@ -12,6 +12,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.feed import Feed
+from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.settings import SettingsApplier
@@ -52,6 +53,7 @@ class FaultHandler:
         finiteness: FinitenessCheck,
         ranks: Collectives,
         heartbeat: Heartbeat,
+        lost: LostTime,
     ) -> None:
         self._config = config
         self._coordinator = coordinator
@@ -63,12 +65,19 @@ class FaultHandler:
         self._finiteness = finiteness
         self._ranks = ranks
         self._heartbeat = heartbeat
+        self._lost = lost
 
     @collective
     def handle(
         self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], *, mid_step: bool = False
     ) -> Resolution:
         """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
+        with self._lost.counting():
+            return self._handle(fault, feed, examine, mid_step)
+
+    def _handle(
+        self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], mid_step: bool
+    ) -> Resolution:
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
         if (directive := self._decide(self._with_context(fault, feed), examine)) is None:
@@ -140,8 +149,10 @@ class FaultHandler:
         return self._coordinator.decide(fault, overrides, essential=fault.incident.kind not in _CAN_WAIT)
 
     def _roll_back(self, step: int, incident: Incident) -> None:
+        before = self._progress.index
         if self._points.go_back(step) is None:
             self.halt_for_lack_of_restore_point(incident)
+        self._lost.steps += before - self._progress.index
         self._heartbeat.step = self._progress.index
 
     def _as_carried_out(self, directive: Directive, feed: Feed | None, mid_step: bool) -> Incident:

@@ -75,6 +75,7 @@ class WatchedRun(Run):
         *,
         steps: int | None = None,
         epochs: int | None = None,
+        start: int = 0,
         accumulate: int = 1,
         on_epoch_end: Callable[[int], object] | None = None,
     ) -> Iterator[Step]:
@@ -83,10 +84,13 @@ class WatchedRun(Run):
         for name, value, least in (("steps", steps, 0), ("epochs", epochs, 0), ("accumulate", accumulate, 1)):
             if not ((value is None and least == 0) or (isinstance(value, Integral) and value >= least)):
                 raise UsageError(f"{name} should be a whole number of at least {least}, not {value!r}")
+        if not (isinstance(start, Integral) and start >= 0):
+            raise UsageError(f"start should be a whole number of at least 0, not {start!r}")
         if self._loop is not None and (unfinished := self._loop()) is not None:
             unfinished.close()
         cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat)
-        loop = self._train(accelerate.syncing_once(step_fn, accumulate), cursor, steps, epochs, on_epoch_end)
+        step_fn = accelerate.syncing_once(step_fn, accumulate)
+        loop = self._train(step_fn, cursor, steps, epochs, int(start), on_epoch_end)
         self._loop = weakref.ref(loop)
         return loop
 
@@ -96,6 +100,7 @@ class WatchedRun(Run):
         cursor: Cursor,
         steps: int | None,
         epochs: int | None,
+        start: int,
         on_epoch_end: Callable[[int], object] | None,
     ) -> Generator[Step]:
         previous = self._position.cursor
@@ -105,15 +110,20 @@ class WatchedRun(Run):
         number = self._stage["number"] + (is_other_data or not self._was_left)
         resumed = (saved := self._resumer.resumed_entry("stage")) and _Stage(**saved)
         self._stage.update(number=number, epochs=None)
+        if previous is None and self._position.restored is None:
+            self._start_at(start)
         with self._claim.training(lambda: self._session.is_stopped):
-            is_earlier_stage, start = bool(resumed and number < resumed.number), self.index
+            is_earlier_stage, first = bool(resumed and number < resumed.number), self.index
             if self._is_past(steps, epochs, is_earlier_stage):
                 self._resumer.restore_again()
-                if resumed and not is_earlier_stage:
+                if (resumed or start) and not is_earlier_stage:
                     self._say_complete()
                 return
             self._resumer.finish_resuming()
             cursor, self._was_left = self._placed(cursor), True
+            if epochs is not None and cursor.epoch >= epochs:  # `start` lies beyond them
+                self._say_complete()
+                return
             if steps is None and epochs is None:
                 begins_epoch = previous is not None and cursor.epoch_closed
                 epochs = self._stage["epochs"] = (
@@ -129,8 +139,14 @@ class WatchedRun(Run):
                     self._leave(save_again=on_epoch_end is not None)
                     raise
             self._was_left = False
-            if resumed and self.index == start and not self._session.is_stopped:
+            if (resumed or start) and self.index == first and not self._session.is_stopped:
                 self._say_complete()
+
+    def _start_at(self, start: int) -> None:
+        if len(starts := set(self._ranks.gather(start))) > 1:
+            raise UsageError(f"start should be the same on all ranks, not {min(starts)} and {max(starts)}")
+        if start:
+            self._begun().start_at(start)
 
     def _say_complete(self) -> None:
         if self._ranks.rank == 0:
@@ -195,5 +211,5 @@ class WatchedRun(Run):
         elif restored is not None:
             cursor.seek(restored)
         else:
-            cursor.begin(0)
+            cursor.begin_at(self.index)
         return cursor

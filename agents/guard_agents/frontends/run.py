@@ -97,6 +97,7 @@ class Run(ABC):
         *,
         steps: int | None = None,
         epochs: int | None = None,
+        start: int = 0,
         accumulate: int = 1,
         on_epoch_end: Callable[[int], object] | None = None,
     ) -> Iterator[Step]:
@@ -104,4 +105,7 @@ class Run(ABC):
 
         `steps` and `epochs` count from the start of the run, and whichever comes first ends it. With neither,
         the data is gone through once. `step_fn` may be called more than once for a batch.
+
+        `start` is the step at which a new run begins, for a script that has loaded a checkpoint of its own.
+        A run that was saved under this name goes on from where it was.
         """

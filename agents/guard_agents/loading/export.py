@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from guard.errors import CheckpointError, UsageError
 from guard.paths import user_path
+from guard.progress import SlowWork
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.contents import CheckpointContents
@@ -62,6 +63,13 @@ def export_checkpoint(
     source: str | os.PathLike[str], path: str | os.PathLike[str], part: str | None
 ) -> tuple[Folder, Path]:
     """Returns the checkpoint that was chosen, and the file."""
+    with SlowWork("exporting") as work:
+        return _export_checkpoint(source, path, part, work)
+
+
+def _export_checkpoint(
+    source: str | os.PathLike[str], path: str | os.PathLike[str], part: str | None, work: SlowWork
+) -> tuple[Folder, Path]:
     file = _destination(path)
     place, warnings = resolve(source)
     if (
@@ -73,7 +81,7 @@ def export_checkpoint(
     try:
         with open_checkpoint(place) as opened, parsing(place.name):
             warnings += opened.require_loadable()
-            tensors = _from_checkpoint(opened, part)
+            tensors = _from_checkpoint(opened, part, work)
     except CheckpointError as error:
         raise type(error)(f"cannot export {place}: {error}") from error.__cause__
     if opened.adapters:
@@ -82,6 +90,7 @@ def export_checkpoint(
         warnings.append(f"the export {what}. For one model, load it and export `model.merge_and_unload()`")
     for warning in warnings:
         logger.warning("%s: %s", place, warning)
+    work.now_at(f"writing {file.name}")
     _write(tensors, file)
     logger.info("exported %s to %s", place, file)
     return place, file
@@ -127,7 +136,7 @@ def _parametrized(module: Any) -> Iterator[tuple[str, torch.Tensor]]:
             each.training = training
 
 
-def _from_checkpoint(source: OpenCheckpoint, part: str | None) -> dict[str, torch.Tensor]:
+def _from_checkpoint(source: OpenCheckpoint, part: str | None, work: SlowWork) -> dict[str, torch.Tensor]:
     state = main_model(CheckpointContents.of(source.tree), part)[1]
     weights = plain_weights(state, already_unwrapped=source.unwrapped)
     if unknown := [key for key in weights if "parametrizations" in key.split(".")]:
@@ -136,9 +145,11 @@ def _from_checkpoint(source: OpenCheckpoint, part: str | None) -> dict[str, torc
         key: weight.main.value for key, weight in weights.items() if isinstance(weight.main.value, LazyTensor)
     }
     # An epoch number among the weights is no part of the model, but extra state is.
-    plain = {
-        key: weight.compute() for key, weight in weights.items() if key in lazy or key.endswith(_NOT_TENSORS)
-    }
+    wanted, plain = [key for key in weights if key in lazy or key.endswith(_NOT_TENSORS)], {}
+    for done, key in enumerate(wanted):
+        work.advance(done, len(wanted), "the tensors read")
+        plain[key] = weights[key].compute()
+    work.now_at("checking the values")
     source.verify_rest()
     _warn_of_broken_ties(weights, plain)
     return _require_sound(plain, {key for key, tensor in lazy.items() if tensor.may_be_non_finite})

@@ -10,6 +10,7 @@ import typer
 
 from guard.display import one_line
 from guard.paths import user_path_or_url
+from guard.progress import SlowWork
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -43,23 +44,12 @@ def check(
 
 
 def _run_checks(paths: list[str], against: str | None) -> list[Check]:
-    from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
-
     from guard_agents.loading import check as checking
 
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn(),
-        TimeRemainingColumn(),
-    )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("opening", total=None)
+    with SlowWork("checking") as work:
 
         def advance(name: str, done: int, total: int) -> None:
-            bar.update(task, description=one_line(name), completed=done, total=total)
+            work.advance(done, total, name)
 
         return [checking.check(path, against, advance) for path in paths]
 

@@ -47,14 +47,16 @@ def replay(
     from guard import replay as replaying
     from guard.config import load_config
     from guard.errors import UsageError
+    from guard.progress import SlowWork
     from guard.replay import output
 
     if plot is not None and plot.suffix.lower() != ".svg":
         raise UsageError(f"the plot is an SVG image, so {plot} should end in .svg")
     settings = load_config(config)
-    with _collector_paused():
+    with _collector_paused(), SlowWork(f"replaying {log}") as work:
+        work.now_at("reading it")
         points = replaying.read_log(log, replaying.Selection(loss, step, grad_norm, lr, run, decimal))
-        findings = replaying.replay(points, settings)
+        findings = replaying.replay(points, settings, work.advance)
     if as_json:
         typer.echo(output.as_json(points, findings))
         for note in points.notes:

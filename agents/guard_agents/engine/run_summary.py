@@ -1,0 +1,83 @@
+"""The few lines with which a stretch of training ends."""
+
+import logging
+import shlex
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from guard.display import duration, without_password
+from guard.records import Action, Incident, Kind, Outcome
+from guard.run_folder import RunFolder
+from guard_agents.diagnosis.lost_time import LostTime
+from guard_agents.step.progress import Progress
+
+log = logging.getLogger("guard")
+
+QUIET_SECONDS = 60.0
+"""Training that is shorter than this, and has no incident, ends without a word."""
+_WOULD_SPOIL_THE_RUN = (Kind.NON_FINITE, Kind.STEP_ERROR, Kind.DIVERGENCE, Kind.SCALE_COLLAPSE)
+
+
+class RunSummary:
+    """Rank 0 tells what happened since `begin`, what it cost, and how to see more."""
+
+    def __init__(self, folder: RunFolder, lost: LostTime, progress: Progress, rank: int) -> None:
+        self._folder, self._lost, self._progress, self._rank = folder, lost, progress, rank
+        self._known: set[str] = set()
+        self._began, self._first_step = time.time(), 0
+
+    def begin(self, incidents: Sequence[Incident]) -> None:
+        self._known, self._began = {incident.id for incident in incidents}, time.time()
+        self._first_step = self._progress.index
+        self._lost.seconds, self._lost.steps = 0.0, 0
+
+    def end(self, outcome: Outcome, incidents: Sequence[Incident]) -> None:
+        known = self._known
+        new = [incident for incident in incidents if incident.id not in known]
+        seconds = time.time() - self._began
+        is_long = seconds >= QUIET_SECONDS and self._progress.index != self._first_step
+        if self._rank or outcome is Outcome.RESTARTING or not (new or is_long):
+            return
+        earlier = f", and {len(known)} before" if known else ""
+        lines = [
+            f"{self._folder.name} {outcome} at step {self._progress.index} after {duration(seconds)}, "
+            f"with {_counted(new)}{earlier}.",
+            f"{self._time_lost(seconds)} {self._time_saved(outcome, new)}".strip() if new else "",
+            f"Report: {self._report_command()}",
+        ]
+        log.warning("%s", "\n  ".join(filter(None, lines)))
+
+    def _time_lost(self, seconds: float) -> str:
+        lost = self._lost
+        trained = self._progress.index - max(self._first_step, self._progress.floor) + lost.steps
+        repeated = lost.steps * (seconds - lost.seconds) / max(trained, lost.steps, 1)
+        steps = f", and about {duration(round(repeated, 2))} in {lost.steps} steps that were rolled back"
+        return (
+            f"Lost: {duration(round(lost.seconds, 2))} in diagnosis and repair{steps if lost.steps else ''}."
+        )
+
+    def _time_saved(self, outcome: Outcome, incidents: Sequence[Incident]) -> str:
+        """Without the guard, the run would have ended at that fault, or gone on with spoilt weights."""
+        repaired = (
+            each
+            for each in incidents
+            if each.kind in _WOULD_SPOIL_THE_RUN and each.actions and Action.HALT not in each.actions
+        )
+        if outcome is Outcome.HALTED or (first := next(repaired, None)) is None:
+            return ""
+        since = duration(max(0.0, round(time.time() - first.time, 2)))
+        return f"Saved: the {since} since step {first.step}, where it would have failed."
+
+    def _report_command(self) -> str:
+        name = self._folder.name
+        dir = without_password(self._folder.url.removesuffix(f"/{name}")) or "/"
+        return shlex.join(["guard", "report", "--name", name, "--dir", dir])
+
+
+def _counted(incidents: Sequence[Incident]) -> str:
+    if not incidents:
+        return "no incident"
+    kinds = Counter(" + ".join(incident.actions) or "warning" for incident in incidents)
+    parts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    return f"{len(incidents)} incident{'s' * (len(incidents) > 1)} ({parts})"

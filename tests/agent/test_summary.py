@@ -1,0 +1,42 @@
+"""What a run says at its end."""
+
+import re
+import shlex
+
+import pytest
+
+from guard import Halted
+from tests.support.cli import guard  # noqa: F401
+from tests.support.training import NAN, Job, batches
+
+
+def test_it_counts_the_incidents_and_its_command_writes_the_report(guard, tmp_path, caplog):  # noqa: F811
+    data = batches(12)
+    data[4][0][0] = data[9][0][0] = NAN
+    Job().guarded("my runs", data)
+    counts, time, report = caplog.messages[-1].splitlines()
+    assert re.fullmatch(r"job finished at step 12 after .* s, with 2 incidents \(2 skip\)\.", counts)
+    assert re.fullmatch(r"  Lost: .* s in diagnosis and repair\. Saved: the .* s since step 4, .*", time)
+    assert guard(*shlex.split(report)[2:])[0] == 0
+    assert "NaN" in (tmp_path / "job-report.html").read_text()
+
+
+def test_a_halt_saved_nothing_and_counts_what_was_rolled_back(tmp_path, caplog):
+    job = Job()
+
+    def spoil(index):
+        if index == 6:
+            job.bare.fc1.weight.data[0] = NAN
+
+    with pytest.raises(Halted):
+        job.guarded(tmp_path, batches(12), {"snapshot.memory": 0}, body=spoil)
+    assert "job halted at step" in caplog.messages[-1] and "Saved" not in caplog.messages[-1]
+    assert re.search(r"in \d+ steps that were rolled back", caplog.messages[-1])
+
+
+def test_a_healthy_run_speaks_only_if_it_was_long(tmp_path, caplog, monkeypatch):
+    Job().guarded(tmp_path / "short", batches(3))
+    assert caplog.messages == []
+    monkeypatch.setattr("guard_agents.engine.run_summary.QUIET_SECONDS", 0)
+    Job().guarded(tmp_path / "long", batches(3))
+    assert "with no incident." in caplog.text and "Lost" not in caplog.text
