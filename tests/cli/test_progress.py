@@ -26,7 +26,7 @@ def held_up(monkeypatch):
         function, stderr = getattr(owner, name), Stderr()
 
         def slow(*args, **kwargs):
-            if not waited:
+            while len(waited) < 2:  # the first line may be from just before
                 waited.append(shown.clear())
                 assert shown.wait(20)
             return function(*args, **kwargs)

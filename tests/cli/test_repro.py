@@ -1,10 +1,12 @@
 """`guard repro`, with a function in the place of the command. test_repro_scripts.py starts real ones."""
 
 import collections
+import importlib
 import io
 import os
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
+from guard import attach
 from guard.assignment import ASSIGNMENT_VARIABLE
 from tests.support.cli import guard  # noqa: F401
+from tests.support.trainers import Samples
 from tests.support.training import NAN, Augmented, Job, batches, mlp, mse
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -91,10 +95,10 @@ def test_a_batch_that_was_kept_out_is_read_from_the_data_again(repro):
 
 @pytest.mark.slow
 def test_weights_that_do_not_fit_are_trained_up_from_a_checkpoint_or_said_to_differ(repro):
-    config = {"repro.max_size": 100_000, "checkpoint.every": 6, "checkpoint.keep": 9}
+    config = {"repro.max_size": 100_000, "checkpoint.every": 7, "checkpoint.keep": 9}
     script = knife(shuffled, 11, config, model=lambda: mlp(4000))
     code, output = repro(script)
-    assert code == 0 and "Exact: the weights are trained up from the checkpoint of step 6" in output
+    assert code == 0 and "Exact: the weights are trained up from the checkpoint of step 7" in output
     for checkpoint in sorted(Path("runs/job/checkpoints").glob("step-*"))[:-1]:
         shutil.rmtree(checkpoint)
     code, output = repro(script)
@@ -248,3 +252,28 @@ def test_a_file_of_version_1_still_runs(repro):
     shutil.copytree(FIXTURES / "repro_v1", "runs")
     code, output = repro(lambda: Job().guarded("runs", batches(10)))
     assert code == 0 and "holds NaN in row 3" in output and "nothing was saved to check them by" in output
+
+
+@pytest.mark.slow
+@pytest.mark.extra
+@pytest.mark.parametrize("library", ["huggingface", "lightning"])
+def test_a_trainer_is_trained_up_from_a_checkpoint_and_its_batch_is_read_again(repro, library):
+    support = importlib.import_module(f"tests.support.{library}")
+
+    def script():
+        data = Samples(poisoned=[41], jitter=0.01)
+        if library == "huggingface":
+            train = (trainer := support.make_trainer("out", data, gradient_accumulation_steps=2)).train
+        else:
+            trainer = support.make_trainer("out")
+            train = partial(trainer.fit, support.Regressor(), support.loader(data, shuffle=True))
+        config = {"repro.include_data": False, "checkpoint.every": 7, "checkpoint.keep": 99}
+        attach(trainer, name="job", config=config)
+        train()
+
+    script()
+    for weights in Path("runs/job/repro").glob("*.weights.pt"):
+        weights.unlink()
+    code, output = repro(script)
+    assert code == 0 and "sample 41" in output, output
+    assert "Exact: the weights are trained up" in output and "read from the script's data" in output, output

@@ -130,6 +130,7 @@ class ReproWriter:
             "rng": tuple(rng),
             "weight_prints": prints,
             "batch_prints": batch_prints(batch),
+            "can_rewind": self._feed.can_rewind,
             "window": (batch.epoch, batch.offset, batch.ends_epoch) if isinstance(batch, Window) else None,
         }
         content = {

@@ -71,11 +71,15 @@ class Reproducer(Diagnosis[Batch]):
     def _never(self, *_: Any) -> NoReturn:
         raise AssertionError("the process ends before its first step")
 
-    after_commit = take_back = investigate = _never
+    after_commit = take_back = investigate = _never  # type: ignore[assignment]
 
     def _train_up(self, batch: Batch | None) -> Batch:
         """From a checkpoint to the step, unseen by the user's loop. Returns the batch that the data gives."""
         progress, start, goal = self._progress, self._progress.index, self._incident.step
+        if (checkpoint := self._saved.trains_up_from) is not None:
+            self._saved.trains_up_from = None
+            self._state.restore(checkpoint, Scope.POSITION)
+            batch = self._feed.next_unseen(start)
         with SlowWork(f"training up to step {goal}", shown=self._ranks.rank == 0) as work:
             while batch is not None and progress.index < goal:
                 self._runner.prepare(progress.index, progress.overrides)
@@ -85,7 +89,7 @@ class Reproducer(Diagnosis[Batch]):
                     progress.updates += 1
                 progress.index += 1
                 work.advance(progress.index - start, goal - start)
-                batch = self._feed.next(progress.index)
+                batch = self._feed.next_unseen(progress.index)
         if batch is None:
             raise UsageError(f"the script's data ends before step {goal}")
         return batch
@@ -117,7 +121,7 @@ class Reproducer(Diagnosis[Batch]):
             )
         if header.lands and saved.lacks_optimizer_state:
             doubts.append("the optimizer's state was not saved, and the fault is in the update")
-        is_same_batch = saved.begins_at_its_batch and batch_prints(batch) == saved.step.get("batch_prints")
+        is_same_batch = saved.reads_its_batch and batch_prints(batch) == saved.step.get("batch_prints")
         if saved.data is None and saved.has_own_files and not is_same_batch:
             doubts.append("the batch was not saved, and the script's data now gives another")
         if self._ranks.size != header.world_size:

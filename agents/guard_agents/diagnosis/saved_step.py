@@ -59,8 +59,9 @@ class SavedStep:
         """Else this rank stands in for the one at fault."""
         self.weights_from = "the script's own"
         self.lacks_optimizer_state = True
-        self.begins_at_its_batch = False
-        """The front end's loop is sent to where it was, and not just to the start of that epoch."""
+        self.reads_its_batch = False
+        """The data is read on to the step, and not just for an example of a batch."""
+        self.trains_up_from: Tree | None = None
 
     header: Header
 
@@ -92,14 +93,17 @@ class SavedStep:
             is_same_stage = stage is None or stage["number"] == tree["run"].get("stage", stage)["number"]
             if has_history and is_same_stage and tree["run"]["world_size"] == ranks.size:
                 self.weights_from = f"trained up from the checkpoint of step {report.step}"
-                self.begins_at_its_batch = True
-                return _resumable(tree, ranks)
+                self.reads_its_batch = True
+                tree = _resumable(tree, ranks)
+                if not self.step.get("can_rewind", True):
+                    return tree
+                # It may be of an epoch's end, at which the script's own hooks would evaluate and save.
+                self.trains_up_from = tree
+                return _at_start_of_epoch(tree)
         tree = _resumable(_overlaid(tree, state), ranks)
-        self.begins_at_its_batch = ranks.any(self.data is None) and "data" in state["run"]
-        if not self.begins_at_its_batch and (position := tree["run"].get("data")):
-            # Any batch will do as an example of the types, and the data may have been cleaned since.
-            tree["run"]["data"] = {**position, "offset": 0, "closed": False, "own": None, "loader": None}
-        return tree
+        self.reads_its_batch = ranks.any(self.data is None) and "data" in state["run"]
+        # Any batch will do as an example of the types, and the data may have been cleaned since.
+        return tree if self.reads_its_batch else _at_start_of_epoch(tree)
 
     def _checkpoint(self, like: Tree, ranks: Collectives) -> tuple[CheckpointReport, Tree] | None:
         """The newest that can be read from before the step, or else the oldest after it."""
@@ -161,6 +165,13 @@ def _overlaid(tree: Tree, saved: Tree) -> Tree:
     for part in saved.keys() & {"models", "optimizers"}:
         merged[part] = {name: {**tree[part].get(name, {}), **state} for name, state in saved[part].items()}
     return merged
+
+
+def _at_start_of_epoch(tree: Tree) -> Tree:
+    if not (position := tree["run"].get("data")):
+        return tree
+    start = {**position, "offset": 0, "closed": False, "own": None, "loader": None}
+    return {**tree, "run": {**tree["run"], "data": start}}
 
 
 def _resumable(tree: Tree, ranks: Collectives) -> Tree:
