@@ -71,6 +71,7 @@ class Cursor:
     @collective
     def begin(self, epoch: int) -> None:
         self._catch_up()  # a generator of the loader's own carries its state into the next epoch
+        self._ahead.clear()  # a trainer ends an epoch without fetching the end that an experiment saw
         self._batches = self._epochs.begin(epoch)
         self.epoch, self._offset, self.epoch_closed = epoch, 0, False
         self._lengths = self._ranks.gather(self._epochs.length())
