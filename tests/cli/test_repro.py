@@ -263,17 +263,19 @@ def test_a_trainer_is_trained_up_from_a_checkpoint_and_its_batch_is_read_again(r
     def script():
         data = Samples(poisoned=[41], jitter=0.01)
         if library == "huggingface":
-            train = (trainer := support.make_trainer("out", data, gradient_accumulation_steps=2)).train
+            trainer = support.make_trainer("out", data, kind=support.InOrder, gradient_accumulation_steps=2)
+            train = trainer.train
         else:
             trainer = support.make_trainer("out")
             train = partial(trainer.fit, support.Regressor(), support.loader(data, shuffle=True))
-        config = {"repro.include_data": False, "checkpoint.every": 7, "checkpoint.keep": 99}
-        attach(trainer, name="job", config=config)
+        config = {"repro.include_data": False, "checkpoint.every": 2, "checkpoint.keep": 99}
+        run = attach(trainer, name="job", config=config)
         train()
+        return run
 
-    script()
+    first = script().incidents[0]
     for weights in Path("runs/job/repro").glob("*.weights.pt"):
         weights.unlink()
-    code, output = repro(script)
+    code, output = repro(script, "--step", first.step)
     assert code == 0 and "sample 41" in output, output
     assert "Exact: the weights are trained up" in output and "read from the script's data" in output, output
