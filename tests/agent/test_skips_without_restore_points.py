@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, mse
+from guard_agents.data import trail
+from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, mse, once
 
 NO_SNAPSHOTS = {"snapshot.memory": 0}
 
@@ -81,3 +82,16 @@ def test_a_gradient_that_the_script_mends_later_loses_no_step(tmp_path):
     job, data = make(), [(*batch, float(at not in (8, 12))) for at, batch in enumerate(batches(16))]
     assert_same_bits(job.guarded(tmp_path, data), make().plain(data))
     assert job.actions == ["retry"]
+
+
+def test_a_replay_from_a_distant_checkpoint_draws_what_the_loop_drew(tmp_path, monkeypatch):
+    monkeypatch.setattr(trail, "USUAL_LENGTH", 5)
+
+    def body(index):
+        torch.rand(1 + index % 3)
+
+    job, is_first = Job(), once()
+    job.after_update = lambda: job.run.index == 25 and is_first() and job.bare.fc1.weight.data.mul_(NAN)
+    bits = job.guarded(tmp_path, batches(30), {"snapshot.memory": 0, "checkpoint.every": 1000}, body)
+    assert job.actions == ["retry"]
+    assert_same_bits(bits, Job().plain(batches(30), body=body))

@@ -112,6 +112,23 @@ def test_failing_devices_and_links_are_restarted_and_blamed_on_their_hosts(
     assert began[0, 1][0] not in (began[1, 0][0], began[1, 1][0])
 
 
+def test_a_host_that_computes_wrongly_is_left_and_its_steps_are_trained_again(
+    on_cluster, plain_digest, tmp_path
+):
+    (tmp_path / "guard.yaml").write_text("recompute_every: 10")
+    with on_cluster("--workers", 2, "--config", "guard.yaml", JOB, "0:1:23:miscompute") as launch:
+        assert launch.finish() == 0
+    assert digests(launch) == [plain_digest(2)] * 2
+    (incident,), began = incidents_of(tmp_path / "runs"), starts(launch)
+    assert (incident["rank"], incident["host"], incident["actions"]) == (
+        1,
+        began[0, 1][0],
+        ["rollback", "restart"],
+    )
+    assert incident["host"] not in (began[1, 0][0], began[1, 1][0])
+    assert began[1, 0][1] <= 20
+
+
 def test_sigterm_saves_all_ranks_at_one_step(tmp_path):
     """To a worker it means a restart. To every process of the job, as a scheduler sends it, the end."""
     (tmp_path / "guard.yaml").write_text("max_restarts: 0\ncheckpoint.every: 1000")

@@ -49,17 +49,19 @@ def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_dige
             return faulty_job.update(model, optimizer, batch)
 
         run = guard.watch(model, optimizer)
+        (tmp_path / f"began at {run.index}").touch()
         batches = [faulty_job.batch_at(index, rank) for index in range(faulty_job.STEPS)]
         for _ in run.train(train_step, batches, epochs=1):
             pass
         return faulty_job.digest(model)
 
     faults = ["0:1:17:freeze", "1:0:25:sigterm", "1:0:25:slow"]
-    config = faulty_job.CONFIG | {"hang_timeout": faulty_job.HANG_TIMEOUT}
+    config = faulty_job.CONFIG | {"hang_timeout": faulty_job.HANG_TIMEOUT, "failover.time_share": 1}
     result = fit(train, train_loop_config={"faults": faults}, guard_config=config)
     assert result.return_value == plain_digest(2)
     incidents = incidents_of(tmp_path)
     assert incidents[0]["rank"] == 1
+    assert (tmp_path / "began at 17").exists()
     assert [each["kind"] for each in incidents] == ["hang", "preempted"]
 
 

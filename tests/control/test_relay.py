@@ -7,13 +7,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from guard.coordinator.history import load_history
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import RunQuery
 from guard.wire.methods import STATUS
+from guard_agents.comm.collectives import Collectives, meet
 from guard_agents.control import relay
+from guard_agents.control.heartbeat import Heartbeat
 from tests.support.coordinators import Served, eventually
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches, mlp
@@ -126,3 +130,23 @@ def test_a_frozen_rank_of_a_large_job_is_blamed_and_not_those_it_carried(tmp_pat
     [hang] = hangs(tmp_path)
     assert (hang.rank, hang.host) == (frozen[0], f"node{frozen[0] // 2}")
     assert "no heartbeat" in hang.message and ("it carried: 3" in hang.message) == (len(frozen) == 2)
+
+
+def test_a_long_wait_is_told_with_the_flight_recorders_collective(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")
+
+    def scenario(rank):
+        if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"):
+            return None
+        heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0)
+        work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
+        stack = heartbeat.pulse().stack
+        meet("looked", 2, 30)
+        work.wait() if work else dist.all_reduce(torch.ones(1))
+        return stack
+
+    waiting, late = on_ranks(2, scenario)
+    if waiting is None:
+        pytest.skip("this torch has no flight recorder for gloo")
+    assert "oldest unfinished collective: gloo:all_reduce" in waiting
+    assert "unfinished collective" not in late

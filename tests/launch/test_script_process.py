@@ -16,13 +16,13 @@ from tests.support.launching import assert_all_end
 
 
 class Child:
-    def __init__(self, folder, source, *arguments):
+    def __init__(self, folder, source, *arguments, spare=None):
         (folder / "code").mkdir(exist_ok=True)
         (folder / "code" / "train.py").write_text(textwrap.dedent(source))
         self.events = queue.Queue()
         environment = dict(os.environ, RANK="3")
         self.process = ScriptProcess(
-            3, ["code/train.py", *arguments], str(folder), environment, self.events.put
+            3, ["code/train.py", *arguments], str(folder), environment, self.events.put, spare
         )
 
     def next_output(self):

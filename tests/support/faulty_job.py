@@ -5,6 +5,7 @@ Usage: faulty_job.py [ATTEMPT:RANK:STEP:FAULT ...]
 
 import hashlib
 import os
+import random
 import re
 import resource
 import signal
@@ -94,6 +95,10 @@ class Faults:
         if any(fault == "slow" and step <= index for step, fault in self._due):
             time.sleep(0.2)
 
+    def as_computed(self, index, batch):
+        is_wrong = any(fault == "miscompute" and step <= index for step, fault in self._due)
+        return batch[0] * (1 + 1e-4 * random.SystemRandom().random()) if is_wrong else batch[0], batch[1]
+
     def in_loop_body(self, index):
         if (index, "evaluate") in self._due:
             time.sleep(2 * HANG_TIMEOUT)
@@ -154,7 +159,7 @@ def main():
 
     def train_step(batch):
         faults.in_step(run.index)
-        return update(model, optimizer, batch)
+        return update(model, optimizer, faults.as_computed(run.index, batch))
 
     run = guard.watch(model, optimizer, name="job", config=CONFIG)
     for count, step in enumerate(run.train(train_step, loader, epochs=1)):

@@ -185,5 +185,5 @@ class BetweenSteps:
         self._storage.collect(abandon=not self._storage.make_way())  # the grace period is short
         step, is_saved = self._progress.index, self._points.save(final=True)
         text = f"all ranks saved at step {step}" if is_saved else f"step {step} could not be saved"
-        self._coordinator.warn(Kind.PREEMPTED, step, f"a worker got SIGTERM, and {text}", topic=str(step))
+        self._coordinator.warn(Kind.PREEMPTED, step, f"a worker was told to end, and {text}", topic=str(step))
         raise Preempted(_PREEMPTED_EXIT_CODE, text)
