@@ -40,6 +40,7 @@ def training(second, **fields):
         ({"activity": FETCHING}, {"collectives": 1}, "stuck in its data loader"),
         ({"activity": STEPPING}, {"activity": AGREEING}, "stuck in the step"),
         ({"collectives": 8}, {"collectives": 9}, "stuck in the step"),
+        ({"collectives": 9, "device_behind": True}, {"collectives": 9}, "stuck in the step"),
         ({"activity": STEPPING}, {"step": 6}, "stuck in the step"),
         ({"activity": STEPPING}, {"activity": Activity.SAVING, "collectives": 1}, "stuck in the step"),
         (None, {"activity": STEPPING}, "no heartbeat"),

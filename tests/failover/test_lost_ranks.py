@@ -11,11 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
-from guard.launch.memory_store import directory_for
-from guard.launch.node_service import NodeService
-from guard.records.base import new_id
 from guard_agents.failover import model_copy
+from tests.support.nodes import Nodes
 from tests.support.ranks import Killed, on_ranks
 from tests.support.training import Job, assert_same_bits, batches, layers, mse, stateful_mlp
 
@@ -23,35 +20,6 @@ STEPS = 24
 NO_COPIES = {"snapshot.memory": 0}
 """So that only the survivors can supply the model."""
 slow = pytest.mark.slow
-
-
-class Nodes:
-    """Does what the launcher does for its services."""
-
-    def __init__(self, of_rank):
-        self.of_rank, self.services, self.names, self.attempt = of_rank, {}, {}, 0
-
-    def start(self, function, *args):
-        held = {node: service.labels() for node, service in self.services.items()}
-        for node in {*self.of_rank} - self.services.keys():
-            self.names[node] = f"test/{new_id()}"
-            self.services[node] = NodeService(self.names[node], node)
-        peers, ring = {node: service.call for node, service in self.services.items()}, sorted(self.services)
-        for place, node in enumerate(ring):
-            ranks = {rank for rank, other in enumerate(self.of_rank) if other == node}
-            neighbour = ring[place - 1] if len(ring) > 1 else None
-            self.services[node].route(peers, neighbour, directory_for(ranks, node, held))
-        assignments = [
-            Assignment(default_name="a", job="a", attempt=self.attempt, host=node, service=self.names[node])
-            for node in self.of_rank
-        ]
-        self.attempt += 1
-        return on_ranks(len(self.of_rank), assigned, assignments, function, args, may_die=True)
-
-
-def assigned(rank, assignments, function, args):
-    os.environ[ASSIGNMENT_VARIABLE] = assignments[rank].model_dump_json()
-    return function(rank, *args)
 
 
 def replicas():

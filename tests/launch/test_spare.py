@@ -46,7 +46,12 @@ def test_it_has_done_the_imports_and_takes_the_clients_place(tmp_path, spare):
 
 
 def test_signals_and_a_kill_reach_the_script_and_what_it_started(tmp_path, spare):
-    source = "import os, subprocess\nchild = subprocess.Popen(['sleep', '99'])\nprint(f'{os.getpid()} {child.pid}')\nchild.wait()"
+    source = """
+        import os, subprocess
+        child = subprocess.Popen(["sleep", "99"])
+        print(f"{os.getpid()} {child.pid}")
+        child.wait()
+    """
     for end, name in (
         (lambda each: each.signal(signal.SIGTERM), "SIGTERM"),
         (lambda each: each.kill(), "SIGKILL"),

@@ -107,7 +107,7 @@ class Failover:
             raise
         finally:
             with self._lock:
-                self._boundary = None
+                self._boundary, self._blocks = None, {}
             if self._store is not None:
                 self._store.close()
 

@@ -20,7 +20,7 @@ _LEAST_EPSILON, _MOST_MOMENTUM, _MOST_RATE, _MOST_DECAY = 1e-15, 0.9999, 10.0, 0
 
 
 class UpdateBound:
-    """Adam moves a weight by at most `lr * LARGEST / (1 - beta1) / eps`, which is 1e32 here. SGD does less.
+    """Adam moves a weight by at most `lr * LARGEST / (1 - beta1) / eps`, or 1e32 here. SGD does less.
 
     So `_STEPS` of them stay within fp32, from weights and moments that were measured. That says nothing of the
     script's own writes, so a script that is seen to make any has its weights read on every step.
