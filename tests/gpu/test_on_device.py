@@ -1,40 +1,19 @@
-"""The promises on a CUDA device. Each test also runs on the CPU, which keeps it in working order."""
+"""The promises on the CPU, on the stand-in accelerator and on a CUDA device."""
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import guard
 from guard_agents.restore.host_copy import host_copy
 from guard_agents.tensors.fingerprint import fingerprints
+from tests.support.device_job import DeviceJob, on_each_device
 from tests.support.ranks import on_ranks
-from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, once, stateful_mlp
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-class DeviceJob(Job):
-    def __init__(self, device, *, fused=False, half=None, model=stateful_mlp, seed=0):
-        def loss(model, batch):
-            with torch.autocast(device, half, enabled=half is not None):
-                return F.mse_loss(model(batch[0].to(device)).float(), batch[1].to(device))
-
-        def optimizer(parameters):
-            return torch.optim.AdamW(parameters, lr=1e-2, fused=fused)
-
-        super().__init__(lambda: model().to(device), optimizer, loss, seed=seed)
-        self.device = device
-        self.scaler = torch.amp.GradScaler(device, init_scale=2.0**18, enabled=half is torch.float16)
-
-    def bits(self):
-        return [*super().bits(), torch.rand(4, device=self.device)]
+from tests.support.training import NAN, assert_same_bits, batches, mlp, once
 
 
 @pytest.mark.parametrize("half", [None, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("fused", [False, True])
+@on_each_device
 def test_a_skip_leaves_no_trace(tmp_path, device, fused, half):
     data = batches(40)
     data[21][0][0, 0] = NAN
@@ -44,12 +23,14 @@ def test_a_skip_leaves_no_trace(tmp_path, device, fused, half):
     assert job.actions == ["skip"]
 
 
+@on_each_device
 def test_a_resume_is_exact(tmp_path, device):
     DeviceJob(device, fused=True).guarded(tmp_path, batches(30), steps=13)
     bits = DeviceJob(device, fused=True, seed=5).guarded(tmp_path, batches(30))
     assert_same_bits(bits, DeviceJob(device, fused=True).plain(batches(30)))
 
 
+@on_each_device
 def test_an_update_that_landed_is_taken_back_from_a_snapshot(tmp_path, device):
     job, is_first = DeviceJob(device), once()
     job.after_update = lambda: job.run.index == 17 and is_first() and job.bare.fc1.weight.data.mul_(NAN)
@@ -57,6 +38,7 @@ def test_an_update_that_landed_is_taken_back_from_a_snapshot(tmp_path, device):
     assert job.actions == ["retry"]
 
 
+@on_each_device
 def test_a_fault_in_the_backward_pass_is_traced_to_its_line(tmp_path, device):
     job = DeviceJob(device, model=mlp)
     job.bare.fc1.register_forward_hook(lambda module, inputs, output: output + (0 * output).sqrt())
@@ -65,13 +47,15 @@ def test_a_fault_in_the_backward_pass_is_traced_to_its_line(tmp_path, device):
     assert halt.value.incident.phase == "backward" and "test_on_device.py" in halt.value.incident.source
 
 
+@on_each_device
 def test_copies_are_pinned_and_keep_their_fingerprints(device):
     tensors = [torch.randn(1500, 1500, device=device).to(kind) for kind in (torch.float32, torch.bfloat16)]
     copies = host_copy({"tensors": tensors})["tensors"]
     assert fingerprints(copies) == fingerprints(tensors)
-    assert device == "cpu" or all(copy.is_pinned() for copy in copies)
+    assert device != "cuda" or all(copy.is_pinned() for copy in copies)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_two_ranks_skip_together(tmp_path, device):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
