@@ -1,25 +1,35 @@
-"""What the guard adds to the time of training a GPT, beside per-tensor `isnan` checks and `detect_anomaly`.
+"""What the guard adds to the time of training a GPT, beside other ways to watch for NaN and spikes.
 
-The variants take turns of a few steps on one model, since a machine's speed drifts by more than the
-effect. All the time of each turn counts, so the guard's snapshots and audits do too. A second plain loop
-shows the noise. What the guard spends once, to start and to save at the end, is given apart.
+One variant at a time takes turns with the plain loop, since a machine's speed drifts by more than the effect.
+Each has a model of its own, and first takes small steps until it is past its start. A second plain loop shows
+the noise. What the guard spends once, to start and to save at the end, is given apart.
 
-Most of the noise is in the forward and backward passes, so a second column leaves those out of both sides. It
-is sharper, but blind to what a variant does to them.
+Most of the noise is in the forward and backward passes. So "CPU time" is that of all threads, less the
+model's own in those passes. It includes the guard's hooks inside them, and all that a variant's threads and
+processes use, in the plain loop's turns too. It leaves out the threads of DDP's process group, and waiting,
+which the wall times include.
+
+`arc-training` (AGPL) and `lightning` are measured if they are installed.
 
 Usage: python benchmarks/step_cost.py [--gpu] [--steps N] [--ranks N ...]
 """
 
 import argparse
+import importlib.util
 import itertools
 import os
-import random
 import statistics
+import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
+from types import FrameType, SimpleNamespace
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -31,11 +41,49 @@ from guard_agents.frontends.run import CALLED_BY_SCRIPT
 from guard_agents.frontends.unedited import hooks
 
 TURN = 2
-GUARDS_SHARE_OF_STEPS = 1 / (4 + 1 / 4 + 1 / 16)
+"""A variant's steps to each one of the plain loop."""
+SMALL_STEPS = 80
+"""The guard reads more in its first steps (`guard_agents.step.vigilance`), and ARC calibrates for 50."""
+FIRST_CHECKPOINT_SECONDS = 3
+# Snapshots take a share of the time on the clock, and here only a part of that time is the guard's.
+CONFIG = {"snapshot.time_share": guard.GuardConfig().snapshot.time_share * TURN / (TURN + 1)}
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
-Turns = dict[str, dict[int, tuple[float, float]]]
-"""For each variant and round, its seconds in all and without forward and backward."""
+Step = Callable[[], object]
+
+
+class HookTimer:
+    """A profile function that adds up the CPU time of the guard's code, and of all that this calls.
+
+    Except for the model's own functions: where the guard wraps one, it calls it by the name `original`.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = self._since = 0.0
+        self._is_guards = [False]
+
+    def __call__(self, frame: FrameType, event: str, function: Any) -> None:
+        stack, was_guards = self._is_guards, self._is_guards[-1]
+        if event == "call":
+            is_called_back = (
+                was_guards and getattr(_wrapped_by(frame.f_back), "__code__", None) is frame.f_code
+            )
+            stack.append(_is_guards(frame) or (was_guards and not is_called_back))
+        elif event == "c_call":
+            stack.append(was_guards and _wrapped_by(frame) is not function)
+        elif len(stack) > 1:
+            stack.pop()
+        if stack[-1] != was_guards:
+            since, self._since = self._since, time.thread_time()
+            self.seconds += self._since - since if was_guards else 0
+
+
+def _is_guards(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("guard_agents.")
+
+
+def _wrapped_by(frame: FrameType | None) -> object:
+    return frame.f_locals.get("original") if frame and _is_guards(frame) else None
 
 
 class Training:
@@ -48,52 +96,205 @@ class Training:
         if dist.is_initialized():
             self.model = torch.nn.parallel.DistributedDataParallel(gpt)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=on_gpu or None)
-        self.text, self.offsets = load_text(), torch.arange(shape["context"] + 1)
-        self.seconds_in_model = 0.0
+        self.text, self.context, self.is_warming_up = load_text(), shape["context"], True
+        self.wall_in_model = self.cpu_in_model = 0.0
+        self.remark = ""
 
-    def batches(self) -> Iterator[torch.Tensor]:
-        while True:
-            yield self.text[torch.randint(len(self.text) - len(self.offsets), (8, 1)) + self.offsets]
+    def batch(self) -> torch.Tensor:
+        rows, length = (4, 8) if self.is_warming_up and self.device == "cpu" else (8, self.context)
+        return self.text[torch.randint(len(self.text) - length - 1, (rows, 1)) + torch.arange(length + 1)]
 
-    def step(self, batch: torch.Tensor, check: Callable[[], None] = lambda: None) -> torch.Tensor:
+    def step(self, batch: torch.Tensor, check: Callable[[torch.Tensor], object] = id) -> torch.Tensor:
         batch = batch.to(self.device, non_blocking=True)
         self.optimizer.zero_grad()
-        started = time.perf_counter()
-        with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-            loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
-        loss.backward()
-        self.seconds_in_model += time.perf_counter() - started
-        check()
+        with self._timing_the_model() if self.device == "cpu" else nullcontext():
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
+                loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+            loss.backward()
+        check(loss)
         self.optimizer.step()
         return loss
 
-    def check_each_tensor(self) -> None:
-        for parameter in self.model.parameters():
-            if parameter.isnan().any() or parameter.grad.isnan().any():
-                raise FloatingPointError
+    def logged_step(self, check: Callable[[torch.Tensor], object] = id) -> float:
+        """It reads its loss, as a real loop would."""
+        return self.step(self.batch(), check).item()
 
-    def step_detecting_anomalies(self, batch: torch.Tensor) -> torch.Tensor:
+    @contextmanager
+    def _timing_the_model(self) -> Iterator[None]:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        sys.setprofile(in_hooks := HookTimer())
+        yield
+        sys.setprofile(None)
+        self.cpu_in_model += time.thread_time() - cpu - in_hooks.seconds
+        self.wall_in_model += time.perf_counter() - wall - in_hooks.seconds
+
+
+@contextmanager
+def plain(training: Training, folder: str) -> Iterator[Step]:
+    yield training.logged_step
+
+
+@contextmanager
+def watched(training: Training, folder: str) -> Iterator[Step]:
+    started = time.perf_counter()
+    run = guard.watch(training.model, training.optimizer, dir=folder, config=CONFIG)
+    with closing(
+        run.train(training.step, lambda epoch: (training.batch() for _ in itertools.count()))
+    ) as steps:
+        next(steps)
+        once = time.perf_counter() - started
+        time.sleep(FIRST_CHECKPOINT_SECONDS)
+        yield lambda: next(steps).loss
+        started = time.perf_counter()
+    once += time.perf_counter() - started
+    training.remark = f"start and end, once: {once:.2f} s; incidents: {len(run.incidents)}"
+
+
+@contextmanager
+def unedited(training: Training, folder: str) -> Iterator[Step]:
+    """As `guard exec` would guard it. The hooks stay in the process, and rest in the plain loop's turns."""
+    assignment = Assignment(default_name="unedited", dir=folder, config=CONFIG, job="a", supervised=False)
+    os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
+    hooks.install()
+    CALLED_BY_SCRIPT.clear()
+    script = hooks.current_script()
+    script.made(training.optimizer)
+    script.has_own_guard = False
+
+    def step() -> None:
+        script.is_left_to_a_trainer = False
+        training.logged_step()
+        script.is_left_to_a_trainer = True
+
+    with closing(script):
+        step()
+        time.sleep(FIRST_CHECKPOINT_SECONDS)
+        yield step
+
+
+@contextmanager
+def with_arc(training: Training, folder: str) -> Iterator[Step]:
+    import arc
+
+    skips = []
+    with closing(arc.Controller(training.model, training.optimizer, verbose=False)) as controller:
+        yield partial(training.logged_step, lambda loss: skips.append(controller.step(loss).should_skip))
+    training.remark = f"skips asked for: {sum(skips)}"
+
+
+@contextmanager
+def with_spike_detection(training: Training, folder: str) -> Iterator[Step]:
+    from lightning.fabric.plugins.environments import LightningEnvironment
+    from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
+    from lightning.fabric.utilities.spike import SpikeDetection
+
+    strategy = SingleDeviceStrategy(training.device)
+    if dist.is_initialized():
+        devices = [torch.device(training.device)] * dist.get_world_size()
+        strategy = DDPStrategy(parallel_devices=devices, cluster_environment=LightningEnvironment())
+    fabric, count = SimpleNamespace(strategy=strategy, global_rank=0), itertools.count()
+    detection = SpikeDetection(exclude_batches_path=folder)
+    yield lambda: detection.on_train_batch_end(
+        fabric, training.step(training.batch()).detach(), None, next(count)
+    )
+
+
+@contextmanager
+def with_isnan(training: Training, folder: str) -> Iterator[Step]:
+    def check(loss: torch.Tensor) -> None:
+        if any(each.isnan().any() or each.grad.isnan().any() for each in training.model.parameters()):
+            raise FloatingPointError
+
+    yield partial(training.logged_step, check)
+
+
+@contextmanager
+def with_detect_anomaly(training: Training, folder: str) -> Iterator[Step]:
+    def step() -> None:
         with torch.autograd.detect_anomaly():
-            return self.step(batch)
+            training.logged_step()
+
+    yield step
 
 
-class Unedited(Training):
-    """A second model, guarded as `guard exec` would. Its hooks rest during the other variants' turns."""
+class Variant(NamedTuple):
+    name: str
+    running: Callable[[Training, str], AbstractContextManager[Step]]
+    share: float
+    """Of `--steps`. One that does the same in each step, or is slow, needs fewer."""
+    small_steps: int = 3
+    module: str = "torch"
+    is_outside_the_model: bool = True
 
-    def __init__(self, on_gpu: bool, folder: str, config: dict[str, float]) -> None:
-        assignment = Assignment(default_name="unedited", dir=folder, config=config, job="a", supervised=False)
-        os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
-        hooks.install()
-        super().__init__(on_gpu)
-        CALLED_BY_SCRIPT.clear()
-        self.script = hooks.current_script()
-        self.script.has_own_guard, self.script.is_left_to_a_trainer = False, True
 
-    def step(self, batch: torch.Tensor, check: Callable[[], None] = lambda: None) -> torch.Tensor:
-        self.script.is_left_to_a_trainer = False
-        loss = super().step(batch)
-        self.script.is_left_to_a_trainer = True
-        return loss
+VARIANTS = [
+    Variant("plain loop again", plain, 0.2),
+    Variant("isnan per tensor", with_isnan, 0.1),
+    Variant("detect_anomaly", with_detect_anomaly, 0.05, is_outside_the_model=False),
+    Variant("SpikeDetection", with_spike_detection, 0.2, module="lightning"),
+    Variant("arc-training", with_arc, 0.7, SMALL_STEPS, module="arc"),
+    Variant("guard.watch", watched, 1, SMALL_STEPS),
+    Variant("guard exec", unedited, 0.6, SMALL_STEPS),
+]
+
+
+class Spent(NamedTuple):
+    """By the training thread, in seconds for each step."""
+
+    wall: float
+    wall_outside_model: float
+    cpu: float
+    cpu_outside_model: float
+
+
+def take_turn(training: Training, step: Step, steps: int) -> Spent:
+    training.wall_in_model = training.cpu_in_model = 0.0
+    wall, cpu = time.perf_counter(), time.thread_time()
+    for _ in range(steps):
+        step()
+    wall, cpu = time.perf_counter() - wall, time.thread_time() - cpu
+    return Spent(
+        *(each / steps for each in (wall, wall - training.wall_in_model, cpu, cpu - training.cpu_in_model))
+    )
+
+
+def background_seconds(plain_threads: set[int]) -> float:
+    """The CPU time so far of all other threads, ended ones too, and of child processes."""
+    process = psutil.Process()
+    own = sum(each.user_time + each.system_time for each in process.threads() if each.id in plain_threads)
+    return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True))) - own
+
+
+def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain_threads: set[int]) -> str:
+    training = Training(baseline.device == "cuda")
+    with variant.running(training, folder) as step:
+        for _ in range(variant.small_steps):
+            step()
+        training.is_warming_up = False
+        step()
+        background, rounds = background_seconds(plain_threads), max(2, round(steps * variant.share / TURN))
+        turns = [
+            (take_turn(training, step, TURN), take_turn(baseline, baseline.logged_step, 1))
+            for _ in range(rounds)
+        ]
+        background = (background_seconds(plain_threads) - background) / (rounds * TURN)
+    usual = Spent(*map(statistics.mean, zip(*(theirs for _, theirs in turns), strict=True)))
+
+    def extra(field: str, whole: float, more: float = 0.0) -> str:
+        each = [(getattr(ours, field) - getattr(theirs, field) + more) / whole for ours, theirs in turns]
+        return f"{statistics.mean(each):+7.2%} ± {statistics.stdev(each) / len(each) ** 0.5:.2%}"
+
+    cells = [
+        f"{rounds * TURN:3} steps beside {1e3 * usual.wall:.0f} ms",
+        f"wall time {extra('wall', usual.wall)}",
+    ]
+    if training.device == "cpu" and variant.is_outside_the_model:
+        cells += [
+            f"outside the model {extra('wall_outside_model', usual.wall)}",
+            f"CPU time {extra('cpu_outside_model', usual.cpu, background)}",
+            f"of which in the background {background / usual.cpu:+.2%}",
+        ]
+    return "  ".join([*cells, training.remark]).rstrip()
 
 
 def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> None:
@@ -103,81 +304,34 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     else:  # so that the guard's threads cannot hide on an idle core
         os.sched_setaffinity(0, os.sched_getaffinity(0) if on_gpu else {max(os.sched_getaffinity(0))})
-    training = Training(on_gpu)
-    data = training.batches()
-    for batch in itertools.islice(data, 3):
-        training.step(batch)
-
-    started = time.perf_counter()
-    # Snapshots take a share of the time on the clock, and here only a part of that time is the guard's.
-    config = {"snapshot.time_share": guard.GuardConfig().snapshot.time_share * GUARDS_SHARE_OF_STEPS}
-    run = guard.watch(training.model, training.optimizer, dir=folder, config=config)
-    guarded = run.train(training.step, lambda epoch: training.batches())
-    next(guarded)
-    time.sleep(waited := 5)  # the first checkpoint is written meanwhile
-    once = time.perf_counter() - started - waited
-    unedited = Unedited(on_gpu, folder, config)
-    for batch in itertools.islice(data, 3):
-        unedited.step(batch)
-    time.sleep(waited)
-
-    # Each logs its loss, as a real loop would. The slow peers need fewer turns to show their cost.
-    variants = {
-        "plain loop": (1, lambda: training.step(next(data)).item()),
-        "plain loop again": (1, lambda: training.step(next(data)).item()),
-        "guard.watch": (1, lambda: next(guarded).loss),
-        "guard exec": (1, lambda: unedited.step(next(data)).item()),
-        "isnan per tensor": (4, lambda: training.step(next(data), training.check_each_tensor).item()),
-        "detect_anomaly": (16, lambda: training.step_detecting_anomalies(next(data)).item()),
-    }
-    turns: Turns = {name: {} for name in variants}
-    for round_number in range(steps // TURN):
-        for name in random.Random(round_number).sample(list(variants), len(variants)):
-            every, step = variants[name]
-            if round_number % every == 0:
-                training.seconds_in_model = unedited.seconds_in_model = 0.0
-                started = time.perf_counter()
-                for _ in range(TURN):
-                    step()
-                seconds = time.perf_counter() - started
-                turns[name][round_number] = (
-                    seconds,
-                    seconds - training.seconds_in_model - unedited.seconds_in_model,
-                )
-    started = time.perf_counter()
-    guarded.close()
-    once += time.perf_counter() - started
-    unedited.script.close()
-    if rank == 0:
-        size = sum(parameter.numel() for parameter in training.model.parameters())
-        print(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {training.device}, {steps} steps each")
-        show(turns, on_gpu)
-        print(f"  the guard's start and end, once: {once:.2f} s; incidents: {len(run.incidents)}")
-
-
-def show(turns: Turns, on_gpu: bool) -> None:
-    plain = turns.pop("plain loop")
-    usual = statistics.mean(whole for whole, _ in plain.values())
-    print(f"  A plain step takes {1e3 * usual / TURN:.1f} ms. Extra time, with its standard error:")
-    for name, seconds in turns.items():
-        cells = []
-        for column, title in enumerate(["in all"] if on_gpu else ["in all", "without forward and backward"]):
-            extra = [(spent[column] - plain[number][column]) / usual for number, spent in seconds.items()]
-            error = statistics.stdev(extra) / len(extra) ** 0.5
-            cells.append(f"{statistics.mean(extra):+7.2%} ± {error:.2%} {title}")
-        print(f"  {name:18}", *cells, sep="  ")
+    baseline = Training(on_gpu)
+    baseline.is_warming_up = False
+    for _ in range(3):
+        baseline.logged_step()
+    plain_threads = {thread.id for thread in psutil.Process().threads()}
+    say = partial(print, flush=True) if rank == 0 else id
+    size = sum(parameter.numel() for parameter in baseline.model.parameters())
+    say(
+        f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {baseline.device}. Extra time, ± its standard error:"
+    )
+    for variant in VARIANTS:
+        if importlib.util.find_spec(variant.module) is None:
+            say(f"  {variant.name:17} is not installed")
+        else:
+            say(f"  {variant.name:17} {compare(variant, baseline, steps, folder, plain_threads)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true", help="GPT-2 124M in bf16, 8 x 1,024 tokens, one GPU")
-    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--steps", type=int, help="of `guard.watch` (default: 90 on one rank, 54 on several)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for ranks in [1] if options.gpu else options.ranks:
+        steps = options.steps or (90 if ranks == 1 else 54)
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(measure, (ranks, options.steps, options.gpu, folder), nprocs=ranks)
+            torch.multiprocessing.spawn(measure, (ranks, steps, options.gpu, folder), nprocs=ranks)
 
 
 if __name__ == "__main__":

@@ -105,7 +105,9 @@ def _run(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     schema = op._schema.arguments
-    _check_devices(op, [*zip(schema, args, strict=False), *((a, kwargs.get(a.name)) for a in schema)])
+    _check_devices(
+        op, [*zip(schema, args, strict=False), *((a, kwargs[a.name]) for a in schema if a.name in kwargs)]
+    )
     if op is not aten.index.Tensor and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
         *op.tags
     }:
