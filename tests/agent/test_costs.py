@@ -1,6 +1,7 @@
 """What a healthy step may cost, counted and not timed."""
 
 import functools
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.snapshotter import Snapshotter
+from tests.support import accelerator
+from tests.support.device_job import DeviceJob, on_devices
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches
 
@@ -58,6 +61,26 @@ def reads_per_step(folder, depth):
 def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
     counts = on_ranks(world_size, lambda rank: [reads_per_step(tmp_path, depth) for depth in (1, 25)])
     assert counts == [[expected, expected]] * world_size
+
+
+@pytest.mark.parametrize(("fused", "before"), [(True, 0), (False, 1)])
+@on_devices(pytest.param(accelerator.DEVICE, marks=pytest.mark.slow))
+def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before_it(
+    tmp_path, device, fused, before
+):
+    job, seen = DeviceJob(device, fused=fused, scale=64.0 if fused else None), []
+    job.optimizer.register_step_post_hook(lambda *_: waits.append("update"))
+    # As in many scripts, the result has a scalar that is on the host already.
+    job.step = lambda batch: {"loss": DeviceJob.step(job, batch), "rows": torch.tensor(len(batch[0]))}
+
+    def after_step(index):
+        seen.append((waits.index("update"), len(waits) - waits.index("update") - 1, tuple(waits)))
+        waits.clear()
+
+    with accelerator.waits() as waits:
+        job.guarded(tmp_path, batches(40), body=after_step)
+    usual, steps = Counter(seen[20:]).most_common(1)[0]
+    assert usual[:2] == (before, 1) and steps >= 16, Counter(seen[20:])
 
 
 @functools.cache

@@ -41,10 +41,12 @@ def test_an_update_that_landed_is_taken_back_from_a_snapshot(tmp_path, device):
 @on_each_device
 def test_a_fault_in_the_backward_pass_is_traced_to_its_line(tmp_path, device):
     job = DeviceJob(device, model=mlp)
-    job.bare.fc1.register_forward_hook(lambda module, inputs, output: output + (0 * output).sqrt())
+    hooks = [lambda module, inputs, output: output + (0 * output).sqrt()]
+    job.bare.fc1.register_forward_hook(hooks[0])
     with pytest.raises(guard.Halted, match="sqrt") as halt:
         job.guarded(tmp_path, batches(5))
-    assert halt.value.incident.phase == "backward" and "test_on_device.py" in halt.value.incident.source
+    assert halt.value.incident.phase == "backward"
+    assert halt.value.incident.source.endswith(f":{hooks[0].__code__.co_firstlineno}")
 
 
 @on_each_device

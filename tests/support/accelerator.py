@@ -25,7 +25,7 @@ _generator = torch.Generator()
 _libraries = []
 _waits = {}
 refusals = []
-"""The stack of each operation that mixed devices. The guard goes on past its own errors, which hides them."""
+"""The stack of each operation that was refused. The guard goes on past its own errors, which hides them."""
 
 
 @contextlib.contextmanager
@@ -40,6 +40,12 @@ def waits():
         yield places
     finally:
         del _waits[thread]
+
+
+def overwrite(tensor):
+    """What the next run of a CUDA graph does to an output of the last: any use of it then raises."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor.untyped_storage().is_overwritten = True
 
 
 def _wait():
@@ -66,8 +72,15 @@ def _on_device(host):
 
 
 def _on_host(tensor):
+    if hasattr(tensor.untyped_storage(), "is_overwritten"):
+        _refuse("accessing tensor output of CUDAGraphs that has been overwritten by a subsequent run")
     layout = tensor.storage_offset(), tensor.shape, tensor.stride()
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(tensor.untyped_storage().host, *layout)
+
+
+def _refuse(text):
+    refusals.append("".join([*traceback.format_stack(limit=12), text]))
+    raise RuntimeError(text)
 
 
 def _check_devices(op, arguments):
@@ -81,12 +94,10 @@ def _check_devices(op, arguments):
         for each in value if isinstance(value, list | tuple) else [value]:
             is_foreign = isinstance(each, torch.Tensor) and not _is_ours(each)
             if is_foreign and not (takes_a_number and each is value and each.dim() == 0):
-                text = (
+                _refuse(
                     "Expected all tensors to be on the same device, but found at least two devices, "
                     f"{DEVICE}:0 and {each.device}! (argument {argument.name} of {op})"
                 )
-                refusals.append("".join([*traceback.format_stack(limit=12), text]))
-                raise RuntimeError(text)
 
 
 @contextlib.contextmanager
@@ -105,9 +116,8 @@ def _run(op, *args, **kwargs):
     if op.is_view or op.overloadpacket is aten.set_:
         return op.redispatch(_CPU_KERNEL, *args, **kwargs)
     schema = op._schema.arguments
-    _check_devices(
-        op, [*zip(schema, args, strict=False), *((a, kwargs[a.name]) for a in schema if a.name in kwargs)]
-    )
+    arguments = [*zip(schema, args, strict=False), *((a, kwargs[a.name]) for a in schema if a.name in kwargs)]
+    _check_devices(op, arguments)
     if op is not aten.index.Tensor and {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {
         *op.tags
     }:
@@ -126,11 +136,14 @@ def _run(op, *args, **kwargs):
         is_resized = (tensor.shape, tensor.stride()) != (host.shape, host.stride())
         return _point_at(tensor, host) if is_resized else tensor
 
+    # A number that torch wrapped in a tensor arrives as a number, which only another overload takes.
+    is_unwrapped = any(str(a.type) == "Tensor" and not torch.is_tensor(value) for a, value in arguments)
+    kernel = op.overloadpacket if is_unwrapped else op
     args, kwargs = tree_map_only(torch.Tensor, alias, (args, kwargs))
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     with _own_generator() if torch.Tag.nondeterministic_seeded in op.tags else contextlib.nullcontext():
-        return tree_map_only(torch.Tensor, result, op(*args, **kwargs))
+        return tree_map_only(torch.Tensor, result, kernel(*args, **kwargs))
 
 
 def _copy(source, target, non_blocking=False):

@@ -53,6 +53,7 @@ def on_devices(*devices):
 
 on_each_device = on_devices("cpu", _STAND_IN, _CUDA)
 on_accelerators = on_devices(_STAND_IN, _CUDA)
+on_stand_in = on_devices(_STAND_IN)
 
 
 class DeviceJob(Job):
