@@ -311,9 +311,7 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
     plain_threads = {thread.id for thread in psutil.Process().threads()}
     say = partial(print, flush=True) if rank == 0 else id
     size = sum(parameter.numel() for parameter in baseline.model.parameters())
-    say(
-        f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {baseline.device}. Extra, ± standard error:"
-    )
+    say(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {baseline.device}. Extra, ± standard error:")
     for variant in VARIANTS:
         if importlib.util.find_spec(variant.module) is None:
             say(f"  {variant.name:17} is not installed")

@@ -1,7 +1,6 @@
 """What a healthy step may cost, counted and not timed."""
 
 import functools
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -74,13 +73,17 @@ def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before
     job.step = lambda batch: {"loss": DeviceJob.step(job, batch), "rows": torch.tensor(len(batch[0]))}
 
     def after_step(index):
-        seen.append((waits.index("update"), len(waits) - waits.index("update") - 1, tuple(waits)))
+        seen.append(list(waits))
         waits.clear()
 
     with accelerator.waits() as waits:
-        job.guarded(tmp_path, batches(40), body=after_step)
-    usual, steps = Counter(seen[20:]).most_common(1)[0]
-    assert usual[:2] == (before, 1) and steps >= 16, Counter(seen[20:])
+        job.guarded(tmp_path, batches(70), body=after_step)
+    expected = ["guard_agents.step.gate._read"] * before + [
+        "update",
+        "guard_agents.step.checks._read_together",
+    ]
+    others = {step: each for step, each in enumerate(seen) if step >= 30 and each != expected}
+    assert len(others) <= 4, f"more than an audit or a snapshot now and then: {others}"
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A fused optimizer is vetoed on the device, and the host learns of it only after the step."""
 
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -60,9 +61,7 @@ def test_the_scalers_own_skips_are_no_incidents(tmp_path, device):
     job, scales = make(), []
     bits = job.guarded(tmp_path, batches(45), body=lambda _: scales.append(job.scaler.get_scale()))
     assert_same_bits(bits, make().plain(batches(45)))
-    assert job.incidents == [] and any(
-        now < before for before, now in zip(scales[25:], scales[26:], strict=False)
-    )
+    assert job.incidents == [] and any(now < before for before, now in pairwise(scales[25:]))
 
 
 @on_accelerators

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import guard
 from guard_agents.frontends.unedited.losses import Losses
 from tests.support import accelerator
 from tests.support.device_job import DeviceJob, on_stand_in
@@ -44,7 +45,6 @@ def test_an_unedited_script_has_the_sum_of_its_accumulated_losses():
 @pytest.mark.extra
 def test_a_hugging_face_trainer_sees_a_bad_loss_of_an_earlier_micro_batch(tmp_path):
     transformers = pytest.importorskip("transformers")
-    import guard
     from tests.support.huggingface import make_trainer
 
     output, losses = ReusedOutput(), iter([1.0, 1.0, NAN])

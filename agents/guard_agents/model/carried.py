@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from guard_agents.model.watched import Watched
+from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.modules import own_parameters
 from guard_agents.torch_internals.tensors import versions
@@ -175,7 +176,8 @@ def _size_of(value: Any) -> int | None:
     if kind is torch.Tensor:
         return (
             value.numel()
-            if value.layout is torch.strided and not (value.is_meta or value.is_nested)
+            if value.layout is torch.strided
+            and not (value.is_meta or value.is_nested or is_overwritten(value))
             else None
         )
     if kind in _NUMBERS:

@@ -8,6 +8,7 @@ import torch
 from guard_agents.model.carried import CarriedTensors, fit_to_save
 from guard_agents.model.state_tree import placed_like
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
+from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.state_dicts import is_unsaved_buffer
@@ -77,7 +78,11 @@ class ExtraState:
 
     def _as_saved(self, key: str, attributes: dict[str, Any]) -> dict[str, Any] | None:
         """None if they are more than tensors and numbers: to restore half would be worse than nothing."""
-        state = {name: value for name, value in attributes.items() if type(value) is not str}
+        state = {
+            name: value
+            for name, value in attributes.items()
+            if type(value) is not str and not is_overwritten(value)
+        }
         if not fit_to_save(state):
             return None
         return {

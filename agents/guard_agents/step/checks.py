@@ -142,9 +142,15 @@ def _scalars_of(result: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if is_scalar(value)}
 
 
+def _is_on_host(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.is_cpu
+
+
 def _read_together(vector: torch.Tensor, *groups: list[Any]) -> list[list[float]]:
     """The vector and each group of scalars, as floats."""
     wide = torch.float32 if vector.device.type == "mps" else torch.float64
+    if not vector.is_cpu:  # to send a number to the device would be one more wait
+        groups = tuple([each.item() if _is_on_host(each) else each for each in group] for group in groups)
     tensors = [value for group in groups for value in group if isinstance(value, torch.Tensor)]
     parts = [local(part.detach()) for part in (vector, *tensors) if part.numel()]
     if len(parts) == 1 and not len(vector):  # the loss alone

@@ -184,7 +184,9 @@ class Gate:
             *each, overflowed, is_skipped = values
             context.landed = not is_skipped
             if not overflowed:
+                # A norm that overflowed is taken again, but by now the script may have zeroed its gradient.
                 total = total_norm(gradients, each)
+                total = total if total >= LARGEST else math.hypot(*each)
                 share = self._topology.share_of_square(parameters, each, total)
                 context.gradients[0] = Gradients(parameters, each, total, share, False)
             if is_skipped and not overflowed:

@@ -7,6 +7,7 @@ import torch
 from guard_agents.model.carried import CarriedTensors
 from guard_agents.model.state_tree import group_settings, restore_group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
+from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.subclasses import is_wrapper, leaves
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
@@ -85,7 +86,7 @@ class Undo:
             if key in self._buffers or name in own_buffers(module):
                 own_buffers(module)[name] = self._buffers.get(key)
         for buffer, saved in zip(self._small, self._copies, strict=True):
-            if buffer.shape != saved.shape or buffer.dtype != saved.dtype:
+            if buffer.shape != saved.shape or buffer.dtype != saved.dtype or is_overwritten(buffer):
                 buffer.data = saved.clone()
             elif buffer.layout is not torch.strided or not torch.equal(buffer, saved):
                 buffer.copy_(saved)  # only if need be: an expanded or inference tensor takes no writes

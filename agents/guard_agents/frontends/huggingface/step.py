@@ -6,6 +6,7 @@ from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
+from guard_agents.tensors.trees import cloned, copy_tree, same
 
 
 def ignore_event(args: Any, state: Any, control: Any, **_: Any) -> Any:
@@ -29,8 +30,9 @@ class HuggingFaceStep:
         trainer, losses = self._trainer, []
 
         def noting_loss(training_step: Any, *args: Any, **kwargs: Any) -> Any:
-            losses.append(training_step(*args, **kwargs))
-            return losses[-1]
+            loss = training_step(*args, **kwargs)
+            losses.append(copy_tree(loss, cloned, same))  # a CUDA graph writes the next one over it
+            return loss
 
         events = ["on_step_begin", "on_step_end", "on_epoch_end"] + (["on_substep_end"] if is_rerun else [])
         one_update = {

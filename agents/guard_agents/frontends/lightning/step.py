@@ -8,6 +8,7 @@ from guard.errors import UsageError
 from guard_agents.data.window import MicroBatches
 from guard_agents.frontends.lightning.state import Counters
 from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
+from guard_agents.tensors.trees import cloned, copy_tree, same
 
 
 class BatchEnd(NamedTuple):
@@ -89,7 +90,7 @@ class LightningStep:
             share = self._trainer.accumulate_grad_batches / count
             self._last_loss = sum(self._losses[1:], self._losses[0]) * share
         elif outputs and outputs.get("loss") is not None:
-            self._last_loss = outputs["loss"]
+            self._last_loss = copy_tree(outputs["loss"], cloned, same)  # a CUDA graph would overwrite it
         elif has_updated and not self._trainer.lightning_module.automatic_optimization:
             raise UsageError(
                 "the guard cannot see this module's loss: call `self.manual_backward(loss)`, "

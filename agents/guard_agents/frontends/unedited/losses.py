@@ -24,7 +24,8 @@ class Losses:
         roots = _listed(roots if unscaled is None else unscaled)
         for root, gradient in zip(roots, _listed(gradients) or [None] * len(roots), strict=False):
             if isinstance(root, torch.Tensor) and root.numel() == 1 and root.is_floating_point():
-                self._terms.append(root.detach() if gradient is None else root.detach() * gradient)
+                # A copy, since a CUDA graph writes the next loss over this one.
+                self._terms.append(root.detach().clone() if gradient is None else root.detach() * gradient)
                 self._count += 1
         if len(self._terms) > _MOST_HELD:
             self._terms = [self._sum()]
