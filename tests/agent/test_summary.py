@@ -4,21 +4,21 @@ import re
 import shlex
 
 import pytest
+from torch.utils.data import DataLoader
 
 from guard import Halted
 from tests.support.cli import guard  # noqa: F401
-from tests.support.training import NAN, Job, batches
+from tests.support.training import NAN, Augmented, Job, batches
 
 
 def test_it_counts_the_incidents_and_its_command_writes_the_report(guard, tmp_path, caplog):  # noqa: F811
-    data = batches(12)
-    data[4][0][0] = data[9][0][0] = NAN
-    Job().guarded("my runs", data)
+    Job().guarded("my runs", DataLoader(Augmented(bad=(37, 75)), batch_size=8))
     counts, time, report = caplog.messages[-1].splitlines()
     assert re.fullmatch(r"job finished at step 12 after .* s, with 2 incidents \(2 skip\)\.", counts)
     assert re.fullmatch(r"  Lost: .* s in diagnosis and repair\. Saved: the .* s since step 4, .*", time)
     assert guard(*shlex.split(report)[2:])[0] == 0
-    assert "NaN" in (tmp_path / "job-report.html").read_text()
+    assert "37, 75" in (tmp_path / "job-report.html").read_text()
+    assert "sample 75 of the dataset" in guard("incidents", "--name", "job", "--dir", "my runs")[1]
 
 
 def test_a_halt_saved_nothing_and_counts_what_was_rolled_back(tmp_path, caplog):

@@ -88,6 +88,7 @@ def test_the_fault_comes_back_until_it_is_fixed_and_the_run_is_left_alone(repro)
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_a_batch_that_was_kept_out_is_read_from_the_data_again(repro):
     code, output = repro(knife(shuffled, 11, {"repro.include_data": False}))
     assert code == 0 and "Exact" in output and "read from the script's data" in output
@@ -110,6 +111,7 @@ def test_a_frozen_base_is_left_to_the_script(repro):
     def tuned():
         model = torch.nn.Sequential(torch.nn.Linear(6, 8000).requires_grad_(False), torch.nn.Linear(8000, 1))
         torch.nn.init.zeros_(model[1].weight)
+        model[1].tied = model[0].weight
         return model
 
     def gently(parameters):
@@ -138,6 +140,7 @@ def test_the_step_is_chosen_and_cleaned_data_does_not_hide_the_fault(repro):
     assert code == 2 and "no reproduction of step 4 (it has: 3, 8)" in output
 
 
+@pytest.mark.slow
 def test_a_later_stage_gets_its_own_step_and_its_batch_keeps_its_type(repro):
     class Encoding(collections.UserDict):
         def pair(self):
@@ -203,6 +206,7 @@ def test_pdb_stops_at_the_forward_call_whose_derivative_fails(repro, monkeypatch
     assert "-> guess = guess + 0" in output and "('turn', 1)" in output
 
 
+@pytest.mark.slow
 def test_pdb_stops_where_a_batch_raised(repro, monkeypatch):
     def loss(model, batch):
         width = batch[0].shape[1]

@@ -165,8 +165,13 @@ class ReproWriter:
         left_out = ("run",) if header.lands else ("run", "optimizers")
         whole = {part: state for part, state in tree.items() if part not in left_out}
         frozen = {key for key, parameter in self._watched.parameters.items() if not parameter.requires_grad}
+        tied = {id(self._watched.parameters[key]) for key in frozen}  # a model may have them under more keys
         trained = {
-            name: {key: value for key, value in state.items() if f"{name}/{key}" not in frozen}
+            name: {
+                key: value
+                for key, value in state.items()
+                if f"{name}/{key}" not in frozen and id(value) not in tied
+            }
             for name, state in tree["models"].items()
         }
         choices, writes = [whole, {**whole, "models": trained}], is_at_fault or header.is_sharded
