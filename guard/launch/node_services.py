@@ -67,7 +67,8 @@ class NodeServices:
 
     def rescue(self, lost: int | None, *, is_hung: bool, seconds: float) -> None:
         """Have the surviving ranks save their state. Ray lists a dead node as alive for a while."""
-        calls = {node: self._actors[node].rescue.remote(lost, is_hung, seconds) for node in self._in_use}
+        in_use = {node: actor for node, actor in self._actors.items() if node in self._in_use}
+        calls = {node: actor.rescue.remote(lost, is_hung, seconds) for node, actor in in_use.items()}
         pings = {node: actor.__ray_ready__.remote() for node, actor in self._actors.items()}
         for node in self._actors.keys() - _answers(pings, _PING_SECONDS).keys():
             ray.kill(self._actors.pop(node))

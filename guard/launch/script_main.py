@@ -10,6 +10,7 @@ import pkgutil
 import runpy
 import signal
 import sys
+import time
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -23,8 +24,9 @@ from guard.exec.bootstrapping import has_bootstrap
 from guard.launch.lone_worker import withhold_rank_variables
 from guard.launch.spare_client import prepare_spare
 
-_SLOW_IMPORTS = ("torch", "torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
-"""None of them starts CUDA, or reads a rank's variables. Making an optimizer imports the second."""
+_AFTER_TORCH = ("torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
+"""None of them starts CUDA, or reads a rank's variables. Making an optimizer imports the first."""
+_IMPORT_SECONDS = 120.0
 
 
 def main(*, is_forked: bool = False) -> None:
@@ -49,7 +51,8 @@ def main(*, is_forked: bool = False) -> None:
             report.exception(error)
         raise
     except BaseException as error:
-        if is_forked and isinstance(error, ImportError):  # some libraries insist on coming before torch
+        # Some libraries insist on coming before torch.
+        if is_forked and isinstance(error, ImportError) and report.is_at_its_start:
             os.set_inheritable(descriptor, True)
             os.execve(sys.executable, sys.orig_argv, environment)
         report.exception(error)
@@ -58,16 +61,23 @@ def main(*, is_forked: bool = False) -> None:
 
 
 def _prepare_spare_after_torch() -> None:
-    """Only then is it known which variables the script sets for that import."""
+    """Only then is it known which variables the script sets for torch, and for its compiler."""
     service = json.loads(os.environ.get(ASSIGNMENT_VARIABLE, "{}")).get("service")
     usual_places = {Path(entry) for entry in sys.path}
 
-    def prepare(torch: types.ModuleType) -> None:
+    at_first: dict[str, str] = {}
+
+    def after_torch(torch: types.ModuleType) -> None:
         if Path(torch.__path__[0]).parent in usual_places:
-            prepare_spare(service, _SLOW_IMPORTS)
+            at_first.update(os.environ)
+            register_post_import_hook(after_compiler, "torch._dynamo")
+
+    def after_compiler(_: types.ModuleType) -> None:
+        since = [f"{key}={value}" for key, value in os.environ.items() - at_first.items() if "TORCH" in key]
+        prepare_spare(service, ["torch", *since, *_AFTER_TORCH], at_first)
 
     if service is not None:
-        register_post_import_hook(prepare, "torch")
+        register_post_import_hook(after_torch, "torch")
 
 
 class _Report:
@@ -75,6 +85,14 @@ class _Report:
         self.is_success = False
         self._descriptor = descriptor
         self._rank, self._pid = int(os.environ["RANK"]), os.getpid()
+        self._began = time.monotonic()
+
+    @property
+    def is_at_its_start(self) -> bool:
+        """The script can begin again with nothing lost, and with no other rank noticing."""
+        has_joined = (dist := sys.modules.get("torch.distributed")) and dist.is_initialized()
+        is_early = time.monotonic() - self._began < _IMPORT_SECONDS
+        return os.getpid() == self._pid and is_early and not has_joined
 
     def exception(self, error: BaseException) -> None:
         if os.getpid() != self._pid:  # a fork of the script

@@ -1,12 +1,13 @@
 """A process that has done the slow imports, and forks a new worker for each `spare_client` that asks.
 
-Usage: python -m guard.launch.spare NAME [MODULE ...]
+Usage: python -m guard.launch.spare NAME [MODULE | VARIABLE=VALUE ...]
 """
 
 import contextlib
 import fcntl
 import gc
 import importlib
+import io
 import itertools
 import os
 import runpy
@@ -26,7 +27,8 @@ def main() -> None:
     name, *modules = sys.argv[1:]
     listener = local_socket.listen(name)  # early, since to wait for these imports beats beginning them anew
     for module in modules:
-        importlib.import_module(module)
+        variable, is_set, value = module.partition("=")
+        os.environ.update({variable: value}) if is_set else importlib.import_module(module)
     gc.freeze()  # or the children's collections would copy every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
@@ -80,6 +82,10 @@ def _become(request: Message) -> None:
     for descriptor, number in zip(moved, request.header["numbers"], strict=True):
         os.dup2(descriptor, number)
         os.close(descriptor)
+    for number, name in ((1, "stdout"), (2, "stderr")):  # the old ones remember that they could seek
+        old, file = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+        stream = io.TextIOWrapper(file, old.encoding, old.errors, write_through=True)
+        vars(sys).update({name: stream, f"__{name}__": stream})
     os.chdir(request.header["cwd"])
     os.environ.clear()
     os.environ.update(request.header["environment"])

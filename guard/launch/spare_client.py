@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from guard import local_socket
@@ -34,9 +34,9 @@ def through_spare(job: str, node: str = "-", descriptors: Sequence[int] = ()) ->
     return [sys.executable, "-P", "-m", "guard.launch.spare_client", job, node, json.dumps(descriptors)]
 
 
-def prepare_spare(service: str, modules: Sequence[str]) -> None:
-    """Have the node's spare import these, in the environment as it is now."""
-    request = ["prepare spare", modules, dict(os.environ), str(Path.cwd())]
+def prepare_spare(service: str, modules: Sequence[str], environment: Mapping[str, str] = os.environ) -> None:
+    """Have the node's spare import these. A `VARIABLE=VALUE` among them holds for those after it."""
+    request = ["prepare spare", modules, dict(environment), str(Path.cwd())]
     deadline = time.monotonic() + _SERVICE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError), local_socket.connect(service, _SERVICE_SECONDS) as connection:

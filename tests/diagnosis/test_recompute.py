@@ -1,9 +1,11 @@
 """Recomputed steps find a rank whose results are wrong but finite, and harm no healthy run."""
 
 import random
+import types
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 import guard
@@ -85,9 +87,65 @@ def averaging(job):
     return lambda batch: mse(job.model, (batch[0], batch[1] + teacher.fc.bias.data.mul_(0.9).add_(0.1)))
 
 
-@pytest.mark.parametrize(
-    ("make", "runs"), [(pure, 14), (fetching, 12), (counting, 12), (drawing, 12), (averaging, 12)]
-)
+def with_unwatched_scheduler(job):
+    other = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    weight = torch.optim.lr_scheduler.ExponentialLR(other, 0.9)
+    other.step()
+    return lambda batch: weight.step() or mse(job.model, batch) * weight.get_last_lr()[0]
+
+
+def counting_in_a_module(job):
+    def loss(batch):
+        settings.seen += 1
+        return mse(job.model, batch) / settings.seen
+
+    settings = types.ModuleType("settings")
+    settings.__file__, settings.seen = "settings.py", 0
+    return loss
+
+
+def counting_in_a_base_class(job):
+    class Base:
+        seen = 0
+
+    class Loss(Base):
+        def __call__(self, batch):
+            type(self).__base__.seen += 1
+            return mse(job.model, batch) / self.seen
+
+    return Loss()
+
+
+def counting_in_a_slot(job):
+    class Loss:
+        __slots__ = ("seen",)
+
+        def __call__(self, batch):
+            self.seen = getattr(self, "seen", 0) + 1
+            return mse(job.model, batch) / self.seen
+
+    return Loss()
+
+
+def with_memory_bank(job):
+    bank = torch.ones(1000, 128)
+    return lambda batch: mse(job.model, batch) * bank.data[-1].mul_(0.9)[0].item()
+
+
+IMPURE = [
+    fetching,
+    counting,
+    drawing,
+    averaging,
+    with_unwatched_scheduler,
+    counting_in_a_module,
+    counting_in_a_base_class,
+    counting_in_a_slot,
+    with_memory_bank,
+]
+
+
+@pytest.mark.parametrize(("make", "runs"), [(pure, 14), *((each, 12) for each in IMPURE)])
 def test_by_default_only_a_step_that_changes_nothing_of_the_scripts_is_recomputed(
     tmp_path, monkeypatch, make, runs
 ):
@@ -112,6 +170,20 @@ def test_by_default_only_a_step_that_changes_nothing_of_the_scripts_is_recompute
     bits, calls = train(lambda job, step: list(job.watch(tmp_path).train(step, batches(12))))
     assert_same_bits(bits, expected)
     assert calls == runs
+
+
+def test_by_default_a_step_that_edits_its_numpy_batch_is_not_recomputed(tmp_path, monkeypatch):
+    monkeypatch.setattr(recompute, "DEFAULT_EVERY", 7)
+
+    def loss(model, batch):
+        batch[0][:] *= 0.5
+        return mse(model, [torch.tensor(each) for each in batch])
+
+    def data():
+        return [[each.numpy() for each in batch] for batch in batches(12)]
+
+    expected = Job(mlp, loss=loss).plain(data())
+    assert_same_bits(Job(mlp, loss=loss).guarded(tmp_path, data()), expected)
 
 
 def test_a_scripts_own_randomness_is_told_once_and_ends_the_checks(tmp_path):

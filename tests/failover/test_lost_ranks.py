@@ -44,6 +44,19 @@ def with_momentum_encoder():
     return Job(model, loss=loss)
 
 
+def with_occasional_decay():
+    """The write is on a step that no survey looks at."""
+
+    def loss(model, batch):
+        if torch.equal(batch[0], marked):
+            with torch.no_grad():
+                next(model.parameters()).mul_(0.5)
+        return mse(model, batch)
+
+    marked = batches(STEPS, dist.get_rank())[9][0]
+    return Job(loss=loss)
+
+
 def on_a_frozen_base():
     def model():
         return layers(
@@ -65,10 +78,10 @@ def train(rank, folder, make, config, death=None, body=None):
         if death and death[:2] == (place, index or job.run.index) and rank in death[2]:
             os.kill(os.getpid(), signal.SIGSTOP if place == "freeze" else signal.SIGKILL)
 
-    def fill(block, packer, **options):
+    def fill(block, packer):
         block.bytes[: block.size // 2] = 255
         pass_by("copy")
-        whole_fill(block, packer, **options)
+        whole_fill(block, packer)
 
     def in_body(index):
         time.sleep(0.03)  # for the last copy to be secured
@@ -161,14 +174,47 @@ def test_a_survivor_that_waits_for_a_frozen_rank_saves_when_it_is_told_to(tmp_pa
     ("make", "place", "body"),
     [
         (with_momentum_encoder, "forward", None),
+        (with_occasional_decay, "forward", None),
         (replicas, "body", lambda index: dist.get_rank() == 0 and index % 3 == 0 and torch.rand(1)),
     ],
-    ids=["the step writes to the model", "the lost rank's loop body draws numbers"],
+    ids=["the step writes to the model", "some steps do", "the lost rank's loop body draws numbers"],
 )
 def test_where_survivors_cannot_know_the_state_an_older_one_is_used(tmp_path, make, place, body):
     nodes = Nodes("aa")
     nodes.start(train, tmp_path, make, NO_COPIES, (place, 9, [0]), body)
     assert assert_resumed(nodes, tmp_path, make, NO_COPIES, body) == 0
+
+
+@slow
+def test_a_loop_body_that_keeps_the_loss_is_not_given_one_ranks_share_of_it(tmp_path):
+    def keeping_losses(rank, folder, dies):
+        job = Job()
+        job.after_update = lambda: dies and (rank, job.run.index) == (0, 9) and os.kill(os.getpid(), 9)
+        run = job.watch(folder, NO_COPIES | {"failover.time_share": 1})
+        for step in run.train(job.step, batches(STEPS, rank)):
+            run.state["total"] = run.state.get("total", 0.0) + step.loss
+        return run.state["total"]
+
+    nodes = Nodes("aa")
+    nodes.start(keeping_losses, tmp_path / "killed", True)
+    resumed = nodes.start(keeping_losses, tmp_path / "killed", False)
+    assert resumed == on_ranks(2, keeping_losses, tmp_path / "whole", False)
+
+
+@slow
+def test_replicas_that_are_all_lost_and_one_with_its_node_resume_from_their_last_copy(tmp_path):
+    nodes, config = Nodes("ab"), {"failover.time_share": 1e-9}
+    nodes.start(train, tmp_path, replicas, config, ("forward", 9, [0, 1]))
+    del nodes.services["b"]
+    assert 0 < assert_resumed(nodes, tmp_path, replicas, config) < 9
+
+
+def test_a_run_that_ends_on_a_checkpoint_leaves_no_copies(tmp_path):
+    def ending_on_a_checkpoint(rank):
+        Job().guarded(tmp_path, batches(8), {"checkpoint.every": 4, "failover.time_share": 1})
+
+    (nodes := Nodes("a")).start(ending_on_a_checkpoint)
+    assert nodes.services["a"].labels() == []
 
 
 @slow

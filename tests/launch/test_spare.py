@@ -69,6 +69,25 @@ def test_a_library_that_must_be_imported_first_gets_a_new_process(tmp_path, spar
     assert (ended.kind, output) == (ExitKind.FINISHED, "ran\n")
 
 
+def test_an_import_error_of_a_fork_or_of_a_rank_that_has_joined_repeats_nothing(tmp_path, spare):
+    source = """
+        import os, torch.distributed as dist
+        print("began")
+        if os.fork() == 0:
+            import no_such_module
+        os.wait()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        import no_such_module
+    """
+    ended, output = Child(tmp_path, source, spare=spare).finish()
+    assert (ended.kind, output.count("began")) == (ExitKind.FAILED, 1)
+
+
+def test_its_streams_can_be_reconfigured(tmp_path, spare):
+    source = "import sys\nsys.stdout.reconfigure(encoding='utf-8')\nprint(sys.stderr.seekable())"
+    assert Child(tmp_path, source, spare=spare).finish()[1] == "False\n"
+
+
 def test_with_no_spare_python_runs_it(tmp_path):
     ended, output = Child(
         tmp_path, "import sys\nprint('numpy' in sys.modules)", spare=("no", "node")

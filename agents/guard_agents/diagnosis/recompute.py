@@ -61,7 +61,7 @@ class Recompute:
         self._misses: Counter[int] = Counter()
         self._last_clean: int | None = None
         """The last check before any rank missed."""
-        self._before_step: list[Any] | None = None
+        self._before_step: tuple[Batch, list[Any] | None] | None = None
         self._is_pure = False
 
     @collective
@@ -70,15 +70,20 @@ class Recompute:
         if not every:
             return
         if not self._is_asked_for and (step + 1) % every == 0:
-            self._before_step = script_state(self._step, self._watched)
+            self._before_step = batch, self._script_state(batch)
             self._request_snapshot()  # the way back, should a second run write to the weights
         elif step and step % every == 0 and self._replayer.can_rehearse(batch) and self._is_harmless():
             self._check(step, batch)
 
     def after_step(self) -> None:
         """The user's code has run."""
-        if (before := self._before_step) is not None:
-            self._before_step, self._is_pure = None, before == script_state(self._step, self._watched)
+        if self._before_step is not None:
+            (batch, before), self._before_step = self._before_step, None
+            self._is_pure = before is not None and before == self._script_state(batch)
+
+    def _script_state(self, batch: Batch) -> list[Any] | None:
+        """An edit of the batch shows in its pristine copy wherever that could not be copied."""
+        return script_state(self._step, batch.pristine, self._watched)
 
     @collective
     def _is_harmless(self) -> bool:

@@ -4,6 +4,7 @@ import functools
 import random
 import sysconfig
 import types
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,9 +17,9 @@ from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.norms import plain_values
 
-_MOST_OBJECTS = 200_000
-_SAMPLE = 256
-"""Of a longer container or tensor, only the length and so many members are looked at."""
+_MOST_OBJECTS = 500_000
+_MOST_ELEMENTS = 2**28
+"""Of one array or tensor, outside the watched models. A larger one is likely the whole dataset."""
 _FRAMEWORKS = {
     "torch",
     "guard",
@@ -33,19 +34,21 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 class _Opaque(Exception):
-    """The step can reach something whose use leaves no mark."""
+    """The step can reach something whose use leaves no mark, or that is too large to look at."""
 
 
-def script_state(step: Any, watched: Watched) -> list[Any] | None:
-    """What the step and the models can reach, less what the guard takes back. None if that cannot be told."""
+def script_state(step: Any, batch: Any, watched: Watched) -> list[Any] | None:
+    """What these can reach, less what the guard takes back. None if that cannot be told."""
     restored = [
+        *watched.optimizers.values(),
+        *watched.scalers.values(),
         *watched.others.values(),
         *(getattr(each, "_generator", None) for each in watched.others.values()),
     ]
     restored += [each for optimizer in watched.optimizers.values() for each in parameters_of(optimizer)]
     restored += [each for each in watched.buffers().values() if each.numel() <= SMALL_ELEMENTS]
     seen: dict[int, Any] = {id(each): each for each in restored if each is not None}
-    pending, values, tensors = [step, *watched.models.values()], list[Any](), list[torch.Tensor]()
+    pending, values, tensors = [step, batch, *watched.models.values()], list[Any](), list[torch.Tensor]()
     try:
         while pending:
             thing = pending.pop()
@@ -53,34 +56,33 @@ def script_state(step: Any, watched: Watched) -> list[Any] | None:
                 values.append(repr(thing) if isinstance(thing, float | np.generic) else thing)
             elif id(thing) not in seen:
                 seen[id(thing)] = thing
-                if isinstance(thing, torch.Tensor):
-                    tensors.append(_sample_of(plain_values(thing).detach()))
-                else:
+                if not isinstance(thing, torch.Tensor):
                     pending += _inside(thing)
-            if len(seen) > _MOST_OBJECTS:
+                elif thing.numel() <= _MOST_ELEMENTS or id(thing) in watched.key_of:
+                    tensors.append(plain_values(thing).detach())
+                else:
+                    return None
+            if len(seen) + len(values) + len(pending) > _MOST_OBJECTS:
                 return None
         return [values, fingerprints(tensors)]
     except Exception:  # the script's objects may raise anything
         return None
 
 
-def _sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    while tensor.numel() > _SAMPLE * _SAMPLE and tensor.dim() > 1:
-        tensor = tensor[0]
-    return tensor[: _SAMPLE * _SAMPLE] if tensor.dim() else tensor
-
-
 def _inside(thing: Any) -> Iterable[Any]:
     match thing:
+        case dict() | list() | tuple() | deque() | set() if len(thing) > _MOST_OBJECTS:
+            raise _Opaque
         case dict():
-            return [
-                len(thing),
-                *(thing.values() if len(thing) <= _SAMPLE else list(thing.values())[-_SAMPLE:]),
-            ]
+            return [len(thing), *thing.values()]
         case list() | tuple() | deque() | set():
-            return [len(thing), *list(thing)[-_SAMPLE:]]
+            return [len(thing), *thing]
+        case np.memmap() if not thing.flags.writeable:
+            return []
+        case np.ndarray() if thing.size > _MOST_ELEMENTS:
+            raise _Opaque
         case np.ndarray():
-            return [thing.flat[:_SAMPLE].tobytes()]
+            return thing.flat if thing.dtype.hasobject else [zlib.crc32(thing.tobytes())]
         case random.Random():
             return [hash(thing.getstate())]
         case np.random.Generator():
@@ -97,13 +99,34 @@ def _inside(thing: Any) -> Iterable[Any]:
             return [thing.__self__]
         case functools.partial():
             return [thing.func, thing.args, thing.keywords]
-    package = type(thing).__module__.partition(".")[0]
-    if isinstance(thing, Iterator) and package != "_io":
+        case staticmethod() | classmethod():
+            return [thing.__func__]
+        case property():
+            return [thing.fget, thing.fset]
+        case type():
+            own = (each for each in thing.__mro__ if _package_of(each) not in _FRAMEWORKS | _SERVICES)
+            return [member for each in own for name, member in vars(each).items() if name[:4] != "_abc"]
+    return _attributes_of(thing)
+
+
+def _attributes_of(thing: Any) -> list[Any]:
+    kind = type(thing)
+    if isinstance(thing, Iterator) and _package_of(kind) != "_io":
         raise _Opaque
-    if package in _FRAMEWORKS | _SERVICES and not isinstance(thing, nn.Module):
+    holds_state = isinstance(thing, nn.Module) or hasattr(kind, "state_dict")
+    if _package_of(kind) in _FRAMEWORKS | _SERVICES and not holds_state:
         return []
-    methods = [each for each in vars(type(thing)).values() if isinstance(each, types.FunctionType)]
-    return [*getattr(thing, "__dict__", {}).values(), *methods]
+    slots = (
+        member.__name__
+        for each in kind.__mro__
+        for member in vars(each).values()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    return [kind, *getattr(thing, "__dict__", {}).values(), *(getattr(thing, name, None) for name in slots)]
+
+
+def _package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def _reached_by(function: types.FunctionType) -> list[Any]:
@@ -113,4 +136,17 @@ def _reached_by(function: types.FunctionType) -> list[Any]:
     codes = [function.__code__]
     for code in codes:
         codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return cells + [function.__globals__.get(name) for code in codes for name in code.co_names]
+    names = list(dict.fromkeys(name for code in codes for name in code.co_names))
+    reached = [*cells, function.__defaults__, vars(function), *map(function.__globals__.get, names)]
+    modules: list[Any] = []
+    for each in reached:  # as in `settings.steps += 1`, where it grows
+        if _is_the_scripts_module(each) and each not in modules:
+            modules.append(each)
+            reached += map(vars(each).get, names)
+    return reached
+
+
+def _is_the_scripts_module(thing: Any) -> bool:
+    return isinstance(thing, types.ModuleType) and not (
+        vars(thing).get("__file__") or _INSTALLED[0]
+    ).startswith(_INSTALLED)

@@ -135,6 +135,8 @@ class BetweenSteps:
         self._points.collect()
         if save_again or self._storage.last_step != step:
             self._points.save(final=True)
+        else:
+            self._storage.end_with_last_save()
         self._points.review(step if self._detectors.rising_since is None else None)
 
     @collective

@@ -151,6 +151,7 @@ class Session:
                 raise
             assert self._runner.last_context is not None and self._feed is not None
             self._lost_peer = error
+            self._failover.end_step_alone()
             return self._committer.commit_alone(self._runner.last_context, self._feed.epoch)
 
     def _stands_despite(self, error: Exception) -> bool:

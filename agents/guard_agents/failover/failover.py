@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,7 @@ class _Boundary(NamedTuple):
     changed: Own | None
     """By the rest of the step before it, after the early handover."""
     detours: tuple[int, int]
+    writes: int
     update: torch.Event | None = None
     """Just before it in the device's queue."""
 
@@ -87,6 +88,7 @@ class Failover:
         self._blocks: dict[int, Block] = {}
         self._boundary: _Boundary | None = None
         self._early: Own | None = None
+        self._before_lone_body: Own | None = None
         self._recoveries_at_boundary = 0
         self._tends_to_change: set[str] = set()
         self._step_began, self._step_seconds, self._has_updated = time.monotonic(), 0.0, False
@@ -128,6 +130,11 @@ class Failover:
             return self._store.is_securing or not is_due
         return True
 
+    def end_step_alone(self) -> None:
+        """A rank is lost, so the body of the loop gets this rank's loss in place of the mean."""
+        with self._harmless():
+            self._before_lone_body = self._parts.fed_by_the_loss()
+
     def at_boundary(self) -> None:
         """Between two steps, before anything that waits for another rank."""
         self._serial += 1
@@ -143,10 +150,12 @@ class Failover:
             return
         with self._harmless(), self._handovers.timing():
             own, label = self._parts.own(), self._label(f"own {self._serial % 2}")
+            if changes(self._before_lone_body or {}, own):
+                return
             self._hand_over(label, own=own)
             changed = None if early is None else changes(early, own)
             self._tends_to_change.update(changed or ())
-            self._boundary = _Boundary(label, own, changed, self._detours())
+            self._boundary = _Boundary(label, own, changed, self._detours(), self._parts.writes())
             if self._survey.may_donate:
                 self._heartbeat.safe_step = self._progress.index
 
@@ -176,14 +185,12 @@ class Failover:
         """The model is about to change: on an accelerator, once that has got through its queue."""
         if self._is_working:
             with self._lock, self._harmless():
-                if (
-                    self._boundary is None
-                    or self._watched.device.type == "cpu"
-                    or not self._survey.may_donate
-                ):
+                boundary, device = self._boundary, self._watched.device
+                may_outlast = device.type != "cpu" and self._survey.may_donate
+                if boundary is None or not (may_outlast and self._still_holds(boundary)):
                     self._boundary = None
-                elif self._boundary.update is None:
-                    self._boundary = self._boundary._replace(update=torch.Event(self._watched.device))
+                elif boundary.update is None:
+                    self._boundary = boundary._replace(update=torch.Event(device))
                     self._boundary.update.record()  # type: ignore[union-attr]
                 self._has_updated = True
                 self._survey.before_update()
@@ -204,6 +211,8 @@ class Failover:
                 self._blocks[slot] = block
             own = boundary.own if boundary and boundary.label.moment == label.moment else self._parts.own()
             payload = Packer().pack({**content, "own": own, "changed": boundary and boundary.changed})
+            if label.has_model and not self._survey.is_on_one_host:  # the neighbour lacks only the own part
+                self._hand_over(self._label(f"own with model {slot}"), own=own)
             store.secure(label, payload, block, forward=self._survey.is_on_one_host)
         self._heartbeat.safe_step = self._progress.index
 
@@ -230,7 +239,8 @@ class Failover:
                 if self._survey.may_donate and not self._is_rescued and store.volunteer(label):
                     if not is_outside:
                         self._watched.reshard()
-                    model, block = self._copier.copy(self._parts.model(), None, after_queued_work=False)
+                    with _past_queued_work(self._watched.device):
+                        model, block = self._copier.copy(self._parts.model(), None)
                     content = {"model": model, "own": boundary.own, "changed": boundary.changed}
                     if self._still_holds(boundary):
                         store.rescue(label, Packer().pack(content), block)
@@ -238,7 +248,9 @@ class Failover:
             return True
 
     def _still_holds(self, boundary: _Boundary) -> bool:
-        return boundary.detours == self._detours() and not (boundary.update and boundary.update.query())
+        if boundary.detours != self._detours():
+            return False
+        return not boundary.update.query() if boundary.update else boundary.writes == self._parts.writes()
 
     def _hand_over(self, label: Label, **content: Any) -> None:
         assert self._store is not None
@@ -266,3 +278,8 @@ class Failover:
                 self._ranks.rank,
                 quoted(error),
             )
+
+
+def _past_queued_work(device: torch.device) -> AbstractContextManager[object]:
+    """The device's queue may hold a collective that never ends."""
+    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()

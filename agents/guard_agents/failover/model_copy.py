@@ -33,13 +33,13 @@ class Block:
         self._layout: list[object] = []
         self._views: list[torch.Tensor] = []
 
-    def fill(self, packer: ModelPacker, *, after_queued_work: bool) -> None:
+    def fill(self, packer: ModelPacker) -> None:
         placed = packer.placed.values()
         layout: list[object] = [(tensor.shape, tensor.dtype) for tensor, _ in placed]
         if layout != self._layout:
             self._layout, self._views = layout, [view_like(each, self.bytes, at) for each, at in placed]
         sources = (plain(tensor) for tensor, _ in placed)
-        copy_all(zip(self._views, sources, strict=True), after_queued_work=after_queued_work)
+        copy_all(zip(self._views, sources, strict=True))
 
 
 def mapped(descriptor: int, access: int = mmap.ACCESS_COPY) -> torch.Tensor:
@@ -62,13 +62,11 @@ class ModelCopier:
     def size_of(self, model: Tree) -> int:
         return self._plan(model)[1].size
 
-    def copy(
-        self, model: Tree, block: Block | None, *, after_queued_work: bool = True
-    ) -> tuple[bytes, Block]:
+    def copy(self, model: Tree, block: Block | None) -> tuple[bytes, Block]:
         """Into `block`, if it is large enough."""
         packed, packer = self._plan(model)
         block = block if block is not None and block.size >= packer.size else Block(packer.size)
-        block.fill(packer, after_queued_work=after_queued_work)
+        block.fill(packer)
         return packed, block
 
     def _plan(self, model: Tree) -> tuple[bytes, ModelPacker]:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from guard_agents.failover.packing import Packer, unpack
 from guard_agents.model.state_tree import Tree, group_settings
@@ -14,6 +15,7 @@ from guard_agents.step.undo import is_light
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import Shard, as_shard
 from guard_agents.tensors.trees import copy_tree, flatten_all, same, tensors_in
+from guard_agents.torch_internals.tensors import versions
 
 Own = dict[str, bytes]
 """What is a rank's own, packed entry by entry, so that ranks and moments can be compared."""
@@ -48,6 +50,17 @@ class StateParts:
                 f"optimizers/{name}": group_settings(each) for name, each in watched.optimizers.items()
             }
         return {path: self._packer.pack(value) for path, value in entries.items()}
+
+    def fed_by_the_loss(self) -> Own:
+        """The entries of the own part that the body of a loop may change according to the step's loss."""
+        others = self._watched.others
+        names = [name for name in self._light if not _goes_by_the_count(others[name])]
+        own = self.own()
+        return {path: own[path] for path in ("run/state", *(f"objects/{name}" for name in names))}
+
+    def writes(self) -> int:
+        """A count that grows with each write to the weights, except through `.data`."""
+        return sum(versions(list(self._watched.parameters.values())))
 
     def model(self) -> Tree:
         """Its tensors are the live ones. Whatever is in the own part as well counts only from there."""
@@ -102,6 +115,10 @@ def completed(
     if any(early.get(path) != packed for path, packed in before.items()) or {*tends_to_change} - {*before}:
         return None
     return donor | {path: packed for path, packed in early.items() if path not in before}
+
+
+def _goes_by_the_count(thing: Any) -> bool:
+    return isinstance(thing, LRScheduler) and not isinstance(thing, ReduceLROnPlateau)
 
 
 def _offset_of(leaf: torch.Tensor | Shard) -> Any:

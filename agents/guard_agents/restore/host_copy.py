@@ -108,8 +108,8 @@ def view_like(like: torch.Tensor, block: torch.Tensor, offset: int) -> torch.Ten
 
 
 @torch.no_grad()
-def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], *, after_queued_work: bool = True) -> None:
-    """Each pair is a target and its source. The device's queue may hold a collective that never ends."""
+def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Each pair is a target and its source."""
     streams: dict[torch.device, Any] = {}
     for target, source in pairs:
         if not source.is_cuda:
@@ -117,8 +117,7 @@ def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], *, after_queued
             continue
         if source.device not in streams:
             streams[source.device] = torch.cuda.Stream(source.device)
-            if after_queued_work:
-                streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
+            streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
         with torch.cuda.stream(streams[source.device]):
             target.copy_(source.detach(), non_blocking=True)
     for stream in streams.values():

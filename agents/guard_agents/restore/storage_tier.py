@@ -148,6 +148,10 @@ class StorageTier(Tier):
         self._saving_step = step
         self.count_from(step)
 
+    def end_with_last_save(self) -> None:
+        """The run ends at a step that is saved already."""
+        self._on_checkpoint(True)
+
     def start_afresh(self) -> None:
         """No checkpoint so far can be restored, so the next is due at once."""
         self.last_step = None

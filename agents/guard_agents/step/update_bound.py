@@ -22,8 +22,8 @@ _LEAST_EPSILON, _MOST_MOMENTUM, _MOST_RATE, _MOST_DECAY = 1e-15, 0.9999, 10.0, 0
 class UpdateBound:
     """Adam moves a weight by at most `lr * LARGEST / (1 - beta1) / eps`, or 1e32 here. SGD does less.
 
-    So `_STEPS` of them stay within fp32, from weights and moments that were measured. That says nothing of the
-    script's own writes, so a script that is seen to make any has its weights read on every step.
+    So `_STEPS` of them stay within fp32, from weights and moments that were measured. That says nothing of
+    the script's own writes, so a script that is seen to make any has its weights read on every step.
     """
 
     def __init__(self, watched: Watched, finiteness: FinitenessCheck) -> None:
@@ -38,6 +38,8 @@ class UpdateBound:
     def begin_step(self, *, is_wanted: bool) -> None:
         self._is_wanted, self._is_tame, self._after_update = is_wanted and self._may_hold, True, None
         self._steps_left = self._steps_left - 1 if self._is_wanted else 0
+        if self._is_wanted and self._steps_left <= 0:
+            self._versions = sum(versions(self._finiteness.trained))
 
     def after_update(self, optimizer: Optimizer) -> None:
         """While its groups still have the rate that it used."""
@@ -53,9 +55,9 @@ class UpdateBound:
         trained, before = self._finiteness.trained, self._versions
         self._versions = sum(versions(trained))
         is_usual = self._versions - before == self._usual_writes and trained is self._measured
-        self._usual_writes = self._versions - before
         is_small = all(each.total < LARGEST for each in context.gradients.values())
         if self._after_update is not None:
+            self._usual_writes = self._versions - before
             self._measure(trained, self._after_update)
             return False
         if not (self._is_tame and is_small):

@@ -24,7 +24,7 @@ class _NumpyState:
         self._last: tuple[bytes | None, Any] = (None, None)
 
     def state(self) -> Any:
-        generator: Any = np.random.get_bit_generator()
+        generator: Any = np.random.mtrand.get_bit_generator()
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         words, (known, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), self._last
