@@ -38,8 +38,8 @@ lint: .venv/.development
 	$(BIN)/python protos/generate.py --check
 
 BENCHMARKS ?= step_cost fixed_cost check_checkpoint checkpoint_plan lora restart coordinator replay_speed chaos healthy_runs
-bench: .venv/.development
-	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(UNDER) $(BIN)/python benchmarks/$$name.py; done
+bench: .venv/.peers
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; PYTHONPATH=.tools/peers $(UNDER) $(BIN)/python benchmarks/$$name.py; done
 	$(if $(CURVES),$(BIN)/python benchmarks/curves.py "$(CURVES)")
 
 gpu: .venv/.development
@@ -71,6 +71,11 @@ gpu: .venv/.development
 # The training image's Ray, with its job server. Kept apart, because it slows the start of every other test's Ray.
 .venv/.ray-default: .venv/.development
 	$(PIP) --upgrade --target .tools/ray-default "ray[default]==$$($(BIN)/python -c 'import ray; print(ray.__version__)')"
+	touch $@
+
+# What the step benchmark compares with. It is under the AGPL, and so is kept out of the environment.
+.venv/.peers: .venv/.development
+	$(PIP) --upgrade --no-deps --target .tools/peers arc-training==5.2.0.post1
 	touch $@
 
 .venv/.oldest-torch: .venv/.development .ci/oldest-torch

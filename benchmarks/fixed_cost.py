@@ -14,6 +14,8 @@ import torch
 from torch import nn
 
 import guard
+from guard_agents.tensors.norms import norms
+from guard_agents.tensors.rng import CPU, RngState
 
 TURN = 50
 
@@ -33,6 +35,20 @@ def tiny_job(tensors: int):
     return model, optimizer, step, list(torch.randn(1000, 32, 8))
 
 
+def least_guard(tensors: int):
+    """What any guard needs to veto and undo a step: gradient norms, and one copy of the generators."""
+    model, optimizer, step, data = tiny_job(tensors)
+    parameters = list(model.parameters())
+
+    def read(*_) -> None:
+        norms([each.grad for each in parameters], CPU).tolist()
+
+    optimizer.register_step_pre_hook(read)
+    for batch in itertools.cycle(data):
+        RngState.capture(CPU)
+        yield step(batch).item()
+
+
 def cost_per_step(tensors: int, steps: int, folder: str) -> None:
     """The loops take turns, each on a model of its own. The guard's threads share their one core."""
     *_, plain_step, data = tiny_job(tensors)
@@ -40,7 +56,7 @@ def cost_per_step(tensors: int, steps: int, folder: str) -> None:
     *watched, step, data = tiny_job(tensors)
     run = guard.watch(*watched, dir=folder)
     guarded = run.train(step, data, steps=steps + TURN)
-    seconds = {plain: 0.0, guarded: 0.0}
+    seconds = {plain: 0.0, least_guard(tensors): 0.0, guarded: 0.0}
     for turn in range(steps // TURN + 1):
         for loop in seconds:
             started = time.perf_counter()
@@ -48,10 +64,11 @@ def cost_per_step(tensors: int, steps: int, folder: str) -> None:
                 next(loop)
             seconds[loop] += time.perf_counter() - started if turn else 0
     guarded.close()
-    without, within = (1e3 * total / steps for total in seconds.values())
+    without, least, within = (1e3 * total / steps for total in seconds.values())
     print(
         f"{tensors} tensors: {without:.2f} ms plain, {within - without:+.2f} ms guarded "
-        f"({within / without:.2f}x); incidents: {len(run.incidents)}"
+        f"({within / without - 1:.2f}x the plain step); norms and generators alone {least - without:+.2f} ms "
+        f"({least / without - 1:.2f}x)"
     )
 
 

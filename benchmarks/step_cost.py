@@ -17,6 +17,7 @@ Usage: python benchmarks/step_cost.py [--gpu] [--steps N] [--ranks N ...]
 import argparse
 import importlib.util
 import itertools
+import multiprocessing
 import os
 import statistics
 import sys
@@ -37,6 +38,7 @@ import torch.nn.functional as F
 import guard
 from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.demo.gpt import GPT, load_text
+from guard.launch.node_service import NodeService
 from guard_agents.frontends.run import CALLED_BY_SCRIPT
 from guard_agents.frontends.unedited import hooks
 
@@ -45,8 +47,11 @@ TURN = 2
 SMALL_STEPS = 80
 """The guard reads more in its first steps (`guard_agents.step.vigilance`), and ARC calibrates for 50."""
 FIRST_CHECKPOINT_SECONDS = 3
-# Snapshots take a share of the time on the clock, and here only a part of that time is the guard's.
-CONFIG = {"snapshot.time_share": guard.GuardConfig().snapshot.time_share * TURN / (TURN + 1)}
+# Copies take a share of the time on the clock, and here only a part of that time is the guard's.
+CONFIG = {
+    f"{part}.time_share": getattr(guard.GuardConfig(), part).time_share * TURN / (TURN + 1)
+    for part in ("snapshot", "failover")
+}
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
 Step = Callable[[], object]
@@ -150,6 +155,27 @@ def watched(training: Training, folder: str) -> Iterator[Step]:
     training.remark = f"start and end, once: {once:.2f} s; incidents: {len(run.incidents)}"
 
 
+def serve_node(name: str) -> None:
+    NodeService(name, "node")
+    multiprocessing.parent_process().join()
+
+
+@contextmanager
+def with_failover(training: Training, folder: str) -> Iterator[Step]:
+    """As under `guard run`, with the node's service in a child of rank 0, which is charged for all of it."""
+    name = f"benchmark{folder}"
+    service = multiprocessing.get_context("spawn").Process(target=serve_node, args=(name,))
+    if is_first := not dist.is_initialized() or dist.get_rank() == 0:
+        service.start()
+    assignment = Assignment(default_name="failover", job="a", service=name)
+    os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
+    with watched(training, folder) as step:
+        del os.environ[ASSIGNMENT_VARIABLE]
+        yield step
+    if is_first:
+        service.kill()
+
+
 @contextmanager
 def unedited(training: Training, folder: str) -> Iterator[Step]:
     """As `guard exec` would guard it. The hooks stay in the process, and rest in the plain loop's turns."""
@@ -234,6 +260,7 @@ VARIANTS = [
     Variant("SpikeDetection", with_spike_detection, 0.2, module="lightning"),
     Variant("arc-training", with_arc, 0.7, SMALL_STEPS, module="arc"),
     Variant("guard.watch", watched, 1, SMALL_STEPS),
+    Variant("guard run", with_failover, 0.6, SMALL_STEPS),
     Variant("guard exec", unedited, 0.6, SMALL_STEPS),
 ]
 

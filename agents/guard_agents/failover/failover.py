@@ -35,6 +35,8 @@ log = logging.getLogger("guard")
 
 _RETRY_EVERY = 100
 """Steps after which a handover that did not fit its budget is timed again."""
+_LAST_RESORT_SHARE = 0.1
+"""Of the budget for copies of the model, while survivors could supply it."""
 _BOUNDARY_SECONDS = 3.0
 """How long a rescue waits for the training thread to end the step that it has updated in."""
 
@@ -126,7 +128,8 @@ class Failover:
             return True
         with self._harmless():
             is_last_resort = self._heartbeat.safe_step == self._progress.index and self._survey.may_donate
-            is_due = self._copies.covers(self._copies.idle_seconds, with_bookkeeping=not is_last_resort)
+            seconds = self._copies.idle_seconds * (_LAST_RESORT_SHARE if is_last_resort else 1)
+            is_due = self._copies.covers(seconds, with_bookkeeping=not is_last_resort)
             return self._store.is_securing or not is_due
         return True
 
