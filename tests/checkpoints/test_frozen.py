@@ -179,7 +179,7 @@ def test_a_step_checks_a_frozen_weight_of_the_optimizer_only_once_it_has_thawed(
     finiteness = FinitenessCheck(Watched(made.objects))
 
     def checked():
-        return {key.removeprefix("model/") for key, _ in finiteness.changed_by_a_step()}
+        return {key.removeprefix("model/") for key, _ in finiteness.changed_by_a_step(lambda: True)}
 
     assert checked() == {"head.weight", "head.bias"}
     made.bare.up.bias.requires_grad_()

@@ -47,6 +47,16 @@ def test_the_hung_rank_is_blamed_with_its_stack(tmp_path, culprit):
     assert "hang_until_it_is_reported" in hang.message
 
 
+def test_a_stack_keeps_the_scripts_line_however_deep_the_library_is():
+    heartbeat, stacks = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0), []
+    model = torch.nn.Identity()
+    model.register_forward_hook(lambda *_: stacks.append(heartbeat.pulse().stack))
+    for _ in range(10):
+        model = torch.nn.Sequential(model)
+    model("the script's line")
+    assert "the script's line" in stacks[0]
+
+
 def test_only_a_large_job_has_a_carrier_on_each_host():
     small, large = ["a", "b"] * 32, ["a", "b"] * 33
     assert relay.carriers(small, embedded=False) == list(range(64))

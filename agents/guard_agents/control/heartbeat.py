@@ -2,10 +2,12 @@
 
 import contextlib
 import sys
+import sysconfig
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -17,7 +19,8 @@ from guard_agents.torch_internals.distributed import unfinished_collective
 _SMOOTHING = 0.1
 _LEAST_CPU_SHARE = 0.005
 _CLOCK_TICKS = 0.015
-_STACK_DEPTH = 12
+_STACK_DEPTH, _SCRIPT_FRAMES = 12, 4
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
 
 
@@ -80,9 +83,7 @@ class Heartbeat:
             own_seconds=self._own_seconds,
             steps_at_risk=max(0, self.step - self.safe_step),
             device_behind=frame is not None and self.is_device_behind(),
-            stack="".join(traceback.format_stack(frame, _STACK_DEPTH)) + _awaited_collective()
-            if frame
-            else "",
+            stack=_stack_of(frame) + _awaited_collective() if frame else "",
         )
 
     def _is_computing(self) -> bool:
@@ -95,6 +96,13 @@ class Heartbeat:
                 seconds += sum(child.cpu_times()[:2])
         (before, then), self._cpu_sample = self._cpu_sample, (seconds, time.monotonic())
         return abs(seconds - before) > _CLOCK_TICKS + _LEAST_CPU_SHARE * (time.monotonic() - then)
+
+
+def _stack_of(frame: FrameType) -> str:
+    """The innermost frames, and the script's own that lead there, however deep in a library that is."""
+    stack = traceback.extract_stack(frame)
+    scripts = [each for each in stack[:-_STACK_DEPTH] if not each.filename.startswith(_LIBRARIES)]
+    return "".join(traceback.format_list(scripts[-_SCRIPT_FRAMES:] + stack[-_STACK_DEPTH:]))
 
 
 def _awaited_collective() -> str:
