@@ -39,6 +39,9 @@ LOGS = {
     "tag in the name": printed("step {n} loss (val): 9 loss (train): {loss}"),
     "tag in a heading": printed("Epoch {e} step {i} loss {loss}", "Validating...\nEpoch {e} step 10 loss 9"),
     "heading with nothing under it": printed("Epoch {e} step {i} loss {loss}\nEvaluating..."),
+    "a time per step": printed("[{i}/30] epoch {e} loss {loss} | time per step: 3{e}0.5 ms"),
+    "an average step": printed("Epoch {e} batch {i} loss {loss} avg step 3{e}0.5 ms"),
+    "the best loss": printed("step {n} | best loss 0.1 | loss {loss}"),
     "a rank in front": printed("[0] step {n} loss {loss}"),
     "a bar of its own": printed("\rstep {n} [=>   ] loss 9\rstep {n} [=====] loss {loss}"),
     "tag that we do not know": printed(f"[train] {STEP}\n[probe] step {{n}} loss 9"),
@@ -124,6 +127,31 @@ def read(tmp_path):
 
 def losses(log):
     return [[sample.loss for sample in stretch.samples] for stretch in log.stretches]
+
+
+def test_a_column_that_names_the_set_tells_the_splits_apart(read):
+    rows = printed("{n},train_set,{loss}", "{n},val_set,9", opening="step,dataset,loss")
+    assert losses(read(rows)) == [LOSSES]
+
+
+def test_a_heading_holds_for_all_lines_under_it_that_have_no_step(read):
+    text = printed("loss: {loss}", "Validation\nloss: 9\nloss: 8", "Epoch {e}\nTraining")
+    assert losses(read(text)) == [LOSSES]
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "nan"),
+    [
+        ("", "step {n} | loss {loss} | best_val_loss 1.2", "nan"),
+        ("step,loss,val_loss", "{n},{loss},1.2", "nan"),
+        ("step,loss,val_loss", "{n},{loss},1.2", ""),
+        ("epoch,batch,loss,lr", "{e},{i},{loss},0.1", ""),
+    ],
+)
+def test_a_nan_tail_is_read_beside_a_carried_result_and_across_epochs(read, header, row, nan):
+    rows = [row.format(n=n, e=n // 10, i=n % 10, loss=2.5 if n < 20 else nan) for n in range(40)]
+    (curve,) = losses(read("\n".join([header, *rows])))
+    assert list(map(math.isnan, curve)) == [False] * 20 + [True] * 20
 
 
 @pytest.mark.parametrize("saved", SAVED)

@@ -12,14 +12,15 @@ _FEWEST_MISSED = 3
 """Losses that were due and did not come."""
 _ROWS_COMPARED = 20
 
+Positions = Mapping[int, tuple[float, float]]
+"""Each row's epoch and step."""
 
-def blank_nan_rows(table: Table, name: str, losses: Collection[int], steps: Mapping[int, float]) -> list[int]:
+
+def blank_nan_rows(table: Table, name: str, losses: Collection[int], steps: Positions) -> list[int]:
     """The rows with which a run goes on to its end, just as it was logged before but for a blank loss.
 
-    A blank among losses is an evaluation's row, or a step that was not logged. `steps` is keyed by row.
+    A blank among losses is an evaluation's row, or a step that was not logged.
     """
-    if len(steps) == len(losses):
-        return []
     rows = list(steps)
     logged = [place for place, row in enumerate(rows) if row in losses]
     spacing = median([after - before for before, after in pairwise(logged)] or [1])
@@ -35,11 +36,12 @@ def blank_nan_rows(table: Table, name: str, losses: Collection[int], steps: Mapp
 
 
 def _training_rows(
-    table: Table, name: str, before: list[int], after: list[int], steps: Mapping[int, float]
+    table: Table, name: str, before: list[int], after: list[int], steps: Positions
 ) -> Iterator[int]:
     usual = [_filled(table.record_at(row)) for row in before]
     rates = {each for each in set.intersection(*usual) if role_of(each) is Role.LR}  # no NaN reaches a rate
     allowed = {each for each in set.union(*usual) if role_of(each) is not Role.EVALUATION}
+    allowed |= set.intersection(*usual) if len(usual) > 1 else set()  # a result that is carried along
     reached = steps[before[-1]]
     for row in after:
         record = table.record_at(row)

@@ -9,6 +9,7 @@ from guard.replay.logs.console_lines import (
     LEADING_NUMBER,
     epoch_heading,
     is_evaluation_heading,
+    is_training_heading,
     parse_line,
 )
 from guard.replay.logs.progress_bars import ProgressBars
@@ -32,7 +33,8 @@ def read_console(lines: Sequence[str], table: Table) -> None:
             if line.epoch is not None and (number := epoch_heading(text)):
                 epoch, is_evaluating = number, False
                 bars.end_all()
-            is_evaluating = is_evaluating or (not line.values and is_evaluation_heading(text))
+            if not line.values and (is_evaluating or is_evaluation_heading(text)):
+                is_evaluating = is_evaluation_heading(text) or not is_training_heading(text)
         else:
             # A second Keras bar under one heading is that of `evaluate`.
             if line.draw and bars.add(row, line, line.draw, epoch) and line.draw.is_running_mean:
@@ -41,7 +43,8 @@ def read_console(lines: Sequence[str], table: Table) -> None:
             is_evaluating = is_evaluating and _is_behind(position, reached)
             reached = reached if is_evaluating else position
             words = (*line.words, "evaluation") if is_evaluating else line.words
-            is_evaluating = is_evaluating and line.step is not None  # nothing else would show where it ends
+            # With no step, only the next heading can show where it ends.
+            is_evaluating = is_evaluating and (line.step is not None or line.epoch is None)
             printed[Statement(words, line.step is not None, position[0] is not None, line.total)][row] = (
                 position
             )

@@ -58,6 +58,7 @@ _LEADING_NUMBER = re.compile(r"\W{0,3}(\d+)(?:/\d+)?(?:\]|:? +(?!\d))")
 _OWN_BAR = re.compile(r"\[[=#>]+[-=#>. ]{2,}\]|█")
 _PERCENT = re.compile(r"(?<![\d.])(\d{1,3})(?:\.\d+)?%")
 _EVALUATION_HEADING = re.compile(rf"(?i)(?<![\w/.-])(?:{EVALUATION_WORDS})(?: \w+)?\W*$")
+_TRAINING_HEADING = re.compile(r"(?i)(?<![\w/.-])train(?:ing)?(?: \w+)?\W*$")
 _EPOCH_HEADING = re.compile(
     r"(?i)(?:^|\W\W|[^\w ]|(?:start|starting|begin|training|info) )epoch\W{0,3}(\d+)(?: ?(?:/|of) ?\d+)?\W*$"
 )
@@ -78,6 +79,8 @@ _TAG_FIELD = re.compile(
     rf"(?i)\b(?:split|phase|mode|stage|set)['\"]* ?[:=] ?['\"]*({EVALUATION_WORDS})\b"
     rf"|[\d|,] +[\[(]?({EVALUATION_WORDS})\W*$"
 )
+_DERIVING_WORDS = ("per", "avg", "average", "mean", "best", "lowest")
+"""`time per step` is no step, and `best loss` is not the loss."""
 _MAY_BE_TAGGED = re.compile(r"val|test|dev|hold|held|sanity|验证|测试")
 
 
@@ -147,6 +150,10 @@ def is_evaluation_heading(text: str) -> bool:
     return bool(_EVALUATION_HEADING.search(text.strip()[-40:]))
 
 
+def is_training_heading(text: str) -> bool:
+    return bool(_TRAINING_HEADING.search(text.strip()[-40:]))
+
+
 def _own_draw(line: Line, text: str) -> Draw | None:
     """Of a bar that the script draws itself."""
     if line.step and line.step.isdecimal():
@@ -214,8 +221,11 @@ def _name(words: str) -> tuple[str, Role | None]:
     endings = [" ".join(parts[start:]) for start in range(len(parts))]
     if is_evaluation(words) and role_of(parts[-1]) not in (Role.STEP, Role.EPOCH):
         return endings[0], role_of(endings[0])
-    name = next((ending for ending in endings if classify(ending) and _is_plain(ending)), endings[0])
-    return name, role_of(name)
+    for before, ending in zip(["", *parts], endings, strict=False):
+        is_derived = before in _DERIVING_WORDS and role_of(ending) in (Role.STEP, Role.EPOCH, Role.LOSS)
+        if classify(ending) and _is_plain(ending) and not is_derived:
+            return ending, role_of(ending)
+    return endings[0], role_of(endings[0])
 
 
 def _is_plain(ending: str) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -100,12 +101,18 @@ class _Join:
         return self._with_blank_nans(losses)
 
     def _nans_beside_results(self, losses: dict[int, float]) -> set[int]:
-        """Some exports write NaN for a blank, so a NaN beside an evaluation result is no training loss."""
+        """Some exports write NaN for a blank, so a NaN beside an evaluation result is no training loss.
+
+        That is unless results stand beside most other losses too, as the last or the best one may.
+        """
         suspects = {row for row, loss in losses.items() if math.isnan(loss)}
         results: set[int] = set()
         for column in candidates(self.table, Role.EVALUATION) if suspects else ():
             cells = zip(column.rows, column.cells, strict=True)
-            results.update(row for row, cell in cells if row in suspects and str(cell).lower() != "nan")
+            filled = {row for row, cell in cells if str(cell).lower() != "nan"}
+            first = min(filled, default=0)
+            beside = [row in filled for row in losses if row >= first and row not in suspects]
+            results |= filled & suspects if 2 * sum(beside) <= len(beside) else set()
         return results
 
     def _with_blank_nans(self, losses: dict[int, float]) -> dict[int, float]:
@@ -114,7 +121,9 @@ class _Join:
             steps = {row: row for row in clock.rows}
         if self.ignored:
             steps = {row: step for row, step in steps.items() if row not in self.ignored}
-        rows = blank_nan_rows(self.table, self.columns[Role.LOSS].name, losses, steps)
+        if len(steps) == len(losses):
+            return losses
+        rows = blank_nan_rows(self.table, self.columns[Role.LOSS].name, losses, self._with_epochs(steps))
         if not rows:
             return losses
         self.table.notes.append(
@@ -122,6 +131,16 @@ class _Join:
             f"Exports write NaN so, and these {len(rows):,} blanks were taken for it."
         )
         return dict(sorted((losses | dict.fromkeys(rows, math.nan)).items()))
+
+    def _with_epochs(self, steps: Mapping[int, float]) -> dict[int, tuple[float, float]]:
+        """Steps may be counted anew in each epoch."""
+        epochs, epoch, positions = dict[int, float](), 0.0, {}
+        with suppress(UsageError):
+            epochs = self._numbers(self.columns[Role.EPOCH]) if Role.EPOCH in self.columns else {}
+        for row, step in steps.items():
+            epoch = epochs[row] if math.isfinite(epochs.get(row, math.nan)) else epoch
+            positions[row] = epoch, step
+        return positions
 
     def _beside(self, role: Role, losses: dict[int, float]) -> list[float | None]:
         """For each loss, the value on its row, or else on another row with its step."""

@@ -61,7 +61,7 @@ EVALUATION_WORDS = (
     "|sanity|验证集?|测试集?"
 )
 _EVALUATION = re.compile(rf"(?:{EVALUATION_WORDS}|summary|final)(?:loss)?")
-_SPLIT_LABEL = re.compile(rf"(?i) *(?:train|training|{EVALUATION_WORDS}) *")
+_SPLIT_LABEL = re.compile(rf"(?i) *(?:train|training|{EVALUATION_WORDS})(?:[ _-]?(?:set|split|data))? *")
 TRAINING_FLAGS = ("is_train", "is_training", "training")
 """Columns that are false on an evaluation's rows."""
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+")
@@ -110,7 +110,7 @@ def is_evaluation(text: str) -> bool:
 
 def is_split_label(cell: object) -> bool:
     """Whether a cell such as `train` shows that its column tells the splits apart, whatever it is called."""
-    return isinstance(cell, str) and len(cell) < 12 and bool(_SPLIT_LABEL.fullmatch(cell))
+    return isinstance(cell, str) and len(cell) < 18 and bool(_SPLIT_LABEL.fullmatch(cell))
 
 
 def is_adversarial(names: list[str]) -> bool:
