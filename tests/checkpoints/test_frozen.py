@@ -136,6 +136,18 @@ def test_damage_in_mid_run_is_found_and_repaired_for_all_checkpoints(tmp_path, d
     assert all(each.healthy for each in check(tmp_path / "job").inspections)
 
 
+def test_a_run_that_was_copied_without_its_base_resumes_once_that_is_there(tmp_path):
+    data, url = batches(10), FaultyStorage.url(tmp_path)
+    job().guarded(url, data, CONFIG, steps=6)
+    frozen = frozen_files(tmp_path)[0].parent
+    away = frozen.rename(tmp_path / "away")
+    with pytest.raises(guard.CheckpointError, match="copy that folder along"):
+        job(seed=1).guarded(url, data, CONFIG)
+    away.rename(frozen)
+    (resumed := job(seed=1)).guarded(url, data, CONFIG)
+    assert resumed.indices[0] == 6
+
+
 def test_a_resume_takes_a_damaged_base_from_the_script_only_if_it_is_the_same(tmp_path):
     data = batches(10)
     job().guarded(tmp_path / "same", data, CONFIG, steps=6)

@@ -135,6 +135,21 @@ def test_several_adapters_each_reach_their_own(tmp_path):
     assert "french" in inspect_checkpoint(tmp_path).errors[0].tensor
 
 
+def test_adapters_of_which_none_is_the_default_are_one_checkpoint(tmp_path):
+    def two():
+        (model := adapted(name="actor")).add_adapter("critic", config())
+        return model
+
+    (reference := train(two())).set_adapter("critic")
+    train(reference).save_pretrained(tmp_path)
+    guard.load(tmp_path, model := two())
+    assert_same_bits(dict(model.state_dict()), dict(reference.state_dict()))
+    with pytest.raises(guard.CheckpointError, match="but no other"):
+        guard.load(tmp_path, adapted(name="other"), part="other")
+    model.merge_adapter()
+    assert_refused(tmp_path, model, "unmerge_adapter")
+
+
 def test_an_adapter_that_would_compute_something_else_is_refused(tmp_path):
     (reference := train(adapted())).save_pretrained(tmp_path)
     assert_refused(tmp_path, adapted(lora_alpha=32), "lora_alpha=8, and the model's has lora_alpha=32")

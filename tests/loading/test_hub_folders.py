@@ -83,6 +83,44 @@ def test_an_index_without_its_shards_is_an_error_only_if_it_is_the_newer(tmp_pat
     assert "model-00002-of-00002" in guard.load(tmp_path, mlp()).warnings[0]
 
 
+def test_accelerates_further_models_are_checked(tmp_path):
+    single(tmp_path, mlp(1).state_dict())
+    (tmp_path / "random_states_0.pkl").touch()
+    save_file({"weight": torch.full((4, 4), NAN)}, tmp_path / "model_1.safetensors")
+    assert codes(tmp_path) == [("error", "non_finite")]
+
+
+def test_weights_load_after_deepspeeds_shards_were_removed_from_beside_them(tmp_path):
+    single(tmp_path, mlp(1).state_dict())
+    (tmp_path / "trainer_state.json").write_text("{}")
+    (tmp_path / "latest").write_text("global_step5")
+    guard.load(tmp_path, model := mlp())
+    assert outputs(model).equal(outputs(mlp(1))) and codes(tmp_path) == [("error", "incomplete")]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float4_e2m1fn_x2"])
+def test_narrow_floats_are_read(tmp_path, dtype):
+    if not hasattr(torch, dtype):
+        pytest.skip(f"this torch has no {dtype}")
+    narrow = torch.full((4, 4), 50, dtype=torch.uint8).view(getattr(torch, dtype))
+    single(tmp_path, {**mlp(1).state_dict(), "narrow": narrow})
+    assert codes(tmp_path) == []
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_sharded_folder_with_8_bit_moments_is_checked_by_their_scales(tmp_path):
+    from torchao.optim.subclass_8bit import OptimState8bit
+
+    def checkpoint(name, scale):
+        moment = OptimState8bit.zeros((64, 256))
+        moment.scale.fill_(scale)
+        fsdp_checkpoint(tmp_path / name, True, lambda _, state: state["fc2.bias"].update(exp_avg=moment))
+        return codes(tmp_path / name)
+
+    assert (checkpoint("sound", 1.0), checkpoint("spoilt", NAN)) == ([], [("error", "non_finite")])
+
+
 def fsdp_checkpoint(folder, sharded, spoil=lambda weights, moments: None):
     model = mlp(1)
     train(model, optimizer := adam(model))

@@ -235,13 +235,21 @@ def test_an_embeddings_width_can_be_pruned(tmp_path):
     assert (model.words.embedding_dim, model.out.in_features) == (6, 6)
 
 
-def test_one_hot_inputs_and_outputs_that_grew_are_refused_where_the_order_is_known(tmp_path):
+def test_one_hot_inputs_and_outputs_that_grew_are_refused(tmp_path):
     def layers(words):
         return {"encode": nn.Linear(words, 4), "decode": nn.Linear(4, words)}
 
     file = saved(tmp_path, named(**layers(9)).state_dict())
     refused(file, named(**layers(12)), "another architecture")
-    assert "vocabulary or classes have grown" in guard.load(file, nn.ModuleDict(layers(12))).warnings[0]
+    refused(file, nn.ModuleDict(layers(12)), "vocabulary or classes have grown")
+
+
+def test_pruned_layers_that_are_defined_backwards_load_with_a_doubt(tmp_path):
+    def model(width):
+        return nn.ModuleDict({"head": nn.Linear(width, 3), "body": nn.Linear(5, width)})
+
+    report = guard.load(saved(tmp_path, model(9).state_dict()), pruned := model(12))
+    assert pruned.body.out_features == 9 and "classes have grown" in report.warnings[0]
 
 
 def test_masks_and_observers_load_but_infinite_weights_do_not(tmp_path):

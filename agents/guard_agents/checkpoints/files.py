@@ -9,6 +9,10 @@ from guard_agents.checkpoints.storage import Folder, MissingFile
 from guard_agents.comm.exchange import CheckpointUnreachable
 
 
+class FrozenFileMissing(CheckpointError):
+    """The checkpoint itself may be sound."""
+
+
 class CheckpointFiles:
     """Reads extents from a checkpoint's folder, or from the files that it shares with others."""
 
@@ -46,7 +50,7 @@ class CheckpointFiles:
         own, shared = (place.names() for place in places)
         if not own or extent.file in own + shared:
             raise CheckpointUnreachable(f"cannot find {places[1] / extent.file}")
-        raise CheckpointError(
+        raise FrozenFileMissing(
             f"{extent.file} is missing. It holds frozen weights, and belongs in the folder "
             f"`{FROZEN}` beside the checkpoint: copy that folder along with it"
         )

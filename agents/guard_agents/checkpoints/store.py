@@ -15,6 +15,7 @@ from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.commit import Commit
+from guard_agents.checkpoints.files import FrozenFileMissing
 from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
 from guard_agents.checkpoints.retention_manager import RetentionManager, Review
 from guard_agents.checkpoints.shared_folder import require_shared
@@ -147,7 +148,10 @@ class CheckpointStore:
         def read_and_verify() -> str | None:
             with only_proven_damage(self._folder / name):
                 reader = CheckpointReader(self._folder / name)
-                tree = reader.tree(like, self._rank, self._world_size)
+                try:
+                    tree = reader.tree(like, self._rank, self._world_size)
+                except FrozenFileMissing as error:  # to reject it would be to reject all, and start anew
+                    raise CheckpointUnreachable(str(error)) from error
                 reader.verify_unread(self._rank, self._world_size)
             trees.append(tree)
             return next(iter(reader.replaced), None)

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from guard.errors import CheckpointError
+from guard_agents.loading.findings import some
 from guard_agents.loading.formats.source import Adapter
 from guard_agents.loading.keys import skeleton
 from guard_agents.loading.live_model import LiveModel
@@ -55,7 +56,13 @@ class LiveAdapters:
     def destinations(self, saved: list[Adapter], chosen: str | None) -> dict[str, Adapter]:
         """The saved adapter for each of the model's that is to get one."""
         if chosen is not None:
-            return {chosen: next((each for each in saved if each.folder == chosen), saved[0])}
+            if same := [each for each in saved if each.folder == chosen]:
+                return {chosen: same[0]}
+            if saved[0].is_named and len(saved) > 1:
+                raise CheckpointError(
+                    f"it has the adapters {some([e.folder for e in saved])}, but no {chosen}"
+                )
+            return {chosen: saved[0]}
         found = {each.folder: each for each in saved if each.folder in self._configs}
         if not any(each is saved[0] for each in found.values()) and not (found and saved[0].is_named):
             free = [name for name in self._configs if name not in found]
@@ -83,6 +90,12 @@ class LiveAdapters:
             and isinstance(self._target.state[key], nn.Parameter)
             and not plain.endswith(_NEVER_SAVED)
         }
+
+    def require_unmerged(self, name: str) -> None:
+        if any(name in getattr(module, "merged_adapters", ()) for module in self._target.modules.values()):
+            raise CheckpointError(
+                f"the model's adapter {name} is merged into its base weights: call `unmerge_adapter` first"
+            )
 
     def require_same_settings(self, name: str, saved: Mapping[str, Any]) -> None:
         """With another scale, the same tensors would load without complaint and compute something else."""

@@ -156,12 +156,18 @@ class ResizePlan:
         return type(self._target.modules[shared]).forward is nn.Sequential.forward
 
     def _doubt_the_ends(self, feeding: set[str], fed: set[str]) -> None:
-        matrices = [key.rpartition(".")[0] for key, shape in self._shapes.items() if len(shape or ()) > 1]
-        if matrices and matrices[0] in fed and matrices[-1] in feeding:
-            self._doubts.append(
-                f"the inputs of {matrices[0]} and the outputs of {matrices[-1]} shrank. If they are the "
-                "model's own inputs and outputs, this was no pruning: its vocabulary or classes have grown"
-            )
+        """Layers may be defined in another order than they run, unless the first fits the next."""
+        matrices = {key: shape for key, shape in self._shapes.items() if shape and len(shape) > 1}
+        names, shapes = [key.rpartition(".")[0] for key in matrices], list(matrices.values())
+        if not (names and names[0] in fed and names[-1] in feeding):
+            return
+        text = (
+            f"the inputs of {names[0]} and the outputs of {names[-1]} shrank. If they are the "
+            "model's own inputs and outputs, this was no pruning: its vocabulary or classes have grown"
+        )
+        if shapes[0][0] == shapes[1][1]:
+            self._refuse(next(iter(matrices)), text)
+        self._doubts.append(text)
 
     def _refuse(self, key: str, reason: str) -> NoReturn:
         mismatch = (

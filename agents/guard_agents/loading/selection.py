@@ -95,6 +95,7 @@ def _select_adapters(
     required: set[str] = set()
     destinations = adapters.destinations(saved, part if part in adapters else None)
     for name, adapter in destinations.items():
+        adapters.require_unmerged(name)
         adapters.require_same_settings(name, adapter.config)
         report.warnings += adapters.doubts(name, adapter.config)
         state |= adapters.renamed(name, adapter.weights)

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,9 +77,10 @@ class _Items:
         regions = {Region(offset=c.state["offsets"], shape=c.state["sizes"]) for c in described["chunks"]}
         regions = {region for region in regions if all(region.shape)}
         require_complete(key, whole, regions)
-        for region in regions:
-            if math.prod(region.shape) * dtype.itemsize > self._places[key, region.offset][2]:
-                raise CheckpointError(f"{METADATA} claims more bytes for {key} than its shard holds")
+        if any(
+            math.prod(each.shape) * dtype.itemsize > self._places[key, each.offset][2] for each in regions
+        ):
+            return self._quantized(key, dtype, whole, regions)
 
         def load(region: Region) -> torch.Tensor:
             chunk = self.value(key, region.offset)
@@ -90,6 +92,22 @@ class _Items:
             return map(load, regions)
 
         return LazyTensor(dtype, whole.shape, lambda: assemble(key, whole, dtype, regions, load), stream)
+
+    def _quantized(self, key: str, dtype: torch.dtype, whole: Region, regions: set[Region]) -> LazyTensor:
+        """Only a subclass, such as an 8-bit moment, takes fewer bytes than its shape and dtype say."""
+
+        def read(region: Region, name: str) -> torch.Tensor:
+            return self.value(key, region.offset).inner[name].read()  # type: ignore[no-any-return]
+
+        inner = {}
+        for region in regions:
+            chunk = self.value(key, region.offset)
+            if not (isinstance(chunk, LazyTensor) and chunk.inner):
+                raise CheckpointError(f"{METADATA} claims more bytes for {key} than its shard holds")
+            for name, each in chunk.inner.items():
+                place = name if len(regions) == 1 else f"{name} at {list(region.offset)}"
+                inner[place] = LazyTensor(each.dtype, each.shape, partial(read, region, name))
+        return LazyTensor.wrapper(chunk.subclass, dtype, whole.shape, inner)
 
     def verify_rest(self) -> None:
         for key, offset in sorted(self._unread, key=self._places.__getitem__):

@@ -7,7 +7,7 @@ from typing import Any
 
 from guard.errors import CheckpointError
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.loading.findings import warning
+from guard_agents.loading.findings import error, warning
 from guard_agents.loading.formats.dcp_folder import read_dcp_folder
 from guard_agents.loading.formats.deepspeed_folder import (
     holds_deepspeed_checkpoint,
@@ -29,6 +29,7 @@ _ADAPTER, _ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
 _ONE_SAVE_SECONDS = 600
 _TRAINER_STATE = "trainer_state.json"
 _FSDP_MODEL = re.compile(r"pytorch_model_fsdp(_(?P<index>\d+))?(?P<rank>_rank\d+)?(?P<file>\.bin)?")
+_FURTHER_MODEL = re.compile(r"(pytorch_)?model_(?P<index>\d+)(?P<rank>)(?P<file>\.safetensors|\.bin)")
 _OPTIMIZER = re.compile(r"optimizer(_(?P<index>\d+))?(?P<rank>_rank\d+)?(?P<file>\.bin|(?<=r)\.pt)?")
 _LORA_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
 _SIDE_FILES = re.compile(r"(scheduler|scaler|rng_state)(_\d+)?\.(pth?|bin)")
@@ -41,7 +42,7 @@ def holds_hub_model(folder: Folder, names: list[str]) -> bool:
         is_one = any(_OPTIMIZER.fullmatch(name) or _SIDE_FILES.fullmatch(name) for name in names)
         return is_one or bool(_deepspeed_tags(folder, names) or _adapter_folders(folder, names))
     if latest_tag(folder, names) is None:
-        return False
+        return "README.md" in names and bool(_adapter_folders(folder, names))  # none is called `default`
     tags = _deepspeed_tags(folder, names)
     return len(tags) == 1 or (not tags and "zero_to_fp32.py" in names)
 
@@ -125,10 +126,12 @@ class _Reader:
         return Adapter(place.name, place is not self._folder, config, weights)
 
     def _read_accelerate_files(self) -> None:
+        is_accelerates = any(name.startswith("random_states_") for name in self._names)
+        models = [_FSDP_MODEL, _FURTHER_MODEL] if is_accelerates else [_FSDP_MODEL]
         for name in self._names:
             if _SIDE_FILES.fullmatch(name):
                 self._keep(read_file_by_ranges(self._folder, name))
-            for kind, pattern in (("model", _FSDP_MODEL), ("optimizer", _OPTIMIZER)):
+            for kind, pattern in (*(("model", each) for each in models), ("optimizer", _OPTIMIZER)):
                 if (match := pattern.fullmatch(name)) and (match["file"] or match["index"]):
                     self._read_state(kind, match)
 
@@ -176,7 +179,11 @@ class _Reader:
         if "model" in result.tree and _TRAINER_STATE not in self._names and len(tags) != 1:
             return  # a finished model, beside the checkpoints of its run or what is left of them
         if tag is not None and tag not in tags:
-            raise CheckpointError(f"its file `latest` names {tag!r:.100}, whose files are missing")
+            problem = f"its file `latest` names {tag!r:.100}, whose files are missing"
+            if "model" not in result.tree:
+                raise CheckpointError(problem)
+            result.findings.append(error("incomplete", problem))
+            return
         if not tags:
             return
         tag = tag or tags[-1]

@@ -21,6 +21,9 @@ _DTYPES = {
     "C64": "complex64",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F4": "float4_e2m1fn_x2",
     "F8_E8M0": "float8_e8m0fnu",
     "BOOL": "bool",
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
@@ -43,6 +46,8 @@ def read_safetensors(file: IO[bytes], size: int, name: str) -> OpenCheckpoint:
         if entry["dtype"] not in _DTYPES:
             raise CheckpointError(f"{key} has the dtype {entry['dtype']}, which is not supported")
         dtype, shape = torch_constant(_DTYPES[entry["dtype"]], torch.dtype), tuple(entry["shape"])
+        if entry["dtype"] == "F4":  # the header counts values, and torch the bytes that hold two each
+            shape = (*shape[:-1], shape[-1] // 2)
         begin, end = entry["data_offsets"]
         if start + end > size:
             raise CheckpointError(
