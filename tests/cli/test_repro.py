@@ -32,6 +32,7 @@ def repro(guard, monkeypatch):  # noqa: F811
                     ASSIGNMENT_VARIABLE, assignment.replace(scratch=assignment.dir).model_dump_json()
                 )
                 patch.setattr(os, "_exit", sys.exit)
+                patch.setattr(torch, "save", torch.save)
                 script()
 
         monkeypatch.setenv("WANDB_MODE", "offline")
@@ -86,6 +87,21 @@ def test_the_fault_comes_back_until_it_is_fixed_and_the_run_is_left_alone(repro)
     code, output = repro(lambda: script(edge=None))
     assert code == 1 and "did not come back" in output and "Exact" in output
     assert contents() == before
+
+
+def test_what_the_script_saved_after_an_earlier_stage_is_not_replaced(repro):
+    def script():
+        job, data = Job(), batches(12)
+        data[9][1][0] = NAN
+        run = job.watch("runs")
+        for steps in (4, 12):
+            list(run.train(job.step, data, steps=steps))
+            torch.save(job.model.state_dict(), f"after-{steps}.pt")
+
+    script()
+    before = Path("after-4.pt").read_bytes()
+    assert repro(script)[0] == 0
+    assert Path("after-4.pt").read_bytes() == before
 
 
 @pytest.mark.slow

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Job, assert_same_bits, mse
@@ -48,6 +48,31 @@ def test_several_samples_under_accumulation(tmp_path):
     job = Job(loss=lambda model, parts: sum(fails_on_the_mark(model, part) for part in parts))
     job.guarded(tmp_path, DataLoader(dataset([33, 38, 45], MARK), 8), accumulate=2)
     assert [each.samples for each in skips(job)] == [(33, 38, 45)]
+
+
+def test_targets_that_are_missing_on_purpose_are_not_blamed(tmp_path):
+    data = dataset(41, float("inf"))
+    data.tensors[1][::3] = NAN
+    job = Job(loss=lambda model, batch: mse(model, (batch[0], batch[1].nan_to_num())))
+    job.guarded(tmp_path, DataLoader(data, 8))
+    assert [each.samples for each in skips(job)] == [(41,)]
+
+
+@pytest.mark.parametrize(("value", "loss"), [(NAN, mse), (MARK, fails_on_the_mark)])
+def test_a_batch_that_is_a_tuple_of_samples(tmp_path, value, loss):
+    loader = DataLoader(dataset(41, value), 6, collate_fn=lambda samples: tuple(zip(*samples, strict=True)))
+    job = Job(loss=lambda model, batch: loss(model, [torch.stack(each) for each in batch]))
+    job.guarded(tmp_path, loader)
+    assert [each.samples for each in skips(job)] == [(41,)]
+
+
+def test_a_collation_that_sorts_names_no_innocent_sample(tmp_path):
+    def collate(samples):
+        return default_collate(sorted(samples, key=lambda sample: float(sample[1])))
+
+    job = Job()
+    job.guarded(tmp_path, DataLoader(dataset(41, NAN), 8, collate_fn=collate))
+    assert [each.samples for each in skips(job)] == [()]
 
 
 def test_a_fault_that_is_in_no_row_names_none(tmp_path):

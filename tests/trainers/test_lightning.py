@@ -137,7 +137,7 @@ def test_a_rollback_takes_the_averaged_weights_with_it(tmp_path):
 
 
 @pytest.mark.parametrize(("data", "crash_at"), [("shuffled", 7), ("shuffled", 12), ("stream", 16)])
-def test_a_crashed_run_resumes_exactly(tmp_path, data, crash_at):
+def test_a_crashed_run_resumes_exactly(tmp_path, caplog, data, crash_at):
     def fit(name, crash_at=None):
         model, diary = Regressor(), Diary(crash_at)
         trainer = make_trainer(tmp_path, [diary], accumulate_grad_batches=2)
@@ -151,7 +151,9 @@ def test_a_crashed_run_resumes_exactly(tmp_path, data, crash_at):
         fit("broken", crash_at)
     (resumed, fewer_events), (whole, all_events) = fit("broken"), fit("whole")
     assert resumed == whole and fewer_events < all_events
+    assert "has finished" not in caplog.text
     assert fit("whole")[0][1] == whole[1]
+    assert "whole has finished this training already" in caplog.text
 
 
 def test_manual_optimisation_skips_for_all_optimizers_and_counts_as_lightning_does(tmp_path):

@@ -40,7 +40,7 @@ class MapLoader:
         # With `batch_size=None`, the dataset gives a whole batch for each item of the sampler.
         self._is_batched = loader.batch_sampler is not None
         sampler = "batch_sampler" if self._is_batched else "sampler"
-        self._indices = _Indices(getattr(loader, sampler), log)
+        self._indices = _Indices(getattr(loader, sampler), loader.collate_fn, log)
         self._twin = copy.copy(loader)
         vars(self._twin)[sampler] = self._indices
         drop_persistent_iterator(self._twin)
@@ -88,8 +88,8 @@ class MapLoader:
 class _Indices:
     """The user's batch sampler, entered at an offset."""
 
-    def __init__(self, batch_sampler: Any, log: IndexLog) -> None:
-        self._batch_sampler, self._log = batch_sampler, log
+    def __init__(self, batch_sampler: Any, collate: Any, log: IndexLog) -> None:
+        self._batch_sampler, self._collate, self._log = batch_sampler, collate, log
         self.plan(0, 0, None)
 
     def plan(self, offset: int, padding: int, before_drawing: Callable[[], None] | None) -> None:
@@ -106,7 +106,7 @@ class _Indices:
 
     def _from_offset(self) -> Iterator[Any]:
         self.catch_up()
-        yield from self._log.recording(self._rest, self._offset)
+        yield from self._log.recording(self._rest, self._collate, self._offset)
 
     def catch_up(self) -> None:
         count, self._to_pass = self._to_pass, 0

@@ -140,7 +140,7 @@ class Experiments:
         is_cheap = not (self._must_land or self._ranks.any(not self._undo.suffices))
         is_halvable = failure.symptom.kind is not Kind.GRADIENT_SPIKE
         if evidence.cause == "bad_input":
-            mine = non_finite_samples(self._batch)
+            mine = non_finite_samples(self._batch, self._found.origin)
         # A changed batch may raise on this rank alone, which only some layouts survive.
         elif follows_batch and is_halvable and is_cheap and self._runner.skips_errors:
             is_at_fault = self._ranks.rank == (fault.incident.rank or 0)

@@ -33,6 +33,8 @@ class Origin(Record):
     """None where the operation raised."""
     detail: str = ""
     cause: str | None = None
+    input_path: str | None = None
+    """Of the batch's tensor that held the value."""
     meant: bool = False
     """An infinity that someone wrote on purpose, as in a mask. It is to blame only if nothing else is."""
     foreign: bool = False

@@ -125,7 +125,7 @@ class Probe(TorchDispatchMode):
                 meant = is_meant(value, given=False)
                 detail = f"`{path}` holds {value} {bad_rows(tensor)}".strip()
                 origin = Origin(phase=Phase.INPUT, value=value, detail=detail, cause="bad_input", meant=meant)
-                self._tag(tensor, origin)
+                self._tag(tensor, origin.replace(input_path=path))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):

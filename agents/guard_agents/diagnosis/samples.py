@@ -1,6 +1,6 @@
 """Finds the rows of a failed batch that are at fault, and names them by their indices in the dataset."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import cycle, islice
 from numbers import Integral
 from typing import Any
@@ -11,6 +11,7 @@ from guard.records import Incident
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch, Part
+from guard_agents.diagnosis.origin import Origin
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 
 _MOST_TRIES = 24
@@ -21,19 +22,19 @@ Search = Generator[Any, bool, list[int]]
 """Yields a micro-batch to try, is sent whether it passed, and returns what it found."""
 
 
-def non_finite_samples(batch: Batch) -> list[int]:
-    """NaN counts before inf, which may be a mask's."""
-    for is_bad in (torch.isnan, torch.isinf):
-        found = [
-            int(part.indices[row])
-            for part in _indexed(batch)
-            for _, tensor in tensors_in(part.value)
-            if tensor.is_floating_point() and _has_rows(tensor, part)
-            for row in is_bad(tensor).reshape(len(tensor), -1).any(1).nonzero().flatten().tolist()
-        ]
-        if found:
-            return found
-    return []
+def non_finite_samples(batch: Batch, origin: Origin | None) -> list[int]:
+    """Only in the field that the origin names, since NaN in another may stand for a missing target."""
+    if origin is None:
+        return []
+    named = dict(tensors_in(batch.pristine, "batch")).get(origin.input_path or "")
+    fields = [(part, field) for part in _indexed(batch) for field in _fields(part.value, len(part.indices))]
+    paths = {path for _, (path, tensor, _) in fields if tensor is named}
+    is_bad, found = torch.isnan if origin.value == "NaN" else torch.isinf, []
+    for part, (path, tensor, place) in fields:
+        if path in paths and tensor.is_floating_point():
+            rows = is_bad(tensor).reshape(len(tensor) if place is None else 1, -1).any(1).nonzero().flatten()
+            found += [int(part.indices[row if place is None else place]) for row in rows.tolist()]
+    return found
 
 
 @collective
@@ -93,13 +94,44 @@ def _halve(part: Part) -> Search:
 
 
 def _of_rows(part: Part, rows: list[int]) -> Any:
-    order = list(islice(cycle(rows), len(part.indices)))
+    count = len(part.indices)
+    order = list(islice(cycle(rows), count))
 
     def select(tensor: torch.Tensor) -> torch.Tensor:
-        chosen = tensor.detach()[order] if _has_rows(tensor, part) else cloned(tensor)
+        chosen = tensor.detach()[order] if _has_rows(tensor, count) else cloned(tensor)
         return chosen.requires_grad_(tensor.requires_grad)
 
-    return copy_tree(part.value, select, same)
+    def arranged(value: Any, is_nested: bool) -> Any:
+        if _is_list_of_samples(value, count, is_nested):
+            return type(value)(copy_tree(value[row], cloned, same) for row in order)
+        if type(value) in (list, tuple):
+            return type(value)(arranged(each, True) for each in value)
+        if type(value) is dict:
+            return {key: arranged(each, True) for key, each in value.items()}
+        return copy_tree(value, select, same)
+
+    return arranged(part.value, False)
+
+
+def _fields(value: Any, count: int, path: str = "") -> Iterator[tuple[str, torch.Tensor, int | None]]:
+    """Each tensor with a row for each sample, and each that is one sample's, with that sample's place."""
+    if _is_list_of_samples(value, count, bool(path)):
+        for place, sample in enumerate(value):
+            yield from ((at, each, place) for at, each in tensors_in(sample, path) if _is_plain(each))
+    elif type(value) in (list, tuple, dict):
+        for key, each in value.items() if type(value) is dict else enumerate(value):
+            yield from _fields(each, count, f"{path}[{key!r}]")
+    else:
+        yield from ((at, each, None) for at, each in tensors_in(value, path) if _has_rows(each, count))
+
+
+def _is_list_of_samples(value: Any, count: int, is_nested: bool) -> bool:
+    """As `tuple(zip(*samples))` makes them. The default collation makes no tuples."""
+    if type(value) not in (list, tuple) or len(value) != count:
+        return False
+    kinds = {(type(each), getattr(each, "ndim", None), getattr(each, "dtype", None)) for each in value}
+    have_rows = [_has_rows(each, count) for _, each in tensors_in(value)]
+    return len(kinds) == 1 and ((is_nested and type(value) is tuple) or not (have_rows and all(have_rows)))
 
 
 def _indexed(batch: Batch) -> list[Part]:
@@ -108,10 +140,13 @@ def _indexed(batch: Batch) -> list[Part]:
         for part in batch.parts
         if part.indices
         and all(isinstance(index, Integral) and abs(int(index)) < 2**63 for index in part.indices)
-        and any(_has_rows(tensor, part) for _, tensor in tensors_in(part.value))
+        and any(_fields(part.value, len(part.indices)))
     ]
 
 
-def _has_rows(tensor: torch.Tensor, part: Part) -> bool:
-    is_plain = tensor.layout is torch.strided and not tensor.is_nested
-    return is_plain and tensor.dim() > 0 and tensor.numel() > 0 and len(tensor) == len(part.indices)
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() > 0
+
+
+def _has_rows(tensor: torch.Tensor, count: int) -> bool:
+    return _is_plain(tensor) and tensor.dim() > 0 and len(tensor) == count

@@ -1,5 +1,10 @@
 """Under `guard repro`, has the script resume from a failed step, in a run folder that is thrown away."""
 
+import os
+from typing import Any
+
+import torch
+
 from guard.errors import CheckpointError, UsageError
 from guard.run_folder import RunFolder, RunRecord
 from guard_agents.comm.collective import collective
@@ -23,6 +28,7 @@ class ReproStart:
         self._state = state
         self._storage = storage
         self._ranks = ranks
+        _keep_the_scripts_files()
         if ranks.rank == 0:  # with no skips, after which a trainer would log and save
             scratch.write_record(RunRecord(overrides=saved.header.overrides.replace(skipped=())))
 
@@ -36,3 +42,14 @@ class ReproStart:
                 raise UsageError(f"this is not the script of the run, since {error}") from None
         self._storage.count_from(tree["run"]["index"])  # so that no checkpoint is due
         return tree
+
+
+def _keep_the_scripts_files() -> None:
+    """A stage that is passed over would save the failed step's weights over its own."""
+    save = torch.save
+
+    def save_if_new(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+        if not (isinstance(f, str | os.PathLike) and os.path.exists(f)):  # noqa: PTH110
+            save(obj, f, *arguments, **options)
+
+    torch.save = save_if_new

@@ -118,6 +118,12 @@ class WatchedRun(Run):
                 self._resumer.restore_again()
                 if (resumed or start) and not is_earlier_stage:
                     self._say_complete()
+                elif is_earlier_stage and self._ranks.rank == 0:
+                    log.warning(
+                        "a finished call of `train` is passed over: the code after it, and whatever that "
+                        "saves, has the weights of step %d",
+                        self.index,
+                    )
                 return
             self._resumer.finish_resuming()
             cursor, self._was_left = self._placed(cursor), True

@@ -1,5 +1,6 @@
 """A trainer's epochs and steps, in a loop that can go back as well as forward."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
@@ -19,6 +20,8 @@ from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.model.state_tree import placed_as_now
 from guard_agents.restore.run_state import Scope
 from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
+
+log = logging.getLogger("guard")
 
 
 class Driver:
@@ -74,6 +77,7 @@ class Driver:
         self._feed = Feed(self._cursor, self._device, self._heartbeat)
         stride = self._subclass.stride if self._subclass else 1
         rerun = Rerun(self._step, self._feed, self._adapter.max_steps, self._adapter.unseen, stride=stride)
+        first = self._session.index
         with self._session.guarding(rerun), closing(self._cursor):
             try:
                 while self._train_to_the_end():
@@ -82,6 +86,14 @@ class Driver:
                 self._follow_rollback()
                 raise
         self.checkpoints.close()
+        has_stood_still = self._session.index == first and not self._session.is_stopped
+        if self.is_resumed and has_stood_still and self._ranks.rank == 0:
+            log.warning(
+                "%s has finished this training already, at step %d. To go on, raise the trainer's steps or "
+                "epochs; to start anew, use another name or delete the run's folder",
+                self._controls.name,
+                first,
+            )
 
     def _train_to_the_end(self) -> RolledBack | None:
         cursor, session = self._cursor, self._session
