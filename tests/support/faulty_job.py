@@ -93,7 +93,7 @@ class Faults:
         if (index, "watchdog") in self._due:
             abort_as_the_watchdog_does(WATCHDOG_TIMEOUT)
         if any(fault == "slow" and step <= index for step, fault in self._due):
-            time.sleep(0.2)
+            time.sleep(0.35)
 
     def as_computed(self, index, batch):
         is_wrong = any(fault == "miscompute" and step <= index for step, fault in self._due)
