@@ -6,7 +6,7 @@ the noise. What the guard spends once, to start and to save at the end, is given
 
 Most of the noise is in the forward and backward passes. So "CPU time" is that of all threads, less the
 model's own in those passes. It includes the guard's hooks inside them, and all that a variant's threads and
-processes use, in the plain loop's turns too. It leaves out the threads of DDP's process group, and waiting,
+processes use during its turns. It leaves out the threads of DDP's process group, and waiting,
 which the wall times include.
 
 `arc-training` (AGPL) and `lightning` are measured if they are installed.
@@ -22,11 +22,13 @@ import os
 import statistics
 import sys
 import tempfile
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -93,7 +95,7 @@ def _wrapped_by(frame: FrameType | None) -> object:
 
 class Training:
     def __init__(self, on_gpu: bool) -> None:
-        torch.manual_seed(0)
+        torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
         self.device, shape = ("cuda", GPT2) if on_gpu else ("cpu", SMALL)
         self.model = gpt = GPT(**shape).to(self.device)
         if on_gpu:
@@ -287,9 +289,16 @@ def take_turn(training: Training, step: Step, steps: int) -> Spent:
 
 def background_seconds(plain_threads: set[int]) -> float:
     """The CPU time so far of all other threads, ended ones too, and of child processes."""
-    process = psutil.Process()
-    own = sum(each.user_time + each.system_time for each in process.threads() if each.id in plain_threads)
-    return sum(sum(each.cpu_times()[:4]) for each in (process, *process.children(recursive=True))) - own
+
+    def seconds(task: Path) -> float:
+        return int((task / "schedstat").read_text().split()[0]) / 1e9
+
+    plain = sum(
+        seconds(Path(f"/proc/self/task/{each}")) for each in plain_threads - {threading.get_native_id()}
+    )
+    children = (Path(f"/proc/{child.pid}/task") for child in multiprocessing.active_children())
+    theirs = sum(seconds(task) for tasks in children for task in tasks.iterdir())
+    return time.process_time() - time.thread_time() - plain + theirs
 
 
 def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain_threads: set[int]) -> str:
@@ -299,12 +308,11 @@ def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain
             step()
         training.is_warming_up = False
         step()
-        background, rounds = background_seconds(plain_threads), max(2, round(steps * variant.share / TURN))
-        turns = [
-            (take_turn(training, step, TURN), take_turn(baseline, baseline.logged_step, 1))
-            for _ in range(rounds)
-        ]
-        background = (background_seconds(plain_threads) - background) / (rounds * TURN)
+        rounds, background, turns = max(2, round(steps * variant.share / TURN)), 0.0, []
+        for _ in range(rounds):
+            before, ours = background_seconds(plain_threads), take_turn(training, step, TURN)
+            background += (background_seconds(plain_threads) - before) / (rounds * TURN)
+            turns.append((ours, take_turn(baseline, baseline.logged_step, 1)))
     usual = Spent(*map(statistics.mean, zip(*(theirs for _, theirs in turns), strict=True)))
 
     def extra(field: str, whole: float, more: float = 0.0) -> str:

@@ -40,6 +40,7 @@ from guard.wire.registration import Registration
 log = logging.getLogger(__name__)
 
 _LEADER_HEARTBEAT = 1.0  # at most: rank 0's heartbeats fetch commands and hold the run's name
+_EMBEDDED_HEARTBEAT = 2.5  # where both ends take the job's own CPU time, and lease.json holds the name
 _CALL_SECONDS = 10.0
 _FLUSH_SECONDS = 3.0
 _FLUSH_SECONDS_WHEN_DOWN = 0.3
@@ -56,6 +57,7 @@ class Link:
         *,
         heartbeat: float,
         is_carried: Callable[[], bool] | None = None,
+        is_embedded: bool = False,
     ) -> None:
         """While `is_carried` says that another rank speaks for this one, it neither calls nor connects."""
         self._is_carried = is_carried or (lambda: False)
@@ -64,7 +66,8 @@ class Link:
         self._client = Client(Endpoint.from_environment(address))
         self._worker = worker
         self._pulse = pulse
-        self._heartbeat = min(heartbeat, _LEADER_HEARTBEAT) if worker.rank == 0 else heartbeat
+        leaders = _EMBEDDED_HEARTBEAT if is_embedded else _LEADER_HEARTBEAT
+        self._heartbeat = min(heartbeat, leaders) if worker.rank == 0 else heartbeat
         self._outbox = Outbox()
         self._registration: Registration | None = None
         self._commands: deque[Command] = deque()

@@ -102,7 +102,14 @@ class CoordinatorClient:
 
     def _connect(self, address: str, worker: Worker) -> Link:
         is_carried = self._sender.is_carried if self._sender else None
-        return Link(address, worker, self._heartbeat.pulse, heartbeat=self._interval, is_carried=is_carried)
+        return Link(
+            address,
+            worker,
+            self._heartbeat.pulse,
+            heartbeat=self._interval,
+            is_carried=is_carried,
+            is_embedded=not os.environ.get(ADDRESS_VARIABLE),
+        )
 
     @collective
     def _start_heartbeats(self, worker: Worker) -> None:
