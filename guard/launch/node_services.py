@@ -81,6 +81,11 @@ class NodeServices:
             return {}
         return {"py_executable": shlex.join(through_spare(self._job))}
 
+    def leave(self, nodes: set[str]) -> None:
+        """A node that is being drained stays up for as long as it has an actor."""
+        for node in self._actors.keys() & nodes:
+            ray.kill(self._actors.pop(node))
+
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])

@@ -20,6 +20,7 @@ from guard.launch.placement import (
     Node,
     can_grow,
     check_room,
+    draining_node_ids,
     has_queue,
     place,
     preferred_nodes,
@@ -135,6 +136,8 @@ class _Job:
             self._services.rescue(
                 None if is_an_echo else lost, is_hung=is_hung, seconds=self._config.preemption_grace
             )
+        if ended.kind is ExitKind.PREEMPTED:
+            self._services.leave(draining_node_ids())
         if not self._spec.reusable:  # else the spares hold what a script imports, and not Ray
             self._runtime_env = self._services.runtime_env(
                 group.pythons, self._spec.run_config.worker_runtime_env or {}

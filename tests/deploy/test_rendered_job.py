@@ -98,13 +98,15 @@ def test_the_job_fine_tunes_distilgpt2_through_a_bad_batch_and_a_killed_worker(t
 @pytest.mark.extra
 def test_deleting_the_worker_pod_and_then_the_head_loses_no_step(tmp_path):
     def trained():
-        return [int(index) for index in re.findall(r"trained (\d+)", submitter.log.read_text())]
+        output = submitter.log.read_text().partition("last available logs")[0]  # which Ray prints again
+        return [int(index) for index in re.findall(r"trained (\d+)", output)]
 
     with Release({"job": JOB | {"source": ENDLESS}}, tmp_path) as release:
         coordinator, head, worker = release.coordinator(), release.head(), release.worker()
         submitter = release.submitter()
         patiently(trained, submitter.process, seconds=300)
         worker.delete()
+        assert "did not finish draining" not in worker.log.read_text()
         saved = newest_checkpoint(report_of(coordinator))
         release.worker("replacement")
         patiently(lambda: trained()[-1] > saved, submitter.process, seconds=300)
