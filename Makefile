@@ -89,5 +89,5 @@ gpu: .venv/.development
 # The Trainer of transformers 4 has another loop, and an adapter of its own.
 .venv/.transformers-4: .venv/.development
 	$(PIP) --upgrade --no-deps --target .tools/transformers-4 \
-		transformers==4.57.6 accelerate==1.4.0 "huggingface-hub<1" "tokenizers==0.22.*"
+		transformers==4.57.6 accelerate==1.4.0 datasets==4.1.1 "huggingface-hub<1" "tokenizers==0.22.*"
 	touch $@

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from guard.copies import Label, Moment
+from guard.memory_file import memory_file
 
 Peer = Callable[..., Any]
 """Calls a method of another node's store, given its name and arguments."""
@@ -120,7 +121,7 @@ class MemoryStore:
         if offset == 0:
             self.drop(label.place)
             self._arriving = {each: copy for each, copy in self._arriving.items() if each[1:3] != label[1:3]}
-            self._arriving[label] = Copy(label, b"", os.memfd_create("guard-copy"))
+            self._arriving[label] = Copy(label, b"", memory_file("guard-copy"))
         descriptor = self._arriving[label].descriptor
         assert descriptor is not None
         os.pwrite(descriptor, chunk, offset)

@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import ray
@@ -50,9 +51,13 @@ class Rendezvous:
 
         port = self._listener.getsockname()[1]
         descriptor = self._listener.detach()
-        self._store = TCPStore(
-            self._name, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+        serve = partial(
+            TCPStore, self._name, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
         )
+        try:
+            self._store = serve()
+        except NotImplementedError:  # in torch 2.6, only the older server takes a socket
+            self._store = serve(use_libuv=False)
 
     def service(self, start: Start) -> str | None:
         return service_name(start.assignment.job, self.node_id) if start.has_services else None

@@ -128,8 +128,8 @@ def fsdp_checkpoint(folder, sharded, spoil=lambda weights, moments: None):
     spoil(weights, moments["state"])
     folder.mkdir(exist_ok=True)
     if sharded:
-        dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0", no_dist=True)
-        dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0", no_dist=True)
+        dcp.save({"model": weights}, checkpoint_id=folder / "pytorch_model_fsdp_0")
+        dcp.save({"optimizer": moments}, checkpoint_id=folder / "optimizer_0")
     else:
         torch.save(weights, folder / "pytorch_model_fsdp.bin")
         torch.save(moments, folder / "optimizer.bin")

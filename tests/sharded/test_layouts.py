@@ -17,6 +17,7 @@ from tests.support.unedited import exec_script
 
 STEPS = 18
 SLOW, EXTRA = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.extra]
+GLOO_RUNS_1F1B = pytest.mark.skipif(torch.__version__ < "2.7", reason="the plain loop hangs on gloo")
 LAYOUTS = {
     "ddp": (2, layouts.Ddp, EXTRA),
     "fsdp2": (2, layouts.Fsdp, EXTRA),
@@ -24,7 +25,7 @@ LAYOUTS = {
     "tensor": (2, layouts.Tensor, EXTRA),
     "sequence": (2, layouts.Sequence, EXTRA),
     "fsdp2_tensor": (4, layouts.FsdpTensor, SLOW),
-    "pipeline": (2, layouts.Pipeline, []),
+    "pipeline": (2, layouts.Pipeline, [GLOO_RUNS_1F1B]),
     "pipeline_interleaved": (2, layouts.Interleaved, EXTRA),
     "pipeline_fsdp2": (4, layouts.PipelineFsdp, EXTRA),
     "zero0": (2, partial(layouts.Zero, 0), EXTRA),

@@ -9,7 +9,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support.coordinators import eventually
+from tests.support.launching import assert_all_end
 
 GUARD = [sys.executable, "-m", "guard"]
 TRAIN = """
@@ -104,7 +104,7 @@ def test_signals_reach_the_command(tmp_path, number, code):
         child = psutil.Process(int(wrapper.stdout.readline()))
         wrapper.send_signal(number)
         assert wrapper.wait() == code
-    eventually(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert_all_end([child])
 
 
 @pytest.mark.parametrize(

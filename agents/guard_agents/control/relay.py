@@ -11,14 +11,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch.distributed as dist
 
 from guard.records import Outcome, Pulse, Worker
 from guard.wire import limits
 from guard.wire.link import Link
 from guard.wire.messages import Confirmation, RelayedHeartbeat
+from guard_agents.torch_internals.distributed import default_store
 
 log = logging.getLogger("guard")
 
@@ -73,7 +71,7 @@ class HeartbeatSender:
     def __init__(
         self, channel: str, worker: Worker, carrier: int, pulse: Callable[[], Pulse], interval: float
     ) -> None:
-        self._store, self._key = _store(), f"{channel}/{worker.rank}"
+        self._store, self._key = default_store(), f"{channel}/{worker.rank}"
         self._rounds_key, self._rounds = f"{channel}/rounds/{carrier}", 0
         self._worker, self._pulse = worker, pulse
         self._patience = _MISSED_ROUNDS * interval
@@ -113,7 +111,7 @@ class HeartbeatForwarder:
     """
 
     def __init__(self, channel: str, carrier: int, ranks: list[int], link: Link, interval: float) -> None:
-        self._store, self._link = _store(), link
+        self._store, self._link = default_store(), link
         self._rounds_key = f"{channel}/rounds/{carrier}"
         self._awaited = [f"{channel}/{rank}" for rank in ranks]
         self._running = set(ranks)
@@ -151,8 +149,3 @@ class HeartbeatForwarder:
                     self._link.carry(heartbeat)
                     if heartbeat.outcome:
                         self._running.discard(heartbeat.worker.rank)
-
-
-def _store() -> Any:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD.get_group_store()

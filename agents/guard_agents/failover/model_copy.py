@@ -6,6 +6,7 @@ import weakref
 
 import torch
 
+from guard.memory_file import memory_file
 from guard_agents.checkpoints.flat_state import plain
 from guard_agents.failover.packing import ModelPacker
 from guard_agents.model.state_tree import Tree
@@ -26,7 +27,7 @@ class Block:
     def __init__(self, size: int) -> None:
         if size > _SHARE_OF_FREE * host_memory().free:  # past its limit a process is killed with no error
             raise MemoryError(f"the host has no room for {size} bytes more")
-        self.size, self.descriptor = size, os.memfd_create("guard-copy")
+        self.size, self.descriptor = size, memory_file("guard-copy")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, max(size, 1))
         self.bytes = mapped(self.descriptor, mmap.ACCESS_WRITE).zero_()  # so that no copy pays for the pages

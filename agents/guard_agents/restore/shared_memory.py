@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from guard.memory_file import memory_file
 from guard.records.base import new_id
 
 
@@ -35,7 +36,7 @@ class Segment:
     @classmethod
     def create(cls, size: int) -> Self:
         name = f"guard-snapshot-{new_id()}"
-        descriptor = os.memfd_create(name)
+        descriptor = memory_file(name)
         try:
             os.ftruncate(descriptor, size)
             segment = cls(descriptor, size, [f"/proc/{os.getpid()}/fd/{descriptor}", name])
