@@ -63,7 +63,7 @@ class Taps:
         return not self._may_be_traced or is_compiled_wrapper(inner)
 
     def _stand_in(self, owner: Any, name: str, listener: Listener) -> None:
-        original = getattr(owner, name)
+        original, tell = getattr(owner, name), self._tell
         if getattr(original, "taps", self) is not self:  # another run's, which may be removed before ours
             return
 
@@ -71,9 +71,11 @@ class Taps:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not torch.compiler.is_compiling() and self._is_listening:
-                self._tell(listener, args, kwargs, result)
+                tell(listener, args, kwargs, result)
             return result
 
+        if self._may_be_traced:  # compiled code may itself call a module of the wrapper's class
+            tapped, tell = torch.compiler.disable(tapped, recursive=False), torch.compiler.disable(tell)
         vars(tapped).update(
             taps=self, __prepare_scriptable__=lambda: original
         )  # TorchScript cannot take ours
