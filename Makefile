@@ -38,8 +38,8 @@ lint: .venv/.development
 	$(BIN)/python protos/generate.py --check
 
 BENCHMARKS ?= step_cost fixed_cost check_checkpoint checkpoint_plan lora restart coordinator replay_speed chaos healthy_runs
-bench: .venv/.peers
-	set -e; for name in $(BENCHMARKS); do echo "== $$name"; PYTHONPATH=.tools/peers $(UNDER) $(BIN)/python benchmarks/$$name.py; done
+bench: .venv/.benchmarks
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; HF_HUB_OFFLINE=1 PYTHONPATH=.tools/peers $(UNDER) $(BIN)/python benchmarks/$$name.py; done
 	$(if $(CURVES),$(BIN)/python benchmarks/curves.py "$(CURVES)")
 
 gpu: .venv/.development
@@ -73,8 +73,10 @@ gpu: .venv/.development
 	$(PIP) --upgrade --target .tools/ray-default "ray[default]==$$($(BIN)/python -c 'import ray; print(ray.__version__)')"
 	touch $@
 
-# What the step benchmark compares with. It is under the AGPL, and so is kept out of the environment.
-.venv/.peers: .venv/.development
+# arc-training, which the step benchmark compares with, is under the AGPL and so is kept out of the environment.
+.venv/.benchmarks: .venv/.development
+	$(BIN)/hf download --quiet openai-community/gpt2 config.json model.safetensors \
+		tokenizer.json tokenizer_config.json vocab.json merges.txt
 	$(PIP) --upgrade --no-deps --target .tools/peers arc-training==5.2.0.post1
 	touch $@
 

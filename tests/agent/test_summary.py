@@ -31,7 +31,7 @@ def test_a_halt_saved_nothing_and_counts_what_was_rolled_back(tmp_path, caplog):
     with pytest.raises(Halted):
         job.guarded(tmp_path, batches(12), {"snapshot.memory": 0}, body=spoil)
     assert "job halted at step" in caplog.messages[-1] and "Saved" not in caplog.messages[-1]
-    assert re.search(r"in \d+ steps that were rolled back", caplog.messages[-1])
+    assert re.search(r"in \d+ (step that was|steps that were) rolled back", caplog.messages[-1])
 
 
 def test_a_healthy_run_speaks_only_if_it_was_long(tmp_path, caplog, monkeypatch):

@@ -52,7 +52,8 @@ class RunSummary:
         lost = self._lost
         trained = self._progress.index - max(self._first_step, self._progress.floor) + lost.steps
         repeated = lost.steps * (seconds - lost.seconds) / max(trained, lost.steps, 1)
-        steps = f", and about {duration(round(repeated, 2))} in {lost.steps} steps that were rolled back"
+        which = "1 step that was" if lost.steps == 1 else f"{lost.steps} steps that were"
+        steps = f", and about {duration(round(repeated, 2))} in {which} rolled back"
         return (
             f"Lost: {duration(round(lost.seconds, 2))} in diagnosis and repair{steps if lost.steps else ''}."
         )
