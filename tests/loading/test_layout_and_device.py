@@ -54,8 +54,7 @@ def test_the_default_device_moves_none_of_our_tensors(tmp_path):
     sparse = nn.Module()
     sparse.register_buffer("coo", extras["coo"] * 2)
     sparse_file = saved(tmp_path, {"coo": extras["coo"]}, "sparse.pt")
-    torch.set_default_device("meta")
-    try:
+    with torch.device("meta"):
         ours = write_ours(tmp_path / "ours", tree_of(model, optimizer) | {"objects": extras})
         restored = open_store(ours.parent).read(ours.name, {})["objects"]
         for path, (target, its_optimizer) in zip([*paths, ours], fresh, strict=True):
@@ -63,8 +62,6 @@ def test_the_default_device_moves_none_of_our_tensors(tmp_path):
             guard.load(path, target, its_optimizer)
             guard.export(path, tmp_path / "exported.safetensors")
         guard.load(sparse_file, sparse)
-    finally:
-        torch.set_default_device(None)
     assert all(identical(target.state_dict(), state) for target, _ in fresh)
     torch.testing.assert_close(load_file(tmp_path / "exported.safetensors"), state, rtol=0, atol=0)
     for tensor in (restored["coo"], restored["csr"], sparse.coo):
