@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from guard.code_names import names_in
+
 _KEPT_BATCHES = 512
 """A loader's workers are at most this far ahead of the step."""
 _REORDERING = {"sort", "sorted", "argsort", "lexsort", "shuffle", "randperm", "permutation", "reversed"}
@@ -58,9 +60,6 @@ def _may_reorder(collate: Any, depth: int = 2) -> bool:
     if not isinstance(function := getattr(collate, "__func__", collate), types.FunctionType):
         parts = (type(collate).__call__, *getattr(collate, "__dict__", {}).values())
         return depth > 0 and any(_may_reorder(each, depth - 1) for each in parts if callable(each))
-    codes = [function.__code__]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    names = {name for code in codes for name in code.co_names}
+    names = set(names_in(function))
     helpers = (each for each in map(function.__globals__.get, names) if isinstance(each, types.FunctionType))
     return bool(names & _REORDERING) or (depth > 0 and any(_may_reorder(each, 0) for each in helpers))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from guard.code_names import names_in
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.norms import plain_values
@@ -133,10 +134,7 @@ def _reached_by(function: types.FunctionType) -> list[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     if function.__code__.co_filename.startswith(_INSTALLED):
         return cells
-    codes = [function.__code__]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    names = list(dict.fromkeys(name for code in codes for name in code.co_names))
+    names = names_in(function)
     reached = [*cells, function.__defaults__, vars(function), *map(function.__globals__.get, names)]
     modules: list[Any] = []
     for each in reached:  # as in `settings.steps += 1`, where it grows
