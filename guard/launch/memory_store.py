@@ -41,7 +41,7 @@ class Copy:
                 yield offset, os.pread(self.descriptor, _CHUNK_BYTES, offset)
 
     def checksum(self) -> int:
-        """A CRC-32 of the sums of each page, which is ten times as quick as one of the bytes."""
+        """A CRC-32 of the sums of each page, which is quicker than one of the bytes."""
         crc = zlib.crc32(self.payload)
         if self.descriptor is None:
             return crc

@@ -19,7 +19,8 @@ from tests.support.launching import assert_all_end
 def spare():
     job = new_id()
     service = NodeService(service_name(job, "node"), "node")
-    prepare_spare(service_name(job, "node"), ["numpy", "guard.launch.script_main"])
+    modules = ["PYTHONTZPATH=/zones", "zoneinfo", "numpy", "guard.launch.script_main"]
+    prepare_spare(service_name(job, "node"), modules)
     while True:
         try:
             local_socket.connect(spare_name(service_name(job, "node")), 1).close()
@@ -81,6 +82,11 @@ def test_an_import_error_of_a_fork_or_of_a_rank_that_has_joined_repeats_nothing(
     """
     ended, output = Child(tmp_path, source, spare=spare).finish()
     assert (ended.kind, output.count("began")) == (ExitKind.FAILED, 1)
+
+
+def test_a_variable_holds_for_the_imports_that_follow_it(tmp_path, spare):
+    source = "import os, zoneinfo\nprint(zoneinfo.TZPATH, 'PYTHONTZPATH' in os.environ)"
+    assert Child(tmp_path, source, spare=spare).finish()[1] == "('/zones',) False\n"
 
 
 def test_its_streams_can_be_reconfigured(tmp_path, spare):
