@@ -37,8 +37,8 @@ CMD ["guard", "--help"]
 FROM ${PYTHON_IMAGE} AS coordinator
 RUN useradd --uid 10001 --user-group guard && install -d -o guard -g guard /var/lib/guard
 COPY --from=coordinator-environment /opt/guard /opt/guard
-# With the address set, `guard status` in the container needs no options.
-ENV PATH=/opt/guard/bin:${PATH} GUARD_ADDRESS=127.0.0.1:7450
+# With the address and the server's own certificate set, `guard status` in the container needs no options.
+ENV PATH=/opt/guard/bin:${PATH} GUARD_ADDRESS=127.0.0.1:7450 GUARD_TLS_CA=/var/lib/guard/coordinator.crt
 USER 10001:10001
 WORKDIR /var/lib/guard
 VOLUME /var/lib/guard

@@ -11,13 +11,13 @@ import typer
 from guard.cli.output import plain, terminal, to_json
 from guard.coordinator.history import last_status, load_history, no_such_run, run_names
 from guard.errors import CoordinatorUnavailable, GuardError
-from guard.records import Command
+from guard.records import Command, Outcome
 from guard.run_folder import RunFolder
 from guard.wire import discovery
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import Order, OrderRequest, OrderState, RunQuery, RunStatus
-from guard.wire.methods import PLACE_ORDER, STATUS, BadToken, UnknownRun
+from guard.wire.methods import PLACE_ORDER, STATUS, BadToken, UnknownRun, WrongRole
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ def _find_in(folder: RunFolder) -> tuple[Endpoint, RunStatus] | None:
     for endpoint in filter(None, map(discovery.find, places)):
         try:
             [status] = _ask(endpoint, folder.name)
-        except (CoordinatorUnavailable, UnknownRun):
+        except (CoordinatorUnavailable, UnknownRun, WrongRole):
             continue
         except BadToken:
             raise BadToken(
@@ -88,9 +88,7 @@ class LiveRun:
         elif live := _find_in(folder):
             self._endpoint, self.status = live
         elif left := last_status(folder):
-            raise GuardError(
-                f"the run {name!r} is not live: no coordinator answers, and its state is {left.state}"
-            )
+            raise GuardError(_why_out_of_reach(left))
         else:
             raise no_such_run(folder)
 
@@ -128,6 +126,15 @@ class LiveRun:
         return next((each for each in orders if each.command.id == order.command.id), order)
 
 
+def _why_out_of_reach(left: RunStatus) -> str:
+    if left.state in set(Outcome) - {Outcome.RESTARTING}:
+        return f"the run {left.name!r} is not live: no coordinator answers, and its state is {left.state}"
+    return (
+        f"no coordinator answers for the run {left.name!r}, and no end of it is on record. If it is live, "
+        "give the command on the machine of its rank 0 or its launcher, as the account that started it"
+    )
+
+
 def _account(order: Order, timeout: float) -> str:
     match order.state:
         case OrderState.APPLIED:
@@ -140,5 +147,5 @@ def _account(order: Order, timeout: float) -> str:
         case OrderState.WAITING:
             return (
                 f"Has not taken effect within {timeout:g} s. The order stands, and applies at the run's next "
-                "step unless the run ends or restarts first."
+                "step unless the run ends or restarts first. A stop takes effect only after its save."
             )

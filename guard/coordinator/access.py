@@ -1,7 +1,6 @@
 """Who may call the coordinator, and over what."""
 
 import hmac
-import ipaddress
 import secrets
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -11,6 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from guard.wire.endpoint import as_ip
 from guard.wire.methods import BadToken, Role, WrongRole
 
 
@@ -24,11 +24,17 @@ class Certificate:
 
 @dataclass(frozen=True)
 class Access:
-    """With no token, anyone who can connect has both roles. With one token, its holders have."""
+    """With no token, the server's own account has both roles. With one token, its holders have."""
 
     agent_token: str | None = field(default=None, repr=False)
     operator_token: str | None = field(default=None, repr=False)
     certificate: Certificate | None = None
+    allows_anonymous: bool = False
+    """With no token, anyone who can connect has both roles."""
+
+    @property
+    def goes_by_account(self) -> bool:
+        return not (self.agent_token or self.operator_token or self.allows_anonymous)
 
     @classmethod
     def generate(cls, host: str) -> Self:
@@ -53,15 +59,10 @@ class Access:
             raise WrongRole(f"this call needs the {role} token, not the {roles[0]} token: set {variable}")
 
 
-def is_loopback(host: str) -> bool:
-    address = _as_ip(host)
-    return address.is_loopback if address else host.lower() == "localhost"
-
-
-def self_signed(host: str) -> Certificate:
+def self_signed(host: str, common_name: str = "guard") -> Certificate:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "guard")])
-    name = x509.IPAddress(address) if (address := _as_ip(host)) else x509.DNSName(host)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+    name = x509.IPAddress(address) if (address := as_ip(host)) else x509.DNSName(host)
     certificate = (
         x509.CertificateBuilder()
         .subject_name(subject)
@@ -77,10 +78,3 @@ def self_signed(host: str) -> Certificate:
     pem = serialization.Encoding.PEM
     secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return Certificate(certificate.public_bytes(pem).decode(), secret.decode())
-
-
-def _as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(host)
-    except ValueError:
-        return None

@@ -13,11 +13,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+from fsspec.implementations.local import LocalFileSystem
+
 from guard import deadline
 from guard.coordinator.access import Access
 from guard.coordinator.journal import Database, Journal
 from guard.coordinator.server import Server, ServerOptions
 from guard.errors import GuardError
+from guard.fence import Fence
 from guard.wire import discovery
 from guard.wire.endpoint import Endpoint, join_address
 from guard.wire.messages import RegisterRequest
@@ -36,8 +39,8 @@ class EmbeddedCoordinator:
     With no `dir`, or one that cannot hold a journal, it uses a temporary folder. With `follow_run` the
     journal moves on to the folder of the first run that registers, if this machine sees it.
 
-    With no `host` it listens on loopback and is open to this machine. With one, it generates tokens and a
-    certificate, and workers need `environment`.
+    With no `host` it listens on loopback and answers this account alone. With one, it generates tokens and a
+    certificate, and workers need `environment`. It writes no more once `job` has lost the folder's run.
     """
 
     def __init__(
@@ -47,7 +50,9 @@ class EmbeddedCoordinator:
         metrics: str | None = None,
         host: str | None = None,
         follow_run: bool = False,
+        job: str | None = None,
     ) -> None:
+        self._job = job
         access = Access.generate(host) if host else Access()
         listen = join_address(host or "127.0.0.1", 0)
         options = ServerOptions(listen, metrics, access, os.environ.get("GUARD_WEBHOOK"), embedded=True)
@@ -57,6 +62,7 @@ class EmbeddedCoordinator:
         self._dir = database.path.parent
         self._announced = [self._dir]
         self._journal = Journal(database)
+        self._fence_journal()
         self._server = Server(self._journal, options)
         _wait_for(self._server.__aenter__(), _START_SECONDS)
         self._pid: int | None = os.getpid()
@@ -77,8 +83,14 @@ class EmbeddedCoordinator:
             return
         if database := _open_in_time(folder, _MOVE_SECONDS):
             self._journal.move_to(database)
+            self._fence_journal()
             self._announced.append(folder)
             discovery.announce(folder, self._for_operators)
+
+    def _fence_journal(self) -> None:
+        if self._job is not None:
+            fence = Fence(LocalFileSystem(), str(self._journal.path.parent), self._job)
+            self._journal.check_fence = fence.check
 
     @property
     def environment(self) -> dict[str, str]:
@@ -102,7 +114,7 @@ class EmbeddedCoordinator:
 
     async def _stop(self) -> None:
         for folder in self._announced:
-            discovery.withdraw(folder)
+            discovery.withdraw(folder, self._for_operators)
         await self._server.__aexit__()
         if self._is_temporary:
             shutil.rmtree(self._dir, ignore_errors=True)

@@ -54,7 +54,7 @@ class HistoryFile:
         self._journal.commit()
 
     def save(self) -> None:
-        self._folder.write_file(stored.HISTORY_FILE, self._db.serialize())
+        self._folder.replace_file(stored.HISTORY_FILE, self._db.serialize())
 
     def close(self) -> None:
         self._db.close()

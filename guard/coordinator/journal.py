@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -14,6 +14,7 @@ from typing import Self
 from guard.coordinator import stored
 from guard.coordinator.lock import FolderLock
 from guard.coordinator.stored import JournalError, R, RunHeader
+from guard.fence import RunLost
 from guard.records import Record, StepReport
 from guard.run_folder import DamagedFile, set_aside_name
 from guard.wire import limits
@@ -113,6 +114,8 @@ class Journal:
         self._sealed = _Changes()
         self._growth: Counter[tuple[int, str]] = Counter()
         self._writing = threading.Lock()
+        self.check_fence: Callable[[], None] = lambda: None
+        """For a journal in a run's folder: raises once the job has lost that run."""
         self._use(Database.open(place) if isinstance(place, Path) else place)
 
     def move_to(self, database: Database) -> None:
@@ -166,11 +169,13 @@ class Journal:
         entries = ((*key, record.model_dump_json()) for key, record in changes.entries.items())
         try:
             with self._writing, self._db:
+                self.check_fence()
                 self._db.executemany(_PUT_RUN, headers)
                 self._db.executemany(_PUT_ENTRY, entries)
                 self._db.executemany(_PUT_STEP, ((run, *_STEP_ROW(step)) for run, step in changes.steps))
                 self._keep_bounds(changes)
-        except sqlite3.Error as error:
+                self.check_fence()
+        except (sqlite3.Error, RunLost, OSError) as error:
             raise JournalError(f"cannot write the journal {self.path}: {error}") from None
         self._sealed = _Changes()
 

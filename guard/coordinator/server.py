@@ -15,6 +15,7 @@ from guard.coordinator.core import Coordinator
 from guard.coordinator.exporter import Exporter
 from guard.coordinator.journal import Journal
 from guard.coordinator.metrics import Metrics
+from guard.coordinator.peers import LocalPeers
 from guard.coordinator.run import Run
 from guard.coordinator.service import Service
 from guard.coordinator.stored import JournalError
@@ -134,6 +135,7 @@ class Server:
                 f"cannot listen on {self._options.listen}: the port is taken, or the host is not this machine"
             ) from None
         self.address = join_address(host, port)
+        service.peers = LocalPeers(self.address)
         await server.start()
         stack.push_async_callback(server.stop, 0.5)
         stack.callback(setattr, service, "closing", True)

@@ -12,6 +12,7 @@ from guard.coordinator import stored
 from guard.coordinator.access import Access
 from guard.coordinator.committer import Committer
 from guard.coordinator.core import Coordinator
+from guard.coordinator.peers import LocalPeers
 from guard.coordinator.status import status
 from guard.coordinator.stored import JournalError
 from guard.errors import UsageError
@@ -28,7 +29,7 @@ from guard.wire.messages import (
     SyncReply,
     SyncRequest,
 )
-from guard.wire.methods import Method, Refused, Reply, Request, UnknownRun
+from guard.wire.methods import Method, Refused, Reply, Request, Role, UnknownRun, WrongRole
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class Service:
         self._access = access
         self._observe = observe
         self.closing = False
+        self.peers: LocalPeers | None = None
+        """Set once the server has its port."""
         self.before_register: Callable[[RegisterRequest], None] | None = None
 
     def handler(self) -> grpc.GenericRpcHandler:
@@ -67,9 +70,7 @@ class Service:
         async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
             began, code = time.perf_counter(), grpc.StatusCode.OK
             try:
-                self._access.check(
-                    method.role, dict(context.invocation_metadata() or ()).get("authorization")
-                )
+                self._admit(method.role, context)
                 return codec.encode(await answer(codec.decode(method.request, data)))
             except Exception as error:
                 code, details = _status_of(error, method.name)
@@ -78,6 +79,12 @@ class Service:
             return await context.abort(code, details)
 
         return method.name, grpc.unary_unary_rpc_method_handler(handle)
+
+    def _admit(self, role: Role, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
+        if not self._access.goes_by_account:
+            self._access.check(role, dict(context.invocation_metadata() or ()).get("authorization"))
+        elif self.peers is None or not self.peers.is_own(context.peer()):
+            raise WrongRole("this coordinator has no token, so it answers only the account that started it")
 
     def _durably(self, answer: Callable[[Request], Reply]) -> Callable[[Request], Awaitable[Reply]]:
         async def answer_durably(request: Request) -> Reply:

@@ -13,7 +13,7 @@ from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.errors import GuardError, Halted, Preempted, UsageError
 from guard.records import Action, Incident, Kind, Outcome
 from guard.run_folder import RunFolder
-from guard.wire.endpoint import Endpoint
+from guard.wire.endpoint import PLAINTEXT_VARIABLE, Endpoint
 from guard.wire.methods import NameTaken
 from guard.wire.supervisor import Supervisor
 
@@ -26,7 +26,8 @@ _OUTCOMES = {Halted: Outcome.HALTED, Preempted: Outcome.PREEMPTED, KeyboardInter
 class Coordination:
     """Polls on a thread: that holds the run's name during a restart, and an outage stalls no output."""
 
-    def __init__(self, supervisor: Supervisor, variables: dict[str, str]) -> None:
+    def __init__(self, supervisor: Supervisor, variables: dict[str, str], job: str) -> None:
+        self._job = job
         self.variables = variables
         """What a worker needs to reach the coordinator."""
         self.attempt = 0
@@ -77,6 +78,7 @@ class Coordination:
         if not self._verdicts or not (run := self._supervisor.run()):
             return
         folder = RunFolder(run[1], run[0])
+        folder.fence_for(self._job)
         if record := folder.read_record():
             known = {incident.id for incident in record.incidents}
             if missing := [incident for incident in self._verdicts.values() if incident.id not in known]:
@@ -94,14 +96,16 @@ def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) ->
                 ADDRESS_VARIABLE: address,
                 "GUARD_TOKEN": endpoint.token,
                 "GUARD_TLS_CA": endpoint.ca,
+                PLAINTEXT_VARIABLE: os.environ.get(PLAINTEXT_VARIABLE),
             }
-        elif coordinator := _embed(_run_folder(assignment), config, host):
+        elif coordinator := _embed(assignment, config, host):
             stack.enter_context(coordinator)
             endpoint, variables = coordinator.endpoint, dict(coordinator.environment)
         else:
             endpoint, variables = None, {}
         supervisor = Supervisor(endpoint, assignment.job, max_restarts=config.max_restarts)
-        coordination = Coordination(supervisor, {name: value or "" for name, value in variables.items()})
+        for_workers = {name: value or "" for name, value in variables.items()}
+        coordination = Coordination(supervisor, for_workers, assignment.job)
         try:
             yield coordination
         except BaseException as error:
@@ -110,9 +114,12 @@ def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) ->
         coordination.close(Outcome.FINISHED)
 
 
-def _embed(folder: Path | None, config: GuardConfig, host: str | None) -> EmbeddedCoordinator | None:
+def _embed(assignment: Assignment, config: GuardConfig, host: str | None) -> EmbeddedCoordinator | None:
+    folder = _run_folder(assignment)
     try:
-        return EmbeddedCoordinator(folder, metrics=config.metrics, host=host, follow_run=folder is None)
+        return EmbeddedCoordinator(
+            folder, metrics=config.metrics, host=host, follow_run=folder is None, job=assignment.job
+        )
     except NameTaken:
         raise
     except (GuardError, OSError) as error:

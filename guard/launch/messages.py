@@ -23,6 +23,8 @@ class Ready:
     store: tuple[str, int] | None
     """From rank 0: where the next attempt's ranks meet."""
     python: str
+    public_key: bytes
+    """For the token in `Start`."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Ending:
     """Ray Train is about to end all workers, and waits for `Release`."""
 
 
-@dataclass(frozen=True, repr=False)  # the variables hold the coordinator's token
+@dataclass(frozen=True)
 class Start:
     """Begin an attempt."""
 
@@ -67,6 +69,8 @@ class Start:
     node_count: int
     has_services: bool
     """Whether the launcher runs its service on each node."""
+    sealed_tokens: tuple[bytes, ...]
+    """By rank: the coordinator's token, which is left out of `variables`. Empty if there is none."""
 
 
 @dataclass(frozen=True)

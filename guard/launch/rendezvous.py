@@ -12,6 +12,7 @@ import ray.train
 
 from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.launch.messages import Ready, Start
+from guard.launch.sealing import Recipient
 from guard.launch.spare_client import service_name
 
 _BACKLOG = 4096
@@ -31,6 +32,7 @@ class Rendezvous:
         if self.rank == 0:
             self._name, self._listener = _listen(self._ip)
         self._store: object = None
+        self._recipient = Recipient()
 
     def ready(self) -> Ready:
         return Ready(
@@ -41,6 +43,7 @@ class Rendezvous:
             actor=ray.get_runtime_context().current_actor,
             store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
             python=sys.executable,
+            public_key=self._recipient.public_key,
         )
 
     def serve(self) -> None:
@@ -85,6 +88,8 @@ class Rendezvous:
             "TORCHELASTIC_RESTART_COUNT": assignment.attempt,
             ASSIGNMENT_VARIABLE: assignment.model_dump_json(),
         }
+        if start.sealed_tokens:
+            variables["GUARD_TOKEN"] = self._recipient.unseal(start.sealed_tokens[self.rank])
         return start.variables | {name: str(value) for name, value in variables.items()}
 
     def defaults(self) -> dict[str, str]:

@@ -32,6 +32,7 @@ from guard.launch.messages import (
 from guard.launch.node_services import NodeServices
 from guard.launch.placement import Node, usable_nodes
 from guard.launch.ray_trainer import JobSpec, RayTrainer
+from guard.launch.sealing import seal
 
 _ABORT_SECONDS = 10.0
 _PING_SECONDS = 3.0
@@ -93,9 +94,14 @@ class WorkerGroup:
         gpus = tuple(self._ready[rank].gpus for rank in range(self.size))
         store = self._ready[0].store
         assert store is not None
+        public = dict(variables)
+        sealed: tuple[bytes, ...] = ()
+        if token := public.get("GUARD_TOKEN"):
+            del public["GUARD_TOKEN"]
+            sealed = tuple(seal(token, self._ready[rank].public_key) for rank in range(self.size))
         self.exits, self._ready = {}, {}
         services.prepare({rank: node.id for rank, node in self.nodes.items()})
-        self._order(Start(assignment, dict(variables), store, hosts, gpus, node_count, services.is_available))
+        self._order(Start(assignment, public, store, hosts, gpus, node_count, services.is_available, sealed))
 
     def signal(self, number: int) -> None:
         self._order(Signal(number))

@@ -10,7 +10,8 @@ from guard.records import Action, Command
 def for_command(case: Case, command: Command) -> Plan:
     match command.verb:
         case "stop":
-            return Plan("stopped with the state saved", (Action.HALT,))
+            # A job asks only once its save is verified, and itself refuses a stop that it cannot save.
+            return Plan("stopped, with the state saved in the run's folder", (Action.HALT,))
         case "rollback":
             return _roll_back(case, command.to_step)
         case "set":

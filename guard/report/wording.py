@@ -22,10 +22,10 @@ _EXPERIMENTS = {
     Experiment.PREVIOUS_MASKS: "with the previous masks",
 }
 _NOTES = {
-    "lost": "The job went silent and left no outcome: it was killed, or is cut off from its coordinator.",
-    "failed": "The script raised an error of its own. The traceback is in the job's log.",
-    "preempted": "The job got SIGTERM. The same command resumes it.",
-    "stopped": "An operator stopped it, with its state saved. The same command resumes it.",
+    "lost": "The job went silent and left no outcome. It may be dead, frozen or cut off.",
+    "failed": "The job ended with an error. See the job's log.",
+    "preempted": "The job got SIGTERM. Only what is in a checkpoint was saved.",
+    "stopped": "An operator or the script ended it early. Only what is in a checkpoint was saved.",
     "unknown": "No outcome is on record here, and no coordinator answers for it.",
 }
 _KINDS = {Kind.NON_FINITE: "NaN or infinity", Kind.COMMAND: "an operator's order"}

@@ -9,8 +9,8 @@ import grpc
 
 from guard.errors import CoordinatorUnavailable
 from guard.wire import codec, limits
-from guard.wire.endpoint import Endpoint
-from guard.wire.methods import REFUSALS, Method, Reply, Request
+from guard.wire.endpoint import PINNED_NAME, PLAINTEXT_VARIABLE, Endpoint
+from guard.wire.methods import REFUSALS, Method, Refused, Reply, Request
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REPLY_BYTES),
@@ -38,15 +38,22 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = endpoint.address
         self._closed = threading.Event()
+        self._exposes_token = endpoint.exposes_token
         self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
         if endpoint.ca:
             credentials = grpc.ssl_channel_credentials(endpoint.ca.encode())
-            self._channel = grpc.secure_channel(self.address, credentials, _OPTIONS)
+            naming = [("grpc.ssl_target_name_override", PINNED_NAME)] if endpoint.is_pinned else []
+            self._channel = grpc.secure_channel(self.address, credentials, [*_OPTIONS, *naming])
         else:
             self._channel = grpc.insecure_channel(self.address, _OPTIONS)
 
     def call(self, method: Method[Request, Reply], request: Request, timeout: float) -> Reply:
         """One try. Raises a `Refused` or `CoordinatorUnavailable`."""
+        if self._exposes_token:
+            raise Refused(
+                f"the token would reach {self.address} unencrypted, so it is not sent: set GUARD_TLS_CA to "
+                f"the coordinator's certificate, or {PLAINTEXT_VARIABLE}=1 if the network is encrypted"
+            )
         data = codec.encode(request)
         try:
             stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method.path)

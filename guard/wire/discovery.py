@@ -11,7 +11,7 @@ from pydantic import Field
 from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Record
-from guard.run_folder import RunFolder
+from guard.run_folder import RunFolder, draft_name
 from guard.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,9 @@ class AddressFile(Record):
 def announce(dir: Path, endpoint: Endpoint) -> None:
     """Leave a coordinator's address in its own folder. With a token, only the owner can read it."""
     content = AddressFile(address=endpoint.address, token=endpoint.token, ca=endpoint.ca)
-    draft, mode = dir / f".{FILE_NAME}.draft", 0o600 if endpoint.token else 0o666
+    draft, mode = dir / draft_name(FILE_NAME), 0o600 if endpoint.token else 0o666
 
     def write() -> None:
-        draft.unlink(missing_ok=True)
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
             file.write(content.model_dump_json())
         draft.replace(dir / FILE_NAME)
@@ -46,9 +45,12 @@ def announce(dir: Path, endpoint: Endpoint) -> None:
     _write_or_warn(write, dir)
 
 
-def withdraw(dir: Path) -> None:
-    with contextlib.suppress(OSError):
-        (dir / FILE_NAME).unlink()
+def withdraw(dir: Path, endpoint: Endpoint) -> None:
+    """Remove what `announce` left, unless another coordinator has taken the folder since."""
+    present = read_address_file(dir)
+    if present is not None and present.address == endpoint.address:
+        with contextlib.suppress(OSError):
+            (dir / FILE_NAME).unlink()
 
 
 def publish(folder: RunFolder, address: str, *, home: Path | None = None) -> None:

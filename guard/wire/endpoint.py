@@ -1,5 +1,6 @@
 """Where a coordinator is, and the credentials to reach it with."""
 
+import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from guard.errors import UsageError
 from guard.paths import user_path
 from guard.wire.methods import Role
 
+PLAINTEXT_VARIABLE = "GUARD_ALLOW_PLAINTEXT"
+PINNED_NAME = "coordinator.training-guard.invalid"
+"""The name in a certificate that `guard serve` made for itself, not knowing what clients will call it."""
 _ADDRESS = re.compile(r"(\[[\w:.%]+\]|[\w.-]*):(\d{1,5})", re.ASCII)
 
 
@@ -23,6 +27,18 @@ def split_address(address: str) -> tuple[str, int]:
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def as_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def is_loopback(host: str) -> bool:
+    address = as_ip(host)
+    return address.is_loopback if address else host.lower() == "localhost"
 
 
 def token_from(variable: str) -> str | None:
@@ -50,6 +66,26 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     ca: str | None = field(default=None, repr=False)
     """The PEM certificates to trust. Without them the connection is not encrypted."""
+
+    @property
+    def exposes_token(self) -> bool:
+        """Whether a call would send the token over a network in the clear, with no leave from the user."""
+        if not self.token or self.ca or os.environ.get(PLAINTEXT_VARIABLE) == "1":
+            return False
+        return not is_loopback(split_address(self.address)[0])
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether `ca` is a server's own certificate, which proves that server under any host name."""
+        if not self.ca:
+            return False
+        from cryptography import x509  # slow to import, and most jobs use no TLS
+
+        try:
+            certificate = x509.load_pem_x509_certificate(self.ca.encode())
+        except ValueError:
+            return False
+        return certificate.subject.rfc4514_string() == f"CN={PINNED_NAME}"
 
     @classmethod
     def from_environment(cls, address: str, role: Role = "agent") -> Self:

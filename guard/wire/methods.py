@@ -70,7 +70,7 @@ class BadToken(Refused):
 
 
 class WrongRole(Refused):
-    """The token is the other role's."""
+    """The token is the other role's, or the caller is another account."""
 
     code = StatusCode.PERMISSION_DENIED
 

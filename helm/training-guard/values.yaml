@@ -16,7 +16,8 @@ auth:
   existingSecret: ""
 
 tls:
-  enabled: false
+  # Turn it off only where the network encrypts, as a service mesh does: tokens are then sent as they are.
+  enabled: true
   # A Secret with tls.crt, tls.key and ca.crt, for the name NAME.NAMESPACE.svc.
   # Empty: a certificate for ten years is generated and kept across upgrades.
   existingSecret: ""

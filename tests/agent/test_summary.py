@@ -15,13 +15,15 @@ def test_it_counts_the_incidents_and_its_command_writes_the_report(guard, tmp_pa
     Job().guarded("my runs", DataLoader(Augmented(bad=(37, 75)), batch_size=8))
     counts, time, report = caplog.messages[-1].splitlines()
     assert re.fullmatch(r"job finished at step 12 after .* s, with 2 incidents \(2 skip\)\.", counts)
-    assert re.fullmatch(r"  Lost: .* s in diagnosis and repair\. Saved: the .* s since step 4, .*", time)
+    assert re.fullmatch(
+        r"  Lost: 0 steps rolled back, 2 steps skipped, and .* s in diagnosis and repair\.", time
+    )
     assert guard(*shlex.split(report)[2:])[0] == 0
     assert "37, 75" in (tmp_path / "job-report.html").read_text()
     assert "sample 75 of the dataset" in guard("incidents", "--name", "job", "--dir", "my runs")[1]
 
 
-def test_a_halt_saved_nothing_and_counts_what_was_rolled_back(tmp_path, caplog):
+def test_a_halt_counts_what_was_rolled_back(tmp_path, caplog):
     job = Job()
 
     def spoil(index):
@@ -31,7 +33,7 @@ def test_a_halt_saved_nothing_and_counts_what_was_rolled_back(tmp_path, caplog):
     with pytest.raises(Halted):
         job.guarded(tmp_path, batches(12), {"snapshot.memory": 0}, body=spoil)
     assert "job halted at step" in caplog.messages[-1] and "Saved" not in caplog.messages[-1]
-    assert re.search(r"in \d+ (step that was|steps that were) rolled back", caplog.messages[-1])
+    assert re.search(r"Lost: [1-9]\d* steps? rolled back", caplog.messages[-1])
 
 
 def test_a_healthy_run_speaks_only_if_it_was_long(tmp_path, caplog, monkeypatch):

@@ -13,6 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from guard import run_folder
 from guard.coordinator.history import load_history
 from guard.errors import GuardError
+from guard.fence import RunLost
 from guard.run_folder import RunFolder
 from guard_agents.control import lease, record_writer
 from guard_agents.control.lease import Lease
@@ -59,7 +60,7 @@ def url(tmp_path, monkeypatch):
 def elsewhere(monkeypatch, folder, job, attempt=0):
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: f"host-of-{job}")
-        return Lease(folder, job, attempt)
+        return Lease(RunFolder(folder.url.rpartition("/")[0], folder.name), job, attempt)
 
 
 def test_a_job_on_another_host_is_refused_until_the_holder_lets_go(url, monkeypatch):
@@ -69,18 +70,20 @@ def test_a_job_on_another_host_is_refused_until_the_holder_lets_go(url, monkeypa
     with pytest.raises(GuardError, match=f"'job' is already live.*pid {os.getpid()}"):
         elsewhere(monkeypatch, folder, "second").acquire()
     holder.release()
-    assert holder.lost_to is None and folder.read_file(lease.FILE_NAME) is None
+    assert folder.fence.loss is None and folder.read_file(lease.FILE_NAME) is None
 
 
 def test_a_restarted_worker_replaces_its_earlier_attempt_and_never_the_reverse(url, monkeypatch):
     folder = RunFolder(url, "job")
-    (earlier := elsewhere(monkeypatch, folder, "job")).acquire()
-    (later := Lease(folder, "job", 1)).acquire()
-    eventually(lambda: earlier.lost_to)
+    Lease(folder, "job", 0).acquire()
+    (later := elsewhere(monkeypatch, folder, "job", 1)).acquire()
+    eventually(lambda: folder.fence.loss)
     with pytest.raises(GuardError, match="already live"):
-        Lease(folder, "job", 0).acquire()
+        Lease(RunFolder(url, "job"), "job", 0).acquire()
     later.release()
-    assert later.lost_to is None
+    assert folder.read_file(lease.FILE_NAME) is None
+    with pytest.raises(RunLost):
+        Lease(RunFolder(url, "job"), "job", 0).acquire()
 
 
 def test_a_killed_job_on_this_host_is_not_waited_for(tmp_path, monkeypatch):
@@ -105,7 +108,7 @@ def test_a_job_that_was_cut_off_and_replaced_ends_without_saving(url, monkeypatc
     with pytest.raises(GuardError, match=r"taken over by .*host-of-successor"):
         job.guarded(url, batches(10), body=body, steps=10**7)
     successor.release()
-    assert successor.lost_to is None
+    assert folder.read_file(lease.FILE_NAME) is None
     assert all("step-00000000" in path for path in folder.fs.ls(f"{folder.path}/checkpoints", detail=False))
 
 

@@ -1,15 +1,20 @@
+import os
+import socket
 import stat
+import subprocess
 import sys
 
 import grpc
 import pytest
+from cryptography.exceptions import InvalidTag
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from guard.config import GuardConfig
-from guard.coordinator import standalone
+from guard.coordinator import peers, standalone
 from guard.coordinator.access import self_signed
 from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.errors import CoordinatorUnavailable, GuardError, UsageError
+from guard.launch.sealing import Recipient, seal
 from guard.records import Overrides
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire import codec, coordinator_pb2, discovery, limits, methods
@@ -76,22 +81,102 @@ def test_a_launchers_coordinator_secures_itself(connect, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("listen", ["0.0.0.0:7450", ":7450", "[::]:7450", "coordinator.example:7450"])
-def test_beyond_loopback_a_token_is_needed(listen, monkeypatch):
+def test_beyond_loopback_a_token_and_tls_are_needed(listen, monkeypatch, tmp_path):
     with pytest.raises(UsageError, match="--allow-anonymous"):
-        standalone.access_for(listen, None, None, False)
-    assert standalone.access_for(listen, None, None, True).agent_token is None
+        standalone.access_for(tmp_path, listen)
+    assert not standalone.access_for(tmp_path, listen, allow_anonymous=True).goes_by_account
     monkeypatch.setenv("GUARD_TOKEN", "only")
+    assert standalone.access_for(tmp_path, listen, allow_plaintext=True).certificate is None
+    access = standalone.access_for(tmp_path, listen)
+    assert access.certificate and access.certificate == standalone.access_for(tmp_path, listen).certificate
+    assert stat.S_IMODE((tmp_path / "coordinator.key").stat().st_mode) == 0o600
     for role in ("agent", "operator"):
-        standalone.access_for(listen, None, None, False).check(role, "Bearer only")
+        access.check(role, "Bearer only")
         with pytest.raises(methods.BadToken):
-            standalone.access_for(listen, None, None, False).check(role, None)
+            access.check(role, None)
+
+
+def test_a_copy_of_the_servers_own_certificate_is_all_that_a_client_needs(tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARD_TOKEN", "only")
+    for name in ("ours", "other"):
+        standalone.access_for(tmp_path / name, "0.0.0.0:7450")
+    cert, key = tmp_path / "ours/coordinator.crt", tmp_path / "ours/coordinator.key"
+    with Served(tmp_path / "ours", "--tls-cert", cert, "--tls-key", key) as served:
+        assert ask_status(Endpoint(served.address, "only", cert.read_text())) == ()
+        with pytest.raises(CoordinatorUnavailable):
+            ask_status(Endpoint(served.address, "only", (tmp_path / "other/coordinator.crt").read_text()))
+
+
+def test_a_client_sends_no_token_in_the_clear_beyond_loopback(coordinator, monkeypatch):
+    assert ask_status(Endpoint(coordinator.address, "secret")) == ()
+    assert Endpoint("coordinator.example:7450", "secret").exposes_token
+    assert not Endpoint("coordinator.example:7450").exposes_token
+    monkeypatch.setattr("guard.wire.endpoint.is_loopback", lambda host: False)
+    with pytest.raises(methods.Refused, match="GUARD_TLS_CA"):
+        ask_status(Endpoint(coordinator.address, "secret"))
+    monkeypatch.setenv("GUARD_ALLOW_PLAINTEXT", "1")
+    assert ask_status(Endpoint(coordinator.address, "secret")) == ()
+
+
+def test_only_its_worker_can_read_a_sealed_token():
+    recipient = Recipient()
+    sealed = seal("the-secret", recipient.public_key)
+    assert b"secret" not in sealed and recipient.unseal(sealed) == "the-secret"
+    with pytest.raises(InvalidTag):
+        Recipient().unseal(sealed)
+
+
+# The account is changed after the imports, since it may be unable to read them.
+AS_ANOTHER_ACCOUNT = """
+import os, sys, encodings.idna
+from guard.records import Command
+from guard.wire import client, endpoint, messages, methods
+from tests.support.coordinators import worker
+os.setuid(65534)
+for address in sys.argv[1:]:
+    for method, request in [
+        (methods.STATUS, messages.RunQuery()),
+        (methods.READ_HISTORY, messages.RunQuery(name="gpt")),
+        (methods.PLACE_ORDER, messages.OrderRequest(name="gpt", command=Command(verb="stop"))),
+        (methods.SYNC, messages.SyncRequest(worker=worker())),
+    ]:
+        try:
+            client.Client(endpoint.Endpoint(address)).call(method, request, 30)
+        except methods.WrongRole:
+            print("refused")
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can take another account")
+def test_with_no_token_another_account_is_refused(coordinator, connect, tmp_path):
+    with Served(tmp_path / "served") as served:
+        addresses = [coordinator.address, served.address]
+        for address in addresses:
+            connect(address)
+        said = subprocess.check_output([sys.executable, "-c", AS_ANOTHER_ACCOUNT, *addresses], text=True)
+        assert said.split() == ["refused"] * 8
+        assert [len(ask_status(Endpoint(address))) for address in addresses] == [1, 1]
+
+
+@pytest.mark.parametrize("kernel_tells", [True, False])
+def test_a_caller_counts_only_while_it_is_connected(kernel_tells, monkeypatch):
+    if kernel_tells and sys.platform == "linux":
+        monkeypatch.setattr(peers, "_own_connections", lambda pid: [])
+    else:
+        monkeypatch.setattr(peers, "_user_by_kernel", lambda *_: None)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        callers = peers.LocalPeers(f"localhost:{server.getsockname()[1]}")
+        with socket.create_connection(server.getsockname()) as caller:
+            name = f"ipv4:127.0.0.1:{caller.getsockname()[1]}"
+            assert callers.is_own(name)
+        assert not callers.is_own(name)
 
 
 def test_a_key_that_does_not_fit_is_named(tmp_path):
     (tmp_path / "cert").write_text(self_signed("localhost").chain)
     (tmp_path / "key").write_text(self_signed("localhost").key)
     with pytest.raises(UsageError, match="not the unencrypted key"):
-        standalone.access_for("localhost:0", tmp_path / "cert", tmp_path / "key", False)
+        standalone.access_for(tmp_path, "localhost:0", tmp_path / "cert", tmp_path / "key")
 
 
 @pytest.mark.parametrize(

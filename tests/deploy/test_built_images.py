@@ -70,6 +70,7 @@ def test_a_job_in_the_training_image_is_guarded_by_the_coordinators_image(builda
         for word in config["Entrypoint"] + config["Cmd"]
     ]
     env = ("env", f"GUARD_ADDRESS={address}", "GUARD_TOKEN=agents", "GUARD_OPERATOR_TOKEN=operators")
+    env += ("GUARD_TLS_CA=",)  # on loopback the server makes no certificate
 
     with running(*coordinator, *env, *serve, log=tmp_path / "serve.log") as server:
         try:

@@ -117,15 +117,14 @@ def test_upgrades_keep_the_secrets_and_an_uninstall_keeps_only_the_checkpoints(c
     namespace = cluster.restricted_namespace("lifecycle")
     release = ("team", CHART, "-n", namespace)
     cluster.helm("install", *release)
-    tokens = secrets_in(cluster, namespace)
+    secrets = secrets_in(cluster, namespace)
     assert cluster.helm("upgrade", *release, values=EVERYTHING).stderr == ""
-    with_tls = secrets_in(cluster, namespace)
-    assert with_tls == tokens | {"team-guard-tls": with_tls["team-guard-tls"]}
+    assert "team-guard-tls" in secrets and secrets_in(cluster, namespace) == secrets
 
     cluster.kubectl("delete", "rayjob", "team-guard-job", "-n", namespace)  # as the notes say, to resume
     cluster.helm("upgrade", *release, values=EVERYTHING | {"image": {"tag": "next"}})
     objects = cluster.objects(namespace, ALL_KINDS)
-    assert secrets_in(cluster, namespace) == with_tls
+    assert secrets_in(cluster, namespace) == secrets
     assert only("StatefulSet", objects)["spec"]["template"]["spec"]["containers"][0]["image"].endswith(
         ":next"
     )

@@ -2,6 +2,7 @@
 
 import threading
 
+import pytest
 import torch
 
 from guard.run_folder import RunFolder
@@ -31,6 +32,16 @@ def test_torch_alone_reads_the_batch_and_the_generators(tmp_path):
 def test_the_data_can_be_kept_out(tmp_path):
     for file in repros(tmp_path, {"repro.include_data": False}):
         assert batches(12)[7][0].numpy().tobytes() not in file.read_bytes()
+
+
+@pytest.mark.parametrize(("config", "is_copied"), [({}, False), ({"repro.include_data": True}, True)])
+def test_no_batch_goes_to_a_remote_folder_unless_asked_for(tmp_path, config, is_copied):
+    data, folder = batches(12), RunFolder(f"memory://{tmp_path.name}", "job")
+    data[7][1][0] = NAN
+    Job().guarded(f"memory://{tmp_path.name}", data, config)
+    files = folder.fs.cat(folder.path, recursive=True, on_error="omit")
+    assert any("/repro/" in path for path in files)
+    assert any(data[7][0].numpy().tobytes() in content for content in files.values()) == is_copied
 
 
 def test_the_oldest_weights_make_room_first_and_then_the_oldest_steps(tmp_path):

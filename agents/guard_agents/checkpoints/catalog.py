@@ -22,6 +22,7 @@ from guard_agents.comm.exchange import CheckpointUnreachable
 
 # The serial number orders checkpoints, since steps go back in a rollback and clocks differ between hosts.
 NAME = re.compile(r"step-(?P<step>\d+)-rev(?P<revision>\d+)-(?P<serial>\d+)")
+_SERIALS_PER_OWNER = 1_000_000
 
 
 @dataclass
@@ -48,7 +49,14 @@ class Catalog:
         self._last_serial = 0
 
     def new_name(self, step: int, revision: int) -> str:
-        self._last_serial = max([self._last_serial, *self._serials().values()]) + 1
+        """Each owner of the run has serial numbers of its own.
+
+        So an upload that was under way when its job froze cannot land in a checkpoint of a successor.
+        """
+        fence = self.folder.fence
+        generation = (fence and fence.generation) or 0
+        taken = [generation * _SERIALS_PER_OWNER, self._last_serial, *self._serials().values()]
+        self._last_serial = max(taken) + 1
         return f"step-{step:08d}-rev{revision}-{self._last_serial:06d}"
 
     def scan(self) -> Listing:

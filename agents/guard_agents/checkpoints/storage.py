@@ -12,7 +12,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.errors import CheckpointError, UsageError
+from guard.fence import Fence
 from guard.paths import user_path
+from guard.run_folder import draft_name
 from guard_agents.checkpoints.worker import storage_call
 from guard_agents.comm.exchange import CheckpointUnreachable
 
@@ -34,25 +36,30 @@ class MissingFile(CheckpointError):
 
 
 class Folder:
-    """A path on any storage. Its methods raise MissingFile or CheckpointUnreachable, and nothing else."""
+    """A path on any storage. Its methods raise MissingFile or CheckpointUnreachable, and nothing else.
 
-    def __init__(self, fs: Any, path: str) -> None:
+    With a `fence`, every write and removal fails once the job has lost the run that the folder is part of.
+    """
+
+    def __init__(self, fs: Any, path: str, fence: Fence | None = None) -> None:
         self.fs = fs
+        self.fence = fence
         self.path = path.rstrip("/") or "/"
         self.is_local = isinstance(fs, LocalFileSystem)
 
     @classmethod
-    def at(cls, url: str | os.PathLike[str]) -> "Folder":
+    def at(cls, url: str | os.PathLike[str], fence: Fence | None = None) -> "Folder":
         url = os.fspath(url).removeprefix("file://")
         if "://" not in url:
-            return cls(LocalFileSystem(), str(user_path(url).absolute()))
+            return cls(LocalFileSystem(), str(user_path(url).absolute()), fence)
         try:
-            return cls(*fsspec.url_to_fs(url, use_listings_cache=False))
+            fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise UsageError(f"cannot open {url}: {error}") from None
+        return cls(fs, path, fence)
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(self.fs, self._path_of(name))
+        return Folder(self.fs, self._path_of(name), self.fence)
 
     def __str__(self) -> str:
         return self.path if self.is_local else str(self.fs.unstrip_protocol(self.path))
@@ -63,7 +70,7 @@ class Folder:
 
     @property
     def parent(self) -> "Folder":
-        return Folder(self.fs, self.path.rpartition("/")[0])
+        return Folder(self.fs, self.path.rpartition("/")[0], self.fence)
 
     def names(self) -> list[str]:
         """What the folder holds; nothing if it is not there."""
@@ -133,27 +140,35 @@ class Folder:
         """Write a file that readers see whole or not at all."""
         with self._reaching(name, writing=True):
             if not self.is_local:  # an object store shows an upload only when it is complete
+                self._check_fence()
                 self._in_new_folder(lambda: self.fs.pipe_file(self._path_of(name), content))
                 return
-            draft = self._path_of(f".{name}.draft")
+            draft = self._path_of(draft_name(name))
             with self._create_local(draft) as file:
                 file.write(content)
+            self._check_fence()
             Path(draft).replace(self._path_of(name))
             _sync_directory(self.path)
 
     def link(self, name: str, source: "Folder") -> None:
         """Make a hard link to the file of that name in `source`, if the storage has such links."""
         if self.is_local:
-            with contextlib.suppress(OSError), storage_call():
+            with self._reaching(name, writing=True), contextlib.suppress(OSError):
+                self._check_fence()
                 os.link((source / name).path, self._path_of(name))
 
     def remove(self, name: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""
         with contextlib.suppress(MissingFile), self._reaching(name):
+            self._check_fence()
             if self.is_local:
                 _remove_local(self._path_of(name))
             else:
                 self.fs.rm(self._path_of(name), recursive=True)
+
+    def _check_fence(self) -> None:
+        if self.fence is not None:
+            self.fence.check()
 
     def _info(self, name: str) -> dict[str, Any]:
         path = self._path_of(name)
@@ -166,6 +181,7 @@ class Folder:
     @contextlib.contextmanager
     def _create_local(self, path: str) -> Iterator[IO[bytes]]:
         with storage_call():
+            self._check_fence()
             if not Path(self.path).is_dir():
                 Path(self.path).mkdir(parents=True, exist_ok=True)
                 _sync_directory(self.parent.path)
@@ -192,10 +208,12 @@ class Folder:
     @contextlib.contextmanager
     def _create_remote(self, path: str) -> Iterator[IO[bytes]]:
         with storage_call():
+            self._check_fence()
             file = self._in_new_folder(lambda: self.fs.open(path, "wb"))
         try:
             yield file
             with storage_call():
+                self._check_fence()  # the upload shows only now
                 file.close()
         except BaseException:
             with contextlib.suppress(Exception), storage_call():

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError
+from guard.fence import Fence
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.commit import Commit
@@ -61,10 +62,11 @@ class CheckpointStore:
         on_report: Callable[[CheckpointReport], None],
         all_reduce: Callable[[Sequence[float]], Sequence[float]] = lambda values: values,
         on_wait: Callable[[], None] = lambda: None,
+        fence: Fence | None = None,
     ) -> None:
         """`on_wait` is called now and then during a wait that has a bound of its own, and so is no hang."""
         self._on_wait = on_wait
-        self._folder = Folder.at(url)
+        self._folder = Folder.at(url, fence)
         self._ranks, self._all_reduce = RankTree(group), all_reduce
         self._rank, self._world_size = self._ranks.rank, self._ranks.size
         self._worker = StorageWorker(on_wait)
@@ -84,6 +86,10 @@ class CheckpointStore:
     def list(self) -> builtins.list[CheckpointReport]:
         """The committed checkpoints on storage, oldest first."""
         self._run(lambda: self._worker.io(lambda: _with_retries(self._retention.scan)))
+        return self._retention.reports()
+
+    def reports(self) -> builtins.list[CheckpointReport]:
+        """On rank 0: the checkpoints, from memory."""
         return self._retention.reports()
 
     def pin(self) -> builtins.list[CheckpointReport]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from guard.assignment import ADDRESS_VARIABLE, Assignment
 from guard.config import GuardConfig
-from guard.errors import GuardError
+from guard.fence import RunLost
 from guard.records import (
     CheckpointReport,
     Command,
@@ -23,6 +23,7 @@ from guard.records import (
 from guard.records.base import new_id
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
+from guard.wire.messages import Decision
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
@@ -67,6 +68,7 @@ class CoordinatorClient:
             pid=os.getpid(),
             supervised=self.supervised,
         )
+        self._fence = folder.fence_for(self._worker.job, self._worker.attempt)
         self._log = IncidentLog(RunRecord())
         self._was_opened = False
         self._leader: Leader | None = None
@@ -152,20 +154,18 @@ class CoordinatorClient:
     @property
     def command_waiting(self) -> bool:
         """True on rank 0 when all ranks should call `take_command`."""
-        return bool(self._replaced_by or (self._link and self._link.command_waiting))
+        return bool(self._fence.loss or (self._link and self._link.command_waiting))
 
-    @property
-    def _replaced_by(self) -> str | None:
-        return self._leader.replaced_by if self._leader else None
+    def raise_if_lost(self) -> None:
+        """Raises `RunLost` if a write of this rank has found that the run has passed to another job."""
+        if self._fence.loss:
+            raise self._fence.loss
 
     @collective
     def take_command(self) -> Command | None:
-        """Raises if the run has passed to another job, whose files this one must not touch."""
-        if successor := self._ranks.gather(self._replaced_by)[0]:
-            raise GuardError(
-                f"the run {self.folder.name!r} was taken over by {successor} while this job was frozen "
-                "or cut off from its folder, so this one ends without saving"
-            )
+        """Raises `RunLost` on every rank if the run has passed to another job."""
+        if loss := self._ranks.gather(str(self._fence.loss or ""))[0]:
+            raise RunLost(loss)
         command = self._link.take_command() if self._link else None
         return next(iter(self._ranks.share(Command, [command] if command else [])), None)
 
@@ -183,6 +183,15 @@ class CoordinatorClient:
         """
         directives = [self._leader.decide(fault, overrides, patient=essential)] if self._leader else []
         return self._ranks.share(Directive, directives)[0]
+
+    @collective
+    def refuse(self, order: Fault, overrides: Overrides, reason: str) -> None:
+        """Answers an operator's order that the job turned out to be unable to carry out."""
+        incident = order.incident.replace(message=f"{order.incident.message}. Refused, because {reason}.")
+        incident = self.note(self._ranks.share(Incident, [incident])[0])
+        if self._leader:
+            directive = Directive(incident=incident, overrides=overrides)
+            self._leader.hand_over(Decision(fault=order, overrides=overrides, directive=directive))
 
     def confirm(self, directive: Directive, step: int) -> None:
         for route in (self._sender, self._link):

@@ -50,24 +50,21 @@ class Leader:
             stack.callback(self._lease.release)
             self.record = self._read_record(remembered)
             worker = worker.replace(run_id=self.record.run_id)
-            if address := os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack):
+            if address := os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack, worker.job):
                 self.link = connect(address, worker)
                 stack.callback(self.link.close, Outcome.FAILED)
                 self._register(self.link)
             self._lease.acquire()  # last, so that a job which the coordinator refuses displaces nobody
-            self._writer = RecordWriter(folder, worker, config, lambda: self.replaced_by is None)
+            self._writer = RecordWriter(folder, worker, config)
             self._writer.start(self.record)
             self._resources = stack.pop_all()
-
-    @property
-    def replaced_by(self) -> str | None:
-        return self._lease.lost_to
 
     def _read_record(self, remembered: RunRecord | None) -> RunRecord:
         try:
             self._make_folder()
             self._lease.wait_until_free()
             stored = read_or_recover(self._folder)
+            self._lease.refuse_if_lost()
         except StorageError as error:
             if remembered is None:  # to start afresh could bury a run that is there
                 raise
@@ -88,9 +85,9 @@ class Leader:
             except (OSError, ValueError) as error:
                 raise StorageError(f"cannot use {path} as the run folder: {error}") from None
 
-    def _embed_coordinator(self, stack: contextlib.ExitStack) -> str | None:
+    def _embed_coordinator(self, stack: contextlib.ExitStack, job: str) -> str | None:
         try:
-            coordinator = EmbeddedCoordinator(self._folder.local_path, metrics=self._config.metrics)
+            coordinator = EmbeddedCoordinator(self._folder.local_path, metrics=self._config.metrics, job=job)
         except NameTaken:
             raise
         except Exception as error:
@@ -132,10 +129,17 @@ class Leader:
         answer = self._ask(fault, overrides, patient)
         directive = answer or policy.decide(fault, overrides, self._config)
         decision = Decision(fault=fault, overrides=overrides, directive=directive)
-        self._writer.add(decision)
-        if self.link and answer is None:
-            self.link.hand_over(decision)
+        if answer is None:
+            self.hand_over(decision)
+        else:
+            self._writer.add(decision)
         return directive
+
+    def hand_over(self, decision: Decision) -> None:
+        """Records a decision that the coordinator did not make."""
+        self._writer.add(decision)
+        if self.link:
+            self.link.hand_over(decision)
 
     def _ask(self, fault: Fault, overrides: Overrides, patient: bool) -> Directive | None:
         """One outage costs one full wait, however many faults fall in it."""

@@ -12,6 +12,7 @@ import psutil
 from pydantic import ValidationError
 
 from guard.deadline import call_with_timeout
+from guard.fence import Fence, RunLost
 from guard.records import Record
 from guard.records.base import new_id
 from guard.run_folder import STORAGE_SECONDS, DamagedFile, RunFolder
@@ -25,6 +26,7 @@ RENEW_SECONDS = 4.0
 EXPIRY_SECONDS = 15.0
 _POLL_SECONDS = 0.25
 _RELEASE_SECONDS = 5.0
+_OWNERS_KEPT = 32
 
 _held_here: set[str] = set()
 
@@ -49,11 +51,13 @@ class Holder(Record):
 class Lease:
     """Rank 0's claim to the run folder: a file that a thread rewrites for as long as the job is live.
 
-    A newcomer watches the file for a change, so no two machines' clocks are ever compared.
+    A newcomer watches the file for a change, so no two machines' clocks are ever compared. The lease
+    only decides who may start. Who may write is decided by the folder's fence, which `acquire` moves.
     """
 
     def __init__(self, folder: RunFolder, job: str, attempt: int) -> None:
         self._folder = folder
+        self._fence: Fence = folder.fence or folder.fence_for(job, attempt)
         self._me = Holder(
             claim=new_id(),
             job=job_digest(job),
@@ -67,8 +71,12 @@ class Lease:
         self._expired: Holder | None = None
         self._released = threading.Event()
         self._thread = threading.Thread(target=self._keep, name="guard-lease", daemon=True)
-        self.lost_to: str | None = None
-        """Who has the run now, if another job took it while this one was frozen or cut off."""
+        self._is_owner = False
+
+    def refuse_if_lost(self) -> None:
+        """Raises `RunLost` if another job has had the run since this one did, as between two stages."""
+        with contextlib.suppress(OSError):  # then no write passes the fence either
+            call_with_timeout(self._fence.check, STORAGE_SECONDS, "the listing")
 
     def wait_until_free(self) -> None:
         """Raises `NameTaken` if a live job has the run. It writes no lease."""
@@ -88,7 +96,7 @@ class Lease:
         self._expired = holder
 
     def acquire(self) -> None:
-        """Raises `NameTaken`. Storage that fails only costs a warning, and the lease is written later."""
+        """Raises `NameTaken` or `RunLost`. Storage that fails costs a warning, and is tried again later."""
         _held_here.add(self._me.claim)
         try:
             self.wait_until_free()
@@ -98,7 +106,8 @@ class Lease:
             time.sleep(min(0.02 + 2 * (time.monotonic() - began), 2.0))
             if rival := self._rival():
                 raise self._refusal(rival)
-        except NameTaken:
+            call_with_timeout(self._become_owner, STORAGE_SECONDS, "the write")
+        except (NameTaken, RunLost):
             raise
         except Exception as error:  # each fsspec backend has errors of its own
             log.warning("a second job may go unnoticed: no %s in %s: %s", FILE_NAME, self._folder.url, error)
@@ -110,18 +119,32 @@ class Lease:
         if self._thread.is_alive():
             self._thread.join(_RELEASE_SECONDS)
 
+    def _become_owner(self) -> None:
+        owners = self._fence.owners()
+        owner = self._fence.next_owner(owners)
+        if owner not in owners:
+            self._folder.write_file(owner.file_name, _describe(self._me).encode())
+        self._is_owner = True
+        self._folder.remove_drafts()
+        for former in owners[:-_OWNERS_KEPT]:
+            self._folder.remove_file(former.file_name)
+
     def _keep(self) -> None:
         is_over = False
         while not is_over:
             is_over = self._released.wait(RENEW_SECONDS)
             try:
-                if rival := self._rival():
-                    self.lost_to = _describe(rival)
-                    return
+                if not self._is_owner:  # the storage failed at the start
+                    if self._rival():
+                        self._fence.check()
+                        continue
+                    self._become_owner()
                 if is_over:
                     self._folder.remove_file(FILE_NAME)
                 else:
                     self._write()
+            except RunLost:  # the fence remembers it, and the job ends at its next step
+                return
             except Exception as error:  # the job trains on, and the writers of its other files warn
                 log.debug("cannot update the lease in %s: %s", self._folder.url, error)
 

@@ -10,6 +10,7 @@ from functools import partial
 from guard.config import GuardConfig
 from guard.coordinator.history_file import HistoryFile, Report
 from guard.coordinator.stored import HISTORY_FILE
+from guard.fence import RunLost
 from guard.records import Outcome, StepReport, Worker
 from guard.run_folder import RECORD_FILE, RunFolder, RunRecord
 from guard.wire.outbox import QUEUED_STEPS
@@ -26,12 +27,9 @@ _UNWRITTEN_SHARE = 0.05
 class RecordWriter:
     """Rank 0's thread that writes the run's records, and tries again for as long as storage fails."""
 
-    def __init__(
-        self, folder: RunFolder, leader: Worker, config: GuardConfig, may_write: Callable[[], bool]
-    ) -> None:
+    def __init__(self, folder: RunFolder, leader: Worker, config: GuardConfig) -> None:
         self._folder = folder
         self._open_history = partial(HistoryFile, folder, leader, config)
-        self._may_write = may_write
         self._history: HistoryFile | None = None
         self._reports: deque[Report] = deque(maxlen=5 * QUEUED_STEPS)
         self._record: RunRecord | None = None
@@ -94,9 +92,10 @@ class RecordWriter:
 
     def _try(self, name: str, write: Callable[[], None]) -> None:
         try:
-            if self._may_write():
-                write()
+            write()
             self._failing.discard(name)
+        except RunLost:  # the job ends with that error
+            return
         except Exception as error:  # each fsspec backend has errors of its own
             if name not in self._failing:
                 log.warning("cannot write the run's record %s in %s: %s", name, self._folder.url, error)

@@ -29,6 +29,12 @@ class ReproFiles:
     def is_backed_up(self) -> bool:
         return sum(not write.done() for write in self._writes) >= _MOST_WAITING
 
+    def takes_data(self, configured: bool | None) -> bool:
+        """Whether a batch may be written. Unless the user says so, none is sent to a remote folder."""
+        if configured is None:
+            return self._folder.local_path is not None
+        return configured
+
     def wait(self, seconds: float = _CLOSING_SECONDS) -> bool:
         """Returns whether all is written."""
         return not wait(self._writes, seconds).not_done

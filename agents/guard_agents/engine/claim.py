@@ -88,6 +88,7 @@ class Claim:
         try:
             self._trackers.start(self._progress.index, self._coordinator.incidents, self._progress.overrides)
             yield
+            self._coordinator.raise_if_lost()  # its last save may be the first write to find out
             outcome = Outcome.STOPPED if was_stopped() else Outcome.FINISHED
         except (Halted, RestartRequested, Preempted, GeneratorExit) as end:
             outcome = _OUTCOMES[type(end)]

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from guard.display import duration, without_password
-from guard.records import Action, Incident, Kind, Outcome
+from guard.records import Action, Incident, Outcome
 from guard.run_folder import RunFolder
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.step.progress import Progress
@@ -16,7 +16,6 @@ log = logging.getLogger("guard")
 
 QUIET_SECONDS = 60.0
 """Training that is shorter than this, and has no incident, ends without a word."""
-_WOULD_SPOIL_THE_RUN = (Kind.NON_FINITE, Kind.STEP_ERROR, Kind.DIVERGENCE, Kind.SCALE_COLLAPSE)
 
 
 class RunSummary:
@@ -43,37 +42,27 @@ class RunSummary:
         lines = [
             f"{self._folder.name} {outcome} at step {self._progress.index} after {duration(seconds)}, "
             f"with {_counted(new)}{earlier}.",
-            f"{self._time_lost(seconds)} {self._time_saved(outcome, new)}".strip() if new else "",
+            self._describe_loss(new) if new else "",
             f"Report: {self._report_command()}",
         ]
         log.warning("%s", "\n  ".join(filter(None, lines)))
 
-    def _time_lost(self, seconds: float) -> str:
-        lost = self._lost
-        trained = self._progress.index - max(self._first_step, self._progress.floor) + lost.steps
-        repeated = lost.steps * (seconds - lost.seconds) / max(trained, lost.steps, 1)
-        which = "1 step that was" if lost.steps == 1 else f"{lost.steps} steps that were"
-        steps = f", and about {duration(round(repeated, 2))} in {which} rolled back"
+    def _describe_loss(self, incidents: Sequence[Incident]) -> str:
+        """Gives what was counted or timed, and no guess at what would have happened without the guard."""
+        skipped = sum(Action.SKIP in incident.actions for incident in incidents)
         return (
-            f"Lost: {duration(round(lost.seconds, 2))} in diagnosis and repair{steps if lost.steps else ''}."
+            f"Lost: {_steps(self._lost.steps)} rolled back, {_steps(skipped)} skipped, "
+            f"and {duration(round(self._lost.seconds, 2))} in diagnosis and repair."
         )
-
-    def _time_saved(self, outcome: Outcome, incidents: Sequence[Incident]) -> str:
-        """Without the guard, the run would have ended at that fault, or gone on with spoilt weights."""
-        repaired = (
-            each
-            for each in incidents
-            if each.kind in _WOULD_SPOIL_THE_RUN and each.actions and Action.HALT not in each.actions
-        )
-        if outcome is Outcome.HALTED or (first := next(repaired, None)) is None:
-            return ""
-        since = duration(max(0.0, round(time.time() - first.time, 2)))
-        return f"Saved: the {since} since step {first.step}, where it would have failed."
 
     def _report_command(self) -> str:
         name = self._folder.name
         dir = without_password(self._folder.url.removesuffix(f"/{name}")) or "/"
         return shlex.join(["guard", "report", "--name", name, "--dir", dir])
+
+
+def _steps(count: int) -> str:
+    return "1 step" if count == 1 else f"{count} steps"
 
 
 def _counted(incidents: Sequence[Incident]) -> str:

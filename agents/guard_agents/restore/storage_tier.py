@@ -37,7 +37,8 @@ class StorageTier(Tier):
     ) -> None:
         """`on_checkpoint` hears of each whole one, and whether the run ends with it."""
         self._on_checkpoint = on_checkpoint
-        self.run_url, self._url = folder.url, folder.checkpoints_url
+        self._folder = folder
+        self.run_url = folder.url
         self._config = config
         self._ranks = ranks
         self._coordinator = coordinator
@@ -52,7 +53,7 @@ class StorageTier(Tier):
 
     @collective
     def open(self) -> None:
-        url = self._url
+        url = self._folder.checkpoints_url
         self._store = CheckpointStore(
             url,
             keep=self._config.keep,
@@ -60,6 +61,7 @@ class StorageTier(Tier):
             on_report=self._coordinator.report,
             all_reduce=self._ranks.sum,
             on_wait=self._heartbeat.progress,
+            fence=self._folder.fence,
         )
         problem = None
         try:
@@ -200,8 +202,20 @@ class StorageTier(Tier):
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
         self.last_step = _UNSAVED if self.last_step == step else self.last_step
-        self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, f"the checkpoint of step {step} {problem}")
+        text = f"the checkpoint of step {step} {problem}"
+        if self._is_last:  # with a topic of its own, so that it is not merely counted on an earlier warning
+            text = f"{text}. {self._describe_unsaved(step)}"
+            self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic=f"last at {step}")
+        else:
+            self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text)
         return False
+
+    def _describe_unsaved(self, step: int) -> str:
+        reports = self._store.reports()
+        saved = [report.step for report in reports if report.state in _USABLE and report.step <= step]
+        if not saved:
+            return "The run has no checkpoint"
+        return f"The newest checkpoint is of step {max(saved)}. Steps not saved: {step - max(saved)}"
 
     @collective
     def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree | None:

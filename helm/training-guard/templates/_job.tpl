@@ -68,6 +68,9 @@ spec:
         {{- include "guard.secretVariable" (list "GUARD_TOKEN" (include "guard.tokenSecret" $root) "agent-token") | nindent 8 }}
         {{- if $root.Values.tls.enabled }}
         {{- include "guard.secretVariable" (list "GUARD_TLS_CA" (include "guard.tlsSecret" $root) "ca.crt") | nindent 8 }}
+        {{- else }}
+        - name: GUARD_ALLOW_PLAINTEXT
+          value: "1"
         {{- end }}
         - name: RAY_USAGE_STATS_ENABLED
           value: "0"

@@ -33,6 +33,8 @@ spec:
             {{- if .Values.tls.enabled }}
             - --tls-cert=/etc/guard/tls/tls.crt
             - --tls-key=/etc/guard/tls/tls.key
+            {{- else }}
+            - --allow-plaintext
             {{- end }}
           env:
             {{- include "guard.secretVariable" (list "GUARD_TOKEN" (include "guard.tokenSecret" .) "agent-token") | nindent 12 }}
@@ -43,10 +45,8 @@ spec:
             # For `kubectl exec ... guard status`. A certificate of your own need not name 127.0.0.1.
             - name: GUARD_ADDRESS
               value: {{ if and .Values.tls.enabled .Values.tls.existingSecret }}{{ include "guard.host" . }}{{ else }}127.0.0.1{{ end }}:7450
-            {{- if .Values.tls.enabled }}
             - name: GUARD_TLS_CA
-              value: /etc/guard/tls/ca.crt
-            {{- end }}
+              value: {{ ternary "/etc/guard/tls/ca.crt" "" .Values.tls.enabled | quote }}
           ports:
             - {name: grpc, containerPort: 7450}
             - {name: metrics, containerPort: 9450}
