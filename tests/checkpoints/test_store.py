@@ -131,7 +131,8 @@ def test_data_from_another_checkpoint_of_the_same_layout_is_noticed(tmp_path):
         open_store(tmp_path).read(second.name, {})
 
 
-def test_a_mark_that_cannot_be_recorded_holds_and_deletes_nothing(tmp_path, caplog):
+def test_a_mark_that_cannot_be_recorded_holds_and_deletes_nothing(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("guard_agents.checkpoints.storage.draft_name", ".{}.draft".format)
     store = open_store(tmp_path, keep=1)
     store.mark(save(store, 1).name, State.HEALTHY)
     newer = save(store, 2).name

@@ -66,7 +66,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
         (
             "stopped",
             [incident(9, Kind.COMMAND, actions=["halt"])],
-            "Stopped at step 9 An operator stopped it",
+            "Stopped at step 9 An operator or the script ended it",
         ),
     ],
 )
