@@ -42,7 +42,7 @@ class Halted(GuardError):
 
 
 class Interrupted(SystemExit):
-    """Ends a worker on purpose, with its state saved. It is a SystemExit so `except Exception` lets it by."""
+    """Ends a worker on purpose, after trying to save. It is a SystemExit so `except Exception` lets it by."""
 
     def __init__(self, code: int, reason: str) -> None:
         super().__init__(code)
@@ -59,4 +59,4 @@ class RestartRequested(Interrupted):
 
 
 class Preempted(Interrupted):
-    """A worker got SIGTERM, and all ranks saved at the same step."""
+    """A worker got SIGTERM, and all ranks end at the same step. `reason` says whether they saved it."""

@@ -96,8 +96,8 @@ class ReproConfig(Section):
 
     max_size: _Bytes = ByteSize(256 * 2**20)
     """The most that a run's saved reproductions may take together. With 0 none is saved."""
-    include_data: bool = True
-    """Whether a reproduction holds the failing batch. Turn it off to keep your data out of the run folder."""
+    include_data: bool | None = None
+    """Whether a reproduction holds the failing batch. By default it does in a path, and not at a URL."""
 
 
 class PruningConfig(Section):

@@ -308,7 +308,7 @@ def test_a_full_disk_costs_a_warning_and_no_checkpoint(tmp_path):
 
     ((indices, incidents, resumed_at),) = on_ranks(1, train)
     assert indices == list(range(25))
-    assert incidents == [("checkpoint_failed", ())]
+    assert incidents == [("checkpoint_failed", ())] * 2  # the last save has one of its own
     assert resumed_at in (5, 10)
 
 

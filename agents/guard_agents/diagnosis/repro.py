@@ -59,6 +59,7 @@ class ReproWriter:
     ) -> None:
         self._files = files
         self._config = config
+        self._includes_data = files.takes_data(config.include_data)
         self._script_name = script_name
         self._keys = {key: value for key, value in launchers_keys.items() if key in _CHANGE_THE_STEP}
         self._state = state
@@ -118,7 +119,7 @@ class ReproWriter:
         """The batch is left out if it takes more than this rank's share of the room."""
         incident, packer, rng = header.incident, Packer(), RngState.capture(self._watched.device)
         position, rng_before = self._feed.before_fetch(incident.step)
-        left_out = HISTORY if self._config.include_data else (*HISTORY, "subclass")
+        left_out = HISTORY if self._includes_data else (*HISTORY, "subclass")
         run = {name: entry for name, entry in tree["run"].items() if name not in left_out}
         run |= {"index": incident.step, "data": position, "rng": (rng_before or rng).to_plain()}
         objects = {name: each for name, each in tree["objects"].items() if _is_light(each)}
@@ -142,7 +143,7 @@ class ReproWriter:
         }
         share = self._config.max_size // self._ranks.size
         room = self._config.max_size if self._ranks.rank == (incident.rank or 0) else share
-        if self._config.include_data and size_of(batch.pristine) < room:
+        if self._includes_data and size_of(batch.pristine) < room:
             data = packer.pack(with_dicts(batch.pristine))
             data_entries = {"data": data if packer.is_whole else None, "batch": packer.plain(batch.pristine)}
             if len(stored := to_bytes(content | data_entries)) <= room:

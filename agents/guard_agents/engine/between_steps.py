@@ -92,8 +92,8 @@ class BetweenSteps:
         self._failover.before_step(may_copy=not signals.holds_up_copy)
         if not signals.saving:
             self._points.collect()
-        if signals.command and (command := self._coordinator.take_command()):
-            yield self._as_fault(command)
+        if signals.command:
+            yield from self._take_order()
         if signals.preempted or (self._ranks.size == 1 and SIGTERM_SEEN.is_set()):
             yield from self._audit_state()
             self._save_and_exit()
@@ -174,6 +174,22 @@ class BetweenSteps:
     def _audit_state(self) -> Iterator[Fault]:
         if fault := self._state_audit.check(self._progress.index, self._progress.updates):
             yield fault
+
+    def _take_order(self) -> Iterator[Fault]:
+        """A stop is saved before it is decided, so that nobody is told of a save that then fails."""
+        yield from self._audit_state()  # first, since a rollback would drop an order that was already taken
+        command = self._coordinator.take_command()
+        if command is None:
+            return
+        order = self._as_fault(command)
+        if command.verb == "stop" and not self._points.save(final=True):
+            reason = (
+                f"step {self._progress.index} could not be saved, so the run trains on. "
+                "`guard incidents` says why. To end it unsaved, send the job SIGTERM"
+            )
+            self._coordinator.refuse(order, self._progress.overrides, reason)
+        else:
+            yield order
 
     def _as_fault(self, command: Command) -> Fault:
         step = self._progress.index

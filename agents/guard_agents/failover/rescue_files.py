@@ -55,10 +55,7 @@ class TorchrunStore(Store):
             "copies": [[each, len(content)] for each, content in copies],
             "crc": zlib.crc32(large, zlib.crc32(small)),
         }
-        files, place = self._folder.fs, f"{self._folder.path}/rescue"
-        if self._folder.local_path:
-            files.makedirs(place, exist_ok=True)
-        with files.open(f"{place}/{_name(label)}", "wb") as file:
+        with self._folder.create(f"rescue/{_name(label)}") as file:
             for part in (json.dumps(header).encode() + b"\n", small, large):
                 file.write(part)
 
@@ -68,6 +65,7 @@ class RescueFiles(Source):
 
     def __init__(self, folder: RunFolder, rank: int) -> None:
         self._files, self._place = folder.fs, f"{folder.path}/rescue"
+        self._folder = folder
         self._rank = rank
         self._paths: dict[Label, str] = {}
         self._last_read: tuple[str, dict[Label, Content]] = ("", {})
@@ -92,7 +90,7 @@ class RescueFiles(Source):
     def release(self, run_id: str, *, but_start: str | None = None, but_moment: Moment | None = None) -> None:
         self._last_read = ("", {})
         if self._rank == 0 and but_moment is None:
-            remove = partial(self._files.rm, self._place, recursive=True)
+            remove = partial(self._folder.remove_folder, "rescue")
             call_with_timeout(remove, STORAGE_SECONDS, "the removal")
 
     def _read_headers(self) -> None:
