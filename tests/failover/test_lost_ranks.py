@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from guard_agents.failover import model_copy
+from guard_agents.model.heap import alive
 from tests.support.nodes import Nodes
 from tests.support.ranks import Killed, on_ranks
 from tests.support.training import Job, assert_same_bits, batches, layers, mse, stateful_mlp
@@ -44,17 +45,40 @@ def with_momentum_encoder():
     return Job(model, loss=loss)
 
 
-def with_occasional_decay():
-    """The write is on a step that no survey looks at."""
+def writing_in_step_nine(write):
+    """The job's step writes to its state before the update, on a step that no survey looks at."""
 
-    def loss(model, batch):
-        if torch.equal(batch[0], marked):
-            with torch.no_grad():
-                next(model.parameters()).mul_(0.5)
-        return mse(model, batch)
+    def make():
+        def loss(model, batch):
+            if torch.equal(batch[0], marked):
+                write(job)
+            return mse(model, batch)
 
-    marked = batches(STEPS, dist.get_rank())[9][0]
-    return Job(loss=loss)
+        marked = batches(STEPS, dist.get_rank())[9][0]
+        job = Job(loss=loss)
+        return job
+
+    return make
+
+
+def halving_weights(job):
+    with torch.no_grad():
+        job.bare.fc1.weight.mul_(0.5)
+
+
+def nudging_one_element(job):
+    job.bare.fc1.weight.data[7, 1] += 1e-6
+
+
+def decaying_a_moment(job):
+    job.optimizer.state[job.bare.fc2.weight]["exp_avg"].data.mul_(0.5)
+
+
+def rounding_differently_on_rank_zero(index):
+    """As the body of a loop. The replicas part after the survey of the first update."""
+    if index == 4 and dist.get_rank() == 0:
+        (model,) = alive(nn.parallel.DistributedDataParallel)
+        model.module.fc1.weight.data.view(torch.int32)[3, 3] += 1
 
 
 def on_a_frozen_base():
@@ -104,27 +128,27 @@ def assert_resumed(nodes, folder, make, config, body=None):
 
 
 @pytest.mark.parametrize(
-    ("death", "resumed_at"),
+    ("place", "config"),
     [
-        (("forward", 9, [0]), 9),
-        (("before update", 9, [0]), 10),
-        pytest.param(("after update", 9, [1]), 10, marks=slow),
-        pytest.param(("body", 9, [0]), 10, marks=slow),
+        ("forward", NO_COPIES),
+        ("before update", {}),
+        pytest.param("after update", {}, marks=slow),
+        pytest.param("body", {}, marks=slow),
     ],
 )
-def test_survivors_save_a_replica_just_in_time(tmp_path, death, resumed_at):
+def test_a_replica_costs_one_step_through_a_survivor_or_its_last_copy(tmp_path, place, config):
     nodes = Nodes("aa")
-    assert nodes.start(train, tmp_path, replicas, NO_COPIES, death) == [Killed] * 2
-    assert assert_resumed(nodes, tmp_path, replicas, NO_COPIES) == resumed_at
+    assert nodes.start(train, tmp_path, replicas, config, (place, 9, [0])) == [Killed] * 2
+    assert assert_resumed(nodes, tmp_path, replicas, config) == 9
     assert nodes.services["a"].labels() == []
 
 
 @slow
 def test_two_of_three_replicas_are_lost_with_their_node(tmp_path):
     nodes = Nodes("aab")
-    nodes.start(train, tmp_path, replicas, NO_COPIES, ("before update", 9, [0, 1]))
+    nodes.start(train, tmp_path, replicas, NO_COPIES, ("forward", 9, [0, 1]))
     del nodes.services["a"]
-    assert assert_resumed(nodes, tmp_path, replicas, NO_COPIES) == 10
+    assert assert_resumed(nodes, tmp_path, replicas, NO_COPIES) == 9
 
 
 @pytest.mark.parametrize(
@@ -147,10 +171,8 @@ def test_a_survivor_that_waits_for_a_frozen_rank_saves_when_it_is_told_to(tmp_pa
 
     def find_the_hang():
         def is_at_the_step():
-            return "a" in nodes.services and any(
-                (label.rank, label.moment.step, label.is_early) == (0, 10, True)
-                for label in nodes.services["a"].call("labels")
-            )
+            labels = nodes.services["a"].call("labels") if "a" in nodes.services else []
+            return {label.rank for label in labels if label.moment.step == 9} == {0, 1}
 
         while not is_at_the_step():
             time.sleep(0.05)
@@ -174,10 +196,13 @@ def test_a_survivor_that_waits_for_a_frozen_rank_saves_when_it_is_told_to(tmp_pa
     ("make", "place", "body"),
     [
         (with_momentum_encoder, "forward", None),
-        (with_occasional_decay, "forward", None),
-        (replicas, "body", lambda index: dist.get_rank() == 0 and index % 3 == 0 and torch.rand(1)),
+        (writing_in_step_nine(halving_weights), "forward", None),
+        (writing_in_step_nine(nudging_one_element), "forward", None),
+        (writing_in_step_nine(decaying_a_moment), "forward", None),
+        (replicas, "forward", rounding_differently_on_rank_zero),
+        (replicas, "before update", None),
     ],
-    ids=["the step writes to the model", "some steps do", "the lost rank's loop body draws numbers"],
+    ids=["every step writes", "one does", "through .data", "to a moment", "replicas differ", "they updated"],
 )
 def test_where_survivors_cannot_know_the_state_an_older_one_is_used(tmp_path, make, place, body):
     nodes = Nodes("aa")

@@ -20,10 +20,10 @@ class Budget:
         self._is_warm = False
         self._last = time.monotonic()
 
-    def covers(self, seconds: float, *, with_bookkeeping: bool = True) -> bool:
+    def covers(self, seconds: float) -> bool:
         """Whether that much training pays for the work. A small model's cost is all bookkeeping."""
         allowance = self._share * seconds
-        extra = min(_BOOKKEEPING_SECONDS, _BOOKKEEPING_SHARES * allowance) if with_bookkeeping else 0.0
+        extra = min(_BOOKKEEPING_SECONDS, _BOOKKEEPING_SHARES * allowance)
         return min(self._costs, default=0.0) <= allowance + extra
 
     @property

@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from guard.copies import Label, Moment
-from guard.errors import CheckpointError
 from guard.records import Overrides
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Reduction
 from guard_agents.failover.packing import load_plain, unpack
-from guard_agents.failover.state_parts import completed, joined
+from guard_agents.failover.state_parts import joined
 from guard_agents.failover.store import Source
 from guard_agents.model.state_tree import Tree
 from guard_agents.restore.tier import RestorePoint, Tier
@@ -62,9 +61,8 @@ class CopyTier(Tier):
             problem = f"rank {self._ranks.rank}: {quoted(error)}"
         if problem := self._ranks.reduce(problem):
             if self._ranks.rank == 0:
-                log.warning(
-                    "the copy of step %d is of no use (%s), so an older state is", point.step, problem
-                )
+                text = "the copy of step %d cannot be read (%s). The run resumes from an older state"
+                log.warning(text, point.step, problem)
             return None
         with contextlib.suppress(OSError):
             self._source.release(self._run_id(), but_moment=self._parts[point.name].own.moment)
@@ -77,7 +75,7 @@ class CopyTier(Tier):
         return is_known and (moment.run_id, moment.world_size) == (self._run_id(), self._ranks.size)
 
     def _whole(self, labels: Sequence[Label]) -> list[_Parts]:
-        """For each moment the best parts come last: not early, and with the rank's own model."""
+        """For each moment the best parts come last: those with the rank's own model."""
         rank = self._ranks.rank
         found = [
             _Parts(own, model)
@@ -86,16 +84,10 @@ class CopyTier(Tier):
             for model in labels
             if model.has_model and (model.moment, model.replica) == (own.moment, own.replica)
         ]
-        return sorted(found, key=lambda each: (not each.own.is_early, each.model.rank == rank))
+        return sorted(found, key=lambda each: each.model.rank == rank)
 
     def _tree(self, parts: _Parts, like: Tree) -> Tree:
         payload, block = self._source.get(parts.model)
         donor = load_plain(payload)
         mine = donor if parts.own == parts.model else load_plain(self._source.get(parts.own)[0])
-        own = mine["own"]
-        if parts.own.is_early:
-            before = donor["changed"]
-            own = None if before is None else completed(own, mine["tends_to_change"], donor["own"], before)
-        if own is None:
-            raise CheckpointError("it was lost in the last part of a step, which changes state of its own")
-        return joined(unpack(donor["model"], like, block), own, like)
+        return joined(unpack(donor["model"], like, block), mine["own"], like)

@@ -1,7 +1,7 @@
-"""What a rank does on every step so that its death, or another's, costs that step and no more.
+"""What a rank does before every step so that its death, or another's, costs as few steps as possible.
 
-Ranks with replicas hand over their own small state, and the survivors save the model just in time. The model
-itself is copied as often as a budget allows: that is all that a shard has, and a replica's last resort.
+Each rank copies its model to its node as often as a budget allows. A rank with replicas also hands over its
+own small state before every step, so that a survivor can add the model just in time.
 """
 
 import logging
@@ -9,7 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,7 +18,6 @@ from guard.config import GuardConfig
 from guard.copies import Label, Moment
 from guard.device_errors import is_loss_of_peer
 from guard.records import Activity
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.failover.budget import Budget
@@ -25,7 +25,7 @@ from guard_agents.failover.model_copy import Block, ModelCopier
 from guard_agents.failover.node_store import NodeStore
 from guard_agents.failover.packing import Packer
 from guard_agents.failover.replica_survey import ReplicaSurvey
-from guard_agents.failover.state_parts import Own, StateParts, changes
+from guard_agents.failover.state_parts import Own, StateParts
 from guard_agents.failover.store import Store
 from guard_agents.model.watched import Watched
 from guard_agents.step.errors import quoted
@@ -34,28 +34,46 @@ from guard_agents.step.progress import Progress
 log = logging.getLogger("guard")
 
 _RETRY_EVERY = 100
-"""Steps after which a handover that did not fit its budget is timed again."""
-_LAST_RESORT_SHARE = 0.1
-"""Of the budget for copies of the model, while survivors could supply it."""
+"""A handover that did not fit its budget is timed again after this many steps."""
 _BOUNDARY_SECONDS = 3.0
-"""How long a rescue waits for the training thread to end the step that it has updated in."""
+"""A rescue waits this long for the training thread to reach the next step."""
 
 
-class _Boundary(NamedTuple):
-    """The last moment, while the model still is as it was then."""
+@dataclass(frozen=True)
+class _NothingToOffer:
+    """This rank made no handover before the current step, or its model has changed since."""
+
+
+@dataclass(frozen=True)
+class _HandedOver:
+    """This rank handed over its own state before the current step, and may add its model to that."""
 
     label: Label
+    """Its `replica` is the digest that the model had then."""
     own: Own
-    changed: Own | None
-    """By the rest of the step before it, after the early handover."""
-    detours: tuple[int, int]
-    writes: int
-    update: torch.Event | None = None
-    """Just before it in the device's queue."""
+    interruptions: tuple[int, int]
+    """How often the user's code between steps, and a recovery, had begun by then."""
+
+
+@dataclass(frozen=True)
+class _Rescued:
+    """A rank is lost, and this one has done what it could."""
+
+
+@dataclass(frozen=True)
+class _Off:
+    """There is no store, or keeping copies has failed."""
+
+
+_State = _NothingToOffer | _HandedOver | _Rescued | _Off
 
 
 class Failover:
-    """With no store, or once the store has failed, it does nothing. No failure in here reaches the run."""
+    """Keeps copies of the state in a store that outlives the worker. No failure in here reaches the run.
+
+    Every copy of a rank with replicas is labelled with a digest of that rank's model. The next start puts a
+    model together with another rank's own state only if the two labels agree, so it is exact.
+    """
 
     def __init__(
         self,
@@ -69,37 +87,34 @@ class Failover:
         ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        """`store` is there on all ranks, or on none. Make this before any resume."""
-        self._store, self._is_working = store, store is not None
+        """Make this before any resume. Either all ranks have a `store`, or none has."""
+        self._store = store
         self._parts = parts
         self._watched = watched
         self._progress = progress
         self._run_id = run_id
+        self._start = start
         self._ranks = ranks
         self._heartbeat = heartbeat
         self._survey = ReplicaSurvey(config, parts, watched, ranks)
+        self._state: _State = _Off()
         if store is not None:
             self._copier = ModelCopier(watched)
-        # A step has two handovers.
-        self._handovers, self._copies = (
-            Budget(config.failover.time_share / 2),
-            Budget(config.failover.time_share),
-        )
-        self._start = start
-        self._serial = self._copies_made = 0
+            self._state = _NothingToOffer()
+        self._handovers = Budget(config.failover.time_share)
+        self._copies = Budget(config.failover.time_share)
+        self._serial = 0
+        self._copies_made = 0
         self._blocks: dict[int, Block] = {}
-        self._boundary: _Boundary | None = None
-        self._early: Own | None = None
-        self._before_lone_body: Own | None = None
-        self._recoveries_at_boundary = 0
-        self._tends_to_change: set[str] = set()
-        self._step_began, self._step_seconds, self._has_updated = time.monotonic(), 0.0, False
+        self._step_began = time.monotonic()
+        self._step_seconds = 0.0
+        self._updates_at_boundary = progress.updates
         self._lock = threading.Lock()
-        """Keeps an update from beginning while a rescue reads the model."""
-        self._is_rescued = False
+        """Held during a rescue, which may run on another thread."""
 
     @contextmanager
     def training(self) -> Iterator[None]:
+        """Save the model for the next start if a rank is lost inside this block."""
         if self._store is not None:
             with self._harmless():
                 self._store.stand_by(self._rescue_from_outside)
@@ -107,166 +122,156 @@ class Failover:
             yield
         except Exception as error:
             if is_loss_of_peer(error):
-                self._rescue(is_outside=False)
+                with self._lock, self._harmless():
+                    if isinstance(self._state, _HandedOver):
+                        self._watched.reshard()
+                        self._rescue()
+                    self._enter(_Rescued())
             raise
         finally:
             with self._lock:
-                self._boundary, self._blocks = None, {}
+                self._blocks = {}
+                if isinstance(self._state, _HandedOver):
+                    self._enter(_NothingToOffer())
             if self._store is not None:
                 self._store.close()
 
     @property
-    def awaits_boundary(self) -> bool:
-        """Whether a survivor that has updated should end its step, for the next start to go on from there."""
-        is_first_run = self._recoveries_at_boundary == self._heartbeat.entered[Activity.RECOVERING]
-        return self._is_working and self._survey.may_donate and is_first_run
-
-    @property
     def holds_up_copy(self) -> bool:
-        """For the step's all-reduce: the model is copied before the next step unless some rank objects."""
-        if not (self._is_working and self._survey.may_copy and isinstance(self._store, NodeStore)):
+        """Whether this rank objects to a copy of the model before the next step. It takes all to agree."""
+        if not (self._may_copy and isinstance(self._store, NodeStore)):
             return True
         with self._harmless():
-            is_last_resort = self._heartbeat.safe_step == self._progress.index and self._survey.may_donate
-            seconds = self._copies.idle_seconds * (_LAST_RESORT_SHARE if is_last_resort else 1)
-            is_due = self._copies.covers(seconds, with_bookkeeping=not is_last_resort)
-            return self._store.is_securing or not is_due
+            return self._store.is_securing or not self._copies.covers(self._copies.idle_seconds)
         return True
 
-    def end_step_alone(self) -> None:
-        """A rank is lost, so the body of the loop gets this rank's loss in place of the mean."""
-        with self._harmless():
-            self._before_lone_body = self._parts.fed_by_the_loss()
-
     def at_boundary(self) -> None:
-        """Between two steps, before anything that waits for another rank."""
+        """Hand over this rank's own state. Call it between steps, before anything that waits for a rank."""
         self._serial += 1
-        if not self._is_working:
+        if isinstance(self._state, _Off):
             return
-        early, self._early, self._boundary = self._early if self.awaits_boundary else None, None, None
-        self._recoveries_at_boundary = self._heartbeat.entered[Activity.RECOVERING]
-        if self._has_updated:
-            self._step_seconds = time.monotonic() - self._step_began
-        self._step_began, self._has_updated = time.monotonic(), False
-        fits = self._handovers.covers(self._step_seconds) or self._serial % _RETRY_EVERY == 0
-        if not (self._survey.has_replicas and fits):
-            return
-        with self._harmless(), self._handovers.timing():
-            own, label = self._parts.own(), self._label(f"own {self._serial % 2}")
-            if changes(self._before_lone_body or {}, own):
-                return
-            self._hand_over(label, own=own)
-            changed = None if early is None else changes(early, own)
-            self._tends_to_change.update(changed or ())
-            self._boundary = _Boundary(label, own, changed, self._detours(), self._parts.writes())
-            if self._survey.may_donate:
-                self._heartbeat.safe_step = self._progress.index
+        with self._lock, self._harmless():
+            self._enter(_NothingToOffer())
+            self._time_the_step()
+            fits = self._handovers.covers(self._step_seconds) or self._serial % _RETRY_EVERY == 0
+            if self._survey.has_replicas and fits:
+                with self._handovers.timing():
+                    label = self._label(f"own {self._serial % 2}")
+                    own = self._parts.own()
+                    self._hand_over(label, own)
+                self._enter(_HandedOver(label, own, self._interruptions()))
 
-    @collective
     def before_step(self, *, may_copy: bool) -> None:
-        """After `at_boundary`, if the state is still that of the boundary."""
+        """Copy the model if that is due. All ranks call this after `at_boundary`, in the same state."""
         if self._store is None:
             return
-        if is_new := self._survey.before_step(self._progress.updates, self._copier.size_of):
-            self.at_boundary()  # under its new label
-        if (may_copy or is_new) and self._is_working and self._survey.may_copy:
+        is_first_survey = self._survey.before_step(self._progress.updates, self._copier.size_of)
+        if is_first_survey:
+            self.at_boundary()  # only now does the rank know that it has replicas
+        if (may_copy or is_first_survey) and self._may_copy and isinstance(self._store, NodeStore):
             with self._harmless():
                 self._copy_model(self._store)
 
-    def in_backward(self) -> None:
-        """Before this rank's gradients can reach another, which may then update without it."""
-        if (boundary := self._boundary) is None or self._parts.reads_device or not self._is_working:
-            return
-        with self._harmless():
-            label, own = boundary.label, self._parts.own(is_early=True)
-            moment = label.moment._replace(step=label.moment.step + 1, serial=label.moment.serial + 1)
-            label = label._replace(moment=moment, slot=f"early {moment.serial % 2}", is_early=True)
-            self._hand_over(label, own=own, tends_to_change=sorted(self._tends_to_change))
-            self._early = own
+    @property
+    def _may_copy(self) -> bool:
+        return self._survey.may_copy and not isinstance(self._state, _Off)
 
-    def before_update(self) -> None:
-        """The model is about to change: on an accelerator, once that has got through its queue."""
-        if self._is_working:
-            with self._lock, self._harmless():
-                boundary, device = self._boundary, self._watched.device
-                may_outlast = device.type != "cpu" and self._survey.may_donate
-                if boundary is None or not (may_outlast and self._still_holds(boundary)):
-                    self._boundary = None
-                elif boundary.update is None:
-                    self._boundary = boundary._replace(update=torch.Event(device))
-                    self._boundary.update.record()  # type: ignore[union-attr]
-                self._has_updated = True
-                self._survey.before_update()
+    def _enter(self, state: _State) -> None:
+        if not isinstance(self._state, _Off):
+            self._state = state
 
-    def _copy_model(self, store: Store) -> None:
-        """Into one of two slots, since a death may fall inside a copy."""
-        if not isinstance(store, NodeStore):
-            return
-        slot, self._copies_made = self._copies_made % 2, self._copies_made + 1
-        label = self._label(f"model {slot}")._replace(has_model=self._survey.holds_model)
-        if label.has_model and (slot not in self._blocks or self._blocks[slot].size < self._survey.size):
-            self._blocks[slot] = Block(self._survey.size)
+    def _time_the_step(self) -> None:
+        now = time.monotonic()
+        if self._progress.updates != self._updates_at_boundary:
+            self._step_seconds = now - self._step_began
+        self._step_began = now
+        self._updates_at_boundary = self._progress.updates
+
+    def _copy_model(self, store: NodeStore) -> None:
+        """Copy into one of two slots, since a death may fall inside a copy."""
+        survey = self._survey
+        slot = self._copies_made % 2
+        self._copies_made += 1
+        if survey.holds_model and (slot not in self._blocks or self._blocks[slot].size < survey.size):
+            self._blocks[slot] = Block(survey.size)
         with self._copies.timing():
-            boundary, content, block = self._boundary, dict[str, Any](), None
-            if label.has_model:
+            label = self._label(f"model {slot}")._replace(has_model=survey.holds_model)
+            own = self._own_at(label.moment)
+            content: dict[str, Any] = {"own": own}
+            block = None
+            if survey.holds_model:
                 store.vacate(label)
                 content["model"], block = self._copier.copy(self._parts.model(), self._blocks[slot])
                 self._blocks[slot] = block
-            own = boundary.own if boundary and boundary.label.moment == label.moment else self._parts.own()
-            payload = Packer().pack({**content, "own": own, "changed": boundary and boundary.changed})
-            if label.has_model and not self._survey.is_on_one_host:  # the neighbour lacks only the own part
-                self._hand_over(self._label(f"own with model {slot}"), own=own)
-            store.secure(label, payload, block, forward=self._survey.is_on_one_host)
+                if not survey.is_on_one_host:  # the neighbour lacks only the own part
+                    self._hand_over(label._replace(slot=f"own with model {slot}", has_model=False), own)
+            store.secure(label, Packer().pack(content), block, forward=survey.is_on_one_host)
         self._heartbeat.safe_step = self._progress.index
 
+    def _own_at(self, moment: Moment) -> Own:
+        state = self._state
+        if isinstance(state, _HandedOver) and state.label.moment == moment:
+            return state.own
+        return self._parts.own()
+
     def _rescue_from_outside(self) -> None:
-        """The training thread may wait in a collective that never fails, as NCCL's do not."""
+        """Rescue on another thread, since the training thread may wait in a collective that never fails."""
         deadline = time.monotonic() + _BOUNDARY_SECONDS
-        while self._is_working and self._survey.may_donate and time.monotonic() < deadline:
-            # To read sharded modules runs their hooks, which only the training thread may.
-            if self._is_rescued or (not self._watched.sharded_modules() and self._rescue(is_outside=True)):
-                break
+        # To read sharded modules runs their hooks, which only the training thread may.
+        may_read = not self._watched.sharded_modules()
+        while self._survey.has_replicas and time.monotonic() < deadline:
+            with self._lock, self._harmless():
+                if may_read:
+                    self._rescue()
+                if isinstance(self._state, _Rescued | _Off):
+                    return
             time.sleep(0.01)
-        with self._lock:  # the training thread's own rescue
-            pass
 
-    def _rescue(self, *, is_outside: bool) -> bool:
-        """False if the model is not that of a boundary."""
-        with self._lock:
-            boundary, store = self._boundary, self._store
-            if boundary is None or store is None or not self._still_holds(boundary):
-                self._is_rescued |= not is_outside
-                return False
-            label = boundary.label._replace(slot="rescue", has_model=True)
-            with self._harmless():
-                if self._survey.may_donate and not self._is_rescued and store.volunteer(label):
-                    if not is_outside:
-                        self._watched.reshard()
-                    with _past_queued_work(self._watched.device):
-                        model, block = self._copier.copy(self._parts.model(), None)
-                    content = {"model": model, "own": boundary.own, "changed": boundary.changed}
-                    if self._still_holds(boundary):
-                        store.rescue(label, Packer().pack(content), block)
-            self._is_rescued = True
-            return True
-
-    def _still_holds(self, boundary: _Boundary) -> bool:
-        if boundary.detours != self._detours():
-            return False
-        return not boundary.update.query() if boundary.update else boundary.writes == self._parts.writes()
-
-    def _hand_over(self, label: Label, **content: Any) -> None:
+    def _rescue(self) -> None:
+        """Save the model if it still has the bits that it had at the handover. The caller holds the lock."""
+        state = self._state
+        if not isinstance(state, _HandedOver):
+            return
         assert self._store is not None
-        self._store.hand_over(label, Packer().pack(content))
+        self._enter(_NothingToOffer())
+        label = state.label._replace(slot="rescue", has_model=True)
+        with _past_queued_work(self._watched.device):
+            if not self._is_unchanged(state):
+                return
+            if self._store.volunteer(label):
+                model, block = self._copier.copy(self._parts.model(), None)
+                if not self._is_unchanged(state):  # the training thread has gone on meanwhile
+                    return
+                self._store.rescue(label, Packer().pack({"model": model, "own": state.own}), block)
+        self._enter(_Rescued())
+
+    def _is_unchanged(self, state: _HandedOver) -> bool:
+        is_same_step = self._progress.index == state.label.moment.step
+        if not is_same_step or self._interruptions() != state.interruptions:
+            return False
+        return self._parts.digest(self._parts.model()) == state.label.replica
+
+    def _hand_over(self, label: Label, own: Own) -> None:
+        assert self._store is not None
+        self._store.hand_over(label, Packer().pack({"own": own}))
 
     def _label(self, slot: str) -> Label:
-        progress, ranks = self._progress, self._ranks
-        revision = progress.overrides.revision
-        moment = Moment(progress.index, revision, self._serial, self._start, self._run_id(), ranks.size)
-        return Label(moment, ranks.rank, slot, self._survey.replica)
+        """Name a copy of the state as it is now."""
+        moment = Moment(
+            step=self._progress.index,
+            revision=self._progress.overrides.revision,
+            serial=self._serial,
+            start=self._start,
+            run_id=self._run_id(),
+            world_size=self._ranks.size,
+        )
+        replica = f"rank-{self._ranks.rank}"
+        if self._survey.has_replicas:
+            replica = self._parts.digest(self._parts.model())
+        return Label(moment, self._ranks.rank, slot, replica)
 
-    def _detours(self) -> tuple[int, int]:
-        """The user's callbacks and the guard's remedies may change the model with no update."""
+    def _interruptions(self) -> tuple[int, int]:
+        """The user's callbacks and the guard's remedies may change state that the digest does not cover."""
         entered = self._heartbeat.entered
         return entered[Activity.USER_CODE], entered[Activity.RECOVERING]
 
@@ -275,7 +280,8 @@ class Failover:
         try:
             yield
         except Exception as error:
-            self._is_working, self._boundary, self._blocks = False, None, {}
+            self._state = _Off()
+            self._blocks = {}
             log.warning(
                 "rank %d keeps no more copies of its state, so a restart goes back to a checkpoint: %s",
                 self._ranks.rank,
@@ -284,5 +290,7 @@ class Failover:
 
 
 def _past_queued_work(device: torch.device) -> AbstractContextManager[object]:
-    """The device's queue may hold a collective that never ends."""
-    return torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else nullcontext()
+    """Use another stream, since the device's queue may hold a collective that never ends."""
+    if device.type == "cuda":
+        return torch.cuda.stream(torch.cuda.Stream(device))
+    return nullcontext()

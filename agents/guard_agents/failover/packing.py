@@ -35,7 +35,6 @@ class Packer(pickle.Pickler):
         super().__init__(self._file, protocol=5)
         self.fast = True
         self._encoder = Encoder(lambda value, _: self._describe(value))
-        self.has_read_device = False
 
     def pack(self, tree: Any) -> bytes:
         self._file.seek(0)
@@ -57,7 +56,6 @@ class Packer(pickle.Pickler):
         return [dtype_name(tensor.dtype), tuple(tensor.shape), shard, self._place(tensor)]
 
     def _place(self, tensor: torch.Tensor) -> Any:
-        self.has_read_device |= not tensor.is_cpu
         flat = plain(tensor).cpu().contiguous().as_strided((tensor.numel(),), (1,))
         return flat.view(torch.uint8).numpy().tobytes()
 

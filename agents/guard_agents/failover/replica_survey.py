@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from guard.config import GuardConfig
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.state_parts import StateParts
 from guard_agents.model.state_tree import Tree
@@ -16,8 +15,11 @@ from guard_agents.restore.memory_limit import host_memory
 log = logging.getLogger("guard")
 
 _GROWTH = 16
-"""The first update is surveyed, then the 16th, the 256th and so on."""
-_SHARE_OF_LIMIT, _SHARE_OF_FREE = 1 / 4, 1 / 2
+"""The first update is surveyed, then the 16th, the 256th, and so on up to the longest interval."""
+_LONGEST_INTERVAL = 2048
+"""Replicas that round differently may part at any time, and then each has to copy its own model."""
+_SHARE_OF_LIMIT = 1 / 4
+_SHARE_OF_FREE = 1 / 2
 _SLOTS = 2
 
 
@@ -34,53 +36,55 @@ class ReplicaSurvey:
     def __init__(self, config: GuardConfig, parts: StateParts, watched: Watched, ranks: Collectives) -> None:
         self._may_be_alike = ranks.size > 1 and config.check_replicas and not watched.engines
         self._has_memory = config.snapshot.memory != 0
-        self._is_steady = None if config.pruning is None else False
         self._parts = parts
         self._ranks = ranks
-        self._updates, self._last_count, self._next = 0, -1, 1
-        self._bits: str | None = None
-        self.replica = ""
-        self.has_replicas = self.may_copy = self.holds_model = self.is_on_one_host = False
+        self._updates_seen = 0
+        self._last_count: int | None = None
+        self._due_at = 1
+        self.has_replicas = False
+        self.may_copy = False
+        self.holds_model = False
+        """This rank copies the model for the replicas on its host."""
+        self.is_on_one_host = False
         self.size = 0
 
-    @property
-    def may_donate(self) -> bool:
-        """Not if steps write to the model before their update, as pruning and a momentum encoder do."""
-        return self.has_replicas and self._is_steady is True
-
-    @collective
     def before_step(self, updates: int, size_of: Callable[[Tree], int]) -> bool:
-        """Returns whether it has made the first survey."""
-        self._updates += self._last_count not in (-1, updates)
-        self._last_count, self._bits = updates, None
-        if self._updates < self._next:
+        """Make a survey if one is due, and return whether it was the first. All ranks call this."""
+        if self._last_count not in (None, updates):
+            self._updates_seen += 1
+        self._last_count = updates
+        if self._updates_seen < self._due_at:
             return False
-        self._next *= _GROWTH
-        ranks, is_first, room = self._ranks, not self.replica, -1.0
-        try:
-            self._parts.reassess()
-            model, memory = self._parts.model(), host_memory()
-            self.size, self._bits = size_of(model), self._parts.replica(model) if self._may_be_alike else None
-            if self._has_memory:
-                room = min(_SHARE_OF_LIMIT * memory.limit, _SHARE_OF_FREE * memory.free)
-        except Exception as error:
-            log.debug("the state cannot be surveyed: %r", error)
-        mine = _Holding(self._bits or f"rank {ranks.rank}", ranks.host, self.size, room)
-        found = [_Holding(*each) for each in ranks.gather(mine)]
-        alike = {rank: each.host for rank, each in enumerate(found) if each.bits == mine.bits}
-        self.replica, self.has_replicas = f"like-{min(alike)}", len(alike) > 1
-        self.holds_model = min(rank for rank, host in alike.items() if host == mine.host) == ranks.rank
-        self.is_on_one_host = set(alike.values()) == {mine.host}
+        is_first = self._due_at == 1
+        self._due_at = min(self._due_at * _GROWTH, self._due_at + _LONGEST_INTERVAL)
+        mine = self._holding(size_of)
+        found = [_Holding(*fields) for fields in self._ranks.gather(mine)]
+        host_of = {rank: holding.host for rank, holding in enumerate(found) if holding.bits == mine.bits}
+        self.size = mine.size
+        self.has_replicas = len(host_of) > 1
+        self.holds_model = self._ranks.rank == min(rank for rank in host_of if host_of[rank] == mine.host)
+        self.is_on_one_host = set(host_of.values()) == {mine.host}
         if is_first:  # later, the copies count as memory in use
             self.may_copy = _fits(found)
-            if not self.may_copy and self._has_memory and ranks.rank == 0:
+            if not self.may_copy and self._has_memory and self._ranks.rank == 0:
                 log.info("the hosts have no room for copies of the model beside the snapshots")
         return is_first
 
-    def before_update(self) -> None:
-        if self._bits is not None and self.has_replicas and self._is_steady is not False:
-            self._is_steady = self._parts.replica(self._parts.model()) == self._bits
-        self._bits = None
+    def _holding(self, size_of: Callable[[Tree], int]) -> _Holding:
+        holding = _Holding(f"rank {self._ranks.rank}", self._ranks.host, self.size, room=-1.0)
+        try:
+            self._parts.reassess()
+            model = self._parts.model()
+            holding = holding._replace(size=size_of(model))
+            if self._may_be_alike:
+                holding = holding._replace(bits=self._parts.digest(model))
+            if self._has_memory:
+                memory = host_memory()
+                room = min(_SHARE_OF_LIMIT * memory.limit, _SHARE_OF_FREE * memory.free)
+                holding = holding._replace(room=room)
+        except Exception as error:
+            log.debug("the state cannot be surveyed: %r", error)
+        return holding
 
 
 def _fits(found: list[_Holding]) -> bool:

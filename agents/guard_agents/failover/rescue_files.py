@@ -19,7 +19,9 @@ from guard_agents.failover.store import Content, Source, Store
 from guard_agents.torch_internals.distributed import default_store
 
 RESCUE_VERSION = 1
-SLOTS = ("own 0", "own 1", "early 0", "early 1")
+SLOTS = ("own 0", "own 1")
+_MID_STEP_SLOTS = ("early 0", "early 1")
+"""A file of an earlier release may hold these. They were taken inside a step, and are not resumed from."""
 _MOST_RANKS = 256
 """All of them write to one store on every step."""
 _READ_SECONDS = 1800.0
@@ -80,7 +82,8 @@ class RescueFiles(Source):
 
     def labels(self) -> list[Label]:
         call_with_timeout(self._read_headers, STORAGE_SECONDS, "the listing")
-        return [label for label in self._paths if label.rank == self._rank or label.has_model]
+        labels = [label for label in self._paths if label.slot not in _MID_STEP_SLOTS]
+        return [label for label in labels if label.rank == self._rank or label.has_model]
 
     def get(self, label: Label) -> Content:
         if self._last_read[0] != (path := self._paths[label]):

@@ -1,0 +1,47 @@
+"""A digest of every bit of a model that is quick enough to take before each step."""
+
+from collections.abc import Iterable
+
+import torch
+
+from guard_agents.tensors.fingerprint import fingerprints
+from guard_agents.tensors.norms import plain_values
+from guard_agents.tensors.spot_samples import spot_sample
+from guard_agents.tensors.subclasses import leaves
+
+_WORD = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@torch.no_grad()
+def quick_digest(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Return numbers that change when any element does, however it was written to.
+
+    Each tensor is read where it lives. The sums of its rows show a write to any element and a move of
+    rows. A few single elements show a move within the rows, as when a queue is rolled.
+    """
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        for leaf in leaves(tensor):
+            values = plain_values(leaf)
+            if values.numel() and not values.is_meta:
+                by_device.setdefault(values.device, []).append(values)
+    summaries = []
+    for group in by_device.values():
+        # As integers the bits never round, so no change is too small. But two flipped signs cancel there.
+        summaries.append(torch.cat([_row_sums(_words(values)) for values in group]))
+        signed = [values for values in group if values.is_floating_point() and values.element_size() > 1]
+        if signed:
+            summaries.append(torch.cat([_row_sums(values) for values in signed]))
+        summaries.append(spot_sample(group))
+    return fingerprints(summaries)
+
+
+def _words(values: torch.Tensor) -> torch.Tensor:
+    return values.view(_WORD[values.element_size()])
+
+
+def _row_sums(values: torch.Tensor) -> torch.Tensor:
+    """Sum in the tensor's own type, since a wider one would take a copy of it."""
+    if values.dim() < 2:
+        return values.sum(dtype=values.dtype).reshape(1)
+    return values.sum(tuple(range(1, values.dim())), dtype=values.dtype)
