@@ -59,6 +59,28 @@ def test_a_batch_that_repeats_on_no_rank_clears_its_rank(tmp_path):
     assert on_ranks(2, scenario)[0] == [("not_repeatable", ())]
 
 
+def test_rounding_on_one_rank_convicts_no_host_in_any_type(tmp_path):
+    def train(rank, dtype):
+        luck = random.Random(0)
+
+        def loss_of(model, batch):
+            with torch.autocast("cpu", dtype, enabled=dtype is not torch.float32):
+                output = model(batch[0])
+            if rank == 1 and job.run.index > 10:  # some elements are off in their last place
+                signs = output.new_tensor([[luck.choice([-1, 0, 1])] for _ in output])
+                output = output + (output * signs * torch.finfo(dtype).eps).detach()
+            return (output.float() - batch[1]).square().mean()
+
+        job = Job(loss=loss_of)
+        job.guarded(tmp_path / str(dtype), batches(30, rank), {"recompute_every": 2})
+        return job.incidents
+
+    def scenario(rank):
+        return [train(rank, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+
+    assert on_ranks(2, scenario) == [[[], [], []]] * 2
+
+
 def pure(job):
     return lambda batch: mse(job.model, batch)
 
@@ -196,4 +218,4 @@ def test_a_scripts_own_randomness_is_told_once_and_ends_the_checks(tmp_path):
     job = Job(loss=noisy)
     job.guarded(tmp_path, batches(30), EVERY_FIVE)
     assert [(each.kind, each.host, each.count) for each in job.incidents] == [("not_repeatable", None, 1)]
-    assert len(calls) == 32
+    assert len(calls) == 33

@@ -1,14 +1,14 @@
 """Replicas that should be equal on all ranks that hold them, and are not."""
 
 import hashlib
+import logging
 import zlib
-from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from guard.records import Incident, Kind
-from guard_agents.comm.collective import collective
+from guard_agents.audits.drift import SKETCH_LENGTH, Drift, odd_ranks, sketch
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched
@@ -16,10 +16,11 @@ from guard_agents.parallel.layout import Placement
 from guard_agents.parallel.topology import Topology
 from guard_agents.tensors.fingerprint import fingerprints
 
+log = logging.getLogger("guard")
+
 _BUCKETS = 2**16
 _TERM_BITS = 52
 """A float64 adds whole numbers of this size exactly."""
-_SUSPECTS_SENT = 4
 
 
 class _Replica(NamedTuple):
@@ -35,7 +36,8 @@ class ReplicaCheck:
 
     The holders of a tensor form a ring. Each adds a hash of the fingerprint with its own rank, and takes
     away one with the next rank's. If the fingerprints are equal, all terms cancel. So a healthy job of any
-    size pays for the all-reduce of one number.
+    size pays for the all-reduce of one number. Only where the bits differ is the difference measured, and
+    it is a fault only if rounding cannot explain it.
     """
 
     def __init__(self, watched: Watched, topology: Topology, ranks: Collectives) -> None:
@@ -44,39 +46,100 @@ class ReplicaCheck:
         self._ranks = ranks
         self._shown_equal: set[str] | None = None
         """Where no collective keeps them so, a replica is what is still equal after some training."""
+        self._drifts: dict[str, Drift] = {}
+        self._has_told_of_rounding = False
 
-    @collective
     def compare(self, step: int, agreed_at: int, trained: bool) -> Incident | None:
+        """Return an incident if replicas differ by more than rounding. All ranks call this."""
         if self._ranks.size == 1:
             return None
         placed = self._placed()
         presumed = {key for key, (_, place) in placed.items() if not place.is_averaged}
         is_learning = trained and self._shown_equal is None
-        left_out = set() if is_learning else presumed - (self._shown_equal or set())
-        replicas = self._fingerprinted({key: each for key, each in placed.items() if key not in left_out})
+        if not is_learning:
+            left_out = presumed - (self._shown_equal or set())
+            placed = {key: entry for key, entry in placed.items() if key not in left_out}
+        tensors = {key: tensor for key, (tensor, _) in placed.items()}
+        self._drifts = {key: self._drifts.get(key) or Drift() for key in tensors}
+        replicas = self._fingerprinted(placed)
         suspects = self._suspects(replicas)
         if is_learning:
             self._shown_equal = presumed - set(suspects or ())
             suspects = suspects and [key for key in suspects if key not in presumed]
-        if suspects is None:
-            return None
-        mine = [[key, *replicas[key]] for key in suspects[:_SUSPECTS_SENT]]
-        sent, counts, hosts = zip(*self._ranks.gather([mine, len(suspects), self._ranks.host]), strict=True)
-        if (odd := _odd_one(sent)) is None:
-            return None
-        key, ranks = odd
-        whose = (
-            f"on rank {', '.join(map(str, ranks))} differs from the others"
-            if ranks
-            else "differs between ranks"
-        )
-        more = f", as do {max(counts) - 1} more tensors" if max(counts) > 1 else ""
+        gaps: dict[str, torch.Tensor | None] = {}
+        if suspects is not None:
+            sketches = {key: sketch(tensors[key]) for key in suspects}
+            gaps = self._gaps(sketches, replicas)
+            faulty = [
+                key
+                for key, gap in gaps.items()
+                if gap is None or not self._drifts[key].explains(gap, tensors[key], step, agreed_at)
+            ]
+            if self._ranks.any(bool(faulty)):
+                return self._incident(faulty, sketches, replicas, step, agreed_at)
+            self._accept_rounding(suspects, presumed)
+        for key, tensor in tensors.items():
+            self._drifts[key].accept(gaps.get(key), tensor, trained=trained)
+        return None
+
+    def _gaps(
+        self, sketches: dict[str, torch.Tensor], replicas: dict[str, _Replica]
+    ) -> dict[str, torch.Tensor | None]:
+        """Return how far each sketch lies from the mean of the other holders', or None if one lacks it."""
+        led = [key for key in sketches if replicas[key].first_rank == self._ranks.rank]
+        groups = [(key, rank) for rank, keys in enumerate(self._ranks.gather(led)) for key in keys]
+        row_of = {group[0]: row for row, group in enumerate(groups) if _holds(replicas, *group)}
+        if not groups:
+            return dict.fromkeys(sketches)
+        # The last column counts the holders.
+        table = torch.zeros(len(groups), SKETCH_LENGTH + 1, dtype=torch.float64, device="cpu")
+        for key in row_of.keys() & sketches.keys():
+            table[row_of[key], :-1] = sketches[key]
+            table[row_of[key], -1] = 1
+        sums = table.new_tensor(self._ranks.sum(table.flatten().tolist())).view_as(table)
+        gaps: dict[str, torch.Tensor | None] = dict.fromkeys(sketches)
+        for key, mine in sketches.items():
+            holders = replicas[key].holders
+            if key in row_of and sums[row_of[key], -1] == holders:
+                gaps[key] = mine - (sums[row_of[key], :-1] - mine) / (holders - 1)
+        return gaps
+
+    def _accept_rounding(self, keys: list[str], presumed: set[str]) -> None:
+        if self._shown_equal is not None:
+            # With no common gradient, training may amplify a rounding error to any size.
+            self._shown_equal -= presumed.intersection(keys)
+        if keys and not self._has_told_of_rounding and self._ranks.rank == 0:
+            text = "the replicas of %s differ, but by no more than rounding explains. Training goes on"
+            log.warning(text, self._watched.label(keys[0]))
+            self._has_told_of_rounding = True
+
+    def _incident(
+        self,
+        faulty: list[str],
+        sketches: dict[str, torch.Tensor],
+        replicas: dict[str, _Replica],
+        step: int,
+        agreed_at: int,
+    ) -> Incident:
+        """Describe the first faulty tensor of the first rank that has one."""
+        offer = [faulty[0], replicas[faulty[0]].first_rank, len(faulty)] if faulty else None
+        key, first_rank, count = self._ranks.reduce(offer)
+        mine = None
+        if key in sketches and _holds(replicas, key, first_rank):
+            mine = sketches[key].tolist()
+        reports = self._ranks.gather([mine, self._ranks.host])
+        ranks = odd_ranks({rank: values for rank, (values, _) in enumerate(reports) if values is not None})
+        whose = "differs between ranks"
+        if ranks:
+            whose = f"on rank {', '.join(map(str, ranks))} differs from the others"
+        more = f", as do {count - 1} more tensors" if count > 1 else ""
+        text = f"{whose} by more than rounding explains{more}; they agreed at step {agreed_at}"
         return Incident(
             step=step,
             kind=Kind.REPLICA_MISMATCH,
-            message=f"{self._watched.label(key)} {whose}{more}; they were equal at step {agreed_at}",
+            message=f"{self._watched.label(key)} {text}",
             rank=ranks[0] if ranks else None,
-            host=hosts[ranks[0]] if ranks else None,
+            host=reports[ranks[0]][1] if ranks else None,
             where=self._watched.where(key),
         )
 
@@ -119,22 +182,14 @@ class ReplicaCheck:
         return [key for key in terms if sums[_bucket(key)] % modulus]
 
 
+def _holds(replicas: dict[str, _Replica], key: str, first_rank: int) -> bool:
+    """Whether this rank is in the group that holds this tensor and begins with that rank."""
+    return key in replicas and replicas[key].first_rank == first_rank
+
+
 def _hash(key: str, fingerprint: int, rank: int) -> int:
     return int.from_bytes(hashlib.blake2b(ascii((key, fingerprint, rank)).encode(), digest_size=8).digest())
 
 
 def _bucket(key: str) -> int:
     return zlib.crc32(ascii(key).encode()) % _BUCKETS
-
-
-def _odd_one(sent: tuple[list[Any], ...]) -> tuple[str, list[int]] | None:
-    """The first tensor that differs, with the ranks outside the majority if there is one."""
-    groups: dict[tuple[str, int, int], dict[int, int]] = defaultdict(dict)
-    for rank, suspects in enumerate(sent):
-        for key, fingerprint, first_rank, _, holders in suspects:
-            groups[key, first_rank, holders][rank] = fingerprint
-    for (key, _, holders), values in groups.items():
-        usual, count = Counter(values.values()).most_common(1)[0]
-        if count < holders:
-            return key, [rank for rank in values if values[rank] != usual] if 2 * count > holders else []
-    return None

@@ -13,6 +13,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.replayer import Replayer
+from guard_agents.diagnosis.rounding import RoundingTolerance
 from guard_agents.diagnosis.script_state import script_state
 from guard_agents.failover.packing import Packer, unpack
 from guard_agents.model.state_tree import placed_as_now
@@ -58,7 +59,9 @@ class Recompute:
         self._topology = topology
         self._watched = watched
         self._ranks = ranks
+        self._tolerance = RoundingTolerance(watched.device)
         self._misses: Counter[int] = Counter()
+        """For each rank, how many of its results were off by more than rounding explains."""
         self._last_clean: int | None = None
         """The last check before any rank missed."""
         self._before_step: tuple[Batch, list[Any] | None] | None = None
@@ -99,19 +102,31 @@ class Recompute:
     @collective
     def _check(self, step: int, batch: Batch) -> None:
         results = self._replayer.rehearse(batch.copy, 2)
-        if not self._ranks.any(_misses_among(results) > 0):
-            self._last_clean = self._last_clean if self._misses else step
+        self._tolerance.note_sizes(results[0])
+        if self._any_rank_misses(results):
+            with self._tolerance.observing_precision():
+                self._replayer.rehearse(batch.copy, 1)
+        if not self._any_rank_misses(results):
+            if not self._misses:
+                self._last_clean = step
             return
         if self._last_clean is not None and self._ranks.size > 1:
             results += self._replayer.rehearse(batch.copy, _FURTHER_RUNS)
-        counts, hosts = zip(*self._ranks.gather([_misses_among(results), self._ranks.host]), strict=True)
+        reports = self._ranks.gather([self._tolerance.misses_among(results), self._ranks.host])
+        counts, hosts = zip(*reports, strict=True)
         self._misses.update({rank: count for rank, count in enumerate(counts) if count})
         suspect = max(self._misses, key=self._misses.__getitem__)
         if self._last_clean is None or 2 * len(self._misses) > self._ranks.size:
             self._give_up(step)
         elif self._misses[suspect] >= _MISSES_TO_CONVICT:
             witness, repeats = self._on_another_rank(suspect, batch, hosts)
-            self._convict(step, suspect, hosts[suspect], witness) if repeats else self._give_up(step)
+            if repeats:
+                self._convict(step, suspect, hosts[suspect], witness)
+            else:
+                self._give_up(step)
+
+    def _any_rank_misses(self, results: list[list[float]]) -> bool:
+        return self._ranks.any(self._tolerance.misses_among(results) > 0)
 
     @collective
     def _on_another_rank(self, suspect: int, batch: Batch, hosts: tuple[str, ...]) -> tuple[int | None, bool]:
@@ -133,22 +148,22 @@ class Recompute:
             theirs = placed_as_now(unpack(base64.b64decode(offer[1]), batch.pristine), batch.pristine)
             argument = Batch(theirs, protect=True).copy
         results = self._replayer.rehearse(argument, 2 + _FURTHER_RUNS)
-        return witness, not self._ranks.any(is_witness and _misses_among(results) > 0)
+        return witness, not self._ranks.any(is_witness and self._tolerance.misses_among(results) > 0)
 
     def _give_up(self, step: int) -> None:
         """With no clean check, or no sound majority, the script's own randomness is as likely as a device."""
         self._every = 0
-        since = "" if self._last_clean is None else f", though they were equal at step {self._last_clean}"
+        since = "" if self._last_clean is None else f", though they agreed at step {self._last_clean}"
         is_a_few = 2 * len(self._misses) <= self._ranks.size
         where = f" on rank {', '.join(map(str, sorted(self._misses)[:8]))}" if is_a_few else ""
         text = (
-            f"two runs of the step from one state give different results{where}{since}. Look for a random "
-            "generator that is not passed to `guard.watch`, or a nondeterministic kernel. "
+            f"two runs of the step from one state differ by more than rounding error{where}{since}. Look for "
+            "a random generator that is not passed to `guard.watch`. "
             "No more steps are recomputed"
         )
         if self._is_asked_for or since or where:
             self._coordinator.warn(Kind.NOT_REPEATABLE, step, text)
-        elif self._ranks.rank == 0:  # as most jobs on a GPU are
+        elif self._ranks.rank == 0:
             log.info("step %d: %s", step, text)
 
     @collective
@@ -156,15 +171,12 @@ class Recompute:
         assert self._last_clean is not None
         confirmed = "" if witness is None else f", as does rank {witness} on the same batch"
         text = (
-            f"rank {rank} on {host} has given different results for one step from one state since the "
-            f"clean check of step {self._last_clean}, while the other ranks repeat to the bit{confirmed}"
+            f"rank {rank} on {host} has given results for one step from one state that differ by more than "
+            f"rounding error, since the clean check of step {self._last_clean}. Most ranks repeat theirs"
+            f"{confirmed}"
         )
         text = self._ranks.reduce(with_gpu_health(text) if self._ranks.rank == rank else "")
         incident = Incident(step=step, kind=Kind.FAULTY_HOST, message=text, rank=rank, host=host)
         evidence = Evidence(onset=self._last_clean, cause="computes_wrongly")
         self._on_fault(Fault(incident=self._ranks.share(Incident, [incident])[0], evidence=evidence))
         self._misses.clear()
-
-
-def _misses_among(results: list[str]) -> int:
-    return len(results) - Counter(results).most_common(1)[0][1]
