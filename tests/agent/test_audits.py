@@ -100,6 +100,22 @@ def test_a_pruning_hook_that_never_runs(tmp_path):
     assert (job.incidents[0].kind, job.incidents[0].where) == ("stale_mask", "attention.out_proj.weight_orig")
 
 
+def test_the_pruning_hook_of_an_idle_layer_is_not_called_stale(tmp_path):
+    def loss(model, batch):
+        return mse(model.used, batch) + 1e-4 * model.idle.weight_orig.square().sum()
+
+    job = Job(lambda: layers(used=mlp(), idle=nn.Linear(6, 6, bias=False)), loss=loss)
+    prune.l1_unstructured(job.bare.idle, "weight", 0.5)
+    assert warnings_of(job, tmp_path, steps=30) == []
+
+
+def test_a_model_that_is_in_eval_mode_only_at_its_updates_is_no_fault(tmp_path):
+    job = Job()
+    job.before_update = job.bare.eval
+    job.after_update = job.bare.train
+    assert warnings_of(job, tmp_path, steps=30) == []
+
+
 def test_pruned_weights_that_grow_back(tmp_path):
     job = Job(mlp)
     prune.remove(prune.l1_unstructured(job.bare.fc1, "weight", 0.5), "weight")
@@ -119,6 +135,30 @@ def test_a_flipped_bit_in_one_replica_is_named_and_rolled_back(tmp_path):
         return [(each.kind, each.rank, each.where, each.actions) for each in job.incidents]
 
     assert on_ranks(3, train) == [[("replica_mismatch", 2, "fc2.weight", ("rollback",))]] * 3
+
+
+def test_replicas_that_round_differently_train_on_and_resume_and_a_corruption_among_them_is_named(tmp_path):
+    def make(rank):
+        def round_differently():
+            weight = job.bare.fc1.weight.data
+            weight.view(torch.int32).add_(torch.randint(-1, 2, weight.shape, generator=luck).int())
+
+        job, luck = Job(mlp), torch.Generator().manual_seed(rank)
+        job.after_update = round_differently
+        return job
+
+    def train(rank):
+        def corrupt(index):
+            if index == 53 and is_first() and rank == 1:
+                job.bare.fc1.weight.data[2, 2] += 1e-3
+
+        data, config, is_first = batches(70, seed=rank), {"checkpoint.every": 10}, once()
+        make(rank).guarded(tmp_path, data, config, steps=30)
+        job = make(rank)
+        job.guarded(tmp_path, data, config, corrupt, steps=70)
+        return job.indices[0], [(each.kind, each.step, each.rank, each.actions) for each in job.incidents]
+
+    assert on_ranks(3, train) == [(30, [("replica_mismatch", 60, 1, ("rollback",))])] * 3
 
 
 @pytest.mark.parametrize("mistake", ["bypassed wrapper", "masks made per rank"])

@@ -101,7 +101,6 @@ class ShadowEMA:
     ("make", "how", "named"),
     [
         (copy.deepcopy, "forgotten", ["`Sequential`"]),
-        (ShadowEMA, "forgotten", ["`ShadowEMA`"]),
         (ShadowEMA, "watched", []),
         (copy.deepcopy, "frozen", []),
     ],

@@ -11,6 +11,7 @@ from guard_agents.audits.finding import finding
 from guard_agents.model.watched import Watched
 from guard_agents.step.context import Gradients
 from guard_agents.step.runner import StepResult
+from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.tensors.shards import is_sharded
 
 _UPDATES = 8
@@ -44,7 +45,7 @@ class UnclearedGradients(Audit):
                 self._witnesses[place] = self._choose(reading)
             elif (witness := self._witnesses[place]) is not None:
                 witness.updates += 1
-                piles_up = witness.was_added_to and all(witness.held_values)
+                piles_up = witness.was_added_to and bool(witness.held_values) and all(witness.held_values)
                 witness.held_values, witness.was_added_to = [], False
                 if not piles_up or witness.updates == _UPDATES:
                     witness.hooks.close()
@@ -69,7 +70,8 @@ class UnclearedGradients(Audit):
             witness.held_values.append(held is not None and not held.is_sparse and held.detach().any())
 
         def before_adding(_: torch.Tensor) -> None:
-            self.safely(look)
+            if not is_capturing():
+                self.safely(look)
 
         def after_adding(_: torch.Tensor) -> None:
             witness.was_added_to = True
@@ -80,8 +82,8 @@ class UnclearedGradients(Audit):
 
     def _finding(self, witness: _Witness, step: int) -> list[Incident]:
         text = (
-            f"gradients are never cleared: that of {{}} has piled up over the last {_UPDATES} updates, "
-            "so each update follows the sum of all so far"
+            f"gradients are not cleared: for {_UPDATES} updates in a row, every backward pass added to an "
+            "earlier gradient of {}"
         )
         key = self._watched.key_of[id(witness.parameter)]
         advice = "Call `zero_grad()` on its optimizer once for each update"

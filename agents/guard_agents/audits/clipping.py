@@ -53,9 +53,9 @@ class ScaledClipping(Audit):
         if not (found := next(filter(None, summaries), None)):
             return []
         text = (
-            f"the gradients are clipped at {found[0]:g} while the GradScaler's scale of {found[1]:g} is "
-            "still in them, so they end up that many times too small. Call `scaler.unscale_(optimizer)` "
-            "before clipping."
+            f"the size of the gradients keeps being {found[0]:g} divided by the GradScaler's scale of "
+            f"{found[1]:g}, as when they are clipped with the scale still in them. Call "
+            "`scaler.unscale_(optimizer)` before clipping."
         )
         return [Incident(step=step, kind=Kind.SCALED_CLIPPING, message=text)]
 

@@ -40,8 +40,8 @@ class DuplicateData(Audit):
         if not self._averages_gradients():  # tensor and pipeline ranks rightly share a batch
             return []
         text = (
-            f"all {len(summaries)} ranks give the model the same batches, so together they learn no more "
-            "than one would. Give the loader a `DistributedSampler`, or shard or seed the data by rank."
+            f"all {len(summaries)} ranks gave the model the same batches in every step that was sampled. "
+            "Unless that is meant, give the loader a `DistributedSampler`, or shard the data by rank."
         )
         return [Incident(step=step, kind=Kind.DUPLICATE_DATA, message=text)]
 

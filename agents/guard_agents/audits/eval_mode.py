@@ -1,11 +1,14 @@
 """A model that is trained in evaluation mode."""
 
+from typing import Any
+
 from torch import nn
 from torch.optim import Optimizer
 
 from guard.records import Incident, Kind, Settings
 from guard_agents.audits.audit import Audit
 from guard_agents.audits.finding import finding
+from guard_agents.audits.taps import Taps
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.runner import StepResult
 
@@ -24,6 +27,10 @@ class EvalMode(Audit):
         """In evaluation mode, since each model was last trained in training mode."""
         self._have_switched: set[str] = set()
         self._suspects: set[str] = set()
+        self._ran_in_training_mode: set[str] = set()
+        """In the current step, if its forward passes are sampled."""
+        self._switch_within_step: set[str] = set()
+        """Their mode at an update says nothing of the forward pass before it."""
 
     def open(self, step: int, settings: Settings) -> list[Incident]:
         watched = self._watched
@@ -34,8 +41,20 @@ class EvalMode(Audit):
             ]
         return []
 
+    def listen(self, taps: Taps) -> None:
+        taps.on_models(self._note_forward_pass)
+
+    def _note_forward_pass(self, args: tuple[Any, ...], *_: Any) -> None:
+        for name, model in self._watched.models.items():
+            if model is args[0] and self._watched.modules.get(f"{name}/", model).training:
+                self._ran_in_training_mode.add(f"{name}/")
+
     def before_update(self, optimizer: Optimizer) -> None:
         for key, model in self._trained_by.get(id(optimizer), ()):
+            if key in self._ran_in_training_mode and not model.training:
+                self._switch_within_step.add(key)
+            if key in self._switch_within_step:
+                continue
             updates = self._updates[key] = 0 if model.training else self._updates.get(key, 0) + 1
             if not updates:
                 self._have_switched.add(key)
@@ -43,6 +62,7 @@ class EvalMode(Audit):
                 self._suspects.add(key)
 
     def after_step(self, result: StepResult) -> list[Incident]:
+        self._ran_in_training_mode.clear()
         found = []
         while self._suspects:
             found += self._finding(self._suspects.pop(), result.context.index)
@@ -59,7 +79,7 @@ class EvalMode(Audit):
             if key.startswith(root) and not module.training and self._would_differ(key, has_switched)
         ]
         text = (
-            f"the model has been trained in eval mode for {_UPDATES} updates, which turns off dropout and "
+            f"the model was in eval mode at {_UPDATES} updates in a row, which turns off dropout and "
             "freezes batch statistics in {}"
         )
         advice = (

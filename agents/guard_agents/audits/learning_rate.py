@@ -31,7 +31,7 @@ class LearningRates:
         if step - since < max(_FEWEST_STEPS, _SHARE_OF_RUN * step):  # a decay to zero ends like this
             return []
         text = (
-            f"the learning rate has been {lr:.3g} or near it since step {since}, so nothing is learnt. "
+            f"the learning rate has been {lr:.3g} or near it since step {since}. "
             "The schedule may be too short, or be stepped per batch in place of per epoch."
         )
         return [Incident(step=step, kind=Kind.LEARNING_RATE, message=text)]

@@ -1,6 +1,9 @@
 """Pruning that has gone wrong without a sign."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -54,33 +57,53 @@ class PruningAudit(Audit):
 
 
 class StaleMasks(Audit):
-    """A pruning hook that runs builds a new `.weight` in every forward pass."""
+    """Finds a masked weight that a step trains through although no forward pass has rebuilt it.
+
+    A pruning hook that runs builds a new `.weight` in every forward pass. An old one proves nothing by
+    itself, since the layer may have been idle, so a gradient must also be seen to pass through it.
+    """
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._built: dict[str, torch.Tensor] = {}
+        self._built: WeakValueDictionary[str, torch.Tensor] = WeakValueDictionary()
+        self._trained_through: set[str] = set()
+        self._hooks = ExitStack()
         self.keys: list[str] = []
 
     def open(self, step: int, settings: Settings) -> list[Incident]:
-        self._built = {found.key: getattr(found.module, found.name) for found in user_masks(self._watched)}
+        self.close()
+        self.keys = []
+        for found in user_masks(self._watched):
+            weight = getattr(found.module, found.name)
+            if weight.grad_fn is not None:
+                self._built[found.key] = weight
+                self._hooks.enter_context(weight.grad_fn.register_prehook(partial(self._note, found.key)))
         return []
 
     def after_step(self, result: StepResult) -> list[Incident]:
-        if not (self._built and result.verdict.landed):
+        if not self._trained_through:
             return []
-        watched, built, self._built = self._watched, self._built, {}
-        readings = result.context.gradients.values()
-        fed = {watched.key_of.get(id(each)) for reading in readings for each in reading.parameters}
         self.keys = [
             found.key
-            for found in user_masks(watched)
-            if found.key in fed and getattr(found.module, found.name) is built.get(found.key)
+            for found in user_masks(self._watched)
+            if found.key in self._trained_through
+            and getattr(found.module, found.name) is self._built.get(found.key)
         ]
-        text = "the pruning hook of {} never runs, so the masked weight is not rebuilt"
+        self.close()
+        text = "the pruning hook of {} did not run, so the step trained through an outdated masked weight"
         advice = (
-            "Its parent reads the weight without calling it, as `MultiheadAttention` does with `out_proj`"
+            "That happens where a parent reads the weight without calling the layer, as `MultiheadAttention` "
+            "does with `out_proj`"
         )
-        return finding(watched, result.context.index, Kind.STALE_MASK, self.keys, text, advice)
+        return finding(self._watched, result.context.index, Kind.STALE_MASK, self.keys, text, advice)
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._built.clear()
+        self._trained_through.clear()
+
+    def _note(self, key: str, gradients: Any) -> None:
+        self._trained_through.add(key)
 
 
 class Regrowth:
@@ -124,8 +147,8 @@ class Regrowth:
             step,
             Kind.REGROWN_WEIGHTS,
             regrown,
-            "the pruned weights of {} are growing back: sparsity fell from " + change,
-            "No mask holds them at zero, as after `prune.remove`: keep the masks until training ends",
+            "the zeros in {} are filling in: its sparsity fell from " + change,
+            "If they were pruned, keep a mask on them until training ends, and call `prune.remove` only then",
         )
 
 

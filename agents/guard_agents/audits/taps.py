@@ -16,6 +16,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.model.watched import Watched
+from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.torch_internals.compiler import has_compiled_code, is_compiled_wrapper, is_under_a_transform
 
 Listener = Callable[[tuple[Any, ...], dict[str, Any], Any], object]
@@ -86,7 +87,7 @@ class Taps:
         setattr(owner, name, tapped)
 
     def _tell(self, listener: Listener, *call: Any) -> None:
-        if not torch.is_grad_enabled() or is_under_a_transform():
+        if not torch.is_grad_enabled() or is_under_a_transform() or is_capturing():
             return
         with torch.no_grad(), torch.autocast(self._watched.device.type, enabled=False):
             listener(*call)

@@ -109,12 +109,11 @@ def optimizer_coverage(watched: Watched, context: StepContext, step: int) -> lis
     ]
     if strays and missing:
         text = f"the optimizer holds {len(strays)} parameters that are not in the model, and lacks {{}}"
-        advice = "The layers were replaced after it was built: build the optimizer last"
+        advice = "If layers were replaced after it was built, build the optimizer last"
         return finding(watched, step, Kind.STALE_OPTIMIZER, missing, text, advice)
     advice = "Add them to an optimizer, or set `requires_grad=False` if they are meant to stay"
-    return finding(
-        watched, step, Kind.NOT_OPTIMIZED, missing, "no optimizer holds {}, despite their gradients", advice
-    )
+    text = "no watched optimizer holds {}, despite their gradients"
+    return finding(watched, step, Kind.NOT_OPTIMIZED, missing, text, advice)
 
 
 class AuditWindow:
@@ -182,12 +181,21 @@ class AuditWindow:
             found += finding(watched, step, Kind.ZERO_GRADIENT, self._negligible(peaks), text, advice)
         is_past_warm_up = bool(self._rates) and 0 < self._rates[-1] <= self._rates[0]
         if is_past_warm_up and Kind.LEARNING_RATE not in explained:
-            stuck = [key for key in self._samples if usage.get(key) == 2 and self._is_stuck(key)]
+            held_still = self._held_still()
+            updated = [key for key in self._samples if usage.get(key) == 2 and key not in held_still]
+            stuck = [key for key in updated if self._is_stuck(key)]
             advice = "They are below half precision's spacing: keep the weights in fp32, and autocast"
             found += finding(
                 watched, step, Kind.LOST_UPDATES, stuck, f"the updates of {{}} rounded away {span}", advice
             )
         return found
+
+    def _held_still(self) -> set[str]:
+        """Return the keys of the parameters whose group has a learning rate of 0."""
+        watched = self._watched
+        groups = [group for optimizer in watched.optimizers.values() for group in optimizer.param_groups]
+        still = {id(parameter) for group in groups if group.get("lr") == 0 for parameter in group["params"]}
+        return {key for key, parameter in watched.parameters.items() if id(parameter) in still}
 
     def _negligible(self, peaks: dict[str, float]) -> list[str]:
         """Only matrices: a bias or a gain may cancel out harmlessly, as ahead of a norm."""

@@ -1,13 +1,9 @@
 """An average of the weights that the guard was not given, and so could not take back."""
 
-import gc
-import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from guard.records import Incident, Kind
 from guard_agents.audits.audit import Audit
@@ -17,7 +13,6 @@ from guard_agents.step.runner import StepResult
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.trees import tensors_in
 
-_AVERAGES = re.compile(r"EMA|Ema(?![a-z])|MovingAverage")
 _LAST_LOOK = 1024
 
 
@@ -39,7 +34,8 @@ class UnwatchedCopies(Audit):
         expected, self._next_index = self._next_index, index + 1
         if expected not in (None, index) and (went_back := index < (expected or 0)) not in self._jumps_seen:
             self._jumps_seen.add(went_back)
-            self._copies, self._steps = find_copies(self._watched) + self._held_by_averages(), 0
+            self._copies = find_copies(self._watched)
+            self._steps = 0
         elif self._copies:
             self._steps += 1
             if self._steps.bit_count() == 1:  # an average may be updated only now and then
@@ -61,25 +57,6 @@ class UnwatchedCopies(Audit):
             "of the model."
         )
         return [Incident(step=step, kind=Kind.UNWATCHED_STATE, message=text)]
-
-    def _held_by_averages(self) -> list[Copy]:
-        """In a plain list or dict, which only its owner's name tells from one of our own snapshots."""
-        trained = [each for each in self._watched.parameters.values() if each.requires_grad]
-        heap = gc.get_objects()
-        kinds = {kind for kind in set(map(type, heap)) if _AVERAGES.search(kind.__name__)}
-        return [
-            Copy(f"a {type(owner).__name__}", partial(_weights_in, held), trained)
-            for owner in heap
-            if type(owner) in kinds
-            for held in getattr(owner, "__dict__", {}).values()
-            if type(held) in (list, dict) and len(_weights_in(held)) >= len(trained) > 0
-        ]
-
-
-def _weights_in(held: Any) -> list[torch.Tensor]:
-    return [
-        each for _, each in tensors_in(held) if not (isinstance(each, nn.Parameter) and each.requires_grad)
-    ]
 
 
 def _is_among(tensor: torch.Tensor, saved: list[torch.Tensor]) -> bool:
