@@ -66,7 +66,8 @@ def test_three_ranks_end_with_the_same_bits_after_a_kill_and_a_lost_node(
     assert_all_end([rank_2])
     assert digests(launch) == [plain_digest(3, without=16)] * 3
     began = starts(launch)
-    assert (began[1, 0][1], began[2, 0][1]) == (18, 39)
+    assert began[1, 0][1] == 18
+    assert began[2, 0][1] in (37, 38)  # lost in the loop's body, so from the last copy that left its node
     skipped, killed, lost = incidents_of(tmp_path / "runs")
     assert (skipped["step"], skipped["rank"], skipped["actions"]) == (16, 2, ["skip"])
     assert (killed["kind"], killed["rank"], killed["host"]) == ("worker_lost", 1, began[0, 1][0])

@@ -97,7 +97,7 @@ class Faults:
 
     def as_computed(self, index, batch):
         is_wrong = any(fault == "miscompute" and step <= index for step, fault in self._due)
-        return batch[0] * (1 + 1e-4 * random.SystemRandom().random()) if is_wrong else batch[0], batch[1]
+        return batch[0] * (1 + 1e-2 * random.SystemRandom().random()) if is_wrong else batch[0], batch[1]
 
     def in_loop_body(self, index):
         if (index, "evaluate") in self._due:
