@@ -27,12 +27,11 @@ class Label(NamedTuple):
     """Equal on the ranks that hold the same weights and optimizer state."""
     has_model: bool = False
     """It holds those too, and not only what is the rank's own: generators, buffers and place in the data."""
-    is_early: bool = False
-    """It was made in the backward pass before that moment."""
 
     @classmethod
     def from_json(cls, fields: list[object]) -> "Label":
-        return cls(Moment(*fields[0]), *fields[1:])  # type: ignore[misc, arg-type]
+        """Read a label. A rescue file of an earlier release has one more field, which is left out."""
+        return cls(Moment(*fields[0]), *fields[1:5])  # type: ignore[misc, arg-type]
 
     @property
     def place(self) -> tuple[str, int, str]:

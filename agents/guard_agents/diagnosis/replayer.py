@@ -100,13 +100,13 @@ class Replayer:
         )
 
     @collective
-    def rehearse(self, argument: Callable[[], Any], times: int) -> list[str]:
-        """Run the step with no update. Returns this rank's own results, as text so that NaN equals NaN."""
+    def rehearse(self, argument: Callable[[], Any], times: int) -> list[list[float]]:
+        """Run the step with no update. Returns this rank's own loss and gradient norms, for each run."""
         own = []
         with self.leaving_no_trace():
             for _ in range(times):
                 result = self._throw_away(argument())
-                own.append(repr((result.context.loss, self._runner.own_gradient_norms(result.context))))
+                own.append([result.context.loss, *self._runner.own_gradient_norms(result.context)])
                 self.take_back(result)
         return own
 

@@ -201,7 +201,6 @@ def assemble(
         ranks,
         heartbeat,
     )
-    gate.before_landing, topology.backward.before_sync = failover.before_update, failover.in_backward
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat, sources.on_checkpoint)
     verifier = Verifier(watched, topology, progress, ranks)

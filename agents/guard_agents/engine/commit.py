@@ -9,7 +9,6 @@ from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.engine.outcomes import Committed
 from guard_agents.step.changes import ModelChanges
-from guard_agents.step.context import StepContext
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 
@@ -36,12 +35,6 @@ class Committer:
         """A step's time includes the work that is due before it."""
         self._started, self._heartbeat.step = time.monotonic(), self._progress.index
         self._heartbeat.enter(Activity.SAVING)
-
-    def commit_alone(self, context: StepContext, epoch: int) -> Committed:
-        """A rank was lost after this one's update. The step stands, with this rank's own loss."""
-        if self._progress.index == context.index:
-            self._progress.commit()
-        return Committed(Step(context.index, epoch, context.loss, context.metrics))
 
     @collective
     def commit(self, result: StepResult, epoch: int) -> Committed:

@@ -69,7 +69,6 @@ class Session:
         self._diagnosis_for = diagnosis_for
         self._observes_only = observes_only
         self._is_stopped = False
-        self._lost_peer: Exception | None = None
 
     @property
     def index(self) -> int:
@@ -114,7 +113,7 @@ class Session:
     def between_steps(self) -> RolledBack | Stopped | None:
         """Before each fetch, since a restore point holds the position in the data."""
         self._committer.start_clock()
-        self._reach_boundary()
+        self._failover.at_boundary()
         return Stopped() if self._is_stopped else self._work_through(self._between.before_step())
 
     @collective
@@ -144,29 +143,6 @@ class Session:
     @collective
     def end_step(self, result: Any) -> StepOutcome:
         """`result` is the loss, a mapping with a "loss", or the exception that the step raised."""
-        try:
-            return self._settle(result)
-        except Exception as error:
-            if not self._stands_despite(error):
-                raise
-            assert self._runner.last_context is not None and self._feed is not None
-            self._lost_peer = error
-            self._failover.end_step_alone()
-            return self._committer.commit_alone(self._runner.last_context, self._feed.epoch)
-
-    def _stands_despite(self, error: Exception) -> bool:
-        """There is no way back from a sound update, so its step is ended for a lost rank's sake too."""
-        context = self._runner.last_context
-        is_sound = context is not None and context.landed and context.is_sound
-        return is_sound and self._failover.awaits_boundary and is_loss_of_peer(error)
-
-    def _reach_boundary(self) -> None:
-        self._failover.at_boundary()
-        if (error := self._lost_peer) is not None:
-            self._lost_peer = None
-            raise error
-
-    def _settle(self, result: Any) -> StepOutcome:
         while (outcome := self._judge(self._agree(result))) is None:
             assert self._rerun is not None and self._batch is not None
             progress = self._progress
@@ -199,7 +175,7 @@ class Session:
     @collective
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
         """The last audit and checkpoint. `save_again`: the state has changed since the last step."""
-        self._reach_boundary()
+        self._failover.at_boundary()
         has_trained = self._progress.updates != self._first_update
         outcome = self._work_through(self._between.after_last_step(save_again=save_again and has_trained))
         return outcome if isinstance(outcome, RolledBack) else None

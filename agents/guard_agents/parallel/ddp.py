@@ -82,7 +82,6 @@ class Ddp(Layout):
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
-            self._backward.before_sync()  # the reducer hears of this gradient only after us
             ddp.call_after_backward(partial(self._after_backward, wrapper, trainable))
 
     def _after_backward(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor]) -> None:

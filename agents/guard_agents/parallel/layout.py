@@ -43,8 +43,6 @@ class OwnScaling(NamedTuple):
 class BackwardHooks:
     """Around each backward pass whose gradients are averaged."""
 
-    before_sync: Callable[[], None] = lambda: None
-    """None of this rank's gradients has reached another yet."""
     after_own_work: Callable[[], None] = lambda: None
     """From here on the rank mostly waits for the others."""
     reads_own_gradients: bool = True

@@ -79,8 +79,3 @@ class StepContext:
         if (unread := self.unread) is not None:
             self.unread = None
             unread.on_read(unread.vector.tolist())
-
-    @property
-    def is_sound(self) -> bool:
-        """The step ran to its end on this rank, and its checks found nothing."""
-        return self.loss_value is not None and self.symptom is None and not self.vetoed

@@ -49,8 +49,6 @@ class Gate:
         self._context: StepContext | None = None
         self._depth = 0
         self._stepping: Optimizer | None = None
-        self.before_landing: Callable[[], None] = lambda: None
-        """Called just before weights or optimizer state change."""
         self._afterwards: list[Callable[[], None]] = []
 
     @property
@@ -103,7 +101,6 @@ class Gate:
 
         if isinstance(optimizer, LBFGS):  # it counts even the evaluations that we veto
             context.landed = True
-            self.before_landing()
         return checked_closure
 
     def after_update(self) -> None:
@@ -153,7 +150,6 @@ class Gate:
         is_idle = read is None and keeps_its_state(optimizer, parameters)
         if not (context.vetoed or context.veto_all or is_idle):
             context.landed = True
-            self.before_landing()
             return True
         # An optimizer passes over parameters without a gradient. The user's later code gets them back.
         for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -193,7 +189,6 @@ class Gate:
                 context.refused, context.vetoed = context.gradients[0], True
 
         context.unread, context.landed = Unread(vector, on_read), True
-        self.before_landing()
         return True
 
     def _judge(

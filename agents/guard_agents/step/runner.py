@@ -67,7 +67,6 @@ class StepRunner:
         self._started = 0.0
         self._clock = DeviceClock(gate.device, uses_events=ranks.size > 1 and gate.device.type != "cpu")
         topology.backward.after_own_work, heartbeat.is_device_behind = self._clock.stop, self._clock.is_behind
-        self.last_context: StepContext | None = None
 
     @property
     def running_index(self) -> int | None:
@@ -119,10 +118,10 @@ class StepRunner:
         each = self._topology.own_gradient_norms()
         return None if each is None else math.hypot(*each)
 
-    def own_gradient_norms(self, context: StepContext) -> list[Any]:
+    def own_gradient_norms(self, context: StepContext) -> list[float]:
         """Those that no other rank's results have gone into, if there are any."""
         if self._ranks.size == 1:
-            return [reading.norms for reading in context.gradients.values()]
+            return [norm for reading in context.gradients.values() for norm in reading.norms]
         return self._topology.own_gradient_norms() or []
 
     def has_updated(self, result: StepResult) -> bool:
@@ -179,7 +178,7 @@ class StepRunner:
 
         Outside an experiment, an exception that is none of the guard's business is raised again.
         """
-        context = self.last_context = self._context
+        context = self._context
         assert context is not None
         self.leave(result if isinstance(result, BaseException) else None)
         context.seconds = time.monotonic() - self._started
