@@ -1,0 +1,192 @@
+"""What must hold between a guarded run and a plain one. Each oracle yields the harms that it finds."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise, zip_longest
+from typing import NamedTuple
+
+from tests.generator.outcome import Call, Mark, Outcome
+
+
+class Finding(NamedTuple):
+    """Findings of one kind are taken for the same harm while a program is shrunk."""
+
+    kind: str
+    detail: str
+
+
+def differences(expected: dict[str, str], found: dict[str, str], kind: str) -> Iterator[Finding]:
+    paths = [path for path in expected | found if expected.get(path) != found.get(path)]
+    if paths:
+        first = paths[0]
+        yield Finding(
+            kind, f"{len(paths)} differ, first {first}: {expected.get(first)} became {found.get(first)}"
+        )
+
+
+def same_run(expected: Outcome, found: Outcome, *, has_resumed: bool = False) -> Iterator[Finding]:
+    """Every tensor, generator, file and printed line is the same. A resumed run prints some lines twice."""
+    yield from differences(expected.values, found.values, "values differ")
+    yield from differences(_without_resume_files(expected, found), found.files, "files differ")
+    lines = zip_longest(expected.printed, found.printed)
+    if has_resumed:
+        lines = zip_longest(dict.fromkeys(expected.printed), dict.fromkeys(found.printed))
+    for expected_line, found_line in lines:
+        if expected_line != found_line:
+            yield Finding("output differs", f"{expected_line!r} became {found_line!r}")
+            return
+
+
+def _without_resume_files(expected: Outcome, found: Outcome) -> dict[str, str]:
+    """A port leaves resuming to the guard, so it lacks the files from which its plain script resumes."""
+    if found.is_port:
+        return {path: text for path, text in expected.files.items() if ".resume" not in path}
+    return expected.files
+
+
+def ends_properly(guarded: Outcome) -> Iterator[Finding]:
+    """A run ends, and fails only by a halt that is on record."""
+    if guarded.code is None:
+        yield Finding("never ends", guarded.last_error)
+    elif guarded.code != 0 and not (guarded.code == 1 and guarded.with_action("halt")):
+        yield Finding("crashes", f"exit code {guarded.code}: {guarded.last_error}")
+    for line in guarded.printed:
+        if line.startswith("the trial failed") and not line.endswith("Halted"):
+            yield Finding("crashes", line)
+
+
+def takes_no_action(guarded: Outcome) -> Iterator[Finding]:
+    for incident in guarded.incidents:
+        if incident["actions"]:
+            kind = f"{incident['actions'][0]} for {incident['kind']} in a healthy run"
+            yield Finding(kind, f"step {incident['step']}: {incident['message']}")
+            return
+
+
+def spares_other_trainings(plain: Outcome, guarded: Outcome, faulty: str) -> Iterator[Finding]:
+    def others(outcome: Outcome) -> dict[str, str]:
+        return {path: text for path, text in outcome.values.items() if not path.startswith(f"{faulty}/")}
+
+    yield from differences(others(plain), others(guarded), "another training differs")
+
+
+def is_no_worse(plain: Outcome, guarded: Outcome, healthy: Outcome) -> Iterator[Finding]:
+    """`healthy` is the plain run without the fault. It says when a plain run counts as lost."""
+    for name in healthy.finishes:
+        alone = plain.score(name)
+        if name not in guarded.finishes:
+            if alone <= _allowing(healthy.score(name), 2.0):
+                yield Finding("halts a run that trains", f"{name} ends at {alone:.3g} without the guard")
+            return
+        is_chaotic = alone > _allowing(healthy.score(name), 20.0)  # two such losses cannot be ranked
+        if not is_chaotic and guarded.score(name) > _allowing(alone, 0.5):
+            yield Finding(
+                "ends worse", f"{name}: the loss is {guarded.score(name):.3g}, and {alone:.3g} alone"
+            )
+
+
+def survives_bad_batches(guarded: Outcome, healthy: Outcome) -> Iterator[Finding]:
+    """A plain run is NaN here, and anything would be no worse. One that finishes has to have trained."""
+    for name, finish in guarded.finishes.items():
+        score = guarded.score(name)
+        if not finish["is_finite"]:
+            yield Finding("finishes with a model that is not finite", name)
+        elif (
+            guarded.actions
+            and len(guarded.with_action("skip")) < 8
+            and score > _allowing(healthy.score(name), 2.0)
+        ):
+            yield Finding(
+                "finishes untrained", f"{name}: {score:.3g}, and {healthy.score(name):.3g} if healthy"
+            )
+
+
+def _allowing(loss: float, share: float) -> float:
+    """The highest loss that is not clearly above this one, given the noise of a few small batches."""
+    return loss + share * abs(loss) + 0.05
+
+
+def skips_happened(guarded: Outcome) -> Iterator[Finding]:
+    """A port's loop does not see a skipped step. A plain script sees an update that moves nothing."""
+    skips = [incident for incident in guarded.incidents if incident["actions"] == ["skip"]]
+    if not guarded.is_port:
+        unmoved = sum(call.updating == call.updated for call in guarded.steps)
+        if unmoved < len({(skip["run"], skip["step"]) for skip in skips}):
+            yield Finding(
+                "a skip moved the weights", f"{len(skips)} skips, and {unmoved} updates moved nothing"
+            )
+    elif not guarded.with_action("rollback"):
+        accepted = {(call.name, call.step) for call in guarded.steps}
+        for skip in skips:
+            if (skip["run"], skip["step"]) in accepted:
+                yield Finding("a skipped step was trained", f"step {skip['step']}")
+
+
+def rollbacks_happened(guarded: Outcome) -> Iterator[Finding]:
+    """The weights go back to those of an earlier step, and never to before a write of the script's own."""
+    seen_at: dict[int, int] = {}
+    last_write = 0
+    returns = 0
+    current = None
+    name = None
+    for position, entry in enumerate(guarded.history):
+        if isinstance(entry, Mark):
+            current = entry.weights
+            if current is not None:
+                last_write = position
+                seen_at[current] = position
+            continue
+        if entry.name != name:
+            name = entry.name
+            current = None
+        for before, after in pairwise([current, entry.begin, entry.updating, entry.updated]):
+            if before is None or before == after or after not in seen_at:
+                continue
+            returns += 1
+            if seen_at[after] < last_write and guarded.with_action("rollback"):
+                yield Finding("a rollback crosses the script's write", f"at step {entry.step}")
+        if current not in (None, entry.begin) and entry.begin not in seen_at and _keeps_types(guarded):
+            yield Finding("weights that no step made", f"before step {entry.step}")
+        for weights in (entry.begin, entry.updating, entry.updated, entry.end):
+            seen_at[weights] = position
+        current = entry.end
+    claimed = [each for each in _followed_by_training(guarded, "rollback") if each["kind"] == "divergence"]
+    if claimed and not returns:
+        yield Finding("a rollback did not happen", f"step {claimed[0]['step']}: {claimed[0]['message']}")
+
+
+def _keeps_types(guarded: Outcome) -> bool:
+    return not guarded.with_action("change_precision")
+
+
+def rate_cuts_happened(plain: Outcome, guarded: Outcome) -> Iterator[Finding]:
+    """At some step, every real optimizer was called with a lower rate than in the plain run."""
+    cuts = _followed_by_training(guarded, "lower_lr")
+    usual = {(call.name, call.step): call.rates for call in plain.steps if call.rates}
+    comparable = [call for call in guarded.steps if call.rates and (call.name, call.step) in usual]
+
+    def is_lower(call: Call) -> bool:
+        rates = zip(call.rates, usual[call.name, call.step], strict=False)
+        return all(rate <= 0.75 * usual_rate for rate, usual_rate in rates)
+
+    later = [call for call in comparable if cuts and call.step > cuts[0]["step"]]
+    if len(later) > 1 and not any(map(is_lower, comparable)):
+        yield Finding("a rate cut did not happen", f"step {cuts[0]['step']}: {cuts[0]['message']}")
+
+
+def _followed_by_training(guarded: Outcome, action: str) -> list[dict]:
+    """A halt may come before the script could see the action's effect."""
+    halted_at = {incident["run"]: incident["step"] for incident in guarded.with_action("halt")}
+    return [
+        incident
+        for incident in guarded.with_action(action)
+        if incident["step"] + 10 < halted_at.get(incident["run"], math.inf)
+    ]
+
+
+def repeats(first: Outcome, second: Outcome) -> Iterator[Finding]:
+    """The same seed and fault give the same outcome."""
+    if first.actions != second.actions:
+        yield Finding("two runs differ", f"{first.actions} and then {second.actions}")
+    else:
+        yield from differences(first.values, second.values, "two runs differ")

@@ -1,0 +1,131 @@
+"""What one run of a program left behind."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+_SCORED_STEPS = 20
+
+
+@dataclass
+class Call:
+    """One execution of the step's code. Weights are given by their checksum."""
+
+    name: str
+    step: int
+    begin: int
+    updating: int | None = None
+    updated: int | None = None
+    rates: list[float] = field(default_factory=list)
+    """What the real optimizers were called with."""
+    loss: float = math.nan
+    end: int | None = None
+
+
+@dataclass
+class Mark:
+    """A start of the process, or the weights after a write that no rollback may cross."""
+
+    weights: int | None
+
+
+@dataclass
+class Outcome:
+    """The exit code is None if the run did not end."""
+
+    folder: Path
+    is_port: bool
+    code: int | None
+    files: dict[str, str]
+    incidents: list[dict]
+
+    @cached_property
+    def printed(self) -> list[str]:
+        return (self.folder / "stdout").read_text().splitlines()
+
+    @property
+    def last_error(self) -> str:
+        lines = (self.folder / "stderr").read_text().splitlines()
+        errors = [line for line in lines if "Error" in line] or lines or [""]
+        return errors[-1][:300]
+
+    @cached_property
+    def finishes(self) -> dict[str, dict]:
+        """Rank 0's last record of each training that reached its end."""
+        return {event["name"]: event for event in self._events(0) if event["event"] == "finish"}
+
+    @cached_property
+    def values(self) -> dict[str, str]:
+        """The fingerprint of each final tensor and number, under its training's name and its rank."""
+        values = {}
+        for rank in range(len(list(self.folder.glob("trace-*")))):
+            last = {event["name"]: event for event in self._events(rank) if event["event"] == "finish"}
+            for name, event in last.items():
+                values |= {f"{name}/rank{rank}{path}": text for path, text in event["values"].items()}
+        return values
+
+    @cached_property
+    def history(self) -> list[Call | Mark]:
+        """The steps that rank 0's loop accepted, in order, without the guard's replays and trials."""
+        history = []
+        calls = []
+        writes = []
+        previous = None
+        for event in self._events(0):
+            match event["event"]:
+                case "start":
+                    history += [*writes, Mark(None)]
+                    writes = []
+                    calls = []
+                case "wrote":
+                    writes.append(Mark(event["weights"]))
+                case "begin":
+                    history += writes
+                    writes = []
+                    calls.append(Call(event["name"], event["step"], event["weights"]))
+                case "updating" | "updated":
+                    setattr(calls[-1], event["event"], event["weights"])
+                case "rate" if calls and calls[-1].updated is None:
+                    calls[-1].rates.append(event["rate"])
+                case "end":
+                    previous = _accepted(calls, event["step"], previous)
+                    previous.loss = event["loss"]
+                    previous.end = event["weights"]
+                    history += [previous, *writes]
+                    writes = []
+                    calls = []
+        return history
+
+    @cached_property
+    def steps(self) -> list[Call]:
+        return [entry for entry in self.history if isinstance(entry, Call)]
+
+    def score(self, name: str) -> float:
+        """The mean loss of a training's last steps, or infinity if that training was lost."""
+        if name not in self.finishes or not self.finishes[name]["is_finite"]:
+            return math.inf
+        latest = {call.step: call.loss for call in self.steps if call.name == name}
+        losses = [latest[step] for step in sorted(latest)[-_SCORED_STEPS:]]
+        finite = [loss for loss in losses if math.isfinite(loss)]
+        return fmean(finite) if finite else math.inf
+
+    def with_action(self, action: str) -> list[dict]:
+        return [incident for incident in self.incidents if action in incident["actions"]]
+
+    @property
+    def actions(self) -> list[tuple[int, str, str]]:
+        return [(each["step"], each["kind"], action) for each in self.incidents for action in each["actions"]]
+
+    def _events(self, rank: int) -> list[dict]:
+        path = self.folder / f"trace-{rank}.jsonl"
+        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def _accepted(calls: list[Call], step: int, previous: Call | None) -> Call:
+    """Experiments follow a step that goes forward, and trials precede the first step after a rollback."""
+    candidates = [call for call in calls if call.step == step and call.name == calls[-1].name]
+    went_back = previous is not None and previous.name == calls[-1].name and step <= previous.step
+    return candidates[-1] if went_back else candidates[0]

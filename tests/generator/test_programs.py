@@ -1,0 +1,32 @@
+"""Generated programs come to no harm under the guard."""
+
+import pytest
+
+from tests.generator.program import Program
+from tests.generator.trial import find_harms
+
+pytestmark = pytest.mark.slow
+
+# Each is what a harm was shrunk to.
+REGRESSIONS = [
+    "optimizer=handwritten fault=inf_target",
+    "optimizer=container fault=huge_rate",
+    "loss=second_term",
+]
+
+SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(24, 300))]
+
+
+def assert_unharmed(program, runner, folder):
+    harms = find_harms(program, runner, folder)
+    assert not harms, "\n".join([*map(str, harms), f"The runs are in {folder}"])
+
+
+@pytest.mark.parametrize("choices", REGRESSIONS)
+def test_a_harm_that_was_mended_stays_away(choices, runner, tmp_path):
+    assert_unharmed(Program.parse(choices), runner, tmp_path)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_seeded_program_is_unharmed(seed, runner, tmp_path):
+    assert_unharmed(Program.from_seed(seed), runner, tmp_path)
