@@ -5,11 +5,11 @@ every combination that `excludes` allows must be a healthy training, and must ha
 
 These tags mean something to the templates or the oracles. The others serve only `excludes`.
 
-long        The program needs 320 steps, as for a rise of the loss to be judged.
+long        The program needs 280 steps, as for a rise of the loss to be judged.
 ranks       It runs on two ranks.
 fault       It has a fault. With `bad_batch`, that is a batch which is not finite.
 restarts    Its first start dies, and it is started again.
-apart       Its trainings share nothing, and only `job1` has the fault.
+apart       Its trainings share nothing, and only `job0` has the fault.
 twice       Each guarded run is made twice, and must end the same.
 """
 
@@ -397,7 +397,7 @@ _TWO_RANKS = {
 }
 _OWN_LOSS = {"rank": "RANK", "returned": '{"loss": loss, "own": loss}', "reported": 'done.metrics["own"]'}
 LAYOUT = {
-    "one_process": Option(weight=24),
+    "one_process": Option(weight=45),
     "compiled": Option(
         words={"net": 'torch.compile(model, backend="aot_eager")'}, tags="compiled", weight=0.7
     ),
@@ -556,7 +556,7 @@ LOSS = {
     "task_change": Option(batch="y = y if step < TURN else 0.7 * torch.randn_like(y) - y", tags="long"),
     "noisier_source": Option(
         EPOCH="STEPS",
-        rows="ys[TURN * ACCUMULATE * BATCH :] += torch.randn(ROWS - TURN * ACCUMULATE * BATCH, 2, generator=source)",
+        rows="late = ys[TURN * ACCUMULATE * BATCH :]\nlate += torch.randn(late.shape, generator=source)",
         tags="long one_pass",
     ),
     "alternating": Option(
@@ -756,11 +756,18 @@ BOOKKEEPING = {
     ),
 }
 
-_SAVES = "ranks"
+_BEST = {
+    "state": 'state.setdefault("best", math.inf)',
+    "body": """
+    if step % 10 == 9 and (error := evaluate(model)) < state["best"]:
+        state["best"] = error
+        torch.save(model.state_dict(), f"{name}-best.pt")
+    """,
+}
 SAVING = {
     "none": Option(weight=6),
     "last": Option(
-        body='if step % 20 == 19:\n    torch.save(model.state_dict(), f"{name}.pt")', excludes=_SAVES
+        body='if step % 20 == 19:\n    torch.save(model.state_dict(), f"{name}.pt")', excludes="ranks"
     ),
     "rotated": Option(
         body="""
@@ -768,7 +775,7 @@ SAVING = {
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "draft.pt")
             os.replace("draft.pt", f"{name}-{step // 20 % 2}.pt")
         """,
-        excludes=_SAVES,
+        excludes="ranks",
     ),
     "open_file": Option(
         body="""
@@ -776,21 +783,18 @@ SAVING = {
             with open(f"{name}.pt", "wb") as file:
                 torch.save(model.state_dict(), file)
         """,
-        excludes=_SAVES,
+        excludes="ranks",
     ),
+    "best": Option(**_BEST, excludes="ranks"),
     "best_reloaded": Option(
-        state='state.setdefault("best", math.inf)',
-        body="""
-        if step % 10 == 9 and (error := evaluate(model)) < state["best"]:
-            state["best"] = error
-            torch.save(model.state_dict(), f"{name}-best.pt")
-        """,
+        **_BEST,
         after_loop="""
         if state["best"] < math.inf:
             model.load_state_dict(torch.load(f"{name}-best.pt"), strict=False)
             observe.wrote(model)
         """,
-        excludes=_SAVES,
+        # After a restart the file would be from a later stage than the one that loads it.
+        excludes="ranks restarts",
     ),
     "log": Option(
         body='with open("log.csv", "a") as file:\n    print(name, step, f"{loss:.4f}", sep=",", file=file)',
@@ -870,10 +874,10 @@ TRAININGS = {
         excludes="restarts",
     ),
     "sweep": Option(
-        weight=2,
+        weight=1.5,
         definitions=_NOTING_FAILURE,
-        around_model="for trial in range(3):\nwith noting_failure():",
-        words={"name": 'f"job{trial}"', "seed": "trial", "faulty": "trial == 1 and "},
+        around_model="for trial in range(2):\nwith noting_failure():",
+        words={"name": 'f"job{trial}"', "seed": "trial", "faulty": "trial == 0 and "},
         tags="apart",
         excludes="ranks compiled",
     ),
@@ -891,11 +895,11 @@ def _high_rate(factor: int, since: str, weight: float) -> Option:
         for group in $real.param_groups:
             group["lr"] = {factor} * RATE
     """
-    return Option(before_forward=code, tags="fault long", weight=weight)
+    return Option(before_forward=code, tags="fault" if since == "0" else "fault long", weight=weight)
 
 
 FAULT = {
-    "none": Option(weight=11),
+    "none": Option(weight=9),
     "nan_input": _bad_rows("xs[first, 3] = math.nan", weight=2),
     "inf_target": _bad_rows("ys[first, 0] = math.inf"),
     "nan_shard": _bad_rows(

@@ -24,10 +24,19 @@ def differences(expected: dict[str, str], found: dict[str, str], kind: str) -> I
         )
 
 
-def same_run(expected: Outcome, found: Outcome, *, has_resumed: bool = False) -> Iterator[Finding]:
-    """Every tensor, generator, file and printed line is the same. A resumed run prints some lines twice."""
-    yield from differences(expected.values, found.values, "values differ")
-    yield from differences(_without_resume_files(expected, found), found.files, "files differ")
+def same_run(
+    expected: Outcome, found: Outcome, *, has_resumed: bool = False, ignored: str | None = None
+) -> Iterator[Finding]:
+    """Every tensor, generator, file and printed line is the same, but for paths that hold `ignored`.
+
+    A resumed run prints some lines twice.
+    """
+    yield from differences(
+        _without(expected.values, ignored), _without(found.values, ignored), "values differ"
+    )
+    # A port leaves resuming to the guard, so it lacks the files from which its plain script resumes.
+    expected_files = _without(expected.files, ".resume" if found.is_port else None)
+    yield from differences(expected_files, found.files, "files differ")
     lines = zip_longest(expected.printed, found.printed)
     if has_resumed:
         lines = zip_longest(dict.fromkeys(expected.printed), dict.fromkeys(found.printed))
@@ -37,11 +46,8 @@ def same_run(expected: Outcome, found: Outcome, *, has_resumed: bool = False) ->
             return
 
 
-def _without_resume_files(expected: Outcome, found: Outcome) -> dict[str, str]:
-    """A port leaves resuming to the guard, so it lacks the files from which its plain script resumes."""
-    if found.is_port:
-        return {path: text for path, text in expected.files.items() if ".resume" not in path}
-    return expected.files
+def _without(values: dict[str, str], part: str | None) -> dict[str, str]:
+    return {path: text for path, text in values.items() if part is None or part not in path}
 
 
 def ends_properly(guarded: Outcome) -> Iterator[Finding]:
@@ -64,10 +70,8 @@ def takes_no_action(guarded: Outcome) -> Iterator[Finding]:
 
 
 def spares_other_trainings(plain: Outcome, guarded: Outcome, faulty: str) -> Iterator[Finding]:
-    def others(outcome: Outcome) -> dict[str, str]:
-        return {path: text for path, text in outcome.values.items() if not path.startswith(f"{faulty}/")}
-
-    yield from differences(others(plain), others(guarded), "another training differs")
+    expected = _without(plain.values, f"{faulty}/")
+    yield from differences(expected, _without(guarded.values, f"{faulty}/"), "another training differs")
 
 
 def is_no_worse(plain: Outcome, guarded: Outcome, healthy: Outcome) -> Iterator[Finding]:

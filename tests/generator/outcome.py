@@ -107,9 +107,13 @@ class Outcome:
         """The mean loss of a training's last steps, or infinity if that training was lost."""
         if name not in self.finishes or not self.finishes[name]["is_finite"]:
             return math.inf
-        latest = {call.step: call.loss for call in self.steps if call.name == name}
-        losses = [latest[step] for step in sorted(latest)[-_SCORED_STEPS:]]
-        finite = [loss for loss in losses if math.isfinite(loss)]
+        standing = []
+        for call in self.steps:
+            if call.name == name:
+                while standing and standing[-1].step >= call.step:  # a rollback has taken it back
+                    standing.pop()
+                standing.append(call)
+        finite = [call.loss for call in standing[-_SCORED_STEPS:] if math.isfinite(call.loss)]
         return fmean(finite) if finite else math.inf
 
     def with_action(self, action: str) -> list[dict]:

@@ -6,7 +6,7 @@ from textwrap import indent
 from tests.generator.program import Program
 
 _SHORT = {"STEPS": 60, "TURN": 30}
-_LONG = {"STEPS": 320, "TURN": 140}
+_LONG = {"STEPS": 280, "TURN": 120}
 _CONSTANTS = {"BATCH": 16, "ACCUMULATE": 1, "RATE": 0.01, "EPOCH": 20, "FAULT_AT": "TURN + 23", "SPARE": 0}
 
 _WORDS = {

@@ -120,7 +120,7 @@ class _Trial:
             yield from oracles.same_run(plain, guarded, has_resumed=has_resumed)
             return
         if "apart" in self._tags:
-            yield from oracles.spares_other_trainings(plain, guarded, "job1")
+            yield from oracles.spares_other_trainings(plain, guarded, "job0")
         yield from oracles.skips_happened(guarded)
         yield from oracles.rollbacks_happened(guarded)
         yield from oracles.rate_cuts_happened(plain, guarded)
@@ -139,5 +139,6 @@ class _Trial:
         for incident in guarded.with_action("skip"):
             skips.setdefault(incident["run"], []).append(incident["step"])
         reference = self._run(Form.REFERENCE, skips=skips)
-        for finding in oracles.same_run(reference, guarded, has_resumed=has_resumed):
+        # If the last step is skipped, `.grad` is of a step that only one of the two has run.
+        for finding in oracles.same_run(reference, guarded, has_resumed=has_resumed, ignored="/grad/"):
             yield Finding(f"after a skip, {finding.kind}", finding.detail)

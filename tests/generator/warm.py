@@ -9,6 +9,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import os
 import pkgutil
 import signal
@@ -119,6 +120,7 @@ def _fork_rank(rank: int, request: dict, environment: dict[str, str]) -> int:
 
 def _be_rank(rank: int, request: dict, environment: dict[str, str]) -> NoReturn:
     os.environ.update(environment)
+    logging.getLogger("guard").handlers.clear()  # the launcher's, which a new process would not have
     if request["ranks"] > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     if rank > 0:
