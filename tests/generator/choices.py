@@ -19,6 +19,7 @@ MODEL = {
     "mlp": Option(weight=4),
     "conv": Option(
         weight=2,
+        tags="statistics",
         words={
             "body": "nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 4, 5), nn.BatchNorm1d(4), nn.ReLU(), nn.Flatten()"
         },
@@ -116,6 +117,7 @@ MODEL = {
 FROZEN = {
     "nothing": Option(weight=14),
     "bias": Option(model="model.head.bias.requires_grad_(False)", tags="missing_gradients"),
+    "mode_from_turn": Option(before_forward="body.train(step < TURN)"),
     "until_turn": Option(
         before_forward="model.head.bias.requires_grad_(step >= TURN)",
         tags="missing_gradients",
@@ -139,6 +141,23 @@ TEACHER = {
         if step % 25 == 0:
             teacher.load_state_dict(model.state_dict())
         """,
+    ),
+    "critic": Option(
+        setup="""
+        critic = nn.Linear(2, 1)
+        critic_optimizer = torch.optim.Adam(critic.parameters(), 0.003)
+        """,
+        loss="loss = loss + 0.02 * F.softplus(-critic(output)).mean()",
+        after_update="""
+        with torch.no_grad():
+            fake = model.eval()(held_out$cast).float()
+        model.train()
+        critic_optimizer.zero_grad()
+        (F.softplus(critic(fake)) + F.softplus(-critic(held_out @ truth))).mean().backward()
+        critic_optimizer.step()
+        """,
+        watch="critic critic_optimizer",
+        excludes="ranks",
     ),
     "polyak": Option(
         **_TEACHER,
@@ -324,6 +343,35 @@ PASSES = {
         tags="reads_gradients",
         excludes="sharded",
     ),
+    "two_backwards": Option(
+        words={
+            "passes": """
+            loss = 0.01 * model.head.weight.float().square().sum()
+            $backward
+            loss = compute_loss(batch, step)
+            $backward
+            """
+        },
+        excludes="ranks",
+    ),
+    "assigned_gradients": Option(
+        weight=0.5,
+        words={
+            "passes": """
+            loss = compute_loss(batch, step)
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            for weight, gradient in zip(trained, torch.autograd.grad(loss, trained, allow_unused=True)):
+                weight.grad = None if gradient is None else gradient.contiguous()
+            """
+        },
+        tags="reads_gradients",
+        excludes="ranks",
+    ),
+    "own_nan_check": Option(
+        words={"update": "if loss.isfinite():\n    $each.step()"},
+        tags="reads_gradients",
+        excludes="ranks statistics",
+    ),
     "adversarial_input": Option(
         weight=0.5,
         words={
@@ -348,6 +396,10 @@ CLIPPING = {
     "none": Option(weight=7),
     "norm": Option(
         weight=2, before_update="$unscale\nnn.utils.clip_grad_norm_(model.parameters(), 1.0)", tags="clips"
+    ),
+    "hook": Option(
+        model="model.head.weight.register_hook(lambda grad: grad.clamp(-1, 1))",
+        excludes="sharded",
     ),
     "value": Option(
         before_update="$unscale\nnn.utils.clip_grad_value_(model.parameters(), 0.5)",
@@ -427,6 +479,11 @@ DATA = {
         data="order = torch.Generator().manual_seed(1)",
         words={"data": "DataLoader(TensorDataset(xs, ys), BATCH, shuffle=True, generator=order)"},
         compare="order",
+    ),
+    "workers": Option(
+        weight=0.3,
+        words={"data": "DataLoader(TensorDataset(xs, ys), BATCH, shuffle=True, num_workers=1)"},
+        excludes="long restarts",
     ),
     "split": Option(
         data="""
