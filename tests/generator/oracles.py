@@ -79,7 +79,8 @@ def is_no_worse(plain: Outcome, guarded: Outcome, healthy: Outcome) -> Iterator[
     for name in healthy.finishes:
         alone = plain.score(name)
         if name not in guarded.finishes:
-            if alone <= _allowing(healthy.score(name), 2.0):
+            last_losses = [call.loss for call in plain.steps if call.name == name][-3:]
+            if alone <= _allowing(healthy.score(name), 2.0) and any(map(math.isfinite, last_losses)):
                 yield Finding("halts a run that trains", f"{name} ends at {alone:.3g} without the guard")
             return
         is_chaotic = alone > _allowing(healthy.score(name), 20.0)  # two such losses cannot be ranked
