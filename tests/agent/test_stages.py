@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import random
+import shutil
 import threading
 
 import pytest
@@ -56,6 +58,67 @@ def test_a_script_resumes_in_the_stage_where_it_was_killed(tmp_path, script, len
 
     bits_after(tmp_path, place)
     assert_same_bits(bits_after(tmp_path), bits_after(tmp_path / "whole"))
+
+
+def test_the_set_up_after_watch_sees_what_it_saw_at_the_first_start(tmp_path):
+    def start(killed_at):
+        job = job_killed_at(killed_at)
+        job.extras = [own := torch.Generator().manual_seed(3)]
+        job.after_update = lambda: torch.rand(1, generator=own)
+        run = job.watch(tmp_path, {"checkpoint.every": 4})
+        seen = run.index, [torch.rand(1), random.random(), own.get_state()], job.bare.fc1.weight.clone()
+        with contextlib.suppress(Killed):
+            list(run.train(job.step, batches(8)))
+        return *seen, job.bare.fc1.weight
+
+    _, numbers, weights, _ = start(killed_at=5)
+    index, numbers_again, weights_again, result = start(None)
+    assert index == 4
+    assert_same_bits([numbers_again, weights_again], [numbers, weights])
+    index, numbers_again, weights_again, _ = start(None)  # it has ended, so the script gets its result
+    assert index == 8
+    assert_same_bits([numbers_again, weights_again], [numbers, result])
+
+
+def three_stages(folder, killed_at=None):
+    """The first is left early, and the second has another head. Returns what the script saw between them."""
+    job, seen = job_killed_at(killed_at), []
+    run = job.watch(folder, {"checkpoint.every": 2, "checkpoint.keep": 1})
+    for step in run.train(job.step, batches(9), steps=100):
+        if step.index == 3:
+            break
+    seen.append([run.index, job.bits()])
+    job.bare.fc2.reset_parameters()
+    list(run.train(job.step, batches(9, seed=1), steps=7))
+    seen.append([run.index, job.bits()])
+    with contextlib.suppress(Killed):
+        list(run.train(job.step, batches(9, seed=2), steps=16))
+    return [*seen, job.bits()]
+
+
+def test_the_code_after_a_finished_stage_gets_that_stages_state_or_is_refused(tmp_path):
+    whole = three_stages(tmp_path / "whole")
+    three_stages(tmp_path, killed_at=15)
+    assert_same_bits(three_stages(tmp_path), whole)
+    assert_same_bits(three_stages(tmp_path), whole)
+    for checkpoint in (tmp_path / "job/checkpoints").glob("step-00000004-*"):
+        shutil.rmtree(checkpoint)
+    with pytest.raises(guard.CheckpointError, match="ended at step 4"):
+        three_stages(tmp_path)
+
+
+def test_a_script_may_leave_out_its_finished_stages_itself(tmp_path):
+    def script(folder, killed_at=None):
+        job = job_killed_at(killed_at)
+        run = job.watch(folder, {"checkpoint.every": 2})
+        with contextlib.suppress(Killed):
+            for steps in (3, 6, 9):
+                if run.index < steps:
+                    list(run.train(job.step, batches(9, seed=steps), steps=steps))
+        return job.bits()
+
+    script(tmp_path, killed_at=5)
+    assert_same_bits(script(tmp_path), script(tmp_path / "whole"))
 
 
 def test_a_limit_that_is_already_spent_is_explained(tmp_path):

@@ -18,7 +18,7 @@ from guard import attach
 from guard.assignment import ASSIGNMENT_VARIABLE
 from tests.support.cli import guard  # noqa: F401
 from tests.support.trainers import Samples
-from tests.support.training import NAN, Augmented, Job, batches, mlp, mse
+from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, mlp, mse
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -32,7 +32,6 @@ def repro(guard, monkeypatch):  # noqa: F811
                     ASSIGNMENT_VARIABLE, assignment.replace(scratch=assignment.dir).model_dump_json()
                 )
                 patch.setattr(os, "_exit", sys.exit)
-                patch.setattr(torch, "save", torch.save)
                 script()
 
         monkeypatch.setenv("WANDB_MODE", "offline")
@@ -89,19 +88,20 @@ def test_the_fault_comes_back_until_it_is_fixed_and_the_run_is_left_alone(repro)
     assert contents() == before
 
 
-def test_what_the_script_saved_after_an_earlier_stage_is_not_replaced(repro):
+def test_the_code_after_an_earlier_stage_gets_that_stages_weights(repro):
+    seen = []
+
     def script():
         job, data = Job(), batches(12)
         data[9][1][0] = NAN
         run = job.watch("runs")
-        for steps in (4, 12):
-            list(run.train(job.step, data, steps=steps))
-            torch.save(job.model.state_dict(), f"after-{steps}.pt")
+        list(run.train(job.step, data, steps=4))
+        seen.append(job.bits())
+        list(run.train(job.step, data, steps=12))
 
     script()
-    before = Path("after-4.pt").read_bytes()
     assert repro(script)[0] == 0
-    assert Path("after-4.pt").read_bytes() == before
+    assert_same_bits(*seen)
 
 
 @pytest.mark.slow
@@ -281,21 +281,21 @@ def test_a_trainer_is_trained_up_from_a_checkpoint_and_its_batch_is_read_again(r
     support = importlib.import_module(f"tests.support.{library}")
 
     def script():
-        data = Samples(poisoned=[41], jitter=0.01)
+        data = Samples(poisoned=[9, 41], jitter=0.01)
         if library == "huggingface":
             trainer = support.make_trainer("out", data, kind=support.InOrder, gradient_accumulation_steps=2)
             train = trainer.train
         else:
             trainer = support.make_trainer("out")
             train = partial(trainer.fit, support.Regressor(), support.loader(data, shuffle=True))
-        config = {"repro.include_data": False, "checkpoint.every": 2, "checkpoint.keep": 99}
+        config = {"repro.include_data": False, "checkpoint.every": 1000, "checkpoint.keep": 99}
         run = attach(trainer, name="job", config=config)
         train()
         return run
 
-    first = script().incidents[0]
+    second = script().incidents[1]  # the way to it leads over a skipped step
     for weights in Path("runs/job/repro").glob("*.weights.pt"):
         weights.unlink()
-    code, output = repro(script, "--step", first.step)
-    assert code == 0 and "sample 41" in output, output
+    code, output = repro(script, "--step", second.step)
+    assert code == 0 and f"sample {second.samples[0]}" in output, output
     assert "Exact: the weights are trained up" in output and "read from the script's data" in output, output

@@ -75,6 +75,26 @@ def test_a_collation_that_sorts_names_no_innocent_sample(tmp_path):
     assert [each.samples for each in skips(job)] == [()]
 
 
+def reverse_in_place(samples):
+    samples[:] = samples[::-1]
+    return default_collate(samples)
+
+
+def samples_last(samples):
+    inputs, targets = default_collate(samples)
+    return inputs.T, targets
+
+
+@pytest.mark.parametrize(
+    ("collate", "named"),
+    [(reverse_in_place, ()), (samples_last, ()), (lambda samples: default_collate(samples), (41,))],
+)
+def test_a_collation_names_a_sample_only_if_the_rows_are_the_samples(tmp_path, collate, named):
+    job = Job()
+    job.guarded(tmp_path, DataLoader(dataset(41, NAN), 6, collate_fn=collate))
+    assert [each.samples for each in skips(job)] == [named]
+
+
 def test_a_fault_that_is_in_no_row_names_none(tmp_path):
     loss = lambda model, batch: mse(model, batch) * (1 if len(batch[0]) == 10 else NAN)  # noqa: E731
     job = Job(loss=loss)

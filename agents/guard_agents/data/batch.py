@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guard_agents.data.provenance import UNKNOWN, Provenance
 from guard_agents.data.unreadable import Unreadable
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.tensors import versions
@@ -17,7 +18,7 @@ class Part(NamedTuple):
 
     value: Any
     indices: Sequence[Any] = ()
-    """Of its rows in the dataset, if the data has any."""
+    """Of its rows in the dataset, where those are proven."""
 
 
 class Batch:
@@ -27,10 +28,11 @@ class Batch:
     """Set if this rank's loader raised for it, or for one of its parts."""
 
     def __init__(
-        self, value: Any, protect: bool, indices: Sequence[Sequence[Any]] = ((),), *, is_list: bool = False
+        self, value: Any, protect: bool, sources: Sequence[Provenance] = (UNKNOWN,), *, is_list: bool = False
     ) -> None:
-        """`indices` has an entry for each part. `is_list`: the step gets a list of the parts."""
-        self._indices, self._is_list = indices, is_list
+        """`sources` has an entry for each part. `is_list`: the step gets a list of the parts."""
+        self._sources = sources
+        self._is_list = is_list
         self._unused: list[Any] = [value]
         self._copy = _twin if protect else same
         self.pristine = self._copy_of(value)
@@ -46,11 +48,14 @@ class Batch:
 
     @property
     def parts(self) -> list[Part]:
-        return list(map(Part, self.pristine if self._is_list else [self.pristine], self._indices))
+        """It may compare the whole batch with its samples, so it is for a diagnosis."""
+        values = self.pristine if self._is_list else [self.pristine]
+        pairs = zip(values, self._sources, strict=True)
+        return [Part(value, source.indices_of_rows(value)) for value, source in pairs]
 
     def made_of(self, part: Any) -> Any:
         """An argument for the step that has `part` in the place of each of its parts."""
-        return [self._copy_of(part) for _ in self._indices] if self._is_list else self._copy_of(part)
+        return [self._copy_of(part) for _ in self._sources] if self._is_list else self._copy_of(part)
 
     @property
     def was_written_to(self) -> bool:

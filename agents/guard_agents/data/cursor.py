@@ -2,7 +2,8 @@
 
 import traceback
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.epochs import Epochs
+from guard_agents.data.provenance import Provenance
 from guard_agents.data.unreadable import Unreadable
 from guard_agents.tensors.rng import RngState, preserved_rng
 from guard_agents.tensors.trees import copy_tree, same
@@ -22,6 +24,14 @@ Position = dict[str, Any]
 END = object()
 """In place of a batch, when the epoch has none left."""
 _STEPS_TO_TRUST = 3
+
+
+class _SecondPass(Enum):
+    """What a stream was seen to do when it was iterated again."""
+
+    UNTRIED = auto()
+    STARTS_AGAIN = auto()
+    GOES_ON = auto()
 
 
 class _Ahead(NamedTuple):
@@ -40,8 +50,21 @@ class Cursor:
     """
 
     def __init__(
-        self, data: Any, accumulate: int, ranks: Collectives, device: torch.device, heartbeat: Heartbeat
+        self,
+        data: Any,
+        accumulate: int,
+        ranks: Collectives,
+        device: torch.device,
+        heartbeat: Heartbeat,
+        report: Callable[[str], None],
     ) -> None:
+        """`report` is told, on all ranks, when the data does not come back the same."""
+        self._report = report
+        self._second_pass = _SecondPass.UNTRIED
+        self._has_streams = False
+        """On any rank."""
+        self._is_safe_to_reopen = False
+        """On all ranks."""
         self.data = data
         self.accumulate = accumulate
         self._epochs = Epochs(data, device, heartbeat.progress)
@@ -62,11 +85,63 @@ class Cursor:
         self.epoch_closed = False
         """The epoch's end has been acted on, and the next has not begun."""
         self.lost_batches = False
-        """A rollback could not take a one-shot stream with it."""
+        """A rollback could not take the stream with it."""
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether the data is an iterator, which has no second epoch either."""
+        return self._epochs.is_one_shot
+
+    @property
+    def only_goes_forward(self) -> bool:
+        """Whether the data is known not to start again."""
+        return self.is_one_shot or self._second_pass is _SecondPass.GOES_ON
 
     @property
     def can_rewind(self) -> bool:
-        return not self._epochs.is_one_shot
+        """Whether the data may be read again. Every rank asks, since a stream has to be tried once."""
+        is_open = self._batches is not None and self._sought is None
+        if (
+            is_open
+            and self._has_streams
+            and self._second_pass is _SecondPass.UNTRIED
+            and not self.is_one_shot
+        ):
+            self._try_second_pass()
+        return not self.only_goes_forward
+
+    def _try_second_pass(self) -> None:
+        if not self._offset:
+            self.peek(1)  # so that there is a first batch to compare with
+        present = self.position()
+        source = self._position_of_source()
+        going_on = None
+        if self._epochs.is_stream and self._batches is not None:
+            with preserved_rng(self._device):
+                going_on = self._epochs.try_again(source, self._batches)
+        if not self._ranks.any(going_on is not None):
+            self._second_pass = _SecondPass.STARTS_AGAIN
+            self.seek(present)
+            return
+        if going_on is None:
+            self._sought = source
+            self._catch_up(alone=True)
+        else:
+            self._batches = going_on
+        self._second_pass = _SecondPass.GOES_ON
+        self._compare_notes(source)
+
+    def _compare_notes(self, reached: Position | None = None) -> None:
+        """Tell each other of the epoch that is open now, and of how it came back up to that position."""
+        epochs = self._epochs
+        difference = epochs.take_difference(reached) if reached else None
+        own = [epochs.length(), epochs.is_stream, epochs.is_safe_to_reopen, difference]
+        lengths, are_streams, are_safe, differences = zip(*self._ranks.gather(own), strict=True)
+        self._lengths = list(lengths)
+        self._has_streams = any(are_streams)
+        self._is_safe_to_reopen = all(are_safe)
+        if any(differences):
+            self._report(next(filter(None, differences)))
 
     @collective
     def begin(self, epoch: int) -> None:
@@ -74,7 +149,7 @@ class Cursor:
         self._ahead.clear()  # a trainer ends an epoch without fetching the end that an experiment saw
         self._batches = self._epochs.begin(epoch)
         self.epoch, self._offset, self.epoch_closed = epoch, 0, False
-        self._lengths = self._ranks.gather(self._epochs.length())
+        self._compare_notes()
 
     @collective
     def begin_at(self, step: int) -> None:
@@ -90,7 +165,7 @@ class Cursor:
             step = 0
         self.begin(epoch)
         if step and (position := self.position())["own"] is None:  # else the script has restored it
-            self.seek({**position, "offset": step * self.accumulate})
+            self.seek({**position, "offset": step * self.accumulate, "delivered": None})
 
     def position(self) -> Position:
         if self._sought is not None:
@@ -101,7 +176,8 @@ class Cursor:
 
     def _position_of_source(self, cheaply: bool = False) -> Position:
         state = self._epochs.state(self._offset, cheaply)
-        return {"epoch": self.epoch, "offset": self._offset, "closed": self.epoch_closed, **state}
+        place = {"epoch": self.epoch, "offset": self._offset, "closed": self.epoch_closed}
+        return {**place, "ranks": self._ranks.size, **state}
 
     @property
     def can_put_back(self) -> bool:
@@ -119,25 +195,33 @@ class Cursor:
         self._ahead.clear()
 
     def seek(self, position: Position) -> None:
-        """Takes effect at the next fetch. A one-shot stream that has begun stays where it is."""
-        if self.can_rewind or self._batches is None:
+        """Takes effect at the next fetch. A stream that has begun and only goes forward stays where it is."""
+        if self._batches is None or self.can_rewind:
             self._sought, self.epoch, self.epoch_closed = position, position["epoch"], position["closed"]
             self._ahead.clear()
         else:
             self.lost_batches = True
 
     def _catch_up(self, *, alone: bool = False) -> None:
-        position, self._sought = self._sought, None
-        if position is None or not (self.can_rewind or self._batches is None):
+        position = self._sought
+        self._sought = None
+        if position is None or (self.only_goes_forward and self._batches is not None):
             return
+        if position.get("ranks", self._ranks.size) != self._ranks.size:  # each has another share now
+            opening = {**position["opening"], "samplers": None}
+            position = {**position, "opening": opening, "delivered": None}
         self._batches = None  # ends the old loader workers first
         with preserved_rng(self._device):
-            self._batches = self._epochs.resume(position["epoch"], position["offset"], position)
-            if position["closed"] and position["own"] is None and position["offset"] == self._epochs.length():
-                next(self._batches, None)
+            self._batches = self._open_at(position)
         self._offset = position["offset"]
         if not alone:
-            self._lengths = self._ranks.gather(self._epochs.length())
+            self._compare_notes(position)
+
+    def _open_at(self, position: Position) -> Iterator[Any]:
+        batches = self._epochs.resume(position)
+        if position["closed"] and position["own"] is None and position["offset"] == self._epochs.length():
+            next(batches, None)
+        return batches
 
     @collective
     def fetch(self) -> Batch | None:
@@ -191,7 +275,7 @@ class Cursor:
             batch = next(self._batches, END)
         except Exception:
             # SIGTERM has ended the loader's workers. The other ranks may be in this step already, and wait.
-            if not (SIGTERM_SEEN.is_set() and self.can_rewind):
+            if not (SIGTERM_SEEN.is_set() and not self.only_goes_forward):
                 raise
             self._reopen()
             batch = next(self._batches, END)
@@ -208,9 +292,9 @@ class Cursor:
     def or_stand_in(self, batch: Any) -> Any:
         return copy_tree(self._last_read, same, same) if isinstance(batch, Unreadable) else batch
 
-    def indices_at(self, offset: int) -> Sequence[Any]:
-        """The dataset indices of a batch that was just read."""
-        return self._epochs.indices.drawn.get(offset) or ()
+    def take_provenance(self, offset: int) -> Provenance:
+        """Return where a batch came from that was just read."""
+        return self._epochs.indices.take(offset)
 
     def _reopen(self) -> None:
         self._sought = self._position_of_source(cheaply=True)
@@ -222,22 +306,25 @@ class Cursor:
         known = len(lengths) == len(self._lengths)
         unequal = known and min(lengths) < max(lengths)
         wanted = min(self.accumulate, min(lengths) - self._offset) if unequal else self.accumulate
-        start, batches = self._offset, list[Any]()
+        start = self._offset
+        batches: list[Any] = []
+        sources: list[Provenance] = []
         while len(batches) < wanted and (batch := self._next()) is not END:
             batches.append(batch)
+            sources.append(self.take_provenance(self._offset - 1))
         self._epochs.has_run_out |= len(batches) < wanted
         if not known and self._ranks.size > 1:
             counts = self._ranks.sum([len(batches) > place for place in range(self.accumulate)])
             del batches[counts.count(self._ranks.size) :]
         self._offset = start + len(batches)
-        if not self._offset and self.can_rewind:
+        if not self._offset and not self.is_one_shot:
             raise UsageError(self._why_empty())
         if not batches:
             return None
         values = list(map(self.or_stand_in, batches))
-        indices, is_list = list(map(self.indices_at, range(start, self._offset))), self.accumulate > 1
+        is_list = self.accumulate > 1
         protect = protect or self._is_written_to
-        fetched = Batch(values if is_list else values[0], protect, indices, is_list=is_list)
+        fetched = Batch(values if is_list else values[0], protect, sources[: len(values)], is_list=is_list)
         fetched.unreadable = next((each for each in batches if isinstance(each, Unreadable)), None)
         return fetched
 
@@ -258,12 +345,17 @@ class Cursor:
         return sized and self.position()["offset"] >= min(lengths)
 
     def close(self) -> None:
-        """Ends the loader's workers, keeping the position."""
+        """End the loader's workers, unless the next call of `train` needs this very iterator to go on."""
         self._last_read = None
-        if self.can_rewind and self._batches is not None:
-            self._sought, self._batches = self.position(), None
+        if self._is_safe_to_reopen:
+            self._let_go()
+
+    def _let_go(self) -> None:
+        if self._batches is not None and not self.only_goes_forward:
+            self._sought = self.position()
+            self._batches = None
             self._ahead.clear()
-            self._epochs = Epochs(self.data, self._device, self._heartbeat.progress)
+            self._epochs.end_workers()
 
 
 class SavedPosition:

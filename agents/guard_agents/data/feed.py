@@ -27,12 +27,14 @@ class Feed:
         epochs: int | None = None,
         on_epoch_end: Callable[[int], object] | None = None,
         after_callback: Callable[[], object] = lambda: None,
+        on_pass: Callable[[Batch], object] = lambda batch: None,
     ) -> None:
         """`after_callback` is called in the next epoch, before its first fetch, if `on_epoch_end` has run."""
         self._cursor = cursor
         self._epochs = self._epochs_of_the_run = epochs
         self._on_epoch_end = on_epoch_end
         self._after_callback = after_callback
+        self._on_pass = on_pass
         self._device = device
         self._heartbeat = heartbeat
         self._trail = Trail[RngState]()
@@ -48,7 +50,16 @@ class Feed:
 
     @property
     def can_rewind(self) -> bool:
+        """Whether the data may be read again. Every rank asks, and only when about to go back.
+
+        The first time, a stream is opened once more to find out, and that can change its order.
+        """
         return self._cursor.can_rewind
+
+    @property
+    def is_one_shot(self) -> bool:
+        """Whether the data is already known not to come back. Asking touches nothing."""
+        return self._cursor.only_goes_forward
 
     @property
     def epoch(self) -> int:
@@ -86,6 +97,10 @@ class Feed:
         """The batch of a later step in this epoch."""
         return self._cursor.peek(distance)
 
+    def pass_over(self, batch: Batch) -> None:
+        """Do what the front end does for a skipped batch, as a trainer moves its scheduler on."""
+        self._on_pass(batch)
+
     def put_back(self, index: int, *, with_rng: bool = True) -> None:
         """Undo this step's fetch, for a run that ends before the step."""
         self._cursor.put_back()
@@ -109,7 +124,7 @@ class Feed:
     def close_epoch(self) -> None:
         cursor = self._cursor
         cursor.epoch_closed = True
-        if self._on_epoch_end is not None and (cursor.can_rewind or cursor.batches_read):
+        if self._on_epoch_end is not None and (not cursor.is_one_shot or cursor.batches_read):
             self._heartbeat.enter(Activity.USER_CODE)
             self._on_epoch_end(cursor.epoch)
 
@@ -127,11 +142,11 @@ class Feed:
     def _begin_epoch(self, index: int) -> bool:
         cursor = self._cursor
         is_last = self._epochs is not None and cursor.epoch + 1 >= self._epochs
-        if not cursor.can_rewind and not cursor.batches_read:
+        if cursor.is_one_shot and not cursor.batches_read:
             raise UsageError("the data is empty")
-        if is_last or (not cursor.can_rewind and cursor.lost_batches):
+        if is_last or (cursor.is_one_shot and cursor.lost_batches):
             return False
-        if not cursor.can_rewind:
+        if cursor.is_one_shot:
             raise UsageError(
                 f"the data was exhausted at step {index}, and an iterator cannot start again: "
                 "pass an iterable, or a function of the epoch that returns one"

@@ -40,12 +40,14 @@ class MapLoader:
         # With `batch_size=None`, the dataset gives a whole batch for each item of the sampler.
         self._is_batched = loader.batch_sampler is not None
         sampler = "batch_sampler" if self._is_batched else "sampler"
-        self._indices = _Indices(getattr(loader, sampler), loader.collate_fn, log)
+        self._indices = _Indices(getattr(loader, sampler), loader, log)
         self._twin = copy.copy(loader)
         vars(self._twin)[sampler] = self._indices
         drop_persistent_iterator(self._twin)
         if loader.num_workers:
             self._twin.collate_fn = _CollateWithRng(loader.collate_fn, self._is_batched)
+        else:
+            self._twin.collate_fn = log.collate_of(loader)
         self._worker_rng: dict[int, Any] = {}
         self._workers_reused = False
 
@@ -88,8 +90,10 @@ class MapLoader:
 class _Indices:
     """The user's batch sampler, entered at an offset."""
 
-    def __init__(self, batch_sampler: Any, collate: Any, log: IndexLog) -> None:
-        self._batch_sampler, self._collate, self._log = batch_sampler, collate, log
+    def __init__(self, batch_sampler: Any, loader: DataLoader[Any], log: IndexLog) -> None:
+        self._batch_sampler = batch_sampler
+        self._loader = loader
+        self._log = log
         self.plan(0, 0, None)
 
     def plan(self, offset: int, padding: int, before_drawing: Callable[[], None] | None) -> None:
@@ -101,12 +105,13 @@ class _Indices:
     def __iter__(self) -> Iterator[Any]:
         if self._before_drawing:
             self._before_drawing()
-        self._rest, self._to_pass = iter(self._batch_sampler), self._offset
+        self._rest = self._log.recording(iter(self._batch_sampler), self._loader)
+        self._to_pass = self._offset
         return chain([[]] * self._padding, self._from_offset())
 
     def _from_offset(self) -> Iterator[Any]:
         self.catch_up()
-        yield from self._log.recording(self._rest, self._collate, self._offset)
+        yield from self._rest
 
     def catch_up(self) -> None:
         count, self._to_pass = self._to_pass, 0

@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.device_errors import device_error
-from guard_agents.data.indices import IndexLog
+from guard_agents.data.indices import IndexLog, can_be_tapped
 from guard_agents.torch_internals.loaders import is_loader_iterator, was_raised_by_samples
 
 
@@ -45,11 +45,20 @@ def iterate(data: Iterable[Any], log: IndexLog) -> Iterator[Any]:
     """A stream that has raised is over, and to go on would silently lose the rest of it."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
         return iter(data)
-    if type(data).__name__ == "DataLoaderShard" and "base_dataloader" in vars(data):
+    if _is_accelerates(data):
         return _through_accelerate(data, log)
     with log.tapping(data):
         batches = iter(data)
     return PastErrors(batches) if is_loader_iterator(batches) else batches
+
+
+def is_tapped(loader: Any) -> bool:
+    """Return whether `iterate` gets to see this map-style loader's indices."""
+    return can_be_tapped(loader.base_dataloader if _is_accelerates(loader) else loader)
+
+
+def _is_accelerates(loader: Any) -> bool:
+    return type(loader).__name__ == "DataLoaderShard" and "base_dataloader" in vars(loader)
 
 
 def _through_accelerate(loader: Any, log: IndexLog) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from guard_agents.data.batch import Batch, Part
 from guard_agents.data.cursor import END
+from guard_agents.data.provenance import Provenance
 from guard_agents.data.unreadable import Unreadable
 
 
@@ -15,7 +16,7 @@ class Reader(Protocol):
 
     def drain(self) -> None: ...
 
-    def indices_at(self, offset: int) -> Sequence[Any]: ...
+    def take_provenance(self, offset: int) -> Provenance: ...
 
 
 class Window(Batch):
@@ -39,8 +40,8 @@ class Window(Batch):
         if isinstance(batch, Unreadable):
             self.unreadable = self.unreadable or batch
         if batch is not END:
-            indices = self._reader.indices_at(self.offset + len(self.held))
-            self.held.append(Batch(self._reader.or_stand_in(batch), self._protect, [indices]))
+            source = self._reader.take_provenance(self.offset + len(self.held))
+            self.held.append(Batch(self._reader.or_stand_in(batch), self._protect, [source]))
         return batch is not END
 
     def complete(self) -> int:

@@ -1,6 +1,6 @@
 """Reads a trainer's data through the guard's cursor, exactly when and as far as the trainer would."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -31,9 +31,14 @@ class WindowCursor(Cursor):
     """A cursor whose batches are windows."""
 
     def __init__(
-        self, source: Source, ranks: Collectives, device: torch.device, heartbeat: Heartbeat
+        self,
+        source: Source,
+        ranks: Collectives,
+        device: torch.device,
+        heartbeat: Heartbeat,
+        report: Callable[[str], None],
     ) -> None:
-        super().__init__(source.data, 1, ranks, device, heartbeat)
+        super().__init__(source.data, 1, ranks, device, heartbeat, report)
         self._source = source
         self._newest: Window | None = None
         self._rng_at_opening: dict[str, Any] | None = None
@@ -42,8 +47,8 @@ class WindowCursor(Cursor):
         self._draws = False
 
     @property
-    def can_rewind(self) -> bool:
-        return super().can_rewind and not self._source.one_shot
+    def is_one_shot(self) -> bool:
+        return super().is_one_shot or self._source.one_shot
 
     @collective
     def begin(self, epoch: int) -> None:
@@ -108,22 +113,26 @@ class WindowCursor(Cursor):
 
     def _catch_up(self, *, alone: bool = False) -> None:
         self.drain()
-        position = self._sought
-        if position is None or not (self.can_rewind or self._batches is None):
-            self._sought = None
-            return
-        draws = _draws_to_repeat(position)
-        self._sought = {**position, "closed": False, "offset": min(draws, default=position["offset"])}
         super()._catch_up(alone=alone)
-        assert self._batches is not None
-        with preserved_rng(self._device):
-            for offset in range(self._offset, position["offset"]):
-                if offset in draws:
-                    RngState.from_plain(draws[offset]).restore(self._device)
-                next(self._batches, None)
-                self._heartbeat.progress()
-        self._offset, self._rng_at_opening = position["offset"], None
+
+    def _open_at(self, position: Position) -> Iterator[Any]:
+        draws = _draws_to_repeat(position)
+        start = min(draws, default=position["offset"])
+        is_closed = position["closed"] and position.get("is_stream", False)
+        batches = self._epochs.resume({**position, "closed": is_closed, "offset": start})
+        for offset in range(start, position["offset"]):
+            if offset in draws:
+                RngState.from_plain(draws[offset]).restore(self._device)
+            next(batches, None)
+            self._heartbeat.progress()
+        self._rng_at_opening = None
         self._rng_before_first, self._rng_before_last = position["before_first"], position["before_last"]
+        return batches
+
+    def close(self) -> None:
+        """A trainer never goes on with the same cursor."""
+        self._last_read = None
+        self._let_go()
 
     def _rng(self) -> dict[str, Any]:
         return RngState.capture(self._device).to_plain()
@@ -132,6 +141,8 @@ class WindowCursor(Cursor):
 def _draws_to_repeat(position: Position) -> dict[int, Any]:
     """The generators before those reads whose draws outlast them: a shuffle, and a batch read ahead."""
     offset, loader = position["offset"], position["loader"]
+    if position.get("is_stream") and position["delivered"]:  # which has all the draws
+        return {}
     if not offset or position["own"] is not None or (loader and loader["worker_rng"]):
         return {}
     draws = {0: position["before_first"]} | ({} if loader else {offset - 1: position["before_last"]})

@@ -131,7 +131,7 @@ class ReproWriter:
             "rng": tuple(rng),
             "weight_prints": prints,
             "batch_prints": batch_prints(batch),
-            "can_rewind": self._feed.can_rewind,
+            "can_rewind": not self._feed.is_one_shot,
             "window": (batch.epoch, batch.offset, batch.ends_epoch) if isinstance(batch, Window) else None,
         }
         content = {

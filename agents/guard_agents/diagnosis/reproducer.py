@@ -87,6 +87,8 @@ class Reproducer(Diagnosis[Batch]):
                     self._warm_up(batch)
                     self._runner.run(partial(self._step_fn, batch.take()), progress.index, progress.settings)
                     progress.updates += 1
+                else:
+                    self._feed.pass_over(batch)
                 progress.index += 1
                 work.advance(progress.index - start, goal - start)
                 batch = self._feed.next_unseen(progress.index)

@@ -1,4 +1,4 @@
-"""Finds the rows of a failed batch that are at fault, and names them by their indices in the dataset."""
+"""Finds the rows of a failed batch that are at fault, and names them where their indices are proven."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import cycle, islice

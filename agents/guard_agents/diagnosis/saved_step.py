@@ -16,6 +16,7 @@ from guard.reproductions import file_name
 from guard.run_folder import RECORD_FILE, RunFolder
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.reader import CheckpointReader
+from guard_agents.checkpoints.stage_ends import stage_end_at
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
@@ -105,12 +106,26 @@ class SavedStep:
         # Any batch will do as an example of the types, and the data may have been cleaned since.
         return tree if self.reads_its_batch else _at_start_of_epoch(tree)
 
+    def stage_end(self, stage: int, step: int, like: Tree, ranks: Collectives) -> Tree | None:
+        """Return the state in which an earlier call of `train` ended, if the run still has it."""
+        report = stage_end_at(self._checkpoints(ranks), stage, step)
+        found = self._first_readable([report] if report else [], like, ranks)
+        return None if found is None else _resumable(found[1], ranks)
+
     def _checkpoint(self, like: Tree, ranks: Collectives) -> tuple[CheckpointReport, Tree] | None:
-        """The newest that can be read from before the step, or else the oldest after it."""
+        """Return the newest that can be read from before the step, or else the oldest after it."""
+        nearness = _nearness(self.header.incident.step, self.header.overrides)
+        return self._first_readable(sorted(self._checkpoints(ranks), key=nearness), like, ranks)
+
+    def _checkpoints(self, ranks: Collectives) -> list[CheckpointReport]:
         folder = Folder.at(self._folder.checkpoints_url)
-        listed = Catalog(folder).scan().reports if ranks.rank == 0 else []
-        listed.sort(key=_nearness(self.header.incident.step, self.header.overrides))
-        for report in ranks.share(CheckpointReport, listed):
+        return ranks.share(CheckpointReport, Catalog(folder).scan().reports if ranks.rank == 0 else [])
+
+    def _first_readable(
+        self, reports: list[CheckpointReport], like: Tree, ranks: Collectives
+    ) -> tuple[CheckpointReport, Tree] | None:
+        folder = Folder.at(self._folder.checkpoints_url)
+        for report in reports:
             tree = None
             try:
                 tree = CheckpointReader(folder / report.name).tree(like, ranks.rank, ranks.size)
@@ -170,7 +185,7 @@ def _overlaid(tree: Tree, saved: Tree) -> Tree:
 def _at_start_of_epoch(tree: Tree) -> Tree:
     if not (position := tree["run"].get("data")):
         return tree
-    start = {**position, "offset": 0, "closed": False, "own": None, "loader": None}
+    start = {**position, "offset": 0, "closed": False, "own": None, "loader": None, "delivered": None}
     return {**tree, "run": {**tree["run"], "data": start}}
 
 

@@ -1,13 +1,7 @@
 """Under `guard repro`, has the script resume from a failed step, in a run folder that is thrown away."""
 
-import os
-from typing import Any
-
-import torch
-
 from guard.errors import CheckpointError, UsageError
 from guard.run_folder import RunFolder, RunRecord
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.saved_step import SavedStep
 from guard_agents.model.state_tree import Tree
@@ -18,38 +12,44 @@ from guard_agents.tensors.trees import copy_tree, same
 
 
 class ReproStart:
-    """As a resume, so that a script with several stages passes over the earlier ones."""
+    """A `ResumeSource`, so that a script with several stages passes over the earlier ones."""
 
     def __init__(
         self, saved: SavedStep, scratch: RunFolder, state: RunState, storage: StorageTier, ranks: Collectives
     ) -> None:
-        """Before the run is claimed, which is when its overrides are read."""
+        """Make it before the run is claimed, which is when its overrides are read."""
         self._saved = saved
         self._state = state
         self._storage = storage
         self._ranks = ranks
-        _keep_the_scripts_files()
+        self._failed_step: Tree | None = None
         if ranks.rank == 0:  # with no skips, after which a trainer would log and save
             scratch.write_record(RunRecord(overrides=saved.header.overrides.replace(skipped=())))
 
-    @collective
-    def resume(self) -> Tree:
+    def newest(self) -> Tree:
         with self._saved.ending_on_error():
-            tree = self._saved.restore_point(copy_tree(self._state.capture(), as_shard, same), self._ranks)
+            tree = self._saved.restore_point(self._like(), self._ranks)
+        self._storage.count_from(tree["run"]["index"])  # so that no checkpoint is due
+        self._failed_step = tree
+        return tree
+
+    def restore(self, tree: Tree) -> None:
+        with self._saved.ending_on_error():
             try:
                 self._state.restore(tree)
             except CheckpointError as error:
                 raise UsageError(f"this is not the script of the run, since {error}") from None
-        self._storage.count_from(tree["run"]["index"])  # so that no checkpoint is due
-        return tree
 
+    def has_stage_end(self, stage: int, step: int) -> bool:
+        return False
 
-def _keep_the_scripts_files() -> None:
-    """A stage that is passed over would save the failed step's weights over its own."""
-    save = torch.save
+    def stage_end(self, stage: int, step: int) -> Tree | None:
+        """The failed step stands in for a state that is gone, since nothing that the script saves is kept."""
+        return self._saved.stage_end(stage, step, self._like(), self._ranks) or self._failed_step
 
-    def save_if_new(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
-        if not (isinstance(f, str | os.PathLike) and os.path.exists(f)):  # noqa: PTH110
-            save(obj, f, *arguments, **options)
+    def keep_stage_end(self, stage: int, step: int) -> None:
+        """The process ends before any stage does."""
 
-    torch.save = save_if_new
+    def _like(self) -> Tree:
+        like: Tree = copy_tree(self._state.capture(), as_shard, same)
+        return like

@@ -1,43 +1,100 @@
 """Brings back what an earlier start of the run saved."""
 
 import logging
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from guard.errors import CheckpointError
 from guard.records import Kind, Outcome
 from guard_agents.audits.state import StateAudit
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.claim import Claim
 from guard_agents.model.hyperparameters import Hyperparameters, describe
+from guard_agents.model.state_adapters import GeneratorState
 from guard_agents.model.state_tree import Tree
-from guard_agents.restore.run_state import RunState
+from guard_agents.model.watched import Watched
+from guard_agents.restore.restore_points import RestorePoints
+from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.restore.verification import Verifier
 from guard_agents.step.progress import Progress
+from guard_agents.tensors.shards import as_shard
+from guard_agents.tensors.trees import copy_tree, same
 
 log = logging.getLogger("guard")
 
 
+class ResumeSource(Protocol):
+    """Where a start gets its states from. Every rank makes the same calls."""
+
+    def newest(self) -> Tree | None:
+        """Return the state to go on from, or None for a new run."""
+
+    def restore(self, tree: Tree) -> None:
+        """Put a state in place, or say why it does not fit the script."""
+
+    def has_stage_end(self, stage: int, step: int) -> bool:
+        """Return whether the state is kept in which that stage ended, at that step."""
+
+    def stage_end(self, stage: int, step: int) -> Tree | None:
+        """Return that state, if it can be read."""
+
+    def keep_stage_end(self, stage: int, step: int) -> None:
+        """Keep the checkpoint that was just saved at that step."""
+
+
+class SavedRun:
+    """The run's own restore points."""
+
+    def __init__(self, points: RestorePoints, storage: StorageTier, state: RunState) -> None:
+        self._points = points
+        self._storage = storage
+        self._state = state
+
+    def newest(self) -> Tree | None:
+        return self._points.resume()
+
+    def restore(self, tree: Tree) -> None:
+        try:
+            self._state.restore(tree)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"cannot resume {self._storage.run_url}, since {error}. Give a new run another name."
+            ) from None
+
+    def has_stage_end(self, stage: int, step: int) -> bool:
+        return self._storage.stage_end(stage, step) is not None
+
+    def stage_end(self, stage: int, step: int) -> Tree | None:
+        point = self._storage.stage_end(stage, step)
+        if point is None:
+            return None
+        return self._storage.read(point, lambda: copy_tree(self._state.capture(), as_shard, same))
+
+    def keep_stage_end(self, stage: int, step: int) -> None:
+        self._storage.keep_as_stage_end(stage, step)
+
+
 class Resumer:
-    """Restores twice: at once, so that the script sees its run, and again just before training."""
+    """Lets the script set itself up as at its first start, and restores the run when training begins."""
 
     def __init__(
         self,
         claim: Claim,
         state: RunState,
+        watched: Watched,
         verifier: Verifier,
         state_audit: StateAudit,
         hyperparameters: Hyperparameters,
         progress: Progress,
         coordinator: CoordinatorClient,
         ranks: Collectives,
-        resume: Callable[[], Tree | None],
+        source: ResumeSource,
     ) -> None:
-        """`resume` restores the state to go on from, if there is any, and returns it."""
         self._claim = claim
-        self._resume = resume
+        self._source = source
         self._state = state
+        self._watched = watched
         self._verifier = verifier
         self._state_audit = state_audit
         self._hyperparameters = hyperparameters
@@ -46,12 +103,12 @@ class Resumer:
         self._ranks = ranks
         self._resumed: Tree | None = None
 
-    @collective
     def start(self) -> None:
-        """Claim the run, and resume it. Register all state first."""
+        """Claim the run, and restore only its position and `run.state`. Register all state first."""
         self._claim.take()
         try:
-            self._resumed = self._resume()
+            self._resumed = self._source.newest()
+            self.restore_position()
         except BaseException:
             self._claim.release(Outcome.FAILED)
             raise
@@ -60,31 +117,100 @@ class Resumer:
             log.warning("resuming %s from step %d", self._claim.name, self._progress.index)
 
     def resumed_entry(self, name: str) -> Any:
-        """Of the checkpoint that this run was resumed from, until it trains on."""
+        """Return an entry of the checkpoint that this run was resumed from, until it trains on."""
         return self._resumed["run"].get(name) if self._resumed else None
 
-    @collective
-    def restore_again(self) -> None:
+    def restore_position(self) -> None:
+        """Have the run's index, epoch and `state` say where training will go on."""
+        if self._resumed is not None:
+            self._progress.index = self._resumed["run"]["index"]
+            self._state.restore_more(self._resumed, Scope.POSITION)
+
+    def has_ended(self, stage: int) -> bool:
+        """Return whether the resumed state is the one in which the script left that stage's loop."""
+        return self._source.has_stage_end(stage, self._progress.index)
+
+    def restore_result(self, *, must_fit: bool) -> None:
+        """Restore the watched objects but no generator, for a script that may never train again.
+
+        Unless it `must_fit`, a state is left out whose layers or groups the script has yet to add.
+        """
+        tree = self._resumed
+        assert tree is not None
+        live = self._state.capture()
+        if not must_fit and _group_counts(tree) != _group_counts(live):
+            return
+        generators = {
+            name: live["objects"][name]
+            for name, thing in self._watched.others.items()
+            if isinstance(thing, GeneratorState)
+        }
+        run = {**tree["run"], "rng": None}
+        try:
+            self._source.restore({**tree, "run": run, "objects": tree["objects"] | generators})
+        except CheckpointError:
+            if must_fit:
+                self._claim.release(Outcome.FAILED)
+                raise
+
+    def restore_newest(self) -> None:
         """What the script did since `start` is already part of the saved state."""
         if self._resumed is not None:
-            self._state.restore(self._resumed)
+            self._source.restore(self._resumed)
 
-    @collective
+    def keep_stage_end(self, stage: int) -> None:
+        """Call it after the last checkpoint of a call of `train`."""
+        self._source.keep_stage_end(stage, self._progress.index)
+
+    def pass_over(self, stage: int, ended_at: int | None) -> None:
+        """Give the code after a finished stage the state in which that stage ended.
+
+        `ended_at` is None if an earlier release trained the stage, which kept no such state.
+        """
+        now = self._progress.index
+        if ended_at is None:
+            self.restore_newest()
+            text = (
+                "a call of `train` that an earlier release finished is passed over: the code after it, and "
+                f"whatever that saves, has the weights of step {now}"
+            )
+            self._coordinator.warn(Kind.INEXACT_RESUME, now, text, topic="stage")
+            return
+        tree = self._source.stage_end(stage, ended_at)
+        if tree is None:
+            raise CheckpointError(
+                f"cannot resume {self._claim.name}: its call of `train` that ended at step {ended_at} has no "
+                f"checkpoint left, so the code after that call would get the weights of step {now}. Give "
+                "each call `steps` or `epochs`, and leave out the finished ones along with what they save, "
+                f"as with `if run.index < {ended_at}:`"
+            )
+        self._source.restore(tree)
+
     def finish_resuming(self) -> None:
-        """Just before training."""
-        self.restore_again()
-        tree, self._resumed = self._resumed, None
+        """Restore everything. Call it just before training."""
+        self.restore_newest()
+        tree = self._resumed
+        self._resumed = None
         if tree is None:
             return
-        step, then, now = self._progress.index, tree["run"]["world_size"], self._ranks.size
+        step = self._progress.index
         self._verifier.verify(tree)
         self._state_audit.trust(step)
         if edits := self._ranks.gather(describe(self._hyperparameters.edits))[0]:
             self._coordinator.warn(Kind.SETTING_CHANGED, step, edits, topic=edits)
-        if then != now:
+        if tree["run"]["world_size"] != self._ranks.size:
             text = (
-                f"the run was saved by {then} workers and goes on with {now}. "
-                "Each carries on at the same batch number of its new share, "
+                f"the run was saved by {tree['run']['world_size']} workers and goes on with "
+                f"{self._ranks.size}. Each carries on at the same batch number of its new share, "
                 "so in this epoch some samples are seen twice and some not at all"
             )
             self._coordinator.warn(Kind.RESIZED, step, text)
+
+    def report_other_data(self, text: str) -> None:
+        """Record that the data did not come back as it was. Every rank calls this."""
+        step = self._progress.index
+        self._coordinator.warn(Kind.DATA_CHANGED, step, text)
+
+
+def _group_counts(tree: Tree) -> dict[str, int]:
+    return {name: len(state["param_groups"]) for name, state in tree["optimizers"].items()}

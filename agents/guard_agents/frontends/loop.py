@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from guard.config import ConfigSource
 from guard.errors import Halted, RestartRequested, UsageError
@@ -21,6 +21,7 @@ from guard_agents.engine.assembly import Parts, assemble
 from guard_agents.engine.outcomes import Committed, Stopped
 from guard_agents.frontends import accelerate
 from guard_agents.frontends.run import CALLED_BY_SCRIPT, Run
+from guard_agents.frontends.stages import Limits, Stages
 from guard_agents.restore.run_state import Scope
 
 log = logging.getLogger("guard")
@@ -43,14 +44,6 @@ def watch(
     return WatchedRun(assemble(accelerate.watchable(objects), name, dir, config))
 
 
-class _Stage(NamedTuple):
-    """A call of `train`, and those that take up where it was left."""
-
-    number: int
-    epochs: int | None
-    """Where it ends, if the user gave no limit."""
-
-
 class WatchedRun(Run):
     """Its `train` is the loop."""
 
@@ -58,14 +51,19 @@ class WatchedRun(Run):
         super().__init__(None)
         self._session, self._claim, self._resumer, controls, self._between, state = parts[:6]
         self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
-        self._stage: dict[str, Any] = _Stage(0, None)._asdict()
+        self._stages = Stages()
         self._was_left = False
         self._loop: weakref.ref[Generator[Step]] | None = None
         self._begin(controls, SavedPosition())
         state.register("data", self._position.save, self._position.load, Scope.POSITION)
-        state.register("stage", self._stage.copy)  # not a method of ours, which would keep the run alive
+        # Not a method of ours, which would keep the run alive.
+        state.register("stage", self._stages.state_dict)
         self._resumer.start()
         weakref.finalize(self, self._claim.abandon)
+        saved = self._resumer.resumed_entry("stage")
+        # An earlier release did not record whether its last call had ended.
+        if saved and ("finished" not in saved or self._resumer.has_ended(saved["number"])):
+            self._resumer.restore_result(must_fit=saved["number"] == 1)
 
     @collective
     def train(
@@ -88,7 +86,8 @@ class WatchedRun(Run):
             raise UsageError(f"start should be a whole number of at least 0, not {start!r}")
         if self._loop is not None and (unfinished := self._loop()) is not None:
             unfinished.close()
-        cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat)
+        report = self._resumer.report_other_data
+        cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat, report)
         step_fn = accelerate.syncing_once(step_fn, accumulate)
         loop = self._train(step_fn, cursor, steps, epochs, int(start), on_epoch_end)
         self._loop = weakref.ref(loop)
@@ -107,24 +106,25 @@ class WatchedRun(Run):
         is_other_data = previous is not None and previous.data is not cursor.data
         if is_other_data:
             self._require_room(steps, epochs)
-        number = self._stage["number"] + (is_other_data or not self._was_left)
-        resumed = (saved := self._resumer.resumed_entry("stage")) and _Stage(**saved)
-        self._stage.update(number=number, epochs=None)
+        stages = self._stages
+        limits = Limits(_plain(steps), _plain(epochs))
+        stages.begin(limits, self.index, takes_up_last=self._was_left and not is_other_data)
+        resumed = self._resumer.resumed_entry("stage")
+        self._resumer.restore_position()
         if previous is None and self._position.restored is None:
             self._start_at(start)
         with self._claim.training(lambda: self._session.is_stopped):
-            is_earlier_stage, first = bool(resumed and number < resumed.number), self.index
-            if self._is_past(steps, epochs, is_earlier_stage):
-                self._resumer.restore_again()
-                if (resumed or start) and not is_earlier_stage:
-                    self._say_complete()
-                elif is_earlier_stage and self._ranks.rank == 0:
-                    log.warning(
-                        "a finished call of `train` is passed over: the code after it, and whatever that "
-                        "saves, has the weights of step %d",
-                        self.index,
-                    )
+            first = self.index
+            if resumed and (finished := stages.as_finished(resumed, self.index, self.epoch)):
+                self._resumer.pass_over(*finished)
                 return
+            if limits.are_spent(self.index, self.epoch):
+                self._resumer.restore_newest()
+                if resumed or start:
+                    self._say_complete()
+                return
+            if resumed:
+                stages.resume(resumed, self.index)
             self._resumer.finish_resuming()
             cursor, self._was_left = self._placed(cursor), True
             if epochs is not None and cursor.epoch >= epochs:  # `start` lies beyond them
@@ -132,9 +132,8 @@ class WatchedRun(Run):
                 return
             if steps is None and epochs is None:
                 begins_epoch = previous is not None and cursor.epoch_closed
-                epochs = self._stage["epochs"] = (
-                    resumed and resumed.epochs
-                ) or cursor.epoch + 1 + begins_epoch
+                epochs = (resumed and resumed["epochs"]) or cursor.epoch + 1 + begins_epoch
+                stages.last_epoch = epochs
             feed = Feed(
                 cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._between.after_epoch_end
             )
@@ -144,6 +143,7 @@ class WatchedRun(Run):
                 except GeneratorExit:
                     self._leave(save_again=on_epoch_end is not None)
                     raise
+            self._resumer.keep_stage_end(stages.number)
             self._was_left = False
             if (resumed or start) and self.index == first and not self._session.is_stopped:
                 self._say_complete()
@@ -187,13 +187,6 @@ class WatchedRun(Run):
                     f"so for {limit} more, pass {name}={done + limit}"
                 )
 
-    def _is_past(self, steps: int | None, epochs: int | None, is_earlier_stage: bool) -> bool:
-        """Whether the run is beyond this call, as it is when a script resumes in a later stage."""
-        if steps is None and epochs is None:
-            return is_earlier_stage
-        past_steps = steps is not None and (self.index > steps or (self.index == steps and is_earlier_stage))
-        return past_steps or (epochs is not None and self.epoch >= epochs)
-
     def _leave(self, *, save_again: bool) -> None:
         """A `break` and an exception in the loop's body look alike, and may be on one rank only."""
         if sys.is_finalizing() or not self._ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
@@ -203,6 +196,7 @@ class WatchedRun(Run):
             return
         with contextlib.suppress(Halted, RestartRequested):  # they are logged, and no one could catch them
             self._session.finish(save_again=save_again)
+            self._resumer.keep_stage_end(self._stages.number)
 
     def _placed(self, cursor: Cursor) -> Cursor:
         """The same data goes on where it stood. Other data begins a new epoch, which no rollback crosses."""
@@ -219,3 +213,8 @@ class WatchedRun(Run):
         else:
             cursor.begin_at(self.index)
         return cursor
+
+
+def _plain(limit: int | None) -> int | None:
+    """A checkpoint is to hold no integer of NumPy's."""
+    return None if limit is None else int(limit)

@@ -21,12 +21,16 @@ def repro(
         int | None, typer.Option(min=0, help="The step that failed.", show_default="the latest")
     ] = None,
     pdb: Annotated[bool, typer.Option("--pdb", help="Stop in the debugger at the operation.")] = False,
+    allow_writes: Annotated[
+        bool, typer.Option("--allow-writes", help="Let the script change files, as it would in a run.")
+    ] = False,
 ) -> None:
     """Run a failed step again, and change nothing. Exits 0 if the fault comes back, and 1 if not."""
     from guard import reproductions
     from guard.assignment import ADDRESS_VARIABLE, Assignment, ReproOrder
     from guard.coordinator.history import load_history
     from guard.errors import UsageError
+    from guard.exec import sandbox
     from guard.exec.command import run_guarded
     from guard.records.base import new_id
     from guard.run_folder import RunFolder
@@ -48,6 +52,8 @@ def repro(
         )
         # The script gets a run of its own, which is thrown away.
         assignment = Assignment(name=name, default_name=name, dir=scratch, job=new_id(), repro=order)
+        if not allow_writes:
+            command = sandbox.around(command, scratch, exit_file)
         with contextlib.suppress(SystemExit):
             run_guarded(command, assignment)
         if not (exit_file.exists() and (code := exit_file.read_text())):

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import transformers
+
+from guard.errors import UsageError
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.data.window_cursor import Source
 from guard_agents.frontends.huggingface import subclasses
@@ -18,6 +21,9 @@ from guard_agents.step.checks import is_scalar
 from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.trackers.tensorboard import TensorBoard
 from guard_agents.trackers.tracker import Tracker
+
+_UPDATES_AT_A_STREAMS_END = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+"""Older releases carry the gradients of a stream's last, short accumulation into the next epoch."""
 
 
 class HuggingFaceAdapter(Adapter):
@@ -120,6 +126,14 @@ class HuggingFaceAdapter(Adapter):
         fire(self._trainer, self._on_epoch_begin)
 
     def before_step(self, window: Window) -> None:
+        is_short = len(window.held) < self._trainer.args.gradient_accumulation_steps
+        is_stream = not transformers.trainer_utils.has_length(self._arguments["train_dataloader"])
+        if is_short and is_stream and not _UPDATES_AT_A_STREAMS_END:
+            raise UsageError(
+                f"the dataset ended in the middle of an accumulation, whose gradients transformers "
+                f"{transformers.__version__} would carry into the next epoch. The guard cannot follow that: "
+                "install transformers 5.27, or make the number of batches a multiple of the accumulation"
+            )
         fire(self._trainer, self._trainer.callback_handler.on_step_begin)
 
     def step(self, batches: MicroBatches, index: int) -> dict[str, Any]:

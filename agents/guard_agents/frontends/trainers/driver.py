@@ -9,6 +9,7 @@ from typing import Any
 from guard.errors import Halted, RestartRequested
 from guard.records import Activity
 from guard_agents.comm.collective import collective
+from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.data.feed import Feed
 from guard_agents.data.window import MicroBatches, Window
@@ -55,7 +56,7 @@ class Driver:
     def open_data(self, source: Source, index: int, epoch: int, offset: int, *, read: bool = True) -> None:
         """The numbers say where the trainer is, which may be at a checkpoint of its own."""
         self._cursor = self._position.cursor = WindowCursor(
-            source, self._ranks, self._device, self._heartbeat
+            source, self._ranks, self._device, self._heartbeat, self._resumer.report_other_data
         )
         if not self.is_resumed:
             self._controls.start_at(index)
@@ -74,7 +75,7 @@ class Driver:
         self._resumer.finish_resuming()
         if self.is_resumed:
             self._adapter.forget_missing_checkpoints()
-        self._feed = Feed(self._cursor, self._device, self._heartbeat)
+        self._feed = Feed(self._cursor, self._device, self._heartbeat, on_pass=self._pass_over)
         stride = self._subclass.stride if self._subclass else 1
         rerun = Rerun(self._step, self._feed, self._adapter.max_steps, self._adapter.unseen, stride=stride)
         first = self._session.index
@@ -144,6 +145,11 @@ class Driver:
                 self._has_run = True
                 self._session.run_skipped(window)
             subclass.skip(batches)
+        self._adapter.skip(window)
+
+    def _pass_over(self, window: Batch) -> None:
+        assert isinstance(window, Window)
+        window.complete()
         self._adapter.skip(window)
 
     def _step(self, batches: MicroBatches) -> Any:
