@@ -143,6 +143,9 @@ class WatchedRun(Run):
                 except GeneratorExit:
                     self._leave(save_again=on_epoch_end is not None)
                     raise
+                except Halted:  # the script may catch it, and go on to another stage
+                    self._resumer.keep_stage_end(stages.number)
+                    raise
             self._resumer.keep_stage_end(stages.number)
             self._was_left = False
             if (resumed or start) and self.index == first and not self._session.is_stopped:

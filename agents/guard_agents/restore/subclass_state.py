@@ -53,7 +53,8 @@ class SubclassState:
 
     @property
     def is_empty(self) -> bool:
-        return not self._latest
+        """Whether steps have run, and have changed no attribute."""
+        return self._index > 0 and not self._changed - self._ignored
 
     def begin(self, index: int) -> None:
         """Once for each position."""

@@ -7,6 +7,9 @@ from transformers.trainer_callback import ExportableState
 BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
 _COUNTS = ("global_step", "epoch", "num_input_tokens_seen")
 _SUMS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+_STEP_SUMS = ("_tr_loss", "current_flos")
+KEPT_ATTRIBUTES = (*_SUMS, *_STEP_SUMS)
+"""Those of the trainer itself that `Counters` and `History` save."""
 
 
 class Counters:
@@ -19,7 +22,7 @@ class Counters:
         trainer = self._trainer
         return {
             "state": _attributes(trainer.state, _COUNTS),
-            "own": _attributes(trainer, ("_tr_loss", "current_flos")),
+            "own": _attributes(trainer, _STEP_SUMS),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,17 +1,16 @@
 """What subclasses of the trainer add to it. TRL's conventions are known here, and TRL is never imported."""
 
-import dis
-import inspect
 import math
-from functools import cache
 from statistics import fmean
 from typing import Any
 
 import transformers
 
+from guard_agents.frontends.huggingface.state import KEPT_ATTRIBUTES
 from guard_agents.restore.subclass_state import SubclassState
 
 _VLLM_SYNCED_AT = "_last_loaded_step"
+_SET_BY_EACH_UPDATE = ("control", "current_gradient_accumulation_steps")
 
 
 def subclass_state(trainer: Any) -> SubclassState | None:
@@ -21,7 +20,7 @@ def subclass_state(trainer: Any) -> SubclassState | None:
     accumulate = args.gradient_accumulation_steps
     per_rollout = (getattr(args, "steps_per_generation", 1) or 1) * getattr(args, "num_iterations", 1)
     batching = [args.world_size, args.per_device_train_batch_size, accumulate, per_rollout]
-    ignored = {*_trainers_own_attributes(), "_tr_loss", _VLLM_SYNCED_AT}
+    ignored = {*KEPT_ATTRIBUTES, *_SET_BY_EACH_UPDATE, _VLLM_SYNCED_AT}
     return SubclassState(trainer, ignored, batching, stride=math.ceil(per_rollout / accumulate))
 
 
@@ -62,15 +61,3 @@ class MetricLists:
         metrics = getattr(self._trainer, "_metrics", None)
         lists = metrics.get("train") if isinstance(metrics, dict) else None
         return {k: v for k, v in lists.items() if isinstance(v, list)} if isinstance(lists, dict) else {}
-
-
-@cache
-def _trainers_own_attributes() -> frozenset[str]:
-    """All that the methods of `transformers.Trainer` assign to."""
-    methods = (each for kind in transformers.Trainer.__mro__ for each in vars(kind).values())
-    return frozenset(
-        instruction.argval
-        for method in filter(inspect.isfunction, methods)
-        for instruction in dis.get_instructions(inspect.unwrap(method))
-        if instruction.opname == "STORE_ATTR"
-    )
