@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, once
 
 EVERY_FOUR = {"checkpoint.every": 4}
@@ -176,3 +177,14 @@ def test_a_second_call_goes_on_with_the_same_iterator(tmp_path):
     job.guarded(tmp_path, data, steps=4)
     list(job.run.train(job.step, data, steps=9))
     assert (seen, job.incidents) == (everything, [])
+
+
+def test_one_ranks_queue_keeps_all_ranks_going_forward(tmp_path):
+    def scenario(rank):
+        queue, everything = records(16)
+        seen = set()
+        job = spoilt_once(noting_records(Job(), seen), 10)
+        job.guarded(tmp_path, Queue(queue) if rank else list(queue), {"snapshot.time_share": 1e-9})
+        return seen == everything, "data_changed" in [each.kind for each in job.incidents]
+
+    assert on_ranks(2, scenario) == [(True, True)] * 2

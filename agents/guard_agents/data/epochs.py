@@ -24,7 +24,7 @@ _OTHER_BATCHES = (
 )
 _GOES_ON = (
     "the data did not come back the same: iterated again, it begins with another batch, as a queue does. "
-    "The run goes on forward from there, and drops no batch"
+    "So the run goes on forward from that batch, and not from the place where it stood"
 )
 
 
