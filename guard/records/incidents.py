@@ -82,6 +82,9 @@ class Kind(StrEnum):
     FAULTY_HOST = "faulty_host"
     PREEMPTED = "preempted"
     RESIZED = "resized"
+    # A restore was not exact.
+    DATA_CHANGED = "data_changed"
+    INEXACT_RESUME = "inexact_resume"
     # A change that no fault caused.
     COMMAND = "command"
     NEW_START = "new_start"

@@ -41,7 +41,7 @@ from guard_agents.engine.controls import Controls
 from guard_agents.engine.faults import FaultHandler
 from guard_agents.engine.naming import run_folder
 from guard_agents.engine.repro_start import ReproStart
-from guard_agents.engine.resume import Resumer
+from guard_agents.engine.resume import Resumer, SavedRun
 from guard_agents.engine.run_summary import RunSummary
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
@@ -303,8 +303,10 @@ def assemble(
     )
     summary = RunSummary(folder, lost, progress, ranks.rank)
     claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
-    resume = ReproStart(saved, folder, state, storage, ranks).resume if saved else points.resume
-    resumer = Resumer(claim, state, verifier, state_audit, scripted, progress, coordinator, ranks, resume)
+    start = ReproStart(saved, folder, state, storage, ranks) if saved else SavedRun(points, storage, state)
+    resumer = Resumer(
+        claim, state, watched, verifier, state_audit, scripted, progress, coordinator, ranks, start
+    )
     controls = Controls(
         folder.name,
         user_state,

@@ -159,7 +159,8 @@ class FaultHandler:
         incident, index = directive.incident, self._progress.index
         if feed is None and directive.rollback_to is not None:
             return incident.replace(message=f"{incident.message} {_SCRIPT_GOES_ON}")
-        if feed is None or feed.can_rewind:
+        went_back = directive.rollback_to is not None or (mid_step and index < incident.step)
+        if feed is None or not went_back or feed.can_rewind:
             return incident
         if directive.rollback_to is not None:
             return incident.replace(message=f"{incident.message} {_STREAM_GOES_ON}")

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Sequence
 
-from guard.errors import CheckpointError
 from guard.horizons import RECENT_STEPS
 from guard.records import Kind
 from guard_agents.checkpoints.store import CheckpointUnreachable
@@ -151,17 +150,11 @@ class RestorePoints:
 
     @collective
     def resume(self) -> Tree | None:
-        """Load the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
+        """Read the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
         self._storage.warn_of_unreadable()
         for tier, point in self._points(self._left_by_earlier_starts()):
             if point.step == 0 or (tree := tier.read(point, self._like)) is None:
                 continue
-            try:
-                self._state.restore(tree)
-            except CheckpointError as error:
-                raise CheckpointError(
-                    f"cannot resume {self._storage.run_url}, since {error}. Give a new run another name."
-                ) from None
             self._storage.resume_at(point.step, is_saved=tier is self._storage)
             return tree
         return None

@@ -8,6 +8,7 @@ from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
 from guard.run_folder import RunFolder
+from guard_agents.checkpoints.stage_ends import mark_of, stage_end_at
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
@@ -103,11 +104,23 @@ class StorageTier(Tier):
             report
             for report in self._store.pin()
             if report.state is CheckpointState.REJECTED
-            and report.reason != _ABANDONED
+            and not report.reason.startswith(_ABANDONED)
             and report.name not in told
         ]
         for report in self._ranks.share(CheckpointReport, unreadable):
             self._warn_of_damage(RestorePoint(report.step, report.name), report.reason)
+
+    def keep_as_stage_end(self, stage: int, step: int) -> None:
+        """Exempt the newest checkpoint of this step from retention."""
+        saved = [report for report in self._store.pin() if report.step == step and report.state in _USABLE]
+        if saved and not saved[-1].reason:  # a stage with no step would take over the mark of the one before
+            self._store.mark(saved[-1].name, saved[-1].state, mark_of(stage))
+
+    def stage_end(self, stage: int, step: int) -> RestorePoint | None:
+        """Return the checkpoint in which that stage ended, the same on every rank."""
+        reports = self._ranks.share(CheckpointReport, self._store.pin())
+        report = stage_end_at(reports, stage, step)
+        return None if report is None else RestorePoint(report.step, report.name)
 
     def is_due(self, step: int) -> bool:
         every = self._config.every
@@ -245,7 +258,8 @@ class StorageTier(Tier):
 
         def reviewed(report: CheckpointReport) -> CheckpointReport:
             if report.state in _USABLE and overrides.abandons(report.step, report.revision):
-                return report.replace(state=CheckpointState.REJECTED, reason=_ABANDONED)
+                reason = "; ".join(filter(None, (_ABANDONED, report.reason)))  # it may end a stage
+                return report.replace(state=CheckpointState.REJECTED, reason=reason)
             if (
                 report.state is CheckpointState.VERIFIED
                 and report.step <= settled_before
