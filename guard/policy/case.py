@@ -75,7 +75,7 @@ class Case:
                 episode = []
             if remedy.kind in (Kind.COMMAND, Kind.NEW_START) or Action.HALT in remedy.actions:
                 episode, furthest = [], -1
-            elif remedy.kind is not Kind.QUIET_STRETCH:
+            elif remedy.kind not in (Kind.QUIET_STRETCH, Kind.NO_EFFECT):
                 episode.append(remedy)
                 furthest = max(furthest, remedy.seen_at)
         return () if self.step > furthest + PROGRESS_STEPS else tuple(episode)

@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from guard.config import GuardConfig
 from guard.horizons import RECENT_STEPS
-from guard.policy import command_rules, live_rules, metric_rules, remedies, series_rules, step_rules
+from guard.policy import (
+    command_rules,
+    effect_rules,
+    live_rules,
+    metric_rules,
+    remedies,
+    search_rules,
+    series_rules,
+    step_rules,
+)
 from guard.policy.case import Case, Plan
 from guard.records import (
     Action,
@@ -43,7 +52,8 @@ _LOCAL_ACTIONS = {Action.SKIP, Action.RETRY}
 
 
 def decide(fault: Fault, overrides: Overrides, config: GuardConfig) -> Directive:
-    case = Case(fault, overrides, config)
+    inert = dict.fromkeys((*fault.evidence.inert, *effect_rules.withdrawn(overrides)))
+    case = Case(fault.replace(evidence=fault.evidence.replace(inert=tuple(inert))), overrides, config)
     return _directive(case, _with_restart(case, _plan(case)))
 
 
@@ -63,15 +73,21 @@ def fault_from_alarm(alarm: "Alarm", **evidence: Any) -> Fault:
 def _plan(case: Case) -> Plan:
     if case.fault.command is not None:
         return command_rules.for_command(case, case.fault.command)
+    if case.incident.kind is Kind.NO_EFFECT:
+        return effect_rules.for_no_effect(case)
     rule = _RULES.get(case.incident.kind)
-    if rule is None or case.config.mode == "observe":
+    is_new_start = case.incident.kind is Kind.NEW_START and case.config.mode != "observe"
+    if rule is None or (search_rules.only_observes(case.overrides, case.config) and not is_new_start):
         return Plan()
     if case.evidence.update is not None:
         rule = live_rules.for_failed_step
     elif case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
         rule = step_rules.for_bad_state
     plan = rule(case)
-    return replace(_within_limits(case, plan), finding=plan.finding)
+    limited = _within_limits(case, plan)
+    if case.config.search and case.config.mode == "repair":
+        limited = search_rules.within_a_search(case, limited)
+    return replace(limited, finding=plan.finding)
 
 
 def _within_limits(case: Case, plan: Plan) -> Plan:

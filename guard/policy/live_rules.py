@@ -21,7 +21,7 @@ def for_failed_step(case: Case) -> Plan:
     is_lasting = set(range(case.step - _MOST_SKIPS_IN_A_ROW, case.step)) <= set(skipped)
     is_blow_up = evidence.unstable and len(skipped) >= SKIPS_BEFORE_A_CURE and evidence.cause != "bad_input"
     may_skip = case.may_skip and not (is_lasting or is_blow_up or case.incident.kind is Kind.SCALE_COLLAPSE)
-    if may_skip or case.incident.kind is Kind.GRADIENT_SPIKE:
+    if may_skip:
         return Plan("skipped the update", (Action.SKIP,))
     if plan := _lower_lr(case):
         return plan

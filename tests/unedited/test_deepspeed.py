@@ -41,16 +41,16 @@ def test_a_bad_update_changes_neither_weights_nor_moments(tmp_path, stage):
         job, unchanged = Zero(stage, **BF16, **ACCUMULATING), []
         data = job.data(60)
         if dist.get_rank():
-            data[20][0][2, 1], data[50][1][2] = NAN, 1e4
+            data[20][0][2, 1] = NAN
         for step in range(30):
             before = job.bits()[:2]
             job.step(data[2 * step]), job.step(data[2 * step + 1])
-            if step in (10, 25):
+            if step == 10:
                 unchanged.append((before, job.bits()[:2]))
         return unchanged
 
     ended = exec_script(script, tmp_path, ranks=2)
-    assert told(ended) == [(10, "non_finite", ("skip",)), (25, "gradient_spike", ("skip",))], ended.stderr
+    assert told(ended) == [(10, "non_finite", ("skip",))], ended.stderr
     for before, after in ended.result:
         assert_same_bits(before, after)
 

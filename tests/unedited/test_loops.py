@@ -1,5 +1,6 @@
 """Hand-written loops that have never heard of the guard."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -117,7 +118,7 @@ def test_ranks_that_average_by_hand_veto_together(tmp_path):
     assert (ended.result, ended.actions) == (True, ["skip"])
 
 
-def test_an_extreme_gradient_is_vetoed_but_a_lasting_change_is_let_through(tmp_path):
+def test_no_finite_gradient_is_vetoed(tmp_path):
     def script():
         model = mlp()
         optimizer = torch.optim.Adam(model.parameters(), 1e-3)
@@ -126,11 +127,11 @@ def test_an_extreme_gradient_is_vetoed_but_a_lasting_change_is_let_through(tmp_p
             model.fc2.weight.register_hook(lambda gradient: gradient * 1e5) if step == 60 else None
             mse(model, (batch[0], batch[1] * (1e5 if step == 40 else 1))).backward()
             optimizer.step()
+        return model.state_dict()
 
-    ended = exec_script(script, tmp_path)
-    assert [(each.step, each.kind, each.actions) for each in ended.incidents] == [
-        (step, "gradient_spike", ("skip",)) for step in (40, 60)
-    ]
+    ended = exec_script(script, tmp_path, plain=True)
+    assert_same_bits(ended.result, ended.plain)
+    assert ended.actions == []
 
 
 def gan(bad=(), critic_steps=1):
@@ -160,19 +161,21 @@ def test_a_healthy_gan_keeps_its_bits(tmp_path):
     assert_same_bits(ended.result, ended.plain)
 
 
-def test_a_hidden_state_does_not_carry_a_bad_batch_for_ever(tmp_path):
+def test_a_hidden_state_that_carries_a_bad_batch_is_left_alone_and_the_run_halts(tmp_path):
     def script():
         model, hidden = nn.GRU(6, 1), torch.zeros(1, 1)
         optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-        for step, (x, y) in enumerate(batches(20)):
-            output, hidden = model(x * NAN if step == 8 else x, hidden.detach())
-            optimizer.zero_grad()
-            F.mse_loss(output, y).backward()
-            optimizer.step()
-        return bool(hidden.isfinite().all())
+        with pytest.raises(guard.Halted):
+            for step, (x, y) in enumerate(batches(20)):
+                output, hidden = model(x * NAN if step == 8 else x, hidden.detach())
+                optimizer.zero_grad()
+                F.mse_loss(output, y).backward()
+                optimizer.step()
+        return bool(hidden.isnan().all()), is_finite(model)
 
     ended = exec_script(script, tmp_path)
-    assert (ended.result, ended.actions) == (True, ["skip", "skip"]) and "now zeros" in ended.stderr
+    assert ended.result == (True, True) and set(ended.actions) == {"skip", "halt"}
+    assert ended.incidents[-1].phase == "input"
 
 
 def test_an_optimizer_that_never_steps_is_not_waited_for(tmp_path):
@@ -189,6 +192,7 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
         model = mlp()
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.97))
         shadow = {name: value.clone() for name, value in model.state_dict().items()}
+        kept, masks = copy.deepcopy(model), [torch.ones_like(each) for each in model.parameters()]
         optimizer = torch.optim.SGD(model.parameters(), 0.03)
         data, rates = batches(420), []
         for step, batch in enumerate(data):
@@ -200,10 +204,19 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
             average.update_parameters(model)
             for name, value in model.state_dict().items():
                 shadow[name].lerp_(value, 0.03)
+            if step == 20:
+                late = [each.detach().clone() for each in model.parameters()]
+            for mean, weight in zip(late, model.parameters(), strict=True) if step >= 20 else ():
+                mean.lerp_(weight.detach(), 0.03)
+            if step in (100, 200, 301):
+                kept.load_state_dict(model.state_dict())
+                masks[0][step // 100] = 0
+                on_purpose = copy.deepcopy([kept.state_dict(), masks])
             if step % 3 == 0:
                 torch.save(model.state_dict(), "last.pt")
-        losses = []
-        for state in (model.state_dict(), average.module.state_dict(), shadow, torch.load("last.pt")):
+        assert_same_bits([kept.state_dict(), masks], on_purpose)
+        losses, late = [], dict(zip(shadow, late, strict=True))
+        for state in (model.state_dict(), average.module.state_dict(), shadow, late, torch.load("last.pt")):
             (judge := mlp()).load_state_dict(state)
             losses.append(mse(judge, data[0]).item())
         return losses, set(rates), sorted(each.name for each in tmp_path.iterdir())
@@ -223,16 +236,71 @@ class Root(nn.Module):
 
 def test_a_fault_on_every_step_ends_in_an_explained_halt(tmp_path):
     def script():
-        try:
-            loop(net=lambda: layers(fc1=nn.Linear(6, 4), root=Root(), fc2=nn.Linear(4, 1)))
-        except Exception:  # as a script does that retries whatever went wrong
-            loop()
+        model = layers(fc1=nn.Linear(6, 4), root=Root(), fc2=nn.Linear(4, 1))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for batch in batches(30):
+            with contextlib.suppress(Exception):  # as a script does that goes on whatever went wrong
+                optimizer.zero_grad()
+                mse(model, batch).backward()
+                optimizer.step()
 
     ended = exec_script(script, tmp_path)
     halt = ended.incidents[-1]
     assert (halt.operation, halt.where, halt.phase) == ("sqrt", "root", "backward") and "halt" in halt.actions
     assert halt.source.endswith(f":{Root.forward.__code__.co_firstlineno + 1}") and "epsilon" in halt.message
     assert ended.result.code == 1 and "lower_lr" not in ended.actions
+
+
+def test_a_halt_ends_only_its_own_training(tmp_path):
+    def script():
+        with pytest.raises(guard.Halted):
+            loop(bad=range(30))
+        torch.manual_seed(0)
+        return loop(bad={12})
+
+    ended = exec_script(script, tmp_path, plain=lambda: loop(left_out={12}))
+    assert_same_bits(ended.result, ended.plain)
+
+
+def test_a_container_is_vetoed_and_cut_although_its_model_is_frozen_out_of_sight(tmp_path):
+    class Container(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups[0]["params"], {"lr": 5.0})
+            self.optimizers = [inner]
+
+        def step(self, closure):
+            return self.optimizers[0].step(closure)
+
+    def script():
+        model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1))
+        optimizer, rates = Container(inner := torch.optim.SGD(model.parameters(), 0.02, 0.5)), []
+        inner.register_step_post_hook(lambda *_: rates.append(inner.param_groups[0]["lr"]))
+        gc.freeze()
+        frozen = gc.get_freeze_count()
+
+        def closure():
+            model.zero_grad()
+            mse(model, (x * NAN if step == 5 else x, y)).backward()
+
+        for step, (x, y) in enumerate(batches(130)):  # noqa: B007
+            inner.param_groups[0]["lr"] = 0.02 if step < 60 else 1.6
+            optimizer.step(closure)
+        return is_finite(model), rates[-1], gc.get_freeze_count() <= frozen
+
+    ended = exec_script(script, tmp_path)
+    cuts = ended.actions.count("lower_lr")
+    assert cuts and ended.actions[0] == "skip" and ended.result == (True, 1.6 / 2**cuts, True), ended.stderr
+
+
+def test_compiled_code_is_not_run_eagerly_to_trace_a_fault(tmp_path):
+    def wrap(model):
+        def refuse_to_run_eagerly(module, _):
+            assert torch.compiler.is_compiling()
+
+        model.fc1.register_forward_pre_hook(refuse_to_run_eagerly)
+        return torch.compile(model, backend="eager")
+
+    assert exec_script(lambda: loop(bad={5, 7, 9}, wrap=wrap), tmp_path).actions == ["skip"] * 3
 
 
 def test_a_fault_that_recurs_is_traced_to_its_line(tmp_path):
@@ -364,6 +432,18 @@ def test_a_script_that_calls_the_guard_is_guarded_once(tmp_path):
     ended = exec_script(script, tmp_path)
     assert ended.result == [0, 1, 2, 3, 5, 6, 7, 8, 9] and "guarding" not in ended.stderr
     assert [each.message.endswith("preprocessing.") for each in ended.incidents] == [True]
+
+
+def test_a_training_before_the_scripts_own_guard_gives_up_the_name(tmp_path):
+    def script():
+        Job().plain(batches(12))
+        job = Job()
+        job.guarded(None, batches(10))
+        return job.indices
+
+    assert exec_script(script, tmp_path).result == list(range(10))
+    assert exec_script(script, tmp_path).result == []  # it has resumed its own run, which was complete
+    assert sorted(each.name for each in (tmp_path / "runs").iterdir()) == ["job", "job-plain"]
 
 
 def test_an_idle_script_hangs_and_a_busy_one_does_not(tmp_path):

@@ -1,13 +1,8 @@
 """Diagnosis of a step that cannot be run again: by the cheap checks, and by probing the steps that follow."""
 
 import contextlib
-import math
 from contextlib import ExitStack
-from dataclasses import replace
 
-import torch
-
-from guard import policy
 from guard.causes import CAUSES
 from guard.config import GuardConfig
 from guard.detectors import Alarm
@@ -20,17 +15,17 @@ from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
-from guard_agents.diagnosis.probe import Probe
+from guard_agents.diagnosis.probe import LiveProbe
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
-from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
+from guard_agents.step.context import ANY_FINITE
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 from guard_agents.step.undo import Undo, clear_gradients
-from guard_agents.tensors.norms import is_finite
+from guard_agents.torch_internals.compiler import has_compiled_code, is_under_a_transform
 
 _MOST_PROBED_STEPS = 50
 
@@ -56,26 +51,28 @@ class LiveDiagnosis(Diagnosis[None]):
         self._detectors = detectors
         self._finiteness = finiteness
         self._progress = progress
-        self._probe: Probe | None = None
+        self._is_probing = False
+        """On all ranks, though one that runs compiled code has no probe."""
+        self._probe: LiveProbe | None = None
         self._probing = ExitStack()
         self._probe_until = self._probe_again_from = 0
-        self._failed_at = self._spiked_at = -RECENT_STEPS
+        self._failed_at = -RECENT_STEPS
         self._failing_since = 0
         self._origin: tuple[Origin, int] | None = None
         """As last traced, with its rank."""
 
     def before_step(self, batch: None) -> list[float] | None:
         index = self._progress.index
-        self._probe = Probe(self._watched, None) if index < self._probe_until else None
+        self._is_probing = index < self._probe_until
+        # Compiled kernels hide their operations, and run eagerly they may not fit the device.
+        can_probe = self._is_probing and not (has_compiled_code() or is_under_a_transform())
+        self._probe = LiveProbe(self._watched) if can_probe else None
         with contextlib.suppress(RuntimeError):  # compiled code has called the optimizer
             self._probing.enter_context(self._examiner.recording())
-            if self._probe is not None:
-                self._probing.enter_context(self._probe.armed())
-        # Only a lone spike is an outlier, and a veto cannot be taken back when the next one shows otherwise.
-        may_veto = index > self._spiked_at + 1 and policy.may_skip(
-            index, self._progress.overrides, self._config
-        )
-        return self._detectors.limits if may_veto else None
+        if self._probe is not None:
+            self._probing.enter_context(self._probe)
+        # A veto cannot be taken back, and only later steps show whether a finite gradient did harm.
+        return [ANY_FINITE] * len(self._watched.optimizers)
 
     def after_step(self) -> None:
         self._probing.close()
@@ -93,18 +90,14 @@ class LiveDiagnosis(Diagnosis[None]):
 
     def take_back(self, result: StepResult) -> None:
         self._undo.restore_buffers()
-        clear_gradients(self._watched)
+        # The script clears the gradients of its optimizers, unless a `step` that was left out does that.
+        known = [adapter for adapter in self._watched.adapters if adapter.is_known]
+        clear_gradients(self._watched, spared={id(each) for adapter in known for each in adapter.weights()})
 
     @collective
     def investigate(self, failure: Failure, result: StepResult, batch: None) -> Fault:
-        is_spike = failure.symptom.kind is Kind.GRADIENT_SPIKE
-        self._spiked_at = failure.index if is_spike else self._spiked_at
-        findings = Findings(failure.rank) if is_spike else self._trace(failure, result)
+        findings = self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)
-        is_second_in_a_row = not is_spike and self._failing_since == failure.index - 1
-        if is_second_in_a_row and self._ranks.any(_clear_carried_activations()):
-            text = f"{failure.symptom.text}; the non-finite activations that the script held are now zeros"
-            failure = replace(failure, symptom=failure.symptom._replace(text=text))
         return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
 
     def _evidence(self, failure: Failure, result: StepResult, origin: Origin | None) -> Evidence:
@@ -117,9 +110,8 @@ class LiveDiagnosis(Diagnosis[None]):
         elif not was_finite:
             self._undo.restore_buffers()
         update = Update.VETOED if was_vetoed else Update.APPLIED
-        if failure.symptom.phase is Phase.OPTIMIZER or self._ranks.any(
-            not self._finiteness.model_is_finite()
-        ):
+        is_spoilt = self._ranks.any(result.context.veto_failed or not self._finiteness.model_is_finite())
+        if failure.symptom.phase is Phase.OPTIMIZER or is_spoilt:
             update = Update.HARMFUL
         evidence = trend_evidence(failure, self._detectors, self._detectors.rising_since)
         # Weights that fail on batch after batch were spoilt by the last update that they got.
@@ -132,29 +124,20 @@ class LiveDiagnosis(Diagnosis[None]):
         """A fault that comes back arms the probe for twice as long as it took to."""
         index, gap = failure.index, failure.index - self._failed_at
         self._failing_since, self._failed_at = self._failing_since if gap == 1 else index, index
-        if self._probe is not None:
-            mine = origin_of(failure.symptom, result.context, self._probe, self._watched)
+        if self._is_probing:
+            mine = None
+            if self._probe is not None and not has_compiled_code():
+                mine = origin_of(failure.symptom, result.context, self._probe, self._watched)
             self._origin = first_origin(mine and _minding_data(mine), self._ranks)
             self._probe_until, self._probe_again_from = 0, index + RECENT_STEPS
         elif gap > 1:  # it may be another fault than the one that was traced
             self._origin = None
         is_collapse = failure.symptom.kind is Kind.SCALE_COLLAPSE
         wants_origin = self._origin is None and (gap == 1 or index >= self._probe_again_from)
-        if self._probe is None and wants_origin and (gap < RECENT_STEPS or is_collapse):
+        if not self._is_probing and wants_origin and (gap < RECENT_STEPS or is_collapse):
             self._probe_until = index + 1 + min(2 * gap, _MOST_PROBED_STEPS)
         origin, rank = self._origin or (None, failure.rank)
         return Findings(rank, origin=origin)
-
-
-@torch.no_grad()
-def _clear_carried_activations() -> bool:
-    """An RNN's hidden state takes one bad batch into every later step. Returns whether there were any."""
-    held = [each for each in alive(torch.Tensor) if type(each) is torch.Tensor]
-    spoilt = [each for each in held if each.grad_fn is not None and each.dim() and not is_finite(each)]
-    for activation in spoilt:
-        with contextlib.suppress(RuntimeError):  # an expanded tensor takes no writes
-            activation.data.nan_to_num_(0, 0, -math.inf)
-    return bool(spoilt)
 
 
 def _minding_data(origin: Origin) -> Origin:

@@ -89,6 +89,7 @@ class Probe(TorchDispatchMode):
 
     @contextmanager
     def armed(self) -> Iterator[None]:
+        """For a replay, in which compiled code runs eagerly so that its operations can be seen."""
         with torch.compiler.set_stance("force_eager"), self:
             yield
 
@@ -282,6 +283,24 @@ class Probe(TorchDispatchMode):
 
     def _tag_of(self, tensor: torch.Tensor) -> Origin | None:
         return self._tags.get(_storage(tensor)) if self._tags else None
+
+
+class LiveProbe(Probe):
+    """Sees the operations of a real step, and leaves the way that the step runs as it is."""
+
+    def __init__(self, watched: Watched) -> None:
+        super().__init__(watched, None)
+        self._is_on_gpu = watched.device.type == "cuda"
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise code that is first compiled under the probe would run eagerly."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_on_gpu and torch.cuda.is_current_stream_capturing():  # a read would end the capture
+            return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 def _woken(origin: Origin, dormant: Origin) -> Origin:

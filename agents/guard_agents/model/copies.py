@@ -1,6 +1,6 @@
 """Finds the copies that a script keeps of its model, such as an EMA, which no optimizer knows of."""
 
-import gc
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from guard_agents.model.heap import alive
+from guard_agents.model.heap import alive, everything
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import local
@@ -22,6 +22,9 @@ _Shapes = tuple[torch.Size, ...]
 
 class Copy:
     """Tensors in the shapes of a watched module's. It may be an average, or a frozen reference."""
+
+    is_optimizer_state = False
+    """An optimizer holds it in an attribute, as Lookahead does its slow weights."""
 
     def __init__(
         self, label: str, read: Callable[[], list[torch.Tensor]], originals: Sequence[torch.Tensor]
@@ -46,35 +49,29 @@ class Copy:
             if local(tensor).shape == local(source).shape:
                 local(tensor).data.copy_(local(source))
 
+    @property
+    def is_abandoned(self) -> bool:
+        return not self.tensors()
+
+    def trained_ends(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return the first and the last tensor that stand for trained weights, each with its original."""
+        pairs = [pair for pair in zip(self.tensors(), self._originals, strict=False) if pair[1].requires_grad]
+        return pairs[:1] + pairs[-1:]
+
     def _digest(self) -> list[int]:
-        trained = [
-            each for each, its in zip(self.tensors(), self._originals, strict=False) if its.requires_grad
-        ]
-        return fingerprints(trained[:1] + trained[-1:])
+        return fingerprints([tensor for tensor, _ in self.trained_ends()])
 
 
-class Copies:
-    """A model's copies as part of the run's state. One that never changes takes no room."""
+class _HeldWeakly:
+    """Reads a list or dict, which takes no weak reference, and lets go of it once its owner has."""
 
-    def __init__(self, watched: Watched) -> None:
-        self._watched = watched
-        # DeepSpeed keeps lists of gradients in the shapes of the weights.
-        self.found = find_copies(watched, in_containers=not watched.engines)
+    def __init__(self, container: Any) -> None:
+        self._container = container
 
-    def look_again(self) -> None:
-        """Only for modules: by now a list or dict of such tensors may be one of our own snapshots."""
-        known = {id(tensor) for copy in self.found for tensor in copy.tensors()}
-        self.found += [copy for copy in find_copies(self._watched) if id(copy.tensors()[0]) not in known]
-
-    def state_dict(self) -> dict[str, list[torch.Tensor]]:
-        moving = [(place, copy) for place, copy in enumerate(self.found) if copy.has_moved]
-        return {str(place): [local(tensor) for tensor in copy.tensors()] for place, copy in moving}
-
-    def load_state_dict(self, saved: dict[str, list[torch.Tensor]]) -> None:
-        """Call it after the model is restored."""
-        for place, copy in enumerate(self.found):
-            if copy.has_moved:
-                copy.load(saved.get(str(place)))
+    def __call__(self) -> list[torch.Tensor]:
+        if sys.getrefcount(self._container) <= 2:  # this object's reference, and the call's
+            self._container = ()
+        return _tensors_of(self._container)
 
 
 def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -85,7 +82,7 @@ def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     """By a scan of the heap, which takes about a tenth of a second."""
-    heap, originals = gc.get_objects(), _originals(watched)
+    heap, originals = everything(), _originals(watched)
     optimizers: list[Optimizer] = [each for each in alive(Optimizer, heap) if "param_groups" in vars(each)]
     trained = {
         id(each) for optimizer in optimizers for each in parameters_of(optimizer)
@@ -99,14 +96,16 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     taken |= {_address(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None}
     for optimizer in optimizers:
         taken |= {_address(each) for state in optimizer.state.values() for each in _tensors_of(state)}
+    in_optimizers = {id(value) for optimizer in optimizers for value in vars(optimizer).values()}
     lengths, copies = {len(shapes) for shapes in originals}, modules
     for thing in heap:
         if type(thing) in (list, dict, OrderedDict) and len(thing) in lengths:
             tensors = _tensors_of(thing)
             if (sources := originals.get(_shapes(tensors))) and _address(tensors[0]) not in taken:
                 taken.add(_address(tensors[0]))
-                label = f"a {type(thing).__name__} of weights"
-                copies.append(Copy(label, lambda held=thing: _tensors_of(held), sources))  # type: ignore[misc]
+                copy = Copy(f"a {type(thing).__name__} of weights", _HeldWeakly(thing), sources)
+                copy.is_optimizer_state = id(thing) in in_optimizers
+                copies.append(copy)
     return copies
 
 

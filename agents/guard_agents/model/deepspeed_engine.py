@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from guard.errors import UsageError
 from guard_agents.model.heap import alive
+from guard_agents.model.optimizer_adapter import OptimizerAdapter, groups_with_a_rate
 from guard_agents.tensors.shards import Shard
+from guard_agents.torch_internals.step_calls import Order
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 _SCALER_COUNTERS = ("cur_scale", "cur_iter", "cur_hysteresis", "last_overflow_iter")
@@ -49,6 +51,32 @@ class EngineOptimizer(Optimizer):
         norm = float(self._outer._global_grad_norm)
         is_scaled = type(self._outer).__name__ == "FP16_UnfusedOptimizer"
         return norm / self._outer.loss_scale_config.cur_scale if is_scaled else norm
+
+
+class EngineAdapter(OptimizerAdapter):
+    """Serves an `EngineOptimizer`. The engine's own part of an update, with its collectives, always runs."""
+
+    is_known = True
+    optimizer: EngineOptimizer
+
+    @classmethod
+    def serves(cls, optimizer: Optimizer) -> bool:
+        return isinstance(optimizer, EngineOptimizer)
+
+    def parts(self) -> list[Optimizer]:
+        return [self.optimizer]
+
+    def weights(self) -> list[torch.Tensor]:
+        return self.optimizer.partitions
+
+    def give_order(self, called: Optimizer, order: Order) -> None:
+        super().give_order(self.optimizer.inner, order)
+
+    def withdraw_order(self, called: Optimizer) -> bool:
+        return super().withdraw_order(self.optimizer.inner)
+
+    def rate_groups(self, part: Optimizer) -> list[dict[str, Any]]:
+        return groups_with_a_rate(part)
 
 
 class EngineCounters:

@@ -1,10 +1,47 @@
-"""Finds objects that the script holds but never gave us."""
+"""Finds objects that the script holds but never gave us. No other file scans the heap."""
 
 import gc
+import inspect
+import sys
+import traceback
 from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 
+def everything() -> list[Any]:
+    """Return all objects that can hold others, also those that `gc.freeze` has hidden from the collector."""
+    objects = gc.get_objects()
+    is_frozen = gc.get_freeze_count() > 0 and not any(thing is sys.modules for thing in objects)
+    if not is_frozen:
+        return objects
+    # Thawing and freezing again would freeze newer objects too, and the script could never free those.
+    stacks = [traceback.walk_stack(frame) for frame in sys._current_frames().values()]
+    variables = [value for stack in stacks for frame, _ in stack for value in _variables_of(frame)]
+    return _reachable_from([*objects, sys.modules, *variables])
+
+
 def alive(kind: type[Any], heap: Iterable[Any] | None = None) -> list[Any]:
-    """Not by `isinstance`, which would wake lazy modules and proxies."""
-    return [thing for thing in (gc.get_objects() if heap is None else heap) if issubclass(type(thing), kind)]
+    """Return the objects of this class. It does not use `isinstance`, which would wake lazy proxies."""
+    return [thing for thing in (everything() if heap is None else heap) if issubclass(type(thing), kind)]
+
+
+def _variables_of(frame: FrameType) -> list[Any]:
+    if frame.f_globals is globals():
+        return []
+    variables = frame.f_locals
+    values = list(variables.values())
+    # Before Python 3.13 the frame keeps this copy, which would outlive a `del` of the script's.
+    is_only_a_copy = type(variables) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_only_a_copy and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return values
+
+
+def _reachable_from(roots: list[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    while roots:
+        new = {id(thing): thing for thing in roots if id(thing) not in found and gc.is_tracked(thing)}
+        found |= new
+        roots = gc.get_referents(*new.values())
+    return list(found.values())

@@ -9,7 +9,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
-from guard_agents.model.deepspeed_engine import EngineOptimizer, partition_of, release_gathered, take_apart
+from guard_agents.model.deepspeed_engine import partition_of, release_gathered, take_apart
+from guard_agents.model.optimizer_adapter import optimizers_in
+from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
 from guard_agents.tensors.names import join, plain_modules
 from guard_agents.torch_internals.modules import own_buffers, own_modules, own_parameters
@@ -34,6 +36,8 @@ class Watched:
             self._add(name, thing)
         if not (self.models or self.optimizers):
             raise UsageError("guard.watch needs at least a model or an optimizer")
+        self.adapters = [adapter_for(optimizer) for optimizer in self.optimizers.values()]
+        """In the order of `optimizers`."""
         self._index()
         for key, parameter in self.parameters.items():
             if nn.parameter.is_lazy(parameter) or parameter.is_meta:
@@ -63,16 +67,17 @@ class Watched:
             )
 
     def _add_optimizer(self, name: str, optimizer: Optimizer) -> None:
-        """A wrapper in the style of Lookahead takes no hooks, so the optimizer inside it is guarded."""
-        if takes_hooks(optimizer) or isinstance(optimizer, EngineOptimizer):
+        """A wrapper in the style of Lookahead takes no hooks, so the optimizers inside it are guarded."""
+        if takes_hooks(optimizer):
             self.optimizers[name] = optimizer
             return
-        inner = next((value for value in vars(optimizer).values() if isinstance(value, Optimizer)), None)
-        if inner is None:
+        inner = list(dict.fromkeys(optimizers_in(optimizer)))
+        if not inner:
             raise UsageError(
                 f"cannot watch {name!r}: {type(optimizer).__name__} never calls Optimizer.__init__"
             )
-        self._add_optimizer(name, inner)
+        for place, each in enumerate(inner):
+            self._add_optimizer(f"{name}.{place}" if place else name, each)
         if type(optimizer).state_dict is not Optimizer.state_dict:
             self.others[f"{name}.{type(optimizer).__name__}"] = optimizer
 
@@ -135,6 +140,11 @@ class Watched:
         self._index()
         return self._shape != before
 
+    def optimizers_and_parts(self) -> list[Optimizer]:
+        """Return the optimizers, and those inside them, which may have groups and a schedule of their own."""
+        parts = (part for adapter in self.adapters for part in adapter.parts())
+        return [part for part in dict.fromkeys(parts) if hasattr(part, "param_groups")]
+
     def reshard(self) -> None:
         """A forward pass with no backward leaves FSDP2's gathered parameters in place of the real ones."""
         for module in self.sharded_modules():
@@ -191,9 +201,7 @@ def child_key(module_key: str, name: str) -> str:
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    if isinstance(optimizer, EngineOptimizer):
-        return optimizer.partitions
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return adapter_for(optimizer).weights()
 
 
 def _inner_optimizer(optimizer: Optimizer) -> Optimizer:

@@ -13,6 +13,7 @@ from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies import half_weights, precision
+from guard_agents.remedies.effects import Effects
 from guard_agents.remedies.half_weights import MasterWeights
 from guard_agents.remedies.mask_repairs import MaskRepairs
 from guard_agents.remedies.pruner import Pruner
@@ -41,6 +42,7 @@ class SettingsApplier:
         self.may_change_precision = not topology.owns_weights
         models = watched.models.values() if self.may_change_precision else ()
         self.has_half_weights = any(map(half_weights.has_half_weights, models))
+        self.effects = Effects(watched)
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
         self._last_precision: Precision | None = None
@@ -108,9 +110,8 @@ class SettingsApplier:
         return self._pruner.sparsity
 
     def reset_optimizers(self, keys: list[str]) -> None:
-        for optimizer in self._watched.optimizers.values():
-            for key in keys:
-                optimizer.state.pop(self._watched.parameters[key], None)
+        for adapter in self._watched.adapters:
+            adapter.reset_state(self._watched.parameters[key] for key in keys)
 
     @contextmanager
     def during_step(self, settings: Settings) -> Iterator[None]:

@@ -45,8 +45,12 @@ class StepChecks:
     def begin(self, *, is_vigilant: bool) -> None:
         """The step's scheduler and scaler change the rates and scales."""
         self._bound.begin_step(is_wanted=not is_vigilant)
-        groups = (group for each in self._watched.optimizers.values() for group in each.param_groups)
-        self._rates = [rate for group in groups if (rate := group.get("lr")) is not None]
+        self._rates = [
+            group["lr"]
+            for adapter in self._watched.adapters
+            for part in adapter.parts()
+            for group in adapter.rate_groups(part)
+        ]
         self._scales = [scale_of(scaler) for scaler in self._watched.scalers.values()]
 
     def measure(self, context: StepContext, result: Any) -> None:

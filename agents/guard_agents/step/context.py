@@ -1,6 +1,7 @@
 """One run of the step on one rank: the orders that it runs under, and what was seen."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from guard.records import Kind, Phase, Settings
+
+ANY_FINITE = sys.float_info.max
+"""A limit that vetoes only non-finite gradients. Unlike infinity, it may be judged on the device."""
 
 
 class Symptom(NamedTuple):
@@ -58,6 +62,8 @@ class StepContext:
     """For these gradients, or for another rank's."""
     landed: bool = False
     """Weights or optimizer state may have changed."""
+    veto_failed: bool = False
+    """An optimizer moved its weights although it was vetoed, so only a restore takes the step back."""
     unread: Unread | None = None
 
     loss: float = math.nan

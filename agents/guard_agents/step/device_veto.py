@@ -32,7 +32,7 @@ def veto_above(
     """
     theirs, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
     each = each if scale is None else each / scale.to(each.device)
-    is_refused = ~(torch.linalg.vector_norm(each) <= limit)
+    is_refused = ~(torch.linalg.vector_norm(each) <= min(limit, torch.finfo(each.dtype).max))
     overflowed = torch.zeros_like(is_refused) if theirs is None else theirs.to(each.device).reshape(()) != 0
     flags = torch.stack([overflowed, overflowed | is_refused]).float()
     vars(optimizer)["found_inf"] = flags[1]

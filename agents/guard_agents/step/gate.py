@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
+from enum import Enum, auto
 from itertools import islice
 from typing import Any
 
@@ -12,20 +13,51 @@ from torch.optim import LBFGS, Optimizer
 
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
+from guard_agents.model.optimizer_adapter import OptimizerAdapter
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.parallel.mesh import summed
 from guard_agents.parallel.topology import Topology
+from guard_agents.remedies.rate_cut import RateCut
 from guard_agents.remedies.settings import SettingsApplier
-from guard_agents.step.context import Gradients, StepContext, Unread
+from guard_agents.step.context import ANY_FINITE, Gradients, StepContext, Unread
 from guard_agents.step.device_veto import keeps_its_state, takes_device_veto, veto_above
 from guard_agents.step.foresight import Foresight
 from guard_agents.step.update_bound import LARGEST, UpdateBound
 from guard_agents.step.verdict import agree_on_update
 from guard_agents.tensors.norms import norms, plain_values, total_norm
+from guard_agents.tensors.spot_samples import spot_sample
+from guard_agents.torch_internals.optimizers import takes_hooks
+from guard_agents.torch_internals.step_calls import CutShort, Order, is_nested_step
 from guard_agents.torch_internals.tensors import foreach_scale
 
 Closure = Callable[[], Any]
 BeforeUpdate = Callable[[Optimizer, Closure | None], Closure | None]
+
+
+class _Admission(Enum):
+    """What the gate makes of one set of gradients."""
+
+    ADMITTED = auto()
+    VETOED = auto()
+    IDLE = auto()
+    """A GradScaler has told the optimizer to skip, so the call goes through and changes nothing."""
+
+
+@dataclass(slots=True)
+class _Update:
+    """The outermost call of `step` that is running."""
+
+    adapter: OptimizerAdapter
+    called: Optimizer
+    """The watched optimizer, or one inside it that the script steps by itself."""
+    rate: RateCut
+    has_closure: bool
+    loss: Any = None
+    """What the closure last returned."""
+    was_admitted: bool = False
+    was_vetoed: bool = False
+    weights_before: torch.Tensor | None = None
+    """Samples, for the check that a veto has moved nothing."""
 
 
 class Gate:
@@ -44,16 +76,22 @@ class Gate:
         self._applier = applier
         self._topology = topology
         self._ranks = ranks
-        self._places = {id(optimizer): place for place, optimizer in enumerate(watched.optimizers.values())}
+        adapters = list(enumerate(watched.adapters))
+        self._places = {id(part): place for place, adapter in adapters for part in adapter.parts()}
+        self._places |= {id(adapter.optimizer): place for place, adapter in adapters}
+        self._are_all_known = all(adapter.is_known for adapter in watched.adapters)
         self._foresight = Foresight()
         self._context: StepContext | None = None
-        self._depth = 0
-        self._stepping: Optimizer | None = None
+        self._update: _Update | None = None
+        self.before_landing: Callable[[], None] = lambda: None
+        """Called just before weights or optimizer state change."""
+        self.after_landing: Callable[[], None] = lambda: None
+        """Called once they have changed, and the masks are applied."""
         self._afterwards: list[Callable[[], None]] = []
 
     @property
     def optimizer_count(self) -> int:
-        return len(self._places)
+        return len(self._watched.adapters)
 
     @contextmanager
     def hooked(self, before_update: BeforeUpdate) -> Iterator[None]:
@@ -64,7 +102,7 @@ class Gate:
             self.after_update()
 
         with ExitStack() as hooks:
-            for optimizer in self._watched.optimizers.values():
+            for optimizer in filter(takes_hooks, self._watched.optimizers_and_parts()):
                 hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(before)))
                 hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(after)))
             yield
@@ -75,44 +113,58 @@ class Gate:
 
     def close(self) -> None:
         """Also tidies up after an update that raised."""
-        self._context, self._depth = None, 0
+        self._context = None
         self._tidy_up()
 
     @collective
     def before_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
-        """Returns the closure to use in place of the user's, whose gradients do not exist yet."""
-        if (context := self._context) is None:
-            return None
-        self._depth += 1
-        if self._depth > 1:  # a subclass's `step` has called its parent's
-            return None
-        self._stepping = optimizer
-        self._scale_learning_rate(optimizer, context.settings.lr_factor)
-        if closure is None:
-            if self._admit(context, optimizer) and self._applier.uses_masters(context.settings):
-                self._afterwards.append(self._applier.swap_in_masters(optimizer))
-            return None
+        """Judge the call of `step` that begins, and leave it out if it is vetoed.
 
-        @collective
-        def checked_closure() -> Any:
-            loss = closure()
-            self._admit(context, optimizer)
-            return loss
-
-        if isinstance(optimizer, LBFGS):  # it counts even the evaluations that we veto
-            context.landed = True
-        return checked_closure
+        A closure's gradients do not exist yet, so this returns another one, which judges them.
+        """
+        context = self._context
+        if context is None:
+            return None
+        if self._update is not None:
+            if is_nested_step():  # a container steps an optimizer inside it, or a subclass its parent
+                self._update.rate.enter(optimizer)
+                return None
+            self._tidy_up()  # the last call raised, and the script has caught that
+        adapter = self._watched.adapters[self._places[id(optimizer)]]
+        rate = RateCut(adapter, context.settings.lr_factor)
+        update = self._update = _Update(adapter, optimizer, rate, has_closure=closure is not None)
+        rate.enter(optimizer)
+        if closure is not None:
+            return self._checked(context, update, closure)
+        admission = self._admit(context, update)
+        if admission is _Admission.VETOED:
+            update.weights_before = spot_sample(adapter.weights())
+            adapter.give_order(optimizer, Order.LEAVE_OUT)
+        elif admission is _Admission.ADMITTED and self._applier.uses_masters(context.settings):
+            for part in adapter.parts():
+                self._afterwards.append(self._applier.swap_in_masters(part))
+        return None
 
     def after_update(self) -> None:
-        if self._context is None:
+        """End the innermost call of `step`, and after the outermost check what it did."""
+        context, update = self._context, self._update
+        if context is None or update is None:
             return
-        self._depth -= 1
-        if self._depth == 0:
-            assert self._stepping is not None
-            self._bound.after_update(self._stepping)
-            self._tidy_up()
-            if self._context.landed:
-                self._applier.apply_masks()
+        if update.rate.is_nested and is_nested_step():
+            update.rate.leave()
+            return
+        self._bound.after_update(update.adapter.optimizer)
+        update.rate.leave_all()
+        was_called = update.adapter.withdraw_order(update.called) or update.has_closure
+        if update.was_vetoed:
+            if was_called and _has_moved(update):
+                context.landed = context.veto_failed = True
+        elif update.was_admitted and not update.adapter.is_known:
+            self._measure_remedies(context, update)
+        self._tidy_up()
+        if context.landed:
+            self._applier.apply_masks()
+            self.after_landing()
 
     def note_own_scaling(self, context: StepContext) -> None:
         """After the step. DeepSpeed leaves out a non-finite update before it gets here."""
@@ -125,19 +177,64 @@ class Gate:
             context.refused = context.gradients[0] = self._as_a_whole([], math.inf)
 
     def _tidy_up(self) -> None:
+        if self._update is not None:
+            self._update.adapter.withdraw_order(self._update.called)
+            self._update.rate.leave_all()
+            self._update = None
         while self._afterwards:
             self._afterwards.pop()()
 
-    def _admit(self, context: StepContext, optimizer: Optimizer) -> bool:
+    def _checked(self, context: StepContext, update: _Update, closure: Closure) -> Closure:
+        if not update.adapter.is_known:  # it may move its weights before it calls the closure
+            update.weights_before = spot_sample(update.adapter.weights())
+        update.adapter.give_order(update.called, Order.MAY_BE_CUT_SHORT)
+
+        @torch.compiler.disable
+        def admit(loss: Any) -> None:
+            update.loss = loss
+            if self._admit(context, update) is _Admission.VETOED:
+                raise CutShort(loss)
+
+        @collective
+        def checked_closure() -> Any:
+            loss = closure()
+            admit(loss)
+            return loss
+
+        return checked_closure
+
+    def _measure_remedies(self, context: StepContext, update: _Update) -> None:
+        if self._ranks.size == 1 or self._agrees_before_update:
+            closure = (lambda: update.loss) if update.has_closure else None
+            self._applier.effects.measure(update.adapter, update.rate.entered, context.settings, closure)
+
+    @property
+    def _agrees_before_update(self) -> bool:
+        """A `step` that may hold collectives is left out on all ranks or on none."""
+        may_communicate = not self._are_all_known and self._ranks.size > 1 and self._topology.steps_together
+        return self._topology.agrees_before_update or may_communicate
+
+    def _admit(self, context: StepContext, update: _Update) -> _Admission:
+        admission = self._judge_gradients(context, update)
+        if admission is _Admission.VETOED:
+            update.was_vetoed = True
+        elif admission is _Admission.ADMITTED:
+            update.was_admitted = context.landed = True
+            self.before_landing()
+        return admission
+
+    def _judge_gradients(self, context: StepContext, update: _Update) -> _Admission:
+        optimizer = update.adapter.optimizer
         place, parameters = self._places[id(optimizer)], _fed(optimizer)
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         context.read_the_rest()
         if self._may_leave_it_to_the_device(context) and takes_device_veto(optimizer, parameters):
-            return self._admit_unread(context, optimizer, parameters, gradients)
+            self._leave_it_to_the_device(context, optimizer, parameters, gradients)
+            return _Admission.ADMITTED
         later = self._yet_to_step(context, optimizer)
         telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
         known = self._topology.known_norm(optimizer)
-        read, *ahead = self._read(optimizer, [[] if known else parameters, *telling.values()])
+        read, *ahead = self._read(update.called, [[] if known else parameters, *telling.values()])
         if known is not None:
             read = self._as_a_whole(parameters_of(optimizer), known.total)
         foreseen = {at: each for at, each in zip(telling, ahead, strict=True) if each is not None}
@@ -147,19 +244,14 @@ class Gate:
         norm = self._agreed_norm(context, place, foreseen)
         if norm is not None and context.settings.clip_norm is not None:
             _clip(gradients, known.clipped if known else norm, context.settings.clip_norm)
+        if context.vetoed or context.veto_all:
+            return _Admission.VETOED
         is_idle = read is None and keeps_its_state(optimizer, parameters)
-        if not (context.vetoed or context.veto_all or is_idle):
-            context.landed = True
-            return True
-        # An optimizer passes over parameters without a gradient. The user's later code gets them back.
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = None
-            self._afterwards.append(partial(setattr, parameter, "grad", gradient))
-        return False
+        return _Admission.IDLE if is_idle else _Admission.ADMITTED
 
     def _may_leave_it_to_the_device(self, context: StepContext) -> bool:
         """On a CPU there is no wait to save. Whatever else happens at an update has to know the verdict."""
-        if self.device.type == "cpu" or len(self._places) > 1 or context.limits is None:
+        if self.device.type == "cpu" or self.optimizer_count > 1 or context.limits is None:
             return False
         topology, settings = self._topology, context.settings
         is_plain = not (topology.agrees_before_update or topology.splits_gradients or topology.owns_weights)
@@ -167,11 +259,12 @@ class Gate:
             settings.clip_norm or self._applier.uses_masters(settings) or self._applier.sparsity is not None
         )
         is_first = not (context.gradients or context.vetoed or context.veto_all)
-        return is_plain and is_first and not has_remedy and context.limits[0] < LARGEST
+        fits_the_device = context.limits[0] < LARGEST or context.limits[0] == ANY_FINITE
+        return is_plain and is_first and not has_remedy and fits_the_device
 
-    def _admit_unread(
+    def _leave_it_to_the_device(
         self, context: StepContext, optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
-    ) -> bool:
+    ) -> None:
         assert context.limits is not None
         vector, restore = veto_above(optimizer, norms(gradients, self.device), context.limits[0])
         self._afterwards.append(restore)
@@ -188,8 +281,7 @@ class Gate:
             if is_skipped and not overflowed:
                 context.refused, context.vetoed = context.gradients[0], True
 
-        context.unread, context.landed = Unread(vector, on_read), True
-        return True
+        context.unread = Unread(vector, on_read)
 
     def _judge(
         self, context: StepContext, optimizer: Optimizer, read: Gradients, gradients: list[Any]
@@ -213,7 +305,7 @@ class Gate:
         """
         if context.gradients or context.limits is None or self._watched.scalers:
             return {}
-        if len(self._places) == 1:
+        if self.optimizer_count == 1:
             return {}
         others = enumerate(self._watched.optimizers.values())
         return {
@@ -233,11 +325,12 @@ class Gate:
     def _agreed_norm(self, context: StepContext, place: int, foreseen: dict[int, Gradients]) -> float | None:
         """Of this optimizer's gradients. Where ranks hold different ones, a veto of any is a veto of all."""
         read = context.gradients.get(place)
-        if not self._topology.agrees_before_update or context.limits is None:
+        if not self._agrees_before_update or context.limits is None:
             return None if read is None else read.total
         final = {at: each for at, each in foreseen.items() if self._foresight.has_final_size(at)}
-        verdict = agree_on_update(context, final | context.gradients, self._ranks, len(self._places))
+        verdict = agree_on_update(context, final | context.gradients, self._ranks, self.optimizer_count)
         context.vetoed |= verdict.failed
+        context.veto_all |= verdict.leaves_out
         return None if read is None else verdict.grad_norms[place]
 
     def _read(self, optimizer: Optimizer, groups: list[list[torch.Tensor]]) -> list[Gradients | None]:
@@ -268,19 +361,20 @@ class Gate:
         """Where only the total is known, and every rank knows it."""
         return Gradients(parameters, [0.0] * len(parameters), total, total * total / self._ranks.size, False)
 
-    def _scale_learning_rate(self, optimizer: Optimizer, factor: float) -> None:
-        """Only while the update runs, so no scheduler can overwrite the factor or compound it."""
-        for group in optimizer.param_groups if factor != 1 else ():
-            if group.get("lr") is not None:
-                self._afterwards.append(partial(group.__setitem__, "lr", group["lr"]))
-                group["lr"] = group["lr"] * factor
-
 
 def as_step_hook(before_update: BeforeUpdate, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     """Takes and gives the arguments of `optimizer.step` as a pre-hook does."""
     closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
     checked = before_update(optimizer, closure if callable(closure) else None)
     return checked and (args[:1], {**kwargs, "closure": checked})
+
+
+def _has_moved(update: _Update) -> bool:
+    """Tell whether a vetoed call has changed the weights, as one that evaluates its closure twice may."""
+    if update.weights_before is None:
+        return update.was_admitted
+    now = spot_sample(update.adapter.weights())
+    return not torch.allclose(now, update.weights_before, rtol=0, atol=0, equal_nan=True)
 
 
 def _fed(optimizer: Optimizer) -> list[torch.Tensor]:

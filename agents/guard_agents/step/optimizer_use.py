@@ -41,13 +41,11 @@ class OptimizerUse:
     def inert_actions(self) -> list[Action]:
         """On this rank, the remedies that would change nothing."""
         is_by_hand = len(self._steps) >= _STEPS_AS_PROOF and not self._has_updated
-        optimizers = [] if is_by_hand else list(self._watched.optimizers.values())
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        states = [getattr(optimizer, "optim", optimizer).state for optimizer in optimizers]
+        adapters = [] if is_by_hand else self._watched.adapters
         works = {
-            Action.LOWER_LR: any(group.get("lr") is not None for group in groups),
-            Action.CLIP_GRADIENTS: bool(optimizers),
-            Action.RESET_OPTIMIZER: any(each for state in states for each in state.values()),
+            Action.LOWER_LR: any(adapter.has_rate() for adapter in adapters),
+            Action.CLIP_GRADIENTS: bool(adapters),
+            Action.RESET_OPTIMIZER: any(adapter.has_state() for adapter in adapters),
         }
         return [action for action, has_effect in works.items() if not has_effect]
 

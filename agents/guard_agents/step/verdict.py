@@ -39,6 +39,8 @@ class Verdict(NamedTuple):
     signals: Signals
     metrics: Sequence[float | None] = ()
     """The monitored ones; None for one that no rank had."""
+    leaves_out: bool = False
+    """A rank has orders to make no update, as one does whose batch could not be loaded."""
 
     @property
     def grad_norm(self) -> float | None:
@@ -63,7 +65,7 @@ def agree(
 def agree_on_update(
     context: StepContext, gradients: Mapping[int, Gradients], ranks: Collectives, optimizers: int
 ) -> Verdict:
-    """Before an update, where only `failed` and `grad_norms` are known yet."""
+    """Before an update, where only `failed`, `leaves_out` and `grad_norms` are known yet."""
     return _exchange(context, gradients, ranks, optimizers, None, Signals(), True)[0]
 
 
@@ -87,7 +89,7 @@ def _exchange(
     readings = [gradients.get(place) for place in range(optimizers)]
     has_failed = context.symptom is not None or context.vetoed
     mine: list[Sequence[float]] = [
-        [has_failed, context.error is not None, context.landed, context.overflowed, waits],
+        [has_failed, context.error is not None, context.landed, context.overflowed, waits, context.veto_all],
         [value or 0.0 for value in means],
         [value is not None for value in means],
         [each.share if each else 0.0 for each in readings],
@@ -97,7 +99,7 @@ def _exchange(
     ]
     sums = iter(ranks.sum([value for part in mine for value in part], ends_step=True))
     flags, totals, counts, squares, sharded, stepped, news = ([next(sums) for _ in part] for part in mine)
-    failed, raised, landed, overflowed, some_wait = map(bool, flags)
+    failed, raised, landed, overflowed, some_wait, leaves_out = map(bool, flags)
     loss, lr, scale, sparsity, *metrics = (
         total / count if count else None for total, count in zip(totals, counts, strict=True)
     )
@@ -121,5 +123,6 @@ def _exchange(
         grad_norms,
         Signals(*map(bool, news)),
         metrics,
+        leaves_out,
     )
     return verdict, some_wait

@@ -1,19 +1,10 @@
 """What it takes to watch a training loop from outside."""
 
-import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-
-
-def is_nested_step() -> bool:
-    """From a step hook: whether a wrapper's `step` has called this one, or a subclass its parent's."""
-    wrapper = Optimizer.profile_hook_step(print).__code__
-    return sum(frame.f_code is wrapper for frame, _ in traceback.walk_stack(sys._getframe())) > 1
 
 
 def is_in_backward() -> bool:

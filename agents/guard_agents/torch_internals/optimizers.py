@@ -11,7 +11,8 @@ ScalerState = tuple[torch.Tensor, ...]
 
 def takes_hooks(optimizer: Optimizer) -> bool:
     """False for a wrapper that never calls `Optimizer.__init__`."""
-    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+    has_its_own_way = type(optimizer).register_step_pre_hook is not Optimizer.register_step_pre_hook
+    return has_its_own_way or hasattr(optimizer, "_optimizer_step_pre_hooks")
 
 
 def scale_of(scaler: GradScaler) -> torch.Tensor | float:

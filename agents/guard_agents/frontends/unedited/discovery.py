@@ -1,6 +1,5 @@
 """Finds what a script trains, starting from the optimizer that is about to update."""
 
-import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +14,8 @@ from torch.optim import Optimizer
 from guard.errors import UsageError
 from guard_agents.model.copies import outermost
 from guard_agents.model.deepspeed_engine import engines_among
-from guard_agents.model.heap import alive
+from guard_agents.model.heap import alive, everything
+from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.watched import parameters_of
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import is_finite
@@ -67,7 +67,8 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
     if is_in_backward():
         raise UsageError("its optimizer updates during the backward pass")
     optimizers = _without_overlap(first, list(others))
-    modules = alive(nn.Module, heap := gc.get_objects())
+    heap = everything()
+    modules = alive(nn.Module, heap)
     engine_of = {id(vars(module).get("basic_optimizer")): module for module in engines_among(modules)}
     engines = [engine_of[id(each)] for each in optimizers if id(each) in engine_of]
     wanted = {id(each) for optimizer in _own(optimizers, engines) for each in parameters_of(optimizer)}
@@ -98,7 +99,8 @@ def updates_so_far(found: Found) -> int:
     """As the optimizers count them, for a script that has loaded a checkpoint of its own."""
     if found.engines:
         return int(max(engine.global_steps for engine in found.engines))
-    states = (next(iter(optimizer.state.values()), None) for optimizer in found.optimizers)
+    parts = [part for optimizer in found.optimizers for part in adapter_for(optimizer).parts()]
+    states = (next(iter(getattr(part, "state", {}).values()), None) for part in parts)
     return max(
         (int(state["step"]) for state in states if isinstance(state, dict) and "step" in state), default=0
     )
@@ -120,9 +122,9 @@ def _own(optimizers: list[Optimizer], engines: list[Any]) -> list[Optimizer]:
 def _without_overlap(first: Optimizer, others: list[Optimizer]) -> list[Optimizer]:
     """Not those inside a wrapper, nor an earlier one for the same weights that the script has replaced."""
     weights, place = set(map(id, parameters_of(first))), others.index(first) if first in others else 0
-    inner = [
-        value for each in (first, *others) for value in vars(each).values() if isinstance(value, Optimizer)
-    ]
+    inner = [part for each in (first, *others) for part in adapter_for(each).parts()[1:]]
+    # A wrapper whose inner optimizer is stepped from elsewhere, as SAM's is, has no turn of its own.
+    inner += [each for each in others if first in adapter_for(each).parts()[1:]]
     return [
         each
         for number, each in enumerate(others if first in others else [first, *others])
@@ -151,4 +153,5 @@ def _key(root: nn.Module) -> tuple[Any, ...]:
 
 
 def _drives(scheduler: Any, optimizers: list[Optimizer]) -> bool:
-    return any(vars(scheduler).get("optimizer") is optimizer for optimizer in optimizers)
+    parts = (part for optimizer in optimizers for part in adapter_for(optimizer).parts())
+    return any(vars(scheduler).get("optimizer") is part for part in parts)

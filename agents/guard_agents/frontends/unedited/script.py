@@ -1,15 +1,16 @@
 """Follows one process of an unedited script through its trainings, and gets out of its way when it must."""
 
 import atexit
+import functools
+import gc
 import multiprocessing.util
 import os
-import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,48 +21,74 @@ from guard.device_errors import device_error
 from guard.errors import Halted
 from guard.records import Action, Outcome
 from guard_agents.comm.collectives import meet
-from guard_agents.frontends.run import CALLED_BY_SCRIPT
-from guard_agents.frontends.unedited import discovery, notices
+from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
+from guard_agents.frontends.unedited import discovery, notices, run_names
 from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.training import Training
 from guard_agents.model.watched import parameters_of
 from guard_agents.tensors.rng import preserved_rng
 from guard_agents.torch_internals import distributed
-from guard_agents.torch_internals.hooks import is_in_backward, is_nested_step
+from guard_agents.torch_internals.hooks import is_in_backward
 from guard_agents.torch_internals.optimizers import takes_hooks
+from guard_agents.torch_internals.step_calls import is_nested_step
 
 _TRAINING = "_guard_training"
+_HALTED = "_guard_halted"
 _SHORT_STEPS = 10
 _MOST_SHORT_TRAININGS = 3
 _MEETING_SECONDS = 120.0
-_CALLS_THE_GUARD = re.compile(
-    rb"^[^#\n]*(guard\.(watch|attach)\(|from guard import .*\b(watch|attach)\b)", re.M
-)
+
+
+class _Birth(NamedTuple):
+    """When and where an optimizer was made."""
+
+    collectives: int
+    thread: int
+
+
+class _Loop(threading.local):
+    """Where one thread is in its training loop. A search may run a trial on each of several threads."""
+
+    def __init__(self) -> None:
+        self.losses = Losses()
+        self.latest: Callable[[], Training | None] = lambda: None
+        self.scaler: torch.amp.GradScaler | None = None
+        """While its `step` runs."""
+        self.is_in_turn = False
+        self.depth = 0
+        """How many calls of `step` are running, one inside the other."""
 
 
 class Script:
     """Gets the events that the hooks see. Apart from a halt or a stop, it raises nothing into the script."""
 
     def __init__(self, assignment: Assignment) -> None:
-        # Only the first training gets the name itself.
-        self.assignment = assignment.replace(
-            name=None, default_name=assignment.name or assignment.default_name
-        )
-        self.has_own_guard = _calls_the_guard()
+        self._launch = assignment
+        self.has_own_guard = False
         self.is_left_to_a_trainer = False
         self.updates_seen = 0
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        """Those in no training yet, with the count of collectives when each was made."""
+        self._assignment: Assignment | None = None
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, _Birth] = weakref.WeakKeyDictionary()
+        """Those in no training yet."""
         self._trainings: weakref.WeakSet[Training] = weakref.WeakSet()
-        self._latest: Callable[[], Training | None] = lambda: None
-        self._scaler: torch.amp.GradScaler | None = None
-        """While its `step` runs."""
-        self._is_in_turn = self._saves_in_parts = False
-        self._losses = Losses()
-        self._depth = self._short_trainings = self._started = self._steps_since_start = 0
-        self._is_off = self._has_halted = self._has_reported = False
+        self._loop = _Loop()
+        self._latest_of_any_thread: Callable[[], Training | None] = lambda: None
+        self._starting = threading.RLock()
+        self._saves_in_parts = False
+        self._short_trainings = self._started = self._steps_since_start = 0
+        self._is_off = self._has_reported = self._may_hold_garbage = False
         self._pid = os.getpid()
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
+        BEFORE_OWN_GUARD.append(self._give_way)
+
+    @property
+    def assignment(self) -> Assignment:
+        """For a new run. Only the first gets the name itself."""
+        if self._assignment is None:
+            self._assignment = self._launch.replace(
+                name=None, default_name=run_names.first_name(self._launch)
+            )
+        return self._assignment
 
     @property
     def is_active(self) -> bool:
@@ -77,7 +104,12 @@ class Script:
 
     def made(self, optimizer: Optimizer) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
-        self._optimizers[optimizer] = distributed.collectives_started() if is_distributed else 0
+        collectives = distributed.collectives_started() if is_distributed else 0
+        self._optimizers[optimizer] = _Birth(collectives, threading.get_ident())
+        if self._may_hold_garbage:
+            # A training and its optimizers refer to each other, so only the collector frees a finished one.
+            self._may_hold_garbage = False
+            gc.collect()
 
     def forget_optimizers(self) -> None:
         """Those that a trainer has made and used."""
@@ -85,48 +117,51 @@ class Script:
 
     def scaled(self, loss: Any) -> None:
         if self.is_active:
-            self._losses.scaled(loss)
+            self._loop.losses.scaled(loss)
 
     def backward(self, roots: Any, gradients: Any) -> None:
         if self.is_active and not is_in_backward():
             with self._harmless():
-                self._losses.backward(roots, gradients)
+                self._loop.losses.backward(roots, gradients)
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """As a pre-hook of `optimizer.step`."""
         self.updates_seen += 1
-        if self._has_halted:  # the script has caught `Halted`, and would burn its GPUs for ever
-            sys.exit(1)
-        self._depth = self._depth + 1 if self._depth and is_nested_step() else 1
-        if self._depth > 1:
-            return None
-        if not self._is_in_turn:
+        loop = self._loop
+        loop.depth = loop.depth + 1 if loop.depth and is_nested_step() else 1
+        if loop.depth == 1 and not loop.is_in_turn:
             self._before_turn(optimizer)
-        if (training := self._training_of(optimizer)) is not None:
+        training = self._training_of(optimizer) if loop.depth == 1 else self._training_around(optimizer)
+        if training is not None:
             with self._harmless():
                 return training.before_update(optimizer, args, kwargs)
         return None
 
     def after_update(self, optimizer: Optimizer, *_: Any) -> None:
-        self._depth = max(0, self._depth - 1)
-        if self._depth > 0 or (training := self._training_of(optimizer)) is None:
+        loop = self._loop
+        # An inner call that raised, or that a veto cut short, has not come by here.
+        loop.depth = loop.depth - 1 if loop.depth > 1 and is_nested_step() else 0
+        training = self._training_around(optimizer) if loop.depth else self._training_of(optimizer)
+        if training is None:
             return
         with self._harmless():
             training.after_update()
-        if not self._is_in_turn:
+        if not (loop.depth or loop.is_in_turn):
             self._after_turn(optimizer)
             self.end_round()
 
     @contextmanager
     def turn(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None = None) -> Iterator[None]:
         """A GradScaler or DeepSpeed steps the optimizer, or leaves that out. It ends the round afterwards."""
-        self._is_in_turn, self._scaler = True, scaler
+        self._loop.is_in_turn = True
+        self._loop.scaler = scaler
         try:
             self._before_turn(optimizer := _unwrapped(optimizer))
             yield
             self._after_turn(optimizer)
         finally:
-            self._is_in_turn, self._scaler = False, None
+            self._loop.is_in_turn = False
+            self._loop.scaler = None
 
     @contextmanager
     def saving_in_parts(self) -> Iterator[None]:
@@ -140,10 +175,11 @@ class Script:
     def end_round(self) -> None:
         if self.is_active and (training := self._latest()) is not None:
             with self._harmless():
-                training.end_round(self._losses)
+                training.end_round(self._loop.losses)
 
     def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
-        training = self._latest() if self.is_active and not self._saves_in_parts else None
+        latest = self._latest() or self._latest_of_any_thread()
+        training = latest if self.is_active and not self._saves_in_parts else None
         write(target) if training is None else training.checkpoints.save(value, target, write)
 
     def close(self) -> None:
@@ -154,23 +190,45 @@ class Script:
     def _training_of(self, optimizer: Optimizer) -> Training | None:
         return vars(optimizer).get(_TRAINING) if self.is_active else None
 
+    def _latest(self) -> Training | None:
+        """Return the training that this thread last updated, unless it has ended."""
+        training = self._loop.latest()
+        return training if training is not None and training in self._trainings else None
+
+    def _training_around(self, inner: Optimizer) -> Training | None:
+        training = self._latest() if self.is_active else None
+        return training if training is not None and training.is_updated_by(inner) else None
+
+    def _give_way(self) -> None:
+        """The script is about to put itself under guard, and from then on its other loops are plain."""
+        self.has_own_guard = True
+        if self._pid != os.getpid():
+            return
+        self.close()
+        name = self._launch.name
+        if name is not None and self._assignment is not None and self._assignment.default_name == name:
+            self._assignment = None
+            run_names.make_way(self._launch, name)
+
     def _before_turn(self, optimizer: Optimizer) -> None:
+        if _HALTED in vars(optimizer):  # the script has caught `Halted`, and would burn its GPUs for ever
+            sys.exit(1)
         if not self.is_active:
             if not self._has_reported:
                 self._has_reported = True
                 notices.note_training()
-            if self.has_own_guard:
-                self._close_all(Outcome.FINISHED)
             return
         with self._harmless():
             if _TRAINING not in vars(optimizer):
-                self._start(optimizer)
+                with self._starting:
+                    self._start(optimizer)
             training = vars(optimizer)[_TRAINING]
-            self._latest = weakref.ref(training) if training else lambda: None
+            self._loop.latest = weakref.ref(training) if training else lambda: None
+            self._latest_of_any_thread = self._loop.latest
             if training is None:
-                self._losses.take()
+                self._loop.losses.take()
             else:
-                training.before_turn(self._losses)
+                training.before_turn(self._loop.losses)
 
     def _after_turn(self, optimizer: Optimizer) -> None:
         if (training := self._training_of(optimizer)) is not None:
@@ -179,11 +237,13 @@ class Script:
 
     def _start(self, optimizer: Optimizer) -> None:
         """A training for this optimizer and all others that have none, or else none for this one."""
-        vars(optimizer)[_TRAINING], made_at = None, self._optimizers.get(optimizer, 0)
+        vars(optimizer)[_TRAINING] = None
+        birth = self._optimizers.get(optimizer, _Birth(0, threading.get_ident()))
+        others = [each for each, its in self._optimizers.items() if its.thread == birth.thread]
         if self._short_trainings >= _MOST_SHORT_TRAININGS:
             return
         with preserved_rng(next((each.device for each in parameters_of(optimizer)), torch.device("cpu"))):
-            found = discovery.discover(optimizer, list(self._optimizers), filter(None, [self._scaler]))
+            found = discovery.discover(optimizer, others, filter(None, [self._loop.scaler]))
             self._optimizers.pop(optimizer, None)
             if self._started and not found.models:  # an attack on the input, a fit of a few numbers
                 return
@@ -192,13 +252,14 @@ class Script:
             if self._short_trainings >= _MOST_SHORT_TRAININGS:
                 notices.leave_unguarded("further optimizers", "the script makes one every few steps")
                 return
-            if not (discovery.ranks_are_in_step(found, made_at) and self._all_ranks_arrive(found)):
+            if not (discovery.ranks_are_in_step(found, birth.collectives) and self._all_ranks_arrive(found)):
                 notices.leave_unguarded(found.describe(), "the ranks do not train it together")
                 return
             self._end_trainings_of(found)
             notices.log_to_stderr()
             training = Training(found, self._own_assignment())
         self._trainings.add(training)
+        self._may_hold_garbage = True
         atexit.register(self.close)  # only now, so that it runs before the handlers of the run's own parts
         self._started, self._steps_since_start = self._started + 1, 0
         for each in found.optimizers:
@@ -233,8 +294,8 @@ class Script:
 
     def _end(self, training: Training, outcome: Outcome) -> None:
         self._trainings.discard(training)
-        if self._latest() is training:
-            self._latest = lambda: None
+        if self._latest_of_any_thread() is training:
+            self._latest_of_any_thread = lambda: None
         for optimizer in training.optimizers:
             vars(optimizer).pop(_TRAINING, None)
         try:
@@ -242,17 +303,26 @@ class Script:
         except Exception as error:
             notices.log.warning("could not close the run: %r", error)
 
+    def _halt(self, halt: Halted) -> None:
+        """End the training that has halted. The script may catch the exception, and begin another."""
+        training = self._latest()
+        if training is not None:
+            if Action.ROLLBACK in halt.incident.actions:
+                with suppress(OSError):
+                    training.checkpoints.roll_back()
+            self._end(training, Outcome.HALTED)
+            for optimizer in training.optimizers:
+                vars(optimizer)[_HALTED] = True
+        self._loop.losses.take()
+        self._steps_since_start = _SHORT_STEPS  # it was not the script that made this training short
+        _exit_without_traceback()
+
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         try:
             yield
         except Halted as halt:
-            self._has_halted = True
-            if Action.ROLLBACK in halt.incident.actions and (training := self._latest()) is not None:
-                with suppress(OSError):
-                    training.checkpoints.roll_back()
-            self._close_all(Outcome.HALTED)
-            _exit_without_traceback()
+            self._halt(halt)
             raise
         except Exception as error:
             if device_error(error):
@@ -262,20 +332,13 @@ class Script:
             notices.leave_unguarded("the script", error)
 
 
-def _calls_the_guard() -> bool:
-    """Such a script is guarded its own way, and its other loops are meant to be plain."""
-    try:
-        return bool(_CALLS_THE_GUARD.search(Path(vars(sys.modules["__main__"])["__file__"]).read_bytes()))
-    except (KeyError, OSError):
-        return False
-
-
 def _unwrapped(optimizer: Any) -> Any:
     """The optimizer whose hooks run, inside a wrapper that has none."""
     inner = vars(optimizer).get("optimizer")
     return optimizer if takes_hooks(optimizer) or inner is None else _unwrapped(inner)
 
 
+@functools.cache
 def _exit_without_traceback() -> None:
     """The incident has been printed, and a stack that ends in our hook would only hide it."""
     users = sys.excepthook

@@ -16,9 +16,9 @@ from guard_agents.frontends.unedited import discovery, notices
 from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.rounds import Rounds
 from guard_agents.frontends.unedited.saves import ScriptCheckpoints
-from guard_agents.model.copies import Copies
+from guard_agents.model.averages import Averages
 from guard_agents.model.deepspeed_engine import EngineOptimizer
-from guard_agents.model.watched import Watched
+from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.gate import as_step_hook
 
 _LOOK_FOR_COPIES_AT = (2, 128, 8192)
@@ -36,12 +36,14 @@ class Training:
         """At the first update, whose gradients are there already."""
         discovery.reset_poisoned_statistics(found.models)
         objects = found.as_watched()
-        self._copies = Copies(watched := Watched(objects))
+        watched = Watched(objects)
+        self._averages = Averages(watched)
         parts = assemble(objects, None, None, None, assignment, can_replay=False)
         self._session, self._claim, self._controls = parts.session, parts.claim, parts.controls
         self._between, state = parts.between, parts.state
-        state.register("copies", self._copies.state_dict, self._copies.load_state_dict)
+        state.register("copies", self._averages.state_dict, self._averages.load_state_dict)
         self.optimizers = found.optimizers
+        self._watched = parts.watched
         self._stand_ins = {
             id(each.inner): each
             for each in parts.watched.optimizers.values()
@@ -50,7 +52,7 @@ class Training:
         self.checkpoints = ScriptCheckpoints(self._controls, watched, parts.folder.local_path)
         self._rounds = Rounds(map(id, found.optimizers))
         self._usual_terms = self.steps = 0
-        self._is_in_round = self._is_updating = False
+        self._is_in_round = False
         self._open = ExitStack()
         self._claim.take()
         # The optimizers hold this object, so that it lives as long as the script's model, and no longer.
@@ -75,15 +77,18 @@ class Training:
 
     @collective
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        self.after_update()  # if the last one raised, and the script has caught that
-        self._is_updating = True
+        """Call this and `after_update` around each `step` of the training's optimizers, and inside one."""
         optimizer = self._stand_ins.get(id(optimizer), optimizer)
         return as_step_hook(self._session.before_update, optimizer, args, kwargs)
 
     def after_update(self) -> None:
-        if self._is_updating:
-            self._is_updating = False
-            self._session.after_update()
+        self._session.after_update()
+
+    def is_updated_by(self, optimizer: Optimizer) -> bool:
+        """Tell whether an optimizer that steps inside another's `step` works for this training."""
+        if any(optimizer is part for part in self._watched.optimizers_and_parts()):
+            return True
+        return any(id(weight) in self._watched.key_of for weight in parameters_of(optimizer))
 
     def after_turn(self, optimizer: Optimizer) -> None:
         self._rounds.note_update(id(optimizer))
@@ -99,9 +104,10 @@ class Training:
         self._usual_terms = self._usual_terms or terms
         if terms not in (0, self._usual_terms):  # as in the short last step of an epoch
             loss = loss * (self._usual_terms / terms)
+        self._averages.after_update()
         self._follow(self._session.end_step(loss))
         if self.steps in _LOOK_FOR_COPIES_AT:
-            self._copies.look_again()
+            self._averages.look()
         self._begin_step()
 
     def close(self, outcome: Outcome) -> None:
@@ -125,10 +131,11 @@ class Training:
             sys.exit(0)
         if isinstance(outcome, RolledBack):
             self.checkpoints.roll_back()
+            self._averages.look(in_containers=True, after_rollback=True)
         return isinstance(outcome, RolledBack)
 
     def _announce(self, found: discovery.Found) -> None:
-        copies = " and copies of the weights, such as an EMA," if self._copies.found else ""
+        copies = " and any average of the weights, such as an EMA," if self._averages.has_copies else ""
         notices.say(
             f"guarding {found.describe()}{copies} as run {self._controls.name}: bad updates are vetoed, "
             "a divergence is rolled back, and torch.save is checked. With guard.watch, a skip would leave "

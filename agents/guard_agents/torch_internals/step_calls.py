@@ -1,0 +1,97 @@
+"""Leaves out a call of `optimizer.step`, for which torch's hooks have no way.
+
+torch wraps each optimizer class's `step` in a function that runs the hooks. What that function calls is
+replaced here, so this also reaches a `step` that a scheduler, a wrapper or `torch.compile` took earlier.
+"""
+
+import sys
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+_HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
+_TAKES_ORDERS = "_guard_takes_orders"
+
+
+class Order(Enum):
+    """What is to become of the call whose pre-hooks are running. Its post-hooks run in either case."""
+
+    LEAVE_OUT = auto()
+    MAY_BE_CUT_SHORT = auto()
+
+
+class CutShort(BaseException):
+    """A closure raises this to end a call that has `Order.MAY_BE_CUT_SHORT`, which then returns `result`."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.result = result
+
+
+_orders: dict[int, Order] = {}
+
+
+def give_order(optimizer: Optimizer, order: Order) -> None:
+    """Call this from a pre-hook, and `withdraw_order` once the call is over."""
+    for kind in type(optimizer).__mro__:
+        step = vars(kind).get("step")
+        while step is not None:
+            if getattr(step, "__code__", None) is _HOOKED_STEP:
+                _make_take_orders(step)
+            step = getattr(step, "__wrapped__", None)
+    _orders[id(optimizer)] = order
+
+
+def withdraw_order(optimizer: Optimizer) -> bool:
+    """Return whether the order was still waiting, which means that it did not reach the call."""
+    return _orders.pop(id(optimizer), None) is not None
+
+
+def is_nested_step() -> bool:
+    """From a step hook, tell whether a wrapper's `step` has called this one, or a subclass its parent's."""
+    return sum(frame.f_code is _HOOKED_STEP for frame, _ in traceback.walk_stack(sys._getframe())) > 1
+
+
+@contextmanager
+def without_step_hooks(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """Meanwhile these optimizers step without their own hooks, and without the global ones."""
+    module = sys.modules[Optimizer.__module__]
+    tables: list[tuple[Any, str]] = []
+    for moment in ("pre", "post"):
+        tables.append((module, f"_global_optimizer_{moment}_hooks"))
+        tables += [(optimizer, f"_optimizer_step_{moment}_hooks") for optimizer in optimizers]
+    with ExitStack() as stack:
+        for owner, name in tables:
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, OrderedDict())
+        yield
+
+
+def _make_take_orders(hooked_step: Any) -> None:
+    cell = hooked_step.__closure__[_HOOKED_STEP.co_freevars.index("func")]
+    step: Callable[..., Any] = cell.cell_contents
+    if getattr(step, _TAKES_ORDERS, None) is hooked_step:
+        return
+
+    def step_as_ordered(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        order = _orders.pop(id(optimizer), None)
+        if order is None:
+            return step(optimizer, *args, **kwargs)
+        if order is Order.LEAVE_OUT:
+            return None
+        try:
+            return step(optimizer, *args, **kwargs)
+        except CutShort as cut:
+            return cut.result
+
+    # The compiler passes over this frame alone, so a compiled `step` stays compiled.
+    replacement = torch.compiler.disable(step_as_ordered, recursive=False)
+    setattr(replacement, _TAKES_ORDERS, hooked_step)
+    cell.cell_contents = replacement
