@@ -90,7 +90,8 @@ class Averages:
         """Search for new copies. An average that a rollback has missed starts again from the weights."""
         known = {id(tensor) for each in self._observed.values() for tensor in each.copy.tensors()}
         for copy in find_copies(self._watched, in_containers=in_containers):
-            if id(copy.tensors()[0]) not in known:
+            tensors = copy.tensors()  # another thread may have dropped it since
+            if tensors and id(tensors[0]) not in known:
                 self._observed[self._found] = _Observed(copy, has_missed_a_rollback=after_rollback)
                 self._found += 1
 

@@ -95,6 +95,7 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     taken = {_address(tensor) for copy in modules for tensor in copy.tensors()}
     taken |= {_address(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None}
     for optimizer in optimizers:
+        taken |= set(map(_address, parameters_of(optimizer)))
         taken |= {_address(each) for state in optimizer.state.values() for each in _tensors_of(state)}
     in_optimizers = {id(value) for optimizer in optimizers for value in vars(optimizer).values()}
     lengths, copies = {len(shapes) for shapes in originals}, modules

@@ -189,11 +189,12 @@ class Gate:
             update.weights_before = spot_sample(update.adapter.weights())
         update.adapter.give_order(update.called, Order.MAY_BE_CUT_SHORT)
 
-        @torch.compiler.disable
-        def admit(loss: Any) -> None:
+        def judge(loss: Any) -> None:
             update.loss = loss
             if self._admit(context, update) is _Admission.VETOED:
                 raise CutShort(loss)
+
+        admit = torch.compiler.disable(judge)
 
         @collective
         def checked_closure() -> Any:

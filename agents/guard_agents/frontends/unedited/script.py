@@ -57,6 +57,8 @@ class _Loop(threading.local):
         self.is_in_turn = False
         self.depth = 0
         """How many calls of `step` are running, one inside the other."""
+        self.steps_since_start = _SHORT_STEPS
+        """Of its latest training. At first it is as if a long one had gone before."""
 
 
 class Script:
@@ -75,7 +77,7 @@ class Script:
         self._latest_of_any_thread: Callable[[], Training | None] = lambda: None
         self._starting = threading.RLock()
         self._saves_in_parts = False
-        self._short_trainings = self._started = self._steps_since_start = 0
+        self._short_trainings = self._started = 0
         self._is_off = self._has_reported = self._may_hold_garbage = False
         self._pid = os.getpid()
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
@@ -233,7 +235,7 @@ class Script:
     def _after_turn(self, optimizer: Optimizer) -> None:
         if (training := self._training_of(optimizer)) is not None:
             training.after_turn(optimizer)
-            self._steps_since_start += 1
+            self._loop.steps_since_start += 1
 
     def _start(self, optimizer: Optimizer) -> None:
         """A training for this optimizer and all others that have none, or else none for this one."""
@@ -247,7 +249,7 @@ class Script:
             self._optimizers.pop(optimizer, None)
             if self._started and not found.models:  # an attack on the input, a fit of a few numbers
                 return
-            is_short = self._started and self._steps_since_start < _SHORT_STEPS
+            is_short = self._loop.steps_since_start < _SHORT_STEPS
             self._short_trainings = self._short_trainings + 1 if is_short else 0
             if self._short_trainings >= _MOST_SHORT_TRAININGS:
                 notices.leave_unguarded("further optimizers", "the script makes one every few steps")
@@ -261,7 +263,8 @@ class Script:
         self._trainings.add(training)
         self._may_hold_garbage = True
         atexit.register(self.close)  # only now, so that it runs before the handlers of the run's own parts
-        self._started, self._steps_since_start = self._started + 1, 0
+        self._started += 1
+        self._loop.steps_since_start = 0
         for each in found.optimizers:
             vars(each)[_TRAINING] = training
             self._optimizers.pop(each, None)
@@ -314,7 +317,7 @@ class Script:
             for optimizer in training.optimizers:
                 vars(optimizer)[_HALTED] = True
         self._loop.losses.take()
-        self._steps_since_start = _SHORT_STEPS  # it was not the script that made this training short
+        self._loop.steps_since_start = _SHORT_STEPS  # it was not the script that cut it short
         _exit_without_traceback()
 
     @contextmanager
