@@ -162,6 +162,8 @@ class GuardConfig(Section):
     """What a fault leads to: a remedy, a halt, or only a report."""
     on_loss_rise: Annotated[Literal["repair", "warn"] | None, _AnyCase] = None
     """What a loss that stays up leads to. Unset: `warn` for adversarial losses, else `repair`."""
+    search: bool | None = None
+    """Whether this is a trial of a hyperparameter search. Unset: in Optuna, Ray Tune and W&B sweeps."""
     on_step_error: Annotated[Literal["skip", "raise"], _AnyCase] = "skip"
     """What an exception that follows one batch, and that no bad value explains, leads to."""
     precision: Annotated[Precision | None, _AnyCase] = None

@@ -86,9 +86,10 @@ class Run:
     def record(self, incident: Incident, *, news: bool = True) -> None:
         """Add an incident or replace its earlier version. Without `news`, nobody is told."""
         known = self.incidents.get(incident.id)
-        if known and (
-            known == incident or known.count > incident.count or (known.actions and not incident.actions)
-        ):
+        # A correction adds to the message, and may take actions away.
+        is_correction = known is not None and incident.message.startswith(f"{known.message} ")
+        has_lost_actions = known is not None and known.actions and not (incident.actions or is_correction)
+        if known and (known == incident or known.count > incident.count or has_lost_actions):
             return  # a duplicate, or a version that was overtaken on its way
         self._count(incident)
         self._journal.put(self.key, incident.id, incident)

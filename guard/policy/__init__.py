@@ -2,5 +2,6 @@
 
 from guard.policy.case import may_skip
 from guard.policy.decisions import decide, decide_locally, fault_from_alarm
+from guard.policy.search_rules import only_observes
 
-__all__ = ["decide", "decide_locally", "fault_from_alarm", "may_skip"]
+__all__ = ["decide", "decide_locally", "fault_from_alarm", "may_skip", "only_observes"]

@@ -90,6 +90,7 @@ class Kind(StrEnum):
     NEW_START = "new_start"
     SETTING_CHANGED = "setting_changed"
     QUIET_STRETCH = "quiet_stretch"
+    NO_EFFECT = "no_effect"
 
 
 class Incident(Record):

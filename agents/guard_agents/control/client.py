@@ -204,6 +204,12 @@ class CoordinatorClient:
         incident = Incident(step=step, kind=kind, message=f"{text}.", **fields)
         self.note(self._ranks.share(Incident, [incident])[0], topic=topic)
 
+    def correct(self, incident: Incident) -> None:
+        """Replace an earlier incident, on every rank."""
+        self._log.correct(incident)
+        if self._leader:
+            self._leader.publish(incident, self._log.record)
+
     def note(
         self, incident: Incident, overrides: Overrides | None = None, topic: str | None = None
     ) -> Incident:

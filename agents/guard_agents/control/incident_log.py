@@ -28,6 +28,11 @@ class IncidentLog:
         )
         return incident
 
+    def correct(self, incident: Incident) -> None:
+        """Put a new version in the place of the incident that has its id."""
+        incidents = tuple(incident if each.id == incident.id else each for each in self.record.incidents)
+        self.record = self.record.replace(incidents=incidents)
+
 
 def _topic_of(incident: Incident) -> Hashable:
     """Warnings merge by subject, and a batch that is skipped again after a restore is the same incident."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guard import policy
 from guard.assignment import Assignment
 from guard.config import ConfigSource, load_config
 from guard.errors import ConfigError
@@ -77,6 +78,7 @@ from guard_agents.step.vigilance import Vigilance
 from guard_agents.tensors import rng
 from guard_agents.tensors.trees import flatten_all
 from guard_agents.trackers.publisher import TrackerPublisher
+from guard_agents.trackers.searches import is_in_a_search
 
 
 class Parts(NamedTuple):
@@ -118,6 +120,10 @@ def assemble(
     elif config.precision is not None:
         raise ConfigError("`precision` needs guard.watch or a Trainer, whose step the guard runs")
     ranks = Collectives(watched.device, assignment.host if assignment else None)
+    if config.search is None and ranks.any(is_in_a_search()):
+        config = config.model_copy(update={"search": True})
+    if config.search:  # so no experiment is made on a rise that nothing will be done about
+        config = config.model_copy(update={"on_loss_rise": "warn"})
     folder = run_folder(name, dir, assignment, ranks)
     heartbeat = Heartbeat(ranks, config.hang_timeout)
     heartbeat.is_opaque = not can_replay
@@ -130,7 +136,9 @@ def assemble(
         watch_gpus()
     topology = Topology(watched, ranks, can_replay=can_replay)
     progress, user_state = Progress(), dict[str, Any]()
-    observes_only = config.mode == "observe"
+
+    def observes_only() -> bool:
+        return policy.only_observes(progress.overrides, config)
 
     pruner, masters = Pruner(watched, config.pruning), MasterWeights()
     applier = SettingsApplier(watched, config, topology, pruner, masters)
@@ -144,8 +152,8 @@ def assemble(
     bound = UpdateBound(watched, finiteness)
     gate = Gate(watched, applier, topology, bound, ranks)
     checks = StepChecks(watched, applier, finiteness, changes, bound)
-    vigilance = Vigilance(watched, always=observes_only)
-    errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks)
+    vigilance = Vigilance(watched, always=config.mode == "observe")
+    errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks, observes_only)
     runner = StepRunner(
         gate,
         checks,

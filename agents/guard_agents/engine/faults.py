@@ -13,6 +13,7 @@ from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.feed import Feed
 from guard_agents.diagnosis.lost_time import LostTime
+from guard_agents.engine.idle_remedies import withdraw_idle_remedies
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.settings import SettingsApplier
@@ -73,7 +74,11 @@ class FaultHandler:
     ) -> Resolution:
         """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
         with self._lost.counting():
+            self.withdraw_idle_remedies()
             return self._handle(fault, feed, examine, mid_step)
+
+    def withdraw_idle_remedies(self) -> None:
+        withdraw_idle_remedies(self._applier.effects, self._progress, self._coordinator, self._ranks)
 
     def _handle(
         self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], mid_step: bool

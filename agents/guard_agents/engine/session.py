@@ -31,6 +31,8 @@ from guard_agents.step.gate import Closure
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner, result_of
 
+_EFFECTS_EVERY = 10
+
 
 class Session:
     """Guards the steps of one run. Every rank makes the same calls, inside `guarding`:
@@ -55,7 +57,7 @@ class Session:
         progress: Progress,
         diagnosis_for: Callable[[Rerun | None], Diagnosis[Any]],
         *,
-        observes_only: bool,
+        observes_only: Callable[[], bool],
     ) -> None:
         self._runner = runner
         self._detectors = detectors
@@ -114,6 +116,8 @@ class Session:
         """Before each fetch, since a restore point holds the position in the data."""
         self._committer.start_clock()
         self._failover.at_boundary()
+        if self._progress.index % _EFFECTS_EVERY == 0:
+            self._faults.withdraw_idle_remedies()
         return Stopped() if self._is_stopped else self._work_through(self._between.before_step())
 
     @collective
@@ -176,6 +180,7 @@ class Session:
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
         """The last audit and checkpoint. `save_again`: the state has changed since the last step."""
         self._failover.at_boundary()
+        self._faults.withdraw_idle_remedies()
         has_trained = self._progress.updates != self._first_update
         outcome = self._work_through(self._between.after_last_step(save_again=save_again and has_trained))
         return outcome if isinstance(outcome, RolledBack) else None
@@ -202,21 +207,21 @@ class Session:
     def _judge(self, step: StepResult) -> StepOutcome | None:
         """None if the step is to be run again."""
         verdict = step.verdict
-        if verdict.failed and not self._observes_only:
+        if verdict.failed and not self._observes_only():
             if not (verdict.signals.expects_change and self._limits):
                 return self._recover(self._failure_of(step), step)
             self._diagnosis.take_back(step)  # it was judged by baselines that no longer hold
             self._limits = None
             return None
         alarm = self._detectors.observe(self._progress.index, verdict)
-        if alarm and alarm.kind is Kind.SCALE_COLLAPSE and verdict.overflowed and not self._observes_only:
+        if alarm and alarm.kind is Kind.SCALE_COLLAPSE and verdict.overflowed and not self._observes_only():
             return self._recover(Failure.of_alarm(alarm), step)
         return self._commit(step, alarm)
 
     def _commit(self, step: StepResult, alarm: Alarm | None) -> Committed | RolledBack:
         self._diagnosis.after_commit(self._batch)
         committed = self._committer.commit(step, self._feed.epoch if self._feed else 0)
-        if step.verdict.failed and self._observes_only:  # so nothing is replayed
+        if step.verdict.failed and self._observes_only():  # so nothing is replayed
             self._handle(self._diagnosis.undiagnosed(self._failure_of(step)))
         if (alarm := self._diagnosis.alarm_to_answer(alarm, step)) is not None:
             cause, usual = self._detectors.schedule_as_cause(alarm.onset), self._detectors.usual_grad_norm

@@ -7,7 +7,7 @@ from typing import Any
 
 from guard.config import ConfigSource, load_config
 from guard.errors import UsageError
-from guard_agents.frontends.run import CALLED_BY_SCRIPT, Run
+from guard_agents.frontends.run import Run, note_call_by_script
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 
 _FRONT_ENDS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
@@ -24,7 +24,7 @@ def attach(
 
     The same `name` and `dir` resume a run; with no name a run is new. Every rank calls this.
     """
-    CALLED_BY_SCRIPT.set()
+    note_call_by_script()
     load_config(config)  # a wrong key is told now, and not after the data has been prepared
     return attach_run(trainer, AttachedRun(name, dir, config))
 

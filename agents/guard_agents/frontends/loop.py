@@ -20,7 +20,7 @@ from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.assembly import Parts, assemble
 from guard_agents.engine.outcomes import Committed, Stopped
 from guard_agents.frontends import accelerate
-from guard_agents.frontends.run import CALLED_BY_SCRIPT, Run
+from guard_agents.frontends.run import Run, note_call_by_script
 from guard_agents.frontends.stages import Limits, Stages
 from guard_agents.restore.run_state import Scope
 
@@ -40,7 +40,7 @@ def watch(
     `objects` are modules, optimizers, schedulers, a GradScaler and anything else with `state_dict` and
     `load_state_dict`, or one mapping of names to them. Every rank calls this.
     """
-    CALLED_BY_SCRIPT.set()
+    note_call_by_script()
     return WatchedRun(assemble(accelerate.watchable(objects), name, dir, config))
 
 

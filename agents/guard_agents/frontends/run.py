@@ -13,8 +13,16 @@ from guard_agents.engine.controls import Controls
 
 log = logging.getLogger("guard")
 
+BEFORE_OWN_GUARD: list[Callable[[], None]] = []
+"""Called when the script calls `guard.watch` or `guard.attach`, before that opens its run."""
 CALLED_BY_SCRIPT = threading.Event()
 """Set by `watch` and `attach`. A launcher then guards nothing of its own accord."""
+
+
+def note_call_by_script() -> None:
+    CALLED_BY_SCRIPT.set()
+    while BEFORE_OWN_GUARD:
+        BEFORE_OWN_GUARD.pop()()
 
 
 class Run(ABC):

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from guard.errors import CheckpointError
 from guard_agents.model.deepspeed_engine import flat_shard
+from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched, parameters_of
@@ -25,8 +26,10 @@ from guard_agents.tensors.subclasses import (
 )
 from guard_agents.tensors.trees import copy_tree, flatten_all, same, tensors_in
 from guard_agents.torch_internals.modules import empty_state_like, own_buffers
+from guard_agents.torch_internals.optimizers import takes_hooks
 
 Tree = dict[str, Any]
+_INNER = ".inner"
 
 
 def live_tree(watched: Watched) -> Tree:
@@ -61,6 +64,12 @@ def add_saved_groups(watched: Watched, tree: Tree) -> None:
 def check_fit(watched: Watched, tree: Tree) -> None:
     """Raise unless `restore` can take this tree whole."""
     live = live_tree(watched)
+    # Earlier releases did not save the optimizers inside a container.
+    live["optimizers"] = {
+        name: state
+        for name, state in live["optimizers"].items()
+        if name in tree["optimizers"] or _INNER not in name
+    }
     for part in ("models", "optimizers", "objects"):
         _same_names(
             f"the watched {part}",
@@ -108,7 +117,8 @@ def restore(watched: Watched, tree: Tree) -> None:
         loose = watched.parameters[key]
         copy_into(loose, saved if is_flattened(saved) else placed_like(saved, loose))
     for name, optimizer in _by_name(watched).items():
-        _restore_optimizer(watched, optimizer, tree["optimizers"][name])
+        if name in tree["optimizers"]:
+            _restore_optimizer(watched, optimizer, tree["optimizers"][name])
     for name, thing in _self_saving(watched).items():
         if name in tree["objects"]:
             thing.load_state_dict(placed_as_now(tree["objects"][name], thing.state_dict()))
@@ -194,7 +204,17 @@ def _by_name(watched: Watched) -> dict[str, Optimizer]:
     found = {
         name: optimizer for name, optimizer in watched.optimizers.items() if not _saves_itself(optimizer)
     }
-    return found | {f"{name}.optim": outer.optim for name, outer in found.items() if hasattr(outer, "optim")}
+    for name, outer in list(found.items()):
+        for place, inner in enumerate(adapter_for(outer).parts()[1:]):
+            if inner is getattr(outer, "optim", None):
+                found[f"{name}.optim"] = inner
+            elif (
+                takes_hooks(inner)
+                and inner.state is not outer.state
+                and all(id(p) in watched.key_of for p in parameters_of(inner))
+            ):
+                found[f"{name}{_INNER}{place}"] = inner
+    return found
 
 
 def model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -50,7 +50,8 @@ class Topology:
         # A script that averages by hand may leave the ranks with different gradients, and no way back.
         is_unknown = not (layouts or self._can_replay) and self._ranks.size > 1
         may_differ = self.splits_gradients or is_unknown
-        self.agrees_before_update = may_differ and all(each.steps_together for each in layouts)
+        self.steps_together = all(each.steps_together for each in layouts)
+        self.agrees_before_update = may_differ and self.steps_together
         """One rank's verdict on its gradients may differ from another's, so the gate has them agree."""
         self.peers = next((each.peers for each in layouts if each.peers), tuple(range(self._ranks.size)))
         """The ranks that hold the same layers as this one, itself included."""

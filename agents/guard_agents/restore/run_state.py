@@ -95,7 +95,7 @@ class RunState:
         if not self.goes_forward:
             self._restore(tree, up_to)
             return
-        index, optimizers = self._progress.index, self._watched.optimizers.values()
+        index, optimizers = self._progress.index, self._watched.optimizers_and_parts()
         groups = [copy_tree(state_tree.group_settings(each), cloned, same) for each in optimizers]
         with unseen_by_autograd([*self._watched.parameters.values(), *self._watched.buffers().values()]):
             self._restore(tree, up_to)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Callable
 
 from guard.causes import CAUSES
 from guard.config import GuardConfig
@@ -25,13 +26,18 @@ class StepErrors:
     """Brings a rank whose step raised to the step's all-reduce, where that is allowed and can be done."""
 
     def __init__(
-        self, config: GuardConfig, topology: Topology, pending: PendingCollectives, ranks: Collectives
+        self,
+        config: GuardConfig,
+        topology: Topology,
+        pending: PendingCollectives,
+        ranks: Collectives,
+        observes_only: Callable[[], bool],
     ) -> None:
         self._topology = topology
         self._pending = pending
         self._ranks = ranks
-        self._observes_only = config.mode == "observe"
-        self.may_skip = config.on_step_error == "skip" and not self._observes_only
+        self._observes_only = observes_only
+        self.may_skip = config.on_step_error == "skip" and config.mode != "observe"
         """Whether an error that no bad value explains is looked into."""
 
     def begin_step(self) -> None:
@@ -48,7 +54,7 @@ class StepErrors:
     @collective
     def join(self, error: Exception, *, is_experiment: bool, is_replay: bool) -> bool:
         """False if the error has to propagate at once. `is_replay`: the step has passed before."""
-        if self._observes_only or device_error(error):
+        if self._observes_only() or device_error(error):
             return False
         is_wanted = is_experiment or (self.may_skip and not (is_replay or isinstance(error, GuardError)))
         if self._topology.joins_after_error and (

@@ -48,7 +48,7 @@ class StepRunner:
         ranks: Collectives,
         heartbeat: Heartbeat,
         *,
-        observes_only: bool,
+        observes_only: Callable[[], bool],
     ) -> None:
         self._gate = gate
         self._checks = checks
@@ -142,7 +142,7 @@ class StepRunner:
         """With no `limits`, any finite gradient passes."""
         if limits is None or settings.clip_norm is not None:
             limits = self._no_limits
-        self._context = StepContext(index, settings, None if self._observes_only else limits, veto_all)
+        self._context = StepContext(index, settings, None if self._observes_only() else limits, veto_all)
         self._context.has_loss = self._topology.has_loss
         self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
         self._heartbeat.enter(Activity.STEPPING)

@@ -1,5 +1,6 @@
 """Takes back a step whose update was vetoed. The weights are never copied for this."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -43,7 +44,9 @@ class Undo:
         if self._light is None or is_surveyed:
             self._light = {name: thing for name, thing in watched.others.items() if is_light(thing)}
         self.rng = RngState.capture(watched.device)
-        self.groups = [copy_tree(group_settings(each), cloned, same) for each in watched.optimizers.values()]
+        self.groups = [
+            copy_tree(group_settings(each), cloned, same) for each in watched.optimizers_and_parts()
+        ]
         self._objects = {name: copy_tree(thing.state_dict(), cloned) for name, thing in self._light.items()}
         self._scales = [scaler_state(scaler) for scaler in watched.scalers.values()]
         self._user_values = copy_tree(self._user_state, cloned)
@@ -116,15 +119,15 @@ class Undo:
                 state[key] = copy_tree(value, cloned)
 
     def apply_groups(self, groups: list[Any]) -> None:
-        for optimizer, saved in zip(self._watched.optimizers.values(), groups, strict=False):
+        for optimizer, saved in zip(self._watched.optimizers_and_parts(), groups, strict=False):
             restore_group_settings(optimizer, saved)
 
 
 @torch.no_grad()
-def clear_gradients(watched: Watched) -> None:
+def clear_gradients(watched: Watched, spared: Container[int] = ()) -> None:
     """Zeroed and not dropped, as code that uses `set_to_none=False` would have left them."""
     for parameter in watched.parameters.values():
-        if parameter.grad is not None:
+        if parameter.grad is not None and id(parameter) not in spared:
             parameter.grad = None if parameter.grad.is_sparse else parameter.grad.detach().zero_()
     for scaler in watched.scalers.values():
         forget_unscaling(scaler)
