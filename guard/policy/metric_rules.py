@@ -4,9 +4,8 @@ from dataclasses import replace
 
 from guard.policy import remedies
 from guard.policy.case import Case, Plan
-from guard.records import Action, Comparison
+from guard.records import Comparison
 
-_TRIES_BEFORE_BLAMING_THE_TASK = 2
 _SHARE_OF_THE_FALL = 1 / 3
 
 
@@ -22,7 +21,8 @@ def for_metric_collapse(case: Case) -> Plan:
     if fall is None:
         return Plan("it began too early to be told from exploration, so training goes on")
     if found is None:
-        return _repair(case)
+        is_evident = case.evidence.unstable or case.evidence.cause in ("lr_jump", "lr_rise")
+        return _repair(case) if is_evident else Plan("nothing shows a fault, so training goes on untouched")
     numbers = f"({monitor.as_loss(found.earlier):.3g} against {monitor.as_loss(found.present):.3g})"
     weights = f"the weights of step {found.step}"
     if blames_the_weights(found, fall):
@@ -35,11 +35,4 @@ def _repair(case: Case) -> Plan:
     evidence = case.evidence
     if case.reachable(evidence.onset) is None:
         return Plan("no restore point is older than that, so training goes on")
-    cuts = tuple(each for each in case.episode if case.began_like(each) and Action.LOWER_LR in each.actions)
-    # Under a rate that keeps climbing, each cut puts the collapse off by only a few steps.
-    may_be_the_task = evidence.comparison is None and evidence.cause not in ("lr_jump", "lr_rise")
-    if may_be_the_task and len(cuts) >= _TRIES_BEFORE_BLAMING_THE_TASK:
-        reason = "undid the remedies, since a lower learning rate did not move it"
-        plan = Plan(reason, undo=cuts, tolerates=True)
-        return remedies.roll_back(case, plan, min(each.from_step for each in cuts)) or plan
     return remedies.lower_lr(case) or remedies.halt(case, "the learning rate cannot be lowered any further")

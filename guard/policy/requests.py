@@ -23,8 +23,8 @@ def wants_comparison(fault: Fault, overrides: Overrides, config: GuardConfig) ->
     """For any rise of the loss, or collapse of a metric, that might lead to more than a warning."""
     if fault.incident.kind not in _COMPARED or fault.evidence.cause == "negative_lr":
         return False
-    able = fault.replace(evidence=fault.evidence.replace(inert=()))
-    return bool(decide(able, overrides, config).incident.actions)
+    proven = fault.replace(evidence=fault.evidence.replace(inert=(), unstable=True))
+    return bool(decide(proven, overrides, config).incident.actions)
 
 
 def next_rate_trial(fault: Fault, overrides: Overrides, config: GuardConfig) -> TrialRequest | None:

@@ -16,7 +16,8 @@ def for_divergence(case: Case) -> Plan:
     if _only_warns(case):
         return Plan()
     if (found := case.evidence.comparison) is None:
-        return _repair(case)
+        is_evident = case.evidence.unstable or case.evidence.cause == "negative_lr"
+        return _repair(case) if is_evident else Plan("nothing shows a fault, so training goes on untouched")
     verdict = blame.blame_for(found, case.evidence.level or 0.0)
     plan = _repair(case) if verdict is blame.Blame.WEIGHTS else Plan("training goes on untouched")
     return replace(plan, finding=blame.describe(found, verdict))

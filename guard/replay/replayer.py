@@ -153,7 +153,9 @@ class _Pass:
         if alarm.kind is Kind.SCALE_COLLAPSE and sample.loss_scale is None and self._learns_after(index):
             return  # a logged running average stays infinite long after one overflow
         is_negative = alarm.kind is Kind.DIVERGENCE and (sample.lr or 0) < 0
-        self._decide(index, alarm, cause="negative_lr" if is_negative else None)
+        # A log allows no experiment on a rise, so the finding is what would follow if one confirmed it.
+        is_rise = alarm.kind is Kind.DIVERGENCE
+        self._decide(index, alarm, cause="negative_lr" if is_negative else None, unstable=is_rise)
 
     def _learns_after(self, index: int) -> bool:
         """Whether the run got over what looks like an overflow on every step."""

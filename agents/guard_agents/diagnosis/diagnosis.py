@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -14,13 +15,14 @@ from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
-from guard_agents.diagnosis.examiner import Examiner
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.raised import NotAFault, Raised, examine
 from guard_agents.diagnosis.recompute import Recompute
+from guard_agents.diagnosis.repeat_check import RepeatCheck
 from guard_agents.diagnosis.replayer import Replayer
+from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.samples import with_samples
 from guard_agents.diagnosis.summary import summarise
@@ -82,7 +84,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self,
         replayer: Replayer,
         experiments: Experiments,
-        examiner: Examiner,
+        examiner: ReplayingExaminer,
+        check: RepeatCheck,
         repro: ReproWriter,
         recompute: Recompute,
         incidents: Callable[[], Sequence[Incident]],
@@ -98,6 +101,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer = replayer
         self._experiments = experiments
         self._examiner = examiner
+        self._check = check
         self._repro = repro
         self._recompute = recompute
         self._incidents = incidents
@@ -107,15 +111,25 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._lost = lost
         self._progress = progress
         self._earlier_batch: Batch | None = None
+        self._recording = ExitStack()
 
     @collective
-    def before_step(self, batch: Batch) -> list[float]:
+    def before_step(self, batch: Batch) -> list[float] | None:
+        self._check.agree()
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
-        return self._detectors.limits
+        self._check.before_step(self._progress.index, batch)
+        self._recording.enter_context(self._examiner.recording())
+        # A large gradient is only a suspicion, and its diagnosis runs the step again.
+        may_veto = self._replayer.may_veto_on_suspicion and self._examiner.held_since is None
+        return self._detectors.limits if may_veto else None
 
     def after_step(self) -> None:
-        self._recompute.after_step()
+        self._recording.close()
+        self._check.after_step()
+
+    def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
+        return self._examiner.alarm_to_answer(alarm, result)
 
     def after_commit(self, batch: Batch) -> None:
         self._replayer.note_step(batch)
@@ -146,7 +160,10 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         return SlowWork(f"diagnosing step {step}", state, shown=self._ranks.rank == 0)
 
     def _investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
-        rising_since, raised = self._detectors.rising_since, None
+        self._replayer.note_fault()
+        onsets = (self._detectors.rising_since, self._examiner.held_since)
+        rising_since = min((step for step in onsets if step is not None), default=None)
+        raised = None
         if failure.symptom.kind is Kind.STEP_ERROR:
             raised = examine(result.context.error, failure, self._watched, self._ranks)
         try:

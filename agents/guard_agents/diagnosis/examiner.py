@@ -1,117 +1,211 @@
-"""Makes the experiments that the policy asks for before it rolls a run back."""
+"""Judges a rise of the loss by experiment, under every front end, before the policy acts on it."""
 
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from statistics import fmean
+from typing import Any
 
 from guard.config import GuardConfig
+from guard.detectors import Alarm
+from guard.horizons import NO_BASELINE_STEPS
 from guard.policy.blame import Blame, blame_for
 from guard.policy.requests import wants_comparison
 from guard.records import Comparison, Fault, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
-from guard_agents.data.batch import Batch
-from guard_agents.diagnosis.comparison import compare, with_comparison
-from guard_agents.diagnosis.detour import Detour
+from guard_agents.diagnosis.comparison import compare, not_compared
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
-from guard_agents.diagnosis.metric_comparison import MetricComparison, as_loss
-from guard_agents.diagnosis.rate_trials import with_rate_trials
-from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses, mean_loss
-from guard_agents.model.state_tree import Tree
+from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, attempt, give_up_on
+from guard_agents.diagnosis.recorded_losses import RecordedStep, recorded_losses
+from guard_agents.diagnosis.recorder import Recorder
+from guard_agents.diagnosis.recording import Recording
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
+from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
-from guard_agents.step.undo import Undo
+from guard_agents.step.runner import StepResult
+from guard_agents.tensors.rng import RngState
 
-_STEPS_COMPARED = 5
-_CLEAR_SHARE_OF_THE_RISE = 1 / 6
-_ORDINARY_RISE = 100
+_RECORDED_STEPS = 3
+_PEAK_OF_A_BLOW_UP = 5
+_PEAK_OVER_THE_FIRST_LOSS = 2
+
+
+@dataclasses.dataclass
+class HeldAlarm:
+    """An alarm that waits for its experiment. It is saved, since the detectors do not raise it twice."""
+
+    alarm: Alarm | None = None
+    revision: int = 0
+    """Of the overrides at that time."""
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.alarm is None:
+            return {}
+        return {**dataclasses.asdict(self.alarm), "kind": str(self.alarm.kind), "revision": self.revision}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.alarm = None
+        if state:
+            self.revision = state["revision"]
+            fields = (state[name] for name in ("step", "onset", "level", "message"))
+            self.alarm = Alarm(Kind(state["kind"]), *fields)
 
 
 class Examiner:
-    """Compares a risen loss with that of the weights before its onset, and tries lower rates."""
+    """Holds an alarm back while it records the next steps, and then computes them on the earlier weights.
+
+    It neither runs a step again nor reads any data. Every rank makes the same calls.
+    """
 
     def __init__(
         self,
         config: GuardConfig,
-        detour: Detour,
+        held: HeldAlarm,
+        points: RestorePoints,
         detectors: Detectors,
-        undo: Undo,
+        topology: Topology,
         progress: Progress,
         watched: Watched,
         ranks: Collectives,
     ) -> None:
         self._config = config
-        self._detour = detour
+        self._held = held
+        self._points = points
         self._detectors = detectors
-        self._undo = undo
+        self._topology = topology
         self._progress = progress
         self._watched = watched
         self._ranks = ranks
-        self._latest = LatestSteps()
+        self._recorder: Recorder | None = None
+        self._running: tuple[Recording, RngState] | None = None
+        self._steps: list[RecordedStep] = []
+        self._steps_waited = 0
 
-    def note_step(self, batch: Batch) -> None:
-        set_generators = partial(self._undo.rng.restore, self._watched.device)
-        index = self._progress.index
-        for loss in self._detectors.losses(index, index + 1):
-            self._latest.add(PastStep(index, loss, batch, set_generators))
+    @property
+    def held_since(self) -> int | None:
+        """The onset of the rise that awaits its experiment."""
+        held = self._held
+        if held.revision != self._progress.overrides.revision:  # a failed step has led to a remedy meanwhile
+            held.alarm = None
+        return None if held.alarm is None else held.alarm.onset
 
-    @collective
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Goes around the user's code in each real step."""
+        if self.held_since is None:
+            self._forget_steps()
+            yield
+            return
+        self._recorder = self._recorder or Recorder(self._watched)
+        rng = RngState.capture(self._watched.device)
+        with self._recorder.recording() as recording:
+            self._running = recording, rng
+            yield
+
+    def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
+        """After each accepted step. A rise comes out of here a few steps after it went in."""
+        context, held = result.context, self._held
+        if held.alarm is None:
+            if alarm is None or not self._is_worth_examining(alarm):
+                return alarm
+            self._hold(alarm)
+            return None
+        if self._running is not None:
+            recording, rng = self._running
+            recording.finish(context.loss_value)
+            self._steps.append(RecordedStep(recording, context.loss, rng))
+            self._running = None
+        self._steps_waited += 1
+        if self._steps_waited < _RECORDED_STEPS:
+            return None if alarm is None or alarm.kind is Kind.DIVERGENCE else alarm
+        due, held.alarm = held.alarm, None
+        return dataclasses.replace(due, step=context.index)
+
     def examine(self, fault: Fault) -> Fault:
-        overrides = self._progress.overrides
-        if fault.incident.kind is Kind.METRIC_COLLAPSE:
-            return self._by_metric(fault)
-        if not self._detectors.judges_loss:
+        """Adds the evidence on a rise. With none, the policy only warns."""
+        incident, evidence = fault.incident, fault.evidence
+        if incident.kind is not Kind.DIVERGENCE or not self._detectors.judges_loss:
             return fault
-        if wants_comparison(fault, overrides, self._config):
-            fault = self._with_comparison(fault)
-        return with_rate_trials(fault, overrides, self._config, self._detour)
-
-    def _by_metric(self, fault: Fault) -> Fault:
-        config, overrides = self._config, self._progress.overrides
-        if config.monitor is None or not wants_comparison(fault, overrides, config):
+        if self._has_blown_up_at_the_start(evidence.onset, incident.step):
+            return fault.replace(evidence=evidence.replace(unstable=True))
+        if evidence.level is None or not wants_comparison(fault, self._progress.overrides, self._config):
             return fault
-        steps = self._latest.on_all(self._ranks)
-        fault = MetricComparison(config.monitor, steps, self._detour, self._watched).add_to(fault)
-        return with_rate_trials(fault, overrides, config, self._detour, partial(as_loss, config.monitor))
+        try:
+            found = self._compare(evidence.onset, evidence.level)
+        except Interrupted as obstacle:  # the next start takes it up
+            self._hold(Alarm(incident.kind, incident.step, evidence.onset, evidence.level, incident.message))
+            return not_compared(fault, obstacle)
+        except Inconclusive as obstacle:
+            return not_compared(fault, obstacle)
+        finally:
+            self._forget_steps()
+        if blame_for(found, evidence.level) is not Blame.WEIGHTS:
+            self._detectors.accept_rise()
+        return fault.replace(evidence=evidence.replace(comparison=found))
 
-    def _with_comparison(self, fault: Fault) -> Fault:
-        steps = self._telling_steps(fault.evidence.level or 0.0)
+    def _hold(self, alarm: Alarm) -> None:
+        self._held.alarm = alarm
+        self._held.revision = self._progress.overrides.revision
+        self._forget_steps()
 
-        def measure(_: float, onset: int, rise: float) -> Comparison:
-            with self._detour.coming_back() as present:
-                return self._compare(steps, present, onset, rise)
+    def _forget_steps(self) -> None:
+        self._recorder = None
+        self._running = None
+        self._steps = []
+        self._steps_waited = 0
 
-        return with_comparison(fault, [step.loss for step in steps], self._detectors, measure)
-
-    def _telling_steps(self, rise: float) -> list[PastStep]:
-        """The last few, or those before them if the loss is in a dip between two bursts."""
-        steps = self._latest.on_all(self._ranks)
-        before, last = steps[:-_STEPS_COMPARED], steps[-_STEPS_COMPARED:]
-        return before if before and mean_loss(before) - mean_loss(last) > rise / 2 else last
-
-    def _compare(self, steps: list[PastStep], present: Tree, onset: int, rise: float) -> Comparison:
-        detour = self._detour
-
-        def against(earlier: Tree) -> Comparison:
-            weights = detour.attempt(partial(EarlierWeights, self._watched, earlier, present))
-            return compare(ReplayedLosses(steps, weights, present, detour, self._ranks), rise)
-
-        point = detour.restore_point(onset)
-        found = against(point)
-        if found.step == onset or not detour.can_rewind or self._clears_the_run(found, onset, rise):
-            return found
-        at_onset = detour.state_at(onset, point)
-        detour.reset_to(present)
-        return against(at_onset)
-
-    def _clears_the_run(self, found: Comparison, onset: int, rise: float) -> bool:
-        """Whether older weights show beyond doubt that those of the onset would do no better.
-
-        That spares most healthy runs a rewind of their data. The older weights are credited with twice what
-        the run went on to learn.
-        """
-        then, before = self._detectors.loss_near(found.step), self._detectors.loss_near(onset)
-        if then is None or before is None or found.logged - before > _ORDINARY_RISE * abs(before):
+    def _is_worth_examining(self, alarm: Alarm) -> bool:
+        config, detectors = self._config, self._detectors
+        if alarm.kind is not Kind.DIVERGENCE or config.mode == "observe" or config.on_loss_rise == "warn":
             return False
-        credit = 2 * max(then - before, 0) + _CLEAR_SHARE_OF_THE_RISE * rise
-        credited = found.replace(earlier=found.earlier - credit)
-        return blame_for(found, rise) is blame_for(credited, rise) is Blame.OBJECTIVE
+        if not detectors.judges_loss or self._has_blown_up_at_the_start(alarm.onset, alarm.step):
+            return False
+        return config.on_loss_rise is not None or not self._ranks.any(detectors.is_adversarial)
+
+    def _has_blown_up_at_the_start(self, onset: int, step: int) -> bool:
+        """The loss may be back where it began by now, and untrained weights would do no better."""
+        losses = self._detectors.losses(onset, step + 1)
+        if onset >= NO_BASELINE_STEPS or not losses:
+            return False
+        peak, latest = max(losses), fmean(losses[-_RECORDED_STEPS:])
+        return peak > _PEAK_OF_A_BLOW_UP * abs(latest) and peak > _PEAK_OVER_THE_FIRST_LOSS * abs(losses[0])
+
+    def _compare(self, onset: int, rise: float) -> Comparison:
+        return self._compare_recordings(*self._weights_before(onset), rise)
+
+    def _weights_before(self, onset: int) -> tuple[EarlierWeights, float]:
+        """Those of the newest restore point, and how much the loss fell between that and the onset."""
+        if (point := self._points.read(onset)) is None:
+            raise Inconclusive("no restore point is that old")
+        self._watched.reshard()
+        weights = attempt(partial(EarlierWeights, self._watched, point), self._ranks)
+        then, before = self._detectors.loss_near(weights.step), self._detectors.loss_near(onset)
+        if then is None or before is None:
+            return weights, 0.0
+        return weights, max(then - before, 0.0)
+
+    def _compare_recordings(self, weights: EarlierWeights, credit: float, rise: float) -> Comparison:
+        steps = self._steps_recorded_on_all_ranks()
+        with recorded_losses(steps, weights, self._topology, self._watched, self._ranks) as losses:
+            found = compare(losses, rise, credit)
+        # A kernel from outside PyTorch is not in a recording, which then gives other numbers altogether.
+        is_far_off = abs(found.present - found.logged) > max(rise, abs(found.logged))
+        if is_far_off and not found.present > found.logged > found.earlier:
+            raise Inconclusive("the recorded loss does not repeat")
+        return found
+
+    def _steps_recorded_on_all_ranks(self) -> list[RecordedStep]:
+        obstacles = [step.recording.obstacle for step in self._steps]
+        is_sound = [
+            not step.recording.obstacle and math.isfinite(step.recording.loss) for step in self._steps
+        ]
+        on_all = map(all, zip(*self._ranks.gather(is_sound), strict=False))
+        steps = [step for step, is_usable in zip(self._steps, on_all, strict=False) if is_usable]
+        if not steps:
+            give_up_on(next(filter(None, reversed(obstacles)), None), self._ranks)
+            raise Inconclusive("no step could be recorded")
+        return steps

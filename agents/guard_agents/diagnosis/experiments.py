@@ -16,6 +16,7 @@ from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.obstacles import heed_sigterm
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.probe import Probe
 from guard_agents.diagnosis.raised import NotAFault, Raised, as_fault
@@ -24,6 +25,7 @@ from guard_agents.diagnosis.samples import non_finite_samples, samples_by_halvin
 from guard_agents.diagnosis.tracing import first_origin, minding_size, origin_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.masks import empty_channels
 from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.pruner import Pruner
@@ -32,6 +34,7 @@ from guard_agents.step.errors import may_be_explained, quoted
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 from guard_agents.step.undo import Undo
+from guard_agents.torch_internals.compiler import has_compiled_code
 
 _BATCHES_AHEAD = 3
 
@@ -61,6 +64,7 @@ class Experiments:
     """Every rank runs each experiment, since the step holds collectives. Each is taken back.
 
     One that raises an error of its own, such as for want of memory, is inconclusive and leaves no trial.
+    After a SIGTERM, the next one raises `Interrupted` before it begins.
     """
 
     def __init__(
@@ -71,6 +75,7 @@ class Experiments:
         undo: Undo,
         applier: SettingsApplier,
         pruner: Pruner,
+        topology: Topology,
         progress: Progress,
         watched: Watched,
         ranks: Collectives,
@@ -81,6 +86,7 @@ class Experiments:
         self._undo = undo
         self._applier = applier
         self._pruner = pruner
+        self._topology = topology
         self._progress = progress
         self._watched = watched
         self._ranks = ranks
@@ -144,22 +150,49 @@ class Experiments:
         # A changed batch may raise on this rank alone, which only some layouts survive.
         elif follows_batch and is_halvable and is_cheap and self._runner.skips_errors:
             is_at_fault = self._ranks.rank == (fault.incident.rank or 0)
-            mine = samples_by_halving(
-                self._batch, is_at_fault, lambda each: self._passes(partial(self._step_fn, each)), self._ranks
-            )
+            mine = samples_by_halving(self._batch, is_at_fault, self._passes_on, self._ranks)
         return [index for each in self._ranks.gather(mine) for index in each]
 
+    def _passes_on(self, argument: Any) -> bool | None:
+        heed_sigterm(self._ranks)
+        return self._passes(partial(self._step_fn, argument))
+
     def _trace(self, earlier: Batch | None) -> None:
-        """The same batch again, under the probe."""
+        """Runs the same batch again, under the probe if that is of use and cannot end the job."""
+        heed_sigterm(self._ranks)
+        if self._failure.symptom.kind is Kind.GRADIENT_SPIKE:  # it has no bad value to trace
+            self._run_without_probe()
+        elif self._topology.strands_peers and self._probe_is_too_risky():
+            self._found.obstacle = "the probe was left out, as an error in it on one rank would end the job"
+            self._run_without_probe()
+        else:
+            self._run_under_probe(earlier)
+
+    def _probe_is_too_risky(self) -> bool:
+        """It needs far more memory than compiled code, and a job that made no bad update would go on."""
+        would_go_on = self._failure.symptom.kind is Kind.SCALE_COLLAPSE or not self._failure.spoils_the_job
+        return would_go_on or self._ranks.any(has_compiled_code())
+
+    def _run_without_probe(self) -> None:
+        passed = self._passes(partial(self._step_fn, self._batch.copy()), look=self._look_at_replay)
+        if passed is not None:
+            self._found.trials.append(Trial(experiment=Experiment.SAME_BATCH, passed=passed))
+
+    def _look_at_replay(self, result: StepResult) -> None:
+        self._user_masks = _survey_masks(self._watched)
+        if (
+            self._found.rank is None and result.verdict.failed
+        ):  # only a replay reads each rank's own gradients
+            self._found.rank = Failure.of_step(result, self._runner.own_gradient_norm(), self._ranks).rank
+
+    def _run_under_probe(self, earlier: Batch | None) -> None:
         found, argument = self._found, self._batch.copy()
         probe = Probe(self._watched, argument)
         origins: list[Origin | None] = []
 
         def look(result: StepResult) -> None:
-            self._user_masks = _survey_masks(self._watched)
             origins.append(origin_of(self._failure.symptom, result.context, probe, self._watched))
-            if found.rank is None and result.verdict.failed:  # only a replay reads each rank's own gradients
-                found.rank = Failure.of_step(result, self._runner.own_gradient_norm(), self._ranks).rank
+            self._look_at_replay(result)
 
         passed = self._passes(partial(probe.run, partial(self._step_fn, argument)), look=look)
         if passed is False:
@@ -175,7 +208,7 @@ class Experiments:
     def _repeats(self) -> bool:
         """Whether the last run of the step gives the same loss once more."""
         loss = self._last_loss
-        self._passes(partial(self._step_fn, self._batch.copy()))
+        self._passes_on(self._batch.copy())
         return self._last_loss == loss
 
     def _try_other_batches(self, earlier: Batch | None) -> bool:
@@ -242,6 +275,7 @@ class Experiments:
         offset: int = 0,
         before: Callable[[], object] | None = None,
     ) -> bool:
+        heed_sigterm(self._ranks)
         is_unreadable = batch is not None and self._ranks.any(batch.unreadable is not None)
         if self._failure.symptom.phase is Phase.INPUT:  # the loader raised, so to be loaded is to pass
             self._found.trials.append(Trial(experiment=experiment, passed=not is_unreadable))

@@ -26,6 +26,8 @@ class Failure:
     """If a detector has dated it."""
     landed: bool = False
     """An optimizer had made its update."""
+    spoils_the_job: bool = True
+    """False if the script itself, or its GradScaler, left out the bad update."""
 
     @classmethod
     def of_alarm(cls, alarm: Alarm) -> "Failure":
@@ -36,6 +38,9 @@ class Failure:
     def of_step(cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives) -> "Failure":
         """From the most telling of the ranks' symptoms."""
         index, landed = result.context.index, result.verdict.landed
+        context = result.context
+        is_survived = context.error is None and (context.overflowed or not context.gradients)
+        spoils = ranks.any(not is_survived or context.refused is not None)
         seen, own_norms = zip(*ranks.gather([result.context.symptom, own_gradient_norm]), strict=True)
         symptoms = {
             rank: Symptom(Kind(each[0]), each[1] and Phase(each[1]), each[2], tuple(each[3]))
@@ -44,15 +49,21 @@ class Failure:
         }
         if not symptoms:
             text = f"the gradient norm is {result.verdict.grad_norm:.3g}"
-            return cls(index, Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text), None, landed=landed)
+            return cls(
+                index,
+                Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text),
+                None,
+                landed=landed,
+                spoils_the_job=spoils,
+            )
         rank = min(symptoms, key=lambda rank: _NEAREST_THE_SOURCE.index(symptoms[rank].phase))
         symptom = symptoms[rank]
         if symptom.phase is Phase.BACKWARD and None not in own_norms:
             sizes = [norm if math.isfinite(norm) else math.inf for norm in own_norms]
-            return cls(index, symptom, sizes.index(max(sizes)), landed=landed)
+            return cls(index, symptom, sizes.index(max(sizes)), landed=landed, spoils_the_job=spoils)
         alike = sum(each.phase is symptom.phase for each in symptoms.values())
         is_spread = symptom.phase in (Phase.BACKWARD, Phase.OPTIMIZER) and alike > 1
-        return cls(index, symptom, None if is_spread else rank, landed=landed)
+        return cls(index, symptom, None if is_spread else rank, landed=landed, spoils_the_job=spoils)
 
     def undiagnosed(self, watched: Watched) -> Fault:
         """What the cheap checks saw, and no more."""

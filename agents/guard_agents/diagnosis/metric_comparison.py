@@ -6,12 +6,12 @@ from statistics import fmean
 from guard.config.schema import MonitorConfig
 from guard.policy.metric_rules import blames_the_weights
 from guard.records import Comparison, Fault
-from guard_agents.comm.collective import collective
-from guard_agents.diagnosis.detour import Detour
-from guard_agents.diagnosis.earlier_weights import EarlierWeights, Inconclusive
-from guard_agents.diagnosis.replayed_losses import PastStep
+from guard_agents.diagnosis.comparison import not_compared
+from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.obstacles import Inconclusive
+from guard_agents.diagnosis.replayed_losses import PastStep, run_again
+from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.model.state_tree import Tree
-from guard_agents.model.watched import Watched
 from guard_agents.step.verdict import Verdict
 
 _OVER_CHANCE = 10
@@ -26,37 +26,24 @@ def as_loss(monitor: MonitorConfig, verdict: Verdict) -> float | None:
 class MetricComparison:
     """Runs the latest steps again, on the present weights and on those from before the fall."""
 
-    def __init__(
-        self, monitor: MonitorConfig, steps: Sequence[PastStep], detour: Detour, watched: Watched
-    ) -> None:
+    def __init__(self, monitor: MonitorConfig, steps: Sequence[PastStep], replayer: Replayer) -> None:
         self._monitor = monitor
         self._steps = steps
-        self._detour = detour
-        self._watched = watched
+        self._replayer = replayer
 
-    @collective
-    def add_to(self, fault: Fault) -> Fault:
+    def add_to(self, fault: Fault, earlier_weights: Callable[[], EarlierWeights]) -> Fault:
+        """Every rank calls this, after a step that stands."""
         try:
-            with self._detour.coming_back() as present:
-                found = self._compare(present, fault.evidence.onset, fault.evidence.level or 0.0)
+            with self._replayer.sandbox() as present:
+                found = self._compare(present, earlier_weights(), fault.evidence.level or 0.0)
         except Inconclusive as obstacle:
-            text = f"{fault.incident.message}; it could not be compared with earlier weights ({obstacle})"
-            return fault.replace(incident=fault.incident.replace(message=text))
+            return not_compared(fault, obstacle)
         return fault.replace(evidence=fault.evidence.replace(comparison=found))
 
-    def _compare(self, present: Tree, onset: int, fall: float) -> Comparison:
-        detour, now = self._detour, self._measure(present)
-
-        def against(earlier: Tree) -> Comparison:
-            weights = EarlierWeights(self._watched, earlier, present)
-            then = self._measure(present, weights.put_in)
-            return Comparison(step=weights.step, logged=now, present=now, earlier=then)
-
-        found = against(point := detour.restore_point(onset))
-        if not blames_the_weights(found, fall) and found.step < onset:  # these had less training
-            if not detour.can_rewind:
-                raise Inconclusive(f"the data cannot be read again up to step {onset}")
-            found = against(detour.state_at(onset, point))
+    def _compare(self, present: Tree, weights: EarlierWeights, fall: float) -> Comparison:
+        now = self._measure(present)
+        then = self._measure(present, weights.put_in)
+        found = Comparison(step=weights.step, logged=now, present=now, earlier=then)
         if blames_the_weights(found, fall):
             return found
         # A reward that comes with the batch, or from an environment that moves on, would clear any weights.
@@ -65,12 +52,8 @@ class MetricComparison:
         return found
 
     def _measure(self, present: Tree, change_weights: Callable[[], None] = lambda: None) -> float:
-        values = []
-        for index, _, batch, set_generators in self._steps:
-            self._detour.reset_to(present)
-            self._detour.attempt(change_weights)
-            set_generators()
-            values.append(as_loss(self._monitor, self._detour.evaluate(batch, index).verdict))
+        verdicts = [run_again(step, change_weights, present, self._replayer) for step in self._steps]
+        values = [as_loss(self._monitor, verdict) for verdict in verdicts]
         if not (known := [value for value in values if value is not None]):
             raise Inconclusive("the latest steps do not compute it")
         return fmean(known)

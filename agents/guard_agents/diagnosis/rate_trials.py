@@ -7,9 +7,8 @@ from statistics import fmean, median
 from guard.config import GuardConfig
 from guard.policy.requests import TrialRequest, next_rate_trial
 from guard.records import Fault, Overrides, RateTrial
-from guard_agents.comm.collective import collective
-from guard_agents.diagnosis.detour import Detour
-from guard_agents.diagnosis.earlier_weights import Inconclusive
+from guard_agents.diagnosis.obstacles import Inconclusive
+from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.model.state_tree import Tree
 from guard_agents.step.verdict import Verdict
 
@@ -23,16 +22,18 @@ Measure = Callable[[Verdict], float | None]
 """What a step was worth, with lower being better."""
 
 
-@collective
 def with_rate_trials(
-    fault: Fault, overrides: Overrides, config: GuardConfig, detour: Detour, measure: Measure = _LOSS
+    fault: Fault, overrides: Overrides, config: GuardConfig, replayer: Replayer, measure: Measure = _LOSS
 ) -> Fault:
-    """Leaves the run anywhere, but only if the policy is bound to roll it back."""
+    """Leaves the run anywhere, but only if the policy is bound to roll it back.
+
+    After a SIGTERM the policy decides on the trials that have ended, and the run is saved after its rollback.
+    """
     start: Tree | None = None
     try:
-        while detour.can_rewind and (request := next_rate_trial(fault, overrides, config)):
-            start = start or detour.state_at(request.start, detour.restore_point(request.start))
-            trials = (*fault.evidence.rate_trials, _trial(start, request, detour, measure))
+        while replayer.can_rewind and (request := next_rate_trial(fault, overrides, config)):
+            start = start or replayer.state_at(request.start)
+            trials = (*fault.evidence.rate_trials, _trial(start, request, replayer, measure))
             fault = fault.replace(evidence=fault.evidence.replace(rate_trials=trials))
     except Inconclusive as obstacle:
         text = f"{fault.incident.message}; a trial of a lower rate could not run ({obstacle})"
@@ -40,12 +41,12 @@ def with_rate_trials(
     return fault
 
 
-def _trial(start: Tree, request: TrialRequest, detour: Detour, measure: Measure) -> RateTrial:
+def _trial(start: Tree, request: TrialRequest, replayer: Replayer, measure: Measure) -> RateTrial:
     losses, bad_batches, has_failed = list[float](), 0, False
-    for result in detour.train(start, request.end, request.overrides, undoable=True):
+    for result in replayer.train_to(start, request.end, request.overrides):
         if result.verdict.failed:  # the run itself would skip a few of these
             bad_batches += 1
-            has_failed = bad_batches > _MOST_BAD_BATCHES or not detour.take_back(result)
+            has_failed = bad_batches > _MOST_BAD_BATCHES or not replayer.undo_if_vetoed(result)
         elif (loss := measure(result.verdict)) is not None:
             losses.append(loss)
             has_failed = _is_hopeless(losses)

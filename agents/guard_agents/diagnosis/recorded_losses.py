@@ -1,108 +1,175 @@
-"""The loss of the latest batches on other weights, for a step that cannot be run again: from recordings."""
+"""The loss of the latest batches on other weights, computed from recordings of their steps."""
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from statistics import fmean
+from typing import Any, NamedTuple
 
 import torch
 
-from guard.device_errors import device_error
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
-from guard_agents.diagnosis.comparison import Reading
-from guard_agents.diagnosis.earlier_weights import Inconclusive, saved_tensor, trained_parameters
-from guard_agents.diagnosis.recording import Recording
-from guard_agents.model.state_tree import Tree
+from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.obstacles import Inconclusive, attempt, give_up_on, heed_sigterm
+from guard_agents.diagnosis.recording import BlackBox, Recording, Slot
+from guard_agents.diagnosis.sandbox import Sandbox
 from guard_agents.model.watched import Watched
-from guard_agents.step.errors import quoted
-from guard_agents.tensors.rng import preserved_rng
+from guard_agents.parallel.topology import Topology
+from guard_agents.tensors.rng import RngState, preserved_rng
+from guard_agents.tensors.trees import copy_tree, same
+from guard_agents.torch_internals.compiler import has_compiled_code
+from guard_agents.torch_internals.interception import has_cuda_graphs
 
-Recorded = tuple[Recording, float]
-"""With this rank's loss in that step."""
+_NUDGE = 0.05
+"""The share of the way over which a slope is taken, where no backward pass can give it."""
+
+
+class RecordedStep(NamedTuple):
+    recording: Recording
+    loss: float
+    """This rank's, as the run logged it."""
+    rng: RngState
+
+    @property
+    def factor(self) -> float:
+        """What `backward` got may be scaled, for a GradScaler or for a short last step."""
+        recorded = self.recording.loss
+        return abs(self.loss / recorded) if recorded else 1.0
+
+
+@contextmanager
+def recorded_losses(
+    steps: Sequence[RecordedStep],
+    weights: EarlierWeights,
+    topology: Topology,
+    watched: Watched,
+    ranks: Collectives,
+) -> Iterator["RecordedLosses"]:
+    """Every rank enters this. The live model is touched only if a recording has a black box."""
+    boxes = [box for step in steps for box in step.recording.black_boxes]
+    sharded = [sum(box.is_sharded for box in step.recording.black_boxes) for step in steps]
+    if any(theirs != sharded for theirs in ranks.gather(sharded)):
+        raise Inconclusive("the ranks call the model in different ways")
+    if not ranks.any(bool(boxes)):
+        with preserved_rng(watched.device):
+            yield RecordedLosses(steps, weights, None, watched, ranks)
+        return
+    if ranks.any(has_cuda_graphs()):
+        raise Inconclusive("another run of a CUDA graph would overwrite outputs that the script may hold")
+    # Compiling takes minutes, and uses up the recompilations that the real steps are allowed.
+    no_compiling = torch.compiler.set_stance("fail_on_recompile") if has_compiled_code() else nullcontext()
+    tensors = [*watched.parameters.values(), *watched.buffers().values()]
+    with no_compiling, Sandbox(watched, ranks, tensors) as sandbox, topology.evaluating():
+        yield RecordedLosses(steps, weights, sandbox, watched, ranks)
 
 
 class RecordedLosses:
-    """The `Losses` of an unedited script. It computes on copies, so the live model is never touched.
-
-    The earlier weights get `credit` for what the run went on to learn between them and the onset.
-    """
+    """`Losses` that need no further run of the step. With no `sandbox` it computes on copies."""
 
     def __init__(
-        self, steps: Sequence[Recorded], earlier: Tree, credit: float, watched: Watched, ranks: Collectives
+        self,
+        steps: Sequence[RecordedStep],
+        weights: EarlierWeights,
+        sandbox: Sandbox | None,
+        watched: Watched,
+        ranks: Collectives,
     ) -> None:
-        self.step: int = earlier["run"]["index"]
         self._steps = steps
-        self._earlier = earlier
-        self._credit = credit
+        self._weights = weights
+        self._sandbox = sandbox
         self._watched = watched
         self._ranks = ranks
         self._live = watched.parameters | watched.buffers()
-        self._trained = {watched.key_of[id(parameter)] for parameter in trained_parameters(watched)}
+        self.step = weights.step
+        self.logged = ranks.sum([fmean(step.loss for step in steps)])[0] / ranks.size
 
-    @functools.cached_property
-    @collective
-    def logged(self) -> float:
-        return self._ranks.sum([fmean(loss for _, loss in self._steps)])[0] / self._ranks.size
-
-    @collective
     def present(self) -> float:
-        return self._measure(1.0).loss
+        return self._mean(partial(self._loss, share=1.0))
 
-    @collective
-    def earlier(self, share: float = 0.0) -> Reading:
-        loss, slope = self._measure(share)
-        return Reading(loss - (1 - share) * self._credit, slope)
+    def earlier(self, share: float = 0.0) -> float:
+        return self._mean(partial(self._loss, share=share))
 
-    @collective
     def all_earlier(self) -> float:
-        return self._measure(0.0, everything=True).loss
+        return self._mean(partial(self._loss, share=0.0, everything=True))
 
-    def _measure(self, share: float, *, everything: bool = False) -> Reading:
-        readings, problem = [], None
-        try:
-            with preserved_rng(self._watched.device), torch.enable_grad():
-                readings = [self._replay(*step, share, everything) for step in self._steps]
-        except Exception as error:
-            if device_error(error):
-                raise
-            problem = quoted(error)
-        if problem := next(filter(None, self._ranks.gather(problem)), None):
-            raise Inconclusive(problem)
-        sums = self._ranks.sum([fmean(column) for column in zip(*readings, strict=True)])
-        return Reading(*(each / self._ranks.size if math.isfinite(each) else math.inf for each in sums))
+    def slope(self, share: float) -> float:
+        if any(box.is_sharded for step in self._steps for box in step.recording.black_boxes):
+            return self._mean(partial(self._slope_by_nudging, share=share))
+        return self._mean(partial(self._slope_by_backward, share=share))
 
-    def _replay(self, recording: Recording, logged: float, share: float, everything: bool) -> Reading:
-        used: dict[str, torch.Tensor] = {}
+    def _mean(self, measure: Callable[[RecordedStep], float]) -> float:
+        values = []
+        for step in self._steps:
+            heed_sigterm(self._ranks)
+            values.append(step.factor * attempt(partial(measure, step), self._ranks))
+        total = self._ranks.sum([sum(values) / len(values)])[0]
+        return total / self._ranks.size if math.isfinite(total) else math.inf
 
-        def source(key: str) -> torch.Tensor:
-            if key not in used:
-                used[key] = self._tensor(key, share, everything)
-            return used[key]
+    def _loss(
+        self,
+        step: RecordedStep,
+        share: float,
+        *,
+        everything: bool = False,
+        stopped: dict[Slot, torch.Tensor] | None = None,
+    ) -> float:
+        tensors = self._tensors_at(share, everything=everything)
+        step.rng.restore(self._watched.device)
+        terms = step.recording.replay(tensors.__getitem__, self._call_box, stopped)
+        return sum(float(term.detach()) for term in terms)
 
-        # What `backward` got may be scaled, for a GradScaler or for a short last step.
-        recorded = recording.loss
-        factor = logged / recorded if recorded else 1.0
-        loss = slope = 0.0
-        for term in recording.replay(source):
-            loss += float(term.detach())
-            if share < 1 and not everything and term.requires_grad:
-                slope += self._slope(term, {key: each for key, each in used.items() if each.requires_grad})
-        return Reading(loss * factor, slope * factor)
+    def _slope_by_nudging(self, step: RecordedStep, share: float) -> float:
+        """The targets stay where they are, as they do for the gradient."""
+        stopped: dict[Slot, torch.Tensor] = {}
+        here = self._loss(step, share, stopped=stopped)
+        return (self._loss(step, share + _NUDGE, stopped=stopped) - here) / _NUDGE
 
-    def _tensor(self, key: str, share: float, everything: bool) -> torch.Tensor:
-        live, saved = self._live[key].detach(), saved_tensor(self._earlier, key)
-        if share < 1 and (everything or key in self._trained) and saved is not None:
-            earlier = saved.to(live, copy=True)
-            live = earlier.lerp_(live, share) if share else earlier
-        elif key not in self._watched.parameters:  # a norm's statistics are written to
-            live = live.clone()
-        return live.requires_grad_(share < 1 and not everything and key in self._trained)
+    def _slope_by_backward(self, step: RecordedStep, share: float) -> float:
+        tensors = self._tensors_at(share)
+        step.rng.restore(self._watched.device)
+        keys = [key for key in sorted(self._weights.trained) if tensors[key].requires_grad]
+        slope = 0.0
+        for term in step.recording.replay(tensors.__getitem__, self._call_box):
+            if not (keys and term.requires_grad):
+                continue
+            keeps_graph = not step.recording.black_boxes  # compiled code may refuse to
+            inputs = [tensors[key] for key in keys]
+            gradients = torch.autograd.grad(term, inputs, retain_graph=keeps_graph, allow_unused=True)
+            for key, gradient in zip(keys, gradients, strict=True):
+                if gradient is not None:
+                    slope += self._weights.slope(key, gradient, self._present_value(key))
+        return slope
 
-    def _slope(self, term: torch.Tensor, weights: dict[str, torch.Tensor]) -> float:
-        gradients = torch.autograd.grad(term, list(weights.values()), retain_graph=True, allow_unused=True)
-        ways = (
-            self._live[key].detach() - saved_tensor(self._earlier, key).to(self._live[key]) for key in weights
-        )
-        pairs = zip(gradients, ways, strict=True)
-        return sum(float((each.to_dense().float() * way).sum()) for each, way in pairs if each is not None)
+    def _present_value(self, key: str) -> torch.Tensor:
+        return self._live[key] if self._sandbox is None else self._sandbox.kept_value(self._live[key])
+
+    def _tensors_at(self, share: float, *, everything: bool = False) -> dict[str, torch.Tensor]:
+        if self._sandbox is not None:
+            self._sandbox.reset()
+            if share < 1:
+                self._weights.put_in(share, everything=everything)
+            return self._live
+        tensors = {}
+        for key, live in self._live.items():
+            value = None
+            if share < 1 and (everything or key in self._weights.trained):
+                value = self._weights.value(key, live, share)
+            if value is None:  # a norm's statistics are written to
+                value = live.detach() if key in self._watched.parameters else live.detach().clone()
+            tensors[key] = value.requires_grad_(live.requires_grad)
+        return tensors
+
+    def _call_box(self, box: BlackBox, args: Any, kwargs: Any) -> Any:
+        if not box.is_sharded:
+            return box(*args, **kwargs)
+        give_up_on(None, self._ranks)  # a rank that has failed since the last box would never join this one
+        is_trained_through = torch.is_grad_enabled()
+        # Compiled code has been compiled for the step's own grad mode.
+        with torch.set_grad_enabled(is_trained_through and has_compiled_code()):
+            result = box(*args, **kwargs)
+
+        def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().requires_grad_(is_trained_through and tensor.is_floating_point()).clone()
+
+        return copy_tree(result, as_leaf, same)

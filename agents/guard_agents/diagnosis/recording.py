@@ -1,151 +1,224 @@
-"""Records how a step's loss follows from the weights, so that it can be computed again from other ones."""
+"""How a step's loss follows from the weights, kept so that it can be computed again from other ones."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
 _MOST_CALLS = 200_000
-"""A step with more holds a long evaluation, and is not recorded."""
+"""A step with more holds a long evaluation, and the rest of it is not recorded."""
 _MOST_COPIED_BYTES = 2**28
 _LARGEST_COPY = 2**22
 """Elements. A larger constant is a table or a dataset, which no step writes to."""
 
 
-class _Slot(int):
+class Slot(int):
     """Stands for a tensor that depends on the model."""
+
+
+class Operands(NamedTuple):
+    """The arguments of a call, as they were before it."""
+
+    arguments: Any
+    """Positional and named, with slots for the model's tensors and copies of all others."""
+    reads: list[Slot]
 
 
 class _Call(NamedTuple):
     function: Callable[..., Any]
-    arguments: Any
-    """Positional and named, with slots for the model's tensors and copies of all others."""
-    reads: list[_Slot]
-    writes: list[_Slot]
+    operands: Operands
+    writes: list[Slot]
     grad_mode: bool
     autocast: torch.dtype | None
 
 
-class Recording(TorchFunctionMode):
-    """Sees the calls of torch as the script makes them, so it changes no kernel and no bit.
+class BlackBox(NamedTuple):
+    """A call whose inside is not recorded. It is made again as a whole, on the live weights."""
 
-    Only calls that depend on the model are kept. Their other operands, the batch above all, become constants,
-    and so does whatever the script decided in Python.
+    function: Callable[..., Any]
+    is_sharded: bool
+    """It may hold collectives, and gives no gradient without touching the run's own."""
+    training: list[tuple[torch.nn.Module, bool]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for module, is_training in self.training:
+            module.training = is_training
+        return self.function(*args, **kwargs)
+
+
+class Recording:
+    """The calls of one step that depend on the model. A `Recorder` fills it in.
+
+    Their other operands, the batch above all, become constants, and so does whatever the script decided in
+    Python.
     """
 
     def __init__(self, sources: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        super().__init__()
         self._device_type = device.type
-        self._known: dict[int, tuple[weakref.ref[torch.Tensor], _Slot]] = {}
-        self._count = self._copied_bytes = 0
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = {}
+        self._count = 0
+        self._copied_bytes = 0
         self._sources = {self._new_slot(tensor): key for key, tensor in sources.items()}
         self._calls: list[_Call] = []
-        self._roots: list[_Slot] = []
+        self._roots: list[Slot] = []
         self._values: list[torch.Tensor] = []
-        self._is_whole = True
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with torch.compiler.set_stance("force_eager"), self:
-            yield
+        self._cut_off: set[Slot] = set()
+        """Constants that came from the weights in a way that was not seen."""
+        self.obstacle: str | None = None
+        """Why the loss cannot be computed again."""
 
     @property
-    def loss(self) -> float | None:
-        """The sum of all that `backward` was called on. None if that cannot be computed again."""
-        return sum(map(float, self._values)) if self._is_whole and self._roots else None
+    def is_open(self) -> bool:
+        has_room = len(self._calls) <= _MOST_CALLS and self._copied_bytes <= _MOST_COPIED_BYTES
+        return has_room and self.obstacle is None
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = self._unless_broken(self._note_operands, func, args, kwargs)
-        result = func(*args, **kwargs)
-        if operands is not None:
-            is_assignment = getattr(func, "__name__", "") == "__setitem__"
-            self._unless_broken(self._note_call, func, *operands, args[0] if is_assignment else result)
-        return result
+    @property
+    def loss(self) -> float:
+        """The sum of all that `backward` was called on."""
+        return sum(map(float, self._values))
 
-    def _unless_broken(self, note: Callable[..., Any], *arguments: Any) -> Any:
-        """The script's call goes through whatever becomes of the recording."""
-        if self._is_whole:
-            with suppress(Exception):
-                noted = note(*arguments)
-                if len(self._calls) <= _MOST_CALLS and self._copied_bytes <= _MOST_COPIED_BYTES:
-                    return noted
-        self._is_whole, self._calls = False, []
-        return None
+    @property
+    def black_boxes(self) -> list[BlackBox]:
+        return [call.function for call in self._calls if isinstance(call.function, BlackBox)]
 
-    def _note_operands(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, list[_Slot]] | None:
-        reads = [slot for _, each in tensors_in((args, kwargs)) if (slot := self._slot_of(each)) is not None]
-        if not reads or (getattr(func, "__module__", "") or "").startswith("torch.distributed"):
-            return None
-        if getattr(func, "__name__", "") == "backward":
-            self._note_roots(args[0])
-            return None
-        return copy_tree((args, kwargs), self._as_operand, same), reads
+    @property
+    def is_partial(self) -> bool:
+        """Whether a part of the loss is held constant, such as features gathered from other ranks."""
+        return any(not self._cut_off.isdisjoint(call.writes) for call in self._calls)
 
-    def _note_call(self, func: Any, arguments: Any, reads: list[_Slot], result: Any) -> None:
+    def is_source(self, tensor: torch.Tensor) -> bool:
+        return self._slot_of(tensor) in self._sources
+
+    def follows(self, value: Any) -> bool:
+        """Whether any tensor in it depends on the model."""
+        return any(self._slot_of(tensor) is not None for _, tensor in tensors_in(value))
+
+    def operands(self, args: Any, kwargs: Any) -> Operands:
+        arguments = copy_tree((args, kwargs), self._as_operand, same)
+        slots = (self._slot_of(tensor) for _, tensor in tensors_in((args, kwargs)))
+        return Operands(arguments, [slot for slot in slots if slot is not None])
+
+    def add_call(self, function: Callable[..., Any], operands: Operands, result: Any) -> None:
         outputs = [tensor for _, tensor in tensors_in(result)]
         # What the script does to the weights themselves is in the weights already.
-        if outputs and not any(self._slot_of(each) in self._sources for each in outputs):
-            is_cast = torch.is_autocast_enabled(self._device_type)
-            autocast = torch.get_autocast_dtype(self._device_type) if is_cast else None
-            writes = [self._new_slot(each) for each in outputs]
-            self._calls.append(_Call(func, arguments, reads, writes, torch.is_grad_enabled(), autocast))
+        if not outputs or any(map(self.is_source, outputs)):
+            return
+        autocast = None
+        if torch.is_autocast_enabled(self._device_type):
+            autocast = torch.get_autocast_dtype(self._device_type)
+        writes = [self._new_slot(tensor) for tensor in outputs]
+        self._calls.append(_Call(function, operands, writes, torch.is_grad_enabled(), autocast))
 
-    def replay(self, source: Callable[[str], torch.Tensor]) -> Iterator[torch.Tensor]:
-        """Each loss in turn, with `source(key)` for each of the model's tensors."""
-        values: dict[int, torch.Tensor] = {}
-
-        def operand(value: Any) -> Any:
-            if not isinstance(value, _Slot):
-                return value
-            return source(self._sources[value]) if value in self._sources else values[value]
-
-        calls = self._needed_calls()
-        last_read = {slot: place for place, call in enumerate(calls) for slot in call.reads}
-        for place, call in enumerate(calls):
-            args, kwargs = copy_tree(call.arguments, torch.clone, operand)
-            cast = torch.autocast(self._device_type, call.autocast, enabled=call.autocast is not None)
-            with torch.set_grad_enabled(call.grad_mode), cast:
-                result = call.function(*args, **kwargs)
-            outputs = [tensor for _, tensor in tensors_in(args[0] if result is None else result)]
-            values.update(zip(call.writes, outputs, strict=True))
-            yield from (values[slot] for slot in call.writes if slot in self._roots)
-            for slot in (*call.reads, *call.writes):
-                if last_read.get(slot, place) <= place:
-                    values.pop(slot, None)
-
-    def _needed_calls(self) -> list[_Call]:
-        needed, calls = set(self._roots), []
-        for call in reversed(self._calls):
-            if not needed.isdisjoint(call.writes):
-                needed.update(call.reads)
-                calls.append(call)
-        return calls[::-1]
-
-    def _note_roots(self, roots: Any) -> None:
+    def add_roots(self, roots: Any) -> None:
+        """`backward` is called on these."""
+        if not self.is_open:
+            self.obstacle = self.obstacle or "the step is too large to record"
         for _, root in tensors_in(roots):
             if root.numel() == 1 and (slot := self._slot_of(root)) is not None:
                 self._roots.append(slot)
                 self._values.append(root.detach().clone())
 
+    def finish(self, returned: Any = None) -> None:
+        """Keeps only what leads to the loss. A step that never calls `backward` may have `returned` it."""
+        # A black box that gave the loss with no `backward` outside it has made the backward pass itself.
+        if not self._roots and not self.black_boxes:
+            self.add_roots(returned)
+        if not self._roots:
+            self.obstacle = self.obstacle or "no way from the weights to the loss was seen"
+        needed, calls = set(self._roots), []
+        for call in reversed(self._calls):
+            if not needed.isdisjoint(call.writes):
+                needed.update(call.operands.reads)
+                calls.append(call)
+        self._calls = calls[::-1]
+        self._known = {}
+
+    def replay(
+        self,
+        source: Callable[[str], torch.Tensor],
+        call_box: Callable[[BlackBox, Any, Any], Any],
+        stopped: dict[Slot, torch.Tensor] | None = None,
+    ) -> Iterator[torch.Tensor]:
+        """Yields each loss in turn, with `source(key)` for each of the model's tensors.
+
+        The tensors that no gradient passes through are kept in `stopped`, or taken from it if they are there.
+        """
+        values: dict[int, torch.Tensor] = {}
+
+        def operand(value: Any) -> Any:
+            if not isinstance(value, Slot):
+                return value
+            return source(self._sources[value]) if value in self._sources else values[value]
+
+        last_read = {slot: place for place, call in enumerate(self._calls) for slot in call.operands.reads}
+        for place, call in enumerate(self._calls):
+            args, kwargs = copy_tree(call.operands.arguments, _copy_of, operand)
+            cast = torch.autocast(self._device_type, call.autocast, enabled=call.autocast is not None)
+            with torch.set_grad_enabled(call.grad_mode), cast:
+                if isinstance(call.function, BlackBox):
+                    result = call_box(call.function, args, kwargs)
+                else:
+                    result = call.function(*args, **kwargs)
+            outputs = [tensor for _, tensor in tensors_in(args[0] if result is None else result)]
+            for slot, tensor in zip(call.writes, outputs, strict=True):
+                values[slot] = tensor
+                if stopped is not None and not tensor.requires_grad:
+                    values[slot] = stopped.setdefault(slot, tensor).clone()
+            yield from (values[slot] for slot in call.writes if slot in self._roots)
+            for slot in (*call.operands.reads, *call.writes):
+                if last_read.get(slot, place) <= place:
+                    values.pop(slot, None)
+
     def _as_operand(self, tensor: torch.Tensor) -> Any:
         if (slot := self._slot_of(tensor)) is not None:
             return slot
-        if tensor.numel() > _LARGEST_COPY:
-            return tensor.detach()
-        self._copied_bytes += tensor.numel() * tensor.element_size()
-        return tensor.detach().clone()
+        constant = tensor.detach()
+        if _span_of(tensor) <= _LARGEST_COPY:
+            self._copied_bytes += _span_of(tensor) * tensor.element_size()
+            constant = _copy_of(constant)
+        elif isinstance(tensor, torch.nn.Parameter):  # if it is a gathered one, its memory will be freed
+            self.obstacle = "the loss reads a large parameter that is not watched"
+        if not tensor.requires_grad:
+            return constant
+        # The step may differentiate by it, as a gradient penalty does, so all its uses share one copy.
+        slot = self._new_slot(tensor)
+        if tensor.grad_fn is not None:
+            self._cut_off.add(slot)
+        self._calls.append(_Call(_as_leaf, Operands(((constant,), {}), []), [slot], True, None))
+        return slot
 
-    def _slot_of(self, tensor: torch.Tensor) -> _Slot | None:
+    def _slot_of(self, tensor: torch.Tensor) -> Slot | None:
         held, slot = self._known.get(id(tensor), (lambda: None, None))
         return slot if held() is tensor else None
 
-    def _new_slot(self, tensor: torch.Tensor) -> _Slot:
+    def _new_slot(self, tensor: torch.Tensor) -> Slot:
         self._count += 1
-        self._known[id(tensor)] = weakref.ref(tensor), _Slot(self._count)
-        return _Slot(self._count)
+        self._known[id(tensor)] = weakref.ref(tensor), Slot(self._count)
+        return Slot(self._count)
+
+
+def _as_leaf(constant: torch.Tensor) -> torch.Tensor:
+    return constant.requires_grad_().clone()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return type(tensor) is torch.Tensor and is_dense and tensor.numel() > 0
+
+
+def _span_of(tensor: torch.Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    if not _is_plain(tensor):
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides if it can, since compiled code is compiled anew for others."""
+    if not _is_plain(tensor) or _span_of(tensor) > max(_LARGEST_COPY, 2 * tensor.numel()):
+        return tensor.clone()
+    memory = tensor.as_strided((_span_of(tensor),), (1,)).clone()
+    return memory.as_strided(tensor.shape, tensor.stride()).detach()

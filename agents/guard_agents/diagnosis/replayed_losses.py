@@ -3,18 +3,21 @@
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
-from guard_agents.comm.collective import collective
+import torch
+
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
-from guard_agents.diagnosis.comparison import Reading
-from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.model.state_tree import Tree
+from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
+from guard_agents.step.verdict import Verdict
 
 _MOST_BATCHES = 10
 _MOST_BYTES = 64 * 2**20
@@ -27,10 +30,6 @@ class PastStep(NamedTuple):
     batch: Batch
     set_generators: Callable[[], None]
     """As they were when the step began."""
-
-
-def mean_loss(steps: Sequence[PastStep]) -> float:
-    return fmean(step.loss for step in steps)
 
 
 class LatestSteps:
@@ -47,13 +46,12 @@ class LatestSteps:
             self._steps = deque(self._steps, maxlen=min(max(fitting, 1), _MOST_BATCHES))
         self._steps.append(step)
 
-    @collective
     def on_all(self, ranks: Collectives) -> list[PastStep]:
         return list(self._steps)[-min(ranks.gather(len(self._steps))) :]
 
 
 class ReplayedLosses:
-    """The `Losses` of a step that can be run again, inside `Detour.coming_back`.
+    """The `Losses` of a step that is safe to run again, inside `Replayer.sandbox`.
 
     Each step runs at its own position with its own random numbers, and with the present schedules and state.
     """
@@ -63,37 +61,58 @@ class ReplayedLosses:
         steps: Sequence[PastStep],
         weights: EarlierWeights,
         present: Tree,
-        detour: Detour,
+        replayer: Replayer,
+        watched: Watched,
         ranks: Collectives,
     ) -> None:
-        self.step, self.logged = weights.step, mean_loss(steps)
+        self.step = weights.step
+        self.logged = fmean(step.loss for step in steps)
         self._steps = steps
         self._weights = weights
         self._present = present
-        self._detour = detour
+        self._replayer = replayer
+        self._watched = watched
         self._ranks = ranks
 
-    @collective
     def present(self) -> float:
-        return self._mean_loss(lambda: None)
+        return fmean(self._loss(step, lambda: None) for step in self._steps)
 
-    @collective
-    def earlier(self, share: float = 0.0) -> Reading:
-        with self._weights.noting_slopes() as slopes:
-            loss = self._mean_loss(partial(self._weights.put_in, share))
-        slope = self._ranks.sum([sum(slopes)])[0] / len(self._steps)
-        return Reading(loss, slope if math.isfinite(slope) else math.inf)
+    def earlier(self, share: float = 0.0) -> float:
+        return fmean(self._loss(step, partial(self._weights.put_in, share)) for step in self._steps)
 
-    @collective
     def all_earlier(self) -> float:
-        return self._mean_loss(self._weights.put_in_all)
+        return fmean(self._loss(step, partial(self._weights.put_in, everything=True)) for step in self._steps)
 
-    def _mean_loss(self, change_weights: Callable[[], None]) -> float:
-        losses = []
-        for index, _, batch, set_generators in self._steps:
-            self._detour.reset_to(self._present)
-            self._detour.attempt(change_weights)
-            set_generators()
-            loss = self._detour.evaluate(batch, index).verdict.loss
-            losses.append(loss if math.isfinite(loss) else math.inf)
-        return fmean(losses)
+    def slope(self, share: float) -> float:
+        present = EarlierWeights(self._watched, self._present)
+        of_weight: dict[str, float] = {}
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def note(key: str, weight: torch.Tensor) -> None:
+            if weight.grad is not None and (value := present.value(key, weight)) is not None:
+                of_weight[key] = self._weights.slope(key, weight.grad, value)
+
+        total = 0.0
+        with ExitStack() as hooks:  # the step may clear its gradients before it returns
+            for key in self._weights.trained:
+                if (weight := self._watched.parameters[key]).requires_grad:
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(partial(note, key)))
+            for step in self._steps:
+                of_weight.clear()
+                self._loss(step, partial(self._weights.put_in, share))
+                total += sum(of_weight[key] for key in sorted(of_weight))
+        slope = self._ranks.sum([total])[0] / len(self._steps)
+        return slope if math.isfinite(slope) else math.inf
+
+    def _loss(self, step: PastStep, change_weights: Callable[[], None]) -> float:
+        loss = run_again(step, change_weights, self._present, self._replayer).loss
+        return loss if math.isfinite(loss) else math.inf
+
+
+def run_again(
+    step: PastStep, change_weights: Callable[[], None], present: Tree, replayer: Replayer
+) -> Verdict:
+    """Runs a past step from the `present` state, with only the weights changed."""
+    replayer.reset_to(present)
+    step.set_generators()
+    return replayer.run(step.batch, step.position, change_weights).verdict

@@ -1,30 +1,32 @@
-"""Takes the run back to just before a step that failed, as often as the experiments need."""
+"""Runs steps again: a failed one as often as the experiments need, and earlier ones for a trial."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
-from guard.records import Activity, Overrides, Settings
+from guard.records import Activity, Overrides
 from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
-from guard_agents.data.trail import Trail
+from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, attempt, give_up_on, heed_sigterm
+from guard_agents.diagnosis.repeat_check import RepeatCheck
+from guard_agents.diagnosis.sandbox import Sandbox, copy_if_room
+from guard_agents.diagnosis.train_forward import TrainForward
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import NoRestorePoint, RestorePoints
-from guard_agents.restore.run_state import Scope
+from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.step.changes import ModelChanges
+from guard_agents.step.errors import may_be_explained
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
-from guard_agents.step.undo import Undo
+from guard_agents.step.undo import Undo, is_light
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import tensors_in
-
-log = logging.getLogger("guard")
 
 
 class Rerun(NamedTuple):
@@ -41,50 +43,134 @@ class Rerun(NamedTuple):
 
 
 class Replayer:
-    """Undoes a step: from the cheap copies after a veto, and else by training up from a restore point."""
+    """Undoes a step from the cheap copies after a veto, and else by training up from a restore point.
+
+    Every rank makes the same calls. Neither the loop's body nor a callback sees the steps that it runs.
+    Until a run is shown to be faulty, its step is run again only if `may_repeat`.
+    """
 
     def __init__(
         self,
         rerun: Rerun,
+        check: RepeatCheck,
         runner: StepRunner,
         undo: Undo,
         applier: SettingsApplier,
+        changes: ModelChanges,
+        state: RunState,
         points: RestorePoints,
         progress: Progress,
         watched: Watched,
         ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        self._step_fn, self._feed = rerun.step, rerun.feed
+        self._rerun = rerun
+        self._feed = rerun.feed
+        self._check = check
         self._runner = runner
         self._undo = undo
         self._applier = applier
+        self._changes = changes
+        self._state = state
         self._points = points
         self._progress = progress
         self._watched = watched
         self._ranks = ranks
         self._heartbeat = heartbeat
+        self._forward = TrainForward(rerun.step, runner, undo, applier, progress, ranks, heartbeat)
         self._has_side_effects = False
         """The step writes to weights behind autograd's back, as an EMA through `.data` does."""
-        self._groups_at = Trail[list[Any]]()
+        self._has_had_a_fault = False
+        self._is_cheap_to_undo = len(watched.optimizers) < 2 and all(map(is_light, watched.others.values()))
+        check.follow(rerun.step)
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether a further run of the step would leave the script's own state alone."""
+        return self._check.is_safe
+
+    @property
+    def may_veto_on_suspicion(self) -> bool:
+        """Whether a vetoed step that proves healthy can be run after all, with no batch lost."""
+        return self.may_repeat and (self._is_cheap_to_undo or self._feed.can_rewind)
+
+    @property
+    def can_rewind(self) -> bool:
+        return self._feed.can_rewind
 
     def note_step(self, batch: Batch) -> None:
-        """Remember the optimizers' settings, which many loops change in their body, as on a plateau."""
+        """Remembers what it takes to train this accepted step again."""
         self._feed.note_use(batch, self._points.newest_step)
-        self._groups_at.add(self._progress.index, self._undo.groups, self._points.newest_step)
+        self._forward.note_step(self._points.newest_step)
 
-    def arrive(self, overrides: Overrides) -> Settings:
-        """Before a step of a detour, make the changes that the guard and the loop's body made there."""
-        index = self._heartbeat.step = self._progress.index
-        self._undo.apply_groups(self._groups_at.get(index) or [])
-        return self._applier.arrive_at(index, overrides)
+    def note_fault(self) -> None:
+        """The step has failed, and is run again whatever else it does."""
+        self._has_had_a_fault = True
 
-    @collective
     def warm_up(self, batch: Batch) -> None:
-        """Run a throwaway step, if the layout needs one for the real step to have the right bits."""
-        if self._runner.needs_warm_up(self._progress.updates):
+        """Runs a throwaway step, if the layout needs one for the real step to have the right bits."""
+        if self._runner.needs_warm_up(self._progress.updates) and (self.may_repeat or self._has_had_a_fault):
             with self.leaving_no_trace():
                 self.take_back(self._throw_away(batch.copy()))
+
+    @contextmanager
+    def sandbox(self) -> Iterator[Tree]:
+        """Goes around `run`, after a step that stands. Gives a copy of the present, and puts it back."""
+        if not self.may_repeat:
+            raise Inconclusive("running the step again could change the script's own state")
+        present = copy_if_room(self._state.capture(), self._ranks)
+        self._undo.capture()
+        with Sandbox(self._watched, self._ranks), self._rerun.unseen():
+            try:
+                yield present
+            finally:
+                self.reset_to(present)
+        self._changes.mark()
+
+    def reset_to(self, present: Tree) -> None:
+        """Inside the `sandbox`, puts the state back for another run. The data stays where it is."""
+        self._state.restore(present, Scope.TRAINING)
+        self._undo.apply()
+
+    def run(self, batch: Batch, index: int, prepare: Callable[[], object]) -> StepResult:
+        """Inside the `sandbox`, calls `prepare` and then runs the step of `index` with its update vetoed."""
+        heed_sigterm(self._ranks)
+        attempt(prepare, self._ranks)
+        step = partial(self._rerun.step, batch.copy())
+        settings = self._progress.overrides.settings_at(index)
+        return self._checked(self._runner.run(step, index, settings, veto_all=True, is_experiment=True))
+
+    def train_to(self, start: Tree, end: int, overrides: Overrides) -> Iterator[StepResult]:
+        """Trains from `start` to before step `end`, or to the run's end. Only a rollback leads back."""
+
+        def fetch(index: int) -> Batch | None:
+            return attempt(partial(self._feed.next_unseen, index), self._ranks)
+
+        self._state.restore(start, Scope.POSITION)
+        end = end if self._rerun.steps is None else min(end, self._rerun.steps)
+        for batch in self._forward.batches_to(end, overrides, fetch):
+            self._runner.needs_warm_up(self._progress.updates)  # a wrapper is as new at the first update
+            self._undo.capture()
+            yield self._checked(self._forward.train(batch, is_experiment=True))
+
+    def undo_if_vetoed(self, result: StepResult) -> bool:
+        """Takes back the last step of `train_to`. Returns False if its update has landed."""
+        if self._ranks.any(self._runner.has_updated(result)):
+            return False
+        self._undo.apply()
+        return True
+
+    def state_at(self, step: int) -> Tree:
+        """Trains up from the newest restore point before `step`. Only a rollback leads back."""
+        if (point := self._points.read(step)) is None:
+            raise Inconclusive(f"no restore point is as old as step {step}")
+        if point["run"]["index"] == step:
+            return point
+        for _ in self.train_to(point, step, self._progress.overrides):
+            pass
+        if self._progress.index < step:
+            raise Inconclusive(f"the data ended before step {step}")
+        return copy_if_room(self._state.capture(), self._ranks)
 
     @collective
     def can_rehearse(self, batch: Batch) -> bool:
@@ -105,6 +191,7 @@ class Replayer:
         own = []
         with self.leaving_no_trace():
             for _ in range(times):
+                heed_sigterm(self._ranks)
                 result = self._throw_away(argument())
                 own.append([result.context.loss, *self._runner.own_gradient_norms(result.context)])
                 self.take_back(result)
@@ -126,20 +213,35 @@ class Replayer:
         """Proves that the replays inside left every bit as it was, and repairs the state if they did not."""
         before = None if self._has_side_effects else self._fingerprints()
         self._heartbeat.is_opaque = True  # a step under the probe takes many times as long
+        index = self._progress.index
         try:
             yield
+        except Interrupted:
+            if self._progress.index == index:  # else the run is at a restore point
+                self._repair_traces(before)
+            raise
         finally:
             self._heartbeat.is_opaque = False
-        # There may be more now: an optimizer makes its state at first use.
-        if before is not None and self._ranks.any(not before.items() <= self._fingerprints().items()):
-            self._has_side_effects = True
-            self._rewind()
+        self._repair_traces(before)
 
     @collective
     def keep_step_before(self) -> None:
         """Make a restore point just before the last update, for a run which that update has broken."""
         if self._feed.can_rewind:
             self._rewind(self._progress.index - 1)
+
+    def _repair_traces(self, before: dict[str, int] | None) -> None:
+        # There may be more now: an optimizer makes its state at first use.
+        if before is not None and self._ranks.any(not before.items() <= self._fingerprints().items()):
+            self._has_side_effects = True
+            self._rewind()
+
+    def _checked(self, result: StepResult) -> StepResult:
+        """An error that bad values explain is a result. Any other is the experiment's own."""
+        if result.verdict.raised:
+            error = result.context.error
+            give_up_on(error if error and not may_be_explained(error) else None, self._ranks)
+        return result
 
     def _fingerprints(self) -> dict[str, int]:
         watched = self._watched
@@ -151,14 +253,8 @@ class Replayer:
         return dict(zip(tensors, fingerprints(tensors.values()), strict=True))
 
     def _throw_away(self, argument: Any) -> StepResult:
-        step, progress = partial(self._step_fn, argument), self._progress
+        step, progress = partial(self._rerun.step, argument), self._progress
         return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
-
-    def _is_readable(self, batch: Batch) -> bool:
-        if batch.unreadable is not None:
-            text = "the batch of step %d loaded before, but not for a replay, and is left out: %r"
-            log.warning(text, self._progress.index, batch.unreadable.error)
-        return not self._ranks.any(batch.unreadable is not None)
 
     def _rewind(self, by_way_of: int | None = None) -> None:
         progress, goal = self._progress, self._progress.index
@@ -175,26 +271,30 @@ class Replayer:
         self._undo.apply()
 
     def _replay(self, tree: Tree, goal: int, by_way_of: int | None) -> None:
-        """Train from a restore point up to `goal` again, unseen by the user's loop."""
+        """Trains from a restore point up to `goal` again. After a SIGTERM it leaves the run at that point."""
         progress, feed, start = self._progress, self._feed, self._progress.index
         self._points.restore_more(tree, Scope.POSITION)
         with feed.retracing():
-            while progress.index < goal and (batch := feed.next(progress.index)) is not None:
-                settings = self._applier.arrive_at(progress.index, progress.overrides)
-                if progress.index not in progress.overrides.skipped and self._is_readable(batch):
-                    if self._runner.needs_warm_up(progress.updates):
-                        self._throw_away(batch.copy())
-                        self._points.go_back(start, Scope.TRAINING)
-                        self._replay(tree, goal, by_way_of)
-                        return
-                    self._undo.apply_groups(self._groups_at.get(progress.index) or [])
-                    self._runner.run(partial(self._step_fn, batch.take()), progress.index, settings)
-                    progress.updates += 1
-                progress.index = self._heartbeat.step = progress.index + 1
-                if progress.index == by_way_of:
+            try:
+                if by_way_of is not None and by_way_of > start:
+                    self._retrain_to(by_way_of, start)
                     self._points.snapshot()
+                    start = progress.index
+                self._retrain_to(goal, start)
+            except Interrupted:
+                self._points.go_back(start)
+                raise
             progress.index = goal
             self._undo.apply(with_rng=False)
             self._points.snapshot()  # so that the next experiment's way back is short
             feed.next(goal)
         self._heartbeat.enter(Activity.RECOVERING)
+
+    def _retrain_to(self, end: int, start: int) -> None:
+        for batch in self._forward.batches_to(end, self._progress.overrides, self._feed.next):
+            if self._runner.needs_warm_up(self._progress.updates):
+                self._throw_away(batch.copy())
+                self._points.go_back(start, Scope.POSITION)
+                self._retrain_to(end, start)
+                return
+            self._forward.train(batch)

@@ -1,6 +1,7 @@
 """Shows whether a step changes state of the script's own, which a second run would change again."""
 
 import functools
+import io
 import random
 import sysconfig
 import types
@@ -17,6 +18,7 @@ from guard.code_names import names_in
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.norms import plain_values
+from guard_agents.torch_internals.modules import own_parameters
 
 _MOST_OBJECTS = 500_000
 _MOST_ELEMENTS = 2**28
@@ -26,6 +28,7 @@ _FRAMEWORKS = {
     "guard",
     "guard_agents",
     "accelerate",
+    "deepspeed",
     "transformers",
     "lightning",
     "pytorch_lightning",
@@ -38,18 +41,30 @@ class _Opaque(Exception):
     """The step can reach something whose use leaves no mark, or that is too large to look at."""
 
 
-def script_state(step: Any, batch: Any, watched: Watched) -> list[Any] | None:
-    """What these can reach, less what the guard takes back. None if that cannot be told."""
+def script_state(roots: list[Any], watched: Watched, *, in_sandbox: bool = False) -> list[Any] | None:
+    """What the `roots` and the models can reach, less what the guard takes back. None if that cannot be told.
+
+    `in_sandbox`: the code would run in a `Sandbox`, which also takes back the modules' tensors and numbers.
+    """
     restored = [
         *watched.optimizers.values(),
         *watched.scalers.values(),
         *watched.others.values(),
         *(getattr(each, "_generator", None) for each in watched.others.values()),
+        *(part for engine in watched.engines for part in (engine, engine.optimizer)),
     ]
     restored += [each for optimizer in watched.optimizers.values() for each in parameters_of(optimizer)]
-    restored += [each for each in watched.buffers().values() if each.numel() <= SMALL_ELEMENTS]
+    restored += [each for each in watched.buffers().values() if in_sandbox or each.numel() <= SMALL_ELEMENTS]
+    pending = [*roots, *watched.models.values()]
+    for module in watched.modules.values():
+        if in_sandbox:
+            restored += [module, own_parameters(module)]
+            pending += [type(module), *(each for each in vars(module).values() if _can_hold_state(each))]
+        elif watched.engines:  # its optimizer holds copies of these
+            restored.append(own_parameters(module))
     seen: dict[int, Any] = {id(each): each for each in restored if each is not None}
-    pending, values, tensors = [step, batch, *watched.models.values()], list[Any](), list[torch.Tensor]()
+    values: list[Any] = []
+    tensors: list[torch.Tensor] = []
     try:
         while pending:
             thing = pending.pop()
@@ -68,6 +83,10 @@ def script_state(step: Any, batch: Any, watched: Watched) -> list[Any] | None:
         return [values, fingerprints(tensors)]
     except Exception:  # the script's objects may raise anything
         return None
+
+
+def _can_hold_state(value: Any) -> bool:
+    return not (value is None or isinstance(value, int | float | str | tuple | torch.Tensor))
 
 
 def _inside(thing: Any) -> Iterable[Any]:
@@ -92,6 +111,8 @@ def _inside(thing: Any) -> Iterable[Any]:
             return list(thing.get_state()[1:3])  # type: ignore[index]
         case torch.Generator():
             return [thing.get_state()]
+        case io.IOBase() if not thing.closed and thing.writable() and thing.seekable():
+            return [thing.tell()]
         case types.FunctionType():
             return _reached_by(thing)
         case types.MethodType():

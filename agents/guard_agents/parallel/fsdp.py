@@ -29,9 +29,7 @@ class Fsdp(Layout):
         return cls(watched) if watched.sharded_modules() else None
 
     def reset_after_error(self) -> None:
-        for module in self._watched.sharded_modules():
-            if fsdp.is_root(module) and hasattr(module, "reset_iter_state"):
-                module.reset_iter_state()
+        self._forget_forward_passes()
 
     def set_precision(self, dtype: torch.dtype | None) -> None:
         for module in self._watched.sharded_modules():
@@ -50,3 +48,10 @@ class Fsdp(Layout):
             yield
         finally:
             self._watched.reshard()
+            self._forget_forward_passes()
+
+    def _forget_forward_passes(self) -> None:
+        """FSDP would else prefetch for their backward passes, which never come."""
+        for module in self._watched.sharded_modules():
+            if fsdp.is_root(module) and hasattr(module, "reset_iter_state"):
+                module.reset_iter_state()

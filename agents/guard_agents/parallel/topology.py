@@ -43,6 +43,8 @@ class Topology:
         layouts += [found for kind in kinds if (found := kind.find(self._watched, self._ranks))]
         self.has_loss = all(layout.has_loss for layout in layouts)
         self.joins_after_error = all(layout.joins_after_error for layout in layouts)
+        self.strands_peers = self._ranks.size > 1 and not self.joins_after_error
+        """A rank that raises alone leaves the others in collectives that nothing can complete."""
         self.casts_inputs = any(layout.casts_inputs for layout in layouts)
         self.holds_weights = any(layout.holds_weights for layout in layouts)
         self.owns_weights = any(layout.owns_weights for layout in layouts)

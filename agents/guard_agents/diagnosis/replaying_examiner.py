@@ -1,0 +1,84 @@
+"""The further experiments on a rise or a collapse that a step which can be run again allows."""
+
+from functools import partial
+
+from guard.config import GuardConfig
+from guard.policy.requests import wants_comparison
+from guard.records import Comparison, Fault, Kind
+from guard_agents.comm.collectives import Collectives
+from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.comparison import compare
+from guard_agents.diagnosis.examiner import Examiner, HeldAlarm
+from guard_agents.diagnosis.metric_comparison import MetricComparison, as_loss
+from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted
+from guard_agents.diagnosis.rate_trials import with_rate_trials
+from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
+from guard_agents.diagnosis.replayer import Replayer
+from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
+from guard_agents.restore.restore_points import RestorePoints
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.progress import Progress
+from guard_agents.step.undo import Undo
+
+_STEPS_COMPARED = 5
+
+
+class ReplayingExaminer(Examiner):
+    """Runs the latest steps again where a recording cannot tell, and tries lower rates on a proven fault."""
+
+    def __init__(
+        self,
+        config: GuardConfig,
+        held: HeldAlarm,
+        replayer: Replayer,
+        undo: Undo,
+        points: RestorePoints,
+        detectors: Detectors,
+        topology: Topology,
+        progress: Progress,
+        watched: Watched,
+        ranks: Collectives,
+    ) -> None:
+        super().__init__(config, held, points, detectors, topology, progress, watched, ranks)
+        self._replayer = replayer
+        self._undo = undo
+        self._latest = LatestSteps()
+
+    def note_step(self, batch: Batch) -> None:
+        set_generators = partial(self._undo.rng.restore, self._watched.device)
+        index = self._progress.index
+        for loss in self._detectors.losses(index, index + 1):
+            self._latest.add(PastStep(index, loss, batch, set_generators))
+
+    def examine(self, fault: Fault) -> Fault:
+        if fault.incident.kind is Kind.METRIC_COLLAPSE:
+            return self._by_metric(fault)
+        if not self._detectors.judges_loss:
+            return fault
+        fault = super().examine(fault)
+        return with_rate_trials(fault, self._progress.overrides, self._config, self._replayer)
+
+    def _by_metric(self, fault: Fault) -> Fault:
+        config, overrides = self._config, self._progress.overrides
+        if config.monitor is None or not wants_comparison(fault, overrides, config):
+            return fault
+        steps = self._latest.on_all(self._ranks)
+        comparison = MetricComparison(config.monitor, steps, self._replayer)
+        fault = comparison.add_to(fault, lambda: self._weights_before(fault.evidence.onset)[0])
+        return with_rate_trials(fault, overrides, config, self._replayer, partial(as_loss, config.monitor))
+
+    def _compare(self, onset: int, rise: float) -> Comparison:
+        weights, credit = self._weights_before(onset)
+        may_repeat = self._replayer.may_repeat
+        is_partial = self._ranks.any(any(step.recording.is_partial for step in self._steps))
+        if not (is_partial and may_repeat):
+            try:
+                return self._compare_recordings(weights, credit, rise)
+            except Inconclusive as obstacle:
+                if isinstance(obstacle, Interrupted) or not may_repeat:
+                    raise
+        steps = self._latest.on_all(self._ranks)[-_STEPS_COMPARED:]
+        with self._replayer.sandbox() as present:
+            losses = ReplayedLosses(steps, weights, present, self._replayer, self._watched, self._ranks)
+            return compare(losses, rise, credit)
