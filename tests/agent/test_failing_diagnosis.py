@@ -72,6 +72,17 @@ def test_an_experiment_that_raises_is_inconclusive_on_all_ranks(tmp_path, wrap, 
     assert "could not run (OutOfMemoryError: tried to allocate 3 GiB)" in message
 
 
+def test_a_sharded_job_that_would_go_on_is_never_probed(tmp_path):
+    def train(rank):
+        data = batches(45, seed=rank)
+        data[40][1].mul_(1e6)
+        job = Job(mlp, loss=short_of_memory_under_the_probe if rank else mse, wrap=fully_shard)
+        job.guarded(tmp_path, data)
+        return job.indices[-1], [(each.step, each.actions) for each in job.incidents]
+
+    assert on_ranks(2, train) == [(44, [(40, ("skip",))])] * 2
+
+
 def test_a_batch_is_skipped_when_no_replay_can_run(tmp_path):
     calls = []
 

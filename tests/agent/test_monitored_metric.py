@@ -1,7 +1,7 @@
 import pytest
 
 import guard
-from tests.support.policies import MONITOR, TOO_FAST_FROM, Bandit, contexts, too_fast
+from tests.support.policies import MONITOR, TOO_FAST_FROM, Bandit, RepeatableBandit, contexts, too_fast
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits
 
@@ -14,7 +14,7 @@ def kinds(job):
 
 def test_a_collapse_is_rolled_back_to_before_it_began(tmp_path):
     (plain := Bandit(too_fast)).plain(DATA)
-    (job := Bandit(too_fast)).guarded(tmp_path, DATA, MONITOR)
+    (job := RepeatableBandit(too_fast)).guarded(tmp_path, DATA, MONITOR)
 
     assert plain.final_reward() < 0.4 and job.final_reward() > 0.8
     assert set(kinds(job)) == {"metric_collapse"} and set(job.actions) == {"rollback", "lower_lr"}
@@ -23,7 +23,7 @@ def test_a_collapse_is_rolled_back_to_before_it_began(tmp_path):
 
 
 def test_a_task_that_gets_harder_is_told_from_a_collapse(tmp_path):
-    class Curriculum(Bandit):
+    class Curriculum(RepeatableBandit):
         def width(self):
             return 1.0 if self.position < TOO_FAST_FROM else 0.1
 

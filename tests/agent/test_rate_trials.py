@@ -31,7 +31,7 @@ def test_one_rollback_finds_the_rate_wherever_the_restore_points_fell(tmp_path):
         (cut,) = [each for each in job.incidents if "lower_lr" in each.actions]
         factor = RunFolder(tmp_path / name, "job").read_record().overrides.latest.lr_factor
         assert "failed at 0.5, failed at 0.25" in cut.message and factor <= 1 / 16 and job.final_loss() < 0.02
-        results.append([bits, cut.message])
+        results.append([bits, cut.step, factor])
     assert_same_bits(*results)
 
 

@@ -111,19 +111,27 @@ def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
     assert repaired.actions == ("rollback", "lower_lr") and "do better" in repaired.message
 
 
-def test_an_experiment_that_cannot_run_claims_nothing_and_does_not_end_the_run(tmp_path):
-    def short_of_memory(model, batch):
-        if job.run.index <= max(job.indices, default=-1) and not job.actions:
-            raise MemoryError("no room")
-        return mse(model, batch)
+def test_an_experiment_that_cannot_run_leads_to_a_warning_and_nothing_else(tmp_path):
+    class Opaque(Job):
+        """Its loss passes through NumPy, so no recording shows it, and it counts its calls."""
 
-    job = Job(mlp, loss=short_of_memory)
-    job.after_update = lambda: job.run.index >= RAMP and not job.actions and job.bare.fc2.bias.data.add_(0.2)
-    job.guarded(tmp_path, batches(STEPS))
-    (incident,) = job.incidents
-    assert "could not be compared with earlier weights (MemoryError: no room)" in incident.message
-    assert "do better" not in incident.message and incident.actions == ("rollback", "lower_lr")
-    assert job.indices[-1] == STEPS - 1 and job.final_loss() < 0.1
+        calls = 0
+
+        def step(self, batch):
+            self.calls += 1
+            self.optimizer.zero_grad()
+            guess = self.model(batch[0])
+            error = (guess - batch[1]).detach().numpy() + 3 * (self.calls > RAMP) * batch[0][
+                :, :1
+            ].numpy() ** 3
+            guess.backward(torch.from_numpy(error) / len(error))
+            self.optimizer.step()
+            return float((error**2).mean())
+
+    job = Opaque(mlp)
+    bits = job.guarded(tmp_path, batches(STEPS))
+    assert "divergence" in [each.kind for each in job.incidents] and not job.actions and job.calls == STEPS
+    assert_same_bits(bits, Opaque(mlp).plain(batches(STEPS)))
 
 
 @pytest.mark.slow

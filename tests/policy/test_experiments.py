@@ -15,7 +15,9 @@ UPHILL = {"path": (1.0, 1.2, 1.5, 1.8)}
 
 def rise(**evidence):
     incident = Incident(step=90, kind=Kind.DIVERGENCE, message="a rise")
-    return Fault(incident=incident, evidence=Evidence(**{"onset": 60, "level": 1.0, **evidence}))
+    return Fault(
+        incident=incident, evidence=Evidence(**{"onset": 60, "level": 1.0, "unstable": True, **evidence})
+    )
 
 
 def decided(fault, overrides=None, **config):
@@ -41,6 +43,16 @@ def test_only_weights_that_got_worse_are_a_fault(measured, is_a_fault):
     assert decided(fault).incident.actions == (("rollback", "lower_lr") if is_a_fault else ())
     assert (Action.HALT in decided(fault, mode="halt").incident.actions) == is_a_fault
     assert "The weights of step 60" in decided(fault, mode="halt").incident.message
+
+
+@pytest.mark.parametrize("kind", [Kind.DIVERGENCE, Kind.METRIC_COLLAPSE])
+@pytest.mark.parametrize("mode", ["repair", "halt"])
+def test_a_rise_that_no_experiment_has_judged_is_only_a_warning(kind, mode):
+    fault, config = rise(unstable=False), {"mode": mode, "monitor": {"metric": "reward", "goal": "max"}}
+    fault = fault.replace(incident=fault.incident.replace(kind=kind))
+    arguments = fault, Overrides(), GuardConfig(**config)
+    assert wants_comparison(*arguments) and next_rate_trial(*arguments) is None
+    assert decided(fault, **config).incident.actions == ()
 
 
 @pytest.mark.parametrize("config", [{"mode": "observe"}, {"on_loss_rise": "warn"}])

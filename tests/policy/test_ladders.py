@@ -11,6 +11,7 @@ from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, O
 
 def fault(kind, step, passes=(), **evidence):
     trials = tuple(Trial(experiment=experiment, passed=True) for experiment in passes)
+    evidence.setdefault("unstable", kind is Kind.DIVERGENCE)  # a rise that needs no comparison
     return Fault(
         incident=Incident(step=step, kind=kind, message="a fault"),
         evidence=Evidence(**{"onset": step, "trials": trials, **evidence}),

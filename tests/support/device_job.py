@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 from tests.support import accelerator
 from tests.support.accelerator import DEVICE
 from tests.support.ranks import on_ranks
-from tests.support.training import Job, stateful_mlp
+from tests.support.training import CountsRuns, Job, stateful_mlp
 
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 _STAND_IN = pytest.param(DEVICE, marks=[pytest.mark.slow, pytest.mark.extra])
@@ -56,7 +56,7 @@ on_accelerators = on_devices(_STAND_IN, _CUDA)
 on_stand_in = on_devices(_STAND_IN)
 
 
-class DeviceJob(Job):
+class DeviceJob(CountsRuns, Job):
     """Its batches come from the host, as a loader's do."""
 
     runs = 0

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.trees import copy_tree
-from tests.support.training import Job, adam, batches, layers, seed_everything
+from tests.support.training import CountsRuns, Job, adam, batches, layers, seed_everything
 
 
 def whole_model():
@@ -35,7 +35,7 @@ def whole_model():
     )
 
 
-class Spread(Job):
+class Spread(CountsRuns, Job):
     """`share` is this rank's place among the `shares` that see different data."""
 
     def __init__(self, optimizer=adam):

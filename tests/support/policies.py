@@ -44,8 +44,11 @@ class Bandit(Job):
         loss.backward()
         self.optimizer.step()
         self.scheduler.step()
-        self.rewards[self.position - 1] = float(reward)
+        self.note(reward)
         return self.result(loss, reward)
+
+    def note(self, reward):
+        self.rewards[self.position - 1] = float(reward)
 
     @property
     def position(self):
@@ -59,3 +62,13 @@ class Bandit(Job):
 
     def final_reward(self):
         return sum(self.rewards[step] for step in range(self.position - 20, self.position)) / 20
+
+
+class RepeatableBandit(Bandit):
+    """Its step changes nothing of the script's own, so the guard may run it again."""
+
+    def note(self, reward):
+        pass
+
+    def final_reward(self):
+        return float(reinforce(self.model, torch.cat(contexts(20)), self.width())[1])

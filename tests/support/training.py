@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import logging
 import random
 from collections import OrderedDict
 
@@ -79,6 +80,18 @@ def mse_under_fp16(model, batch):
 
 def adam(parameters):
     return torch.optim.AdamW(parameters, lr=1e-2)
+
+
+class CountsRuns:
+    """Keeps `runs` in a log record, since the guard repeats no step that changes the script's own state."""
+
+    @property
+    def runs(self):
+        return self._log.runs
+
+    @runs.setter
+    def runs(self, count):
+        vars(self).setdefault("_log", logging.makeLogRecord({})).runs = count
 
 
 class Job:

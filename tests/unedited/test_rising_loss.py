@@ -1,12 +1,14 @@
 """In an unedited script too, an experiment decides whether a rise of the loss is a fault."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-from guard_agents.diagnosis.recording import Recording
+from tests.sharded.test_deepspeed import UNTESTED
+from tests.support.layouts import Fsdp, Zero
 from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp
 from tests.support.unedited import exec_script
 
@@ -50,23 +52,56 @@ def test_a_rise_that_the_earlier_weights_do_not_have_is_rolled_back(tmp_path):
     assert "at the lower rate the loss still went" in ended.stderr and ended.result[2] < 0.2, ended.stderr
 
 
-def test_a_recording_gives_the_loss_of_other_weights():
-    def loss_of(model, x, y):
-        with torch.autocast("cpu", torch.bfloat16):
-            guess = model(x)
-        total = torch.zeros(2)
-        total[0] = F.mse_loss(guess.float(), y)
-        total[1] += model.fc1.weight.T.square().mean()
-        with torch.no_grad():
-            target = model(x + 1).max(0).values
-        return total.sum() + target.sum()
+@pytest.mark.parametrize(
+    "layout",
+    [Fsdp, pytest.param(partial(Zero, 3, **UNTESTED), marks=pytest.mark.extra)],
+    ids=["FSDP2", "ZeRO-3"],
+)
+@pytest.mark.parametrize("is_healthy", [True, False])
+def test_a_sharded_model_is_judged_too(tmp_path, layout, is_healthy):
+    def script():
+        job = layout()
+        for step, (x, y) in enumerate(job.data(125 if is_healthy else 150)):
+            for group in job.optimizer.param_groups:
+                group["lr"] = 0.02 if is_healthy or step < 85 else 1.0
+            job.step((x, y + 2 * torch.randn_like(y) * (is_healthy and step >= 85)))
+        return job.bits()
 
-    (x, y), recorded, other = batches(1)[0], mlp(), mlp()
-    expected = loss_of(other, x, y)
-    recording = Recording(dict(recorded.named_parameters()), torch.device("cpu"))
-    with recording.running():
-        recorded.fc1.weight.data.clamp_(-0.1, 0.1)
-        (loss := loss_of(recorded, x, y)).backward()
-        x.zero_()  # as a loader does that reuses its buffer
-    assert recording.loss == loss.item()
-    assert list(recording.replay(dict(other.named_parameters()).get)) == [expected]
+    ended = exec_script(script, tmp_path, ranks=2, plain=is_healthy)
+    rise = next(each for each in ended.incidents if each.kind == "divergence")
+    assert "The weights of step" in rise.message and ("rollback" in rise.actions) != is_healthy, ended.stderr
+    if is_healthy:
+        assert_same_bits(ended.result, ended.plain)
+
+
+@pytest.mark.parametrize("compiled", ["model", "loss", "update"])
+def test_compiled_code_is_neither_recompiled_nor_run_eagerly(tmp_path, compiled):
+    def script():
+        graphs, runs = [], []
+
+        def backend(graph, _):
+            graphs.append(graph)
+            return lambda *inputs: runs.append(1) or graph(*inputs)
+
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        parts = {
+            "model": model,
+            "loss": lambda guess, y: (guess - y).square().mean(),
+            "update": optimizer.step,
+        }
+        torch.compiler.reset()
+        parts[compiled] = torch.compile(parts[compiled], backend=backend)
+        for step, (x, y) in enumerate(batches(125)):
+            if step == 10:
+                settled = len(graphs)
+            runs.clear()
+            optimizer.zero_grad()
+            parts["loss"](parts["model"](x), y + torch.randn_like(y) * (step >= 85)).backward()
+            parts["update"]()
+            assert runs and (step < 10 or len(graphs) == settled)
+        return model.state_dict()
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert not ended.actions and "The weights of step" in ended.incidents[0].message, ended.stderr
+    assert_same_bits(ended.result, ended.plain)

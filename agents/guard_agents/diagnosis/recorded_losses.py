@@ -155,8 +155,11 @@ class RecordedLosses:
             value = None
             if share < 1 and (everything or key in self._weights.trained):
                 value = self._weights.value(key, live, share)
-            if value is None:  # a norm's statistics are written to
-                value = live.detach() if key in self._watched.parameters else live.detach().clone()
+            if value is None:
+                value = live.detach()
+                # A forward pass may write to a norm's statistics, or to an embedding that has a `max_norm`.
+                if key in self._weights.trained or key not in self._watched.parameters:
+                    value = value.clone()
             tensors[key] = value.requires_grad_(live.requires_grad)
         return tensors
 

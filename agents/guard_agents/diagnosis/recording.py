@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard_agents.tensors.trees import copy_tree, same, tensors_in
+from guard_agents.tensors.trees import copy_tree, tensors_in
 
 _MOST_CALLS = 200_000
 """A step with more holds a long evaluation, and the rest of it is not recorded."""
@@ -97,7 +97,7 @@ class Recording:
         return any(self._slot_of(tensor) is not None for _, tensor in tensors_in(value))
 
     def operands(self, args: Any, kwargs: Any) -> Operands:
-        arguments = copy_tree((args, kwargs), self._as_operand, same)
+        arguments = copy_tree((args, kwargs), self._as_operand, _own_generator)
         slots = (self._slot_of(tensor) for _, tensor in tensors_in((args, kwargs)))
         return Operands(arguments, [slot for slot in slots if slot is not None])
 
@@ -150,7 +150,7 @@ class Recording:
 
         def operand(value: Any) -> Any:
             if not isinstance(value, Slot):
-                return value
+                return _own_generator(value)
             return source(self._sources[value]) if value in self._sources else values[value]
 
         last_read = {slot: place for place, call in enumerate(self._calls) for slot in call.operands.reads}
@@ -198,6 +198,13 @@ class Recording:
         self._count += 1
         self._known[id(tensor)] = weakref.ref(tensor), Slot(self._count)
         return Slot(self._count)
+
+
+def _own_generator(value: Any) -> Any:
+    """A replay must not draw from the script's."""
+    if isinstance(value, torch.Generator):
+        return torch.Generator(value.device).set_state(value.get_state())
+    return value
 
 
 def _as_leaf(constant: torch.Tensor) -> torch.Tensor:

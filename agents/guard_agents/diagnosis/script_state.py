@@ -8,6 +8,7 @@ import types
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,14 @@ _FRAMEWORKS = {
     "pytorch_lightning",
 }
 _SERVICES = {"builtins", "_io", "logging", "threading"}
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_INSTALLED = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(torch.__file__).parents[1]),  # an environment may be layered on another
+)
+_GLOBAL_GENERATORS = (
+    torch.default_generator,
+    *(getattr(each, "__self__", None) for each in (random.seed, np.random.rand)),
+)
 
 
 class _Opaque(Exception):
@@ -47,21 +55,23 @@ def script_state(roots: list[Any], watched: Watched, *, in_sandbox: bool = False
     `in_sandbox`: the code would run in a `Sandbox`, which also takes back the modules' tensors and numbers.
     """
     restored = [
+        *_GLOBAL_GENERATORS,
         *watched.optimizers.values(),
         *watched.scalers.values(),
-        *watched.others.values(),
-        *(getattr(each, "_generator", None) for each in watched.others.values()),
         *(part for engine in watched.engines for part in (engine, engine.optimizer)),
     ]
+    if not in_sandbox:
+        restored += watched.others.values()
+        restored += [getattr(each, "_generator", None) for each in watched.others.values()]
     restored += [each for optimizer in watched.optimizers.values() for each in parameters_of(optimizer)]
     restored += [each for each in watched.buffers().values() if in_sandbox or each.numel() <= SMALL_ELEMENTS]
     pending = [*roots, *watched.models.values()]
     for module in watched.modules.values():
         if in_sandbox:
-            restored += [module, own_parameters(module)]
+            restored.append(module)
             pending += [type(module), *(each for each in vars(module).values() if _can_hold_state(each))]
-        elif watched.engines:  # its optimizer holds copies of these
-            restored.append(own_parameters(module))
+        if in_sandbox or watched.engines:  # a layout gathers these, or fills them from its master weights
+            restored += [own_parameters(module), *own_parameters(module).values()]
     seen: dict[int, Any] = {id(each): each for each in restored if each is not None}
     values: list[Any] = []
     tensors: list[torch.Tensor] = []

@@ -36,6 +36,8 @@ class Ddp(Layout):
         self._local_norms: list[torch.Tensor] = []
         self._is_fresh = not any(map(ddp.has_rebuilt_buckets, wrappers))
         """No backward pass has told the wrappers in which order to fill their buckets."""
+        self._orders: list[list[int]] = []
+        """That order for each wrapper, once it is known."""
 
     @classmethod
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
@@ -113,14 +115,35 @@ class Ddp(Layout):
     def needs_warm_up(self, updates: int) -> bool:
         """A wrapper lays its buckets out anew after its first step.
 
-        With three or more ranks that changes the order of a sum, and so its bits.
+        With three or more ranks that changes the order of a sum, and so its bits. Where the order of the
+        gradients is known, the wrappers are shown it here, and the step need not run.
         """
         if self._ranks.size < 3:
             return False
         if updates == 0 and not self._is_fresh:
             self._replace_reducers()
-        needed, self._is_fresh = updates > 0 and self._is_fresh, self._is_fresh and updates == 0
-        return needed
+        if updates == 0 or not self._is_fresh:
+            return False
+        self._is_fresh = False
+        if not self._orders or not all(map(ddp.can_imitate_backward, self._wrappers, self._orders)):
+            return True
+        for wrapper, order in zip(self._wrappers, self._orders, strict=True):
+            ddp.imitate_backward(wrapper, order)
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        self._learn_orders()
+        return {"gradient_orders": self._orders} if self._orders else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        orders = state.get("gradient_orders", [])
+        if len(orders) == len(self._wrappers):
+            self._orders = [list(order) for order in orders]
+
+    def _learn_orders(self) -> None:
+        if self._ranks.size >= 3 and not self._orders:
+            orders = [ddp.gradient_order(wrapper) for wrapper in self._wrappers]
+            self._orders = orders if all(orders) else []
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -132,6 +155,7 @@ class Ddp(Layout):
                 wrapper.require_forward_param_sync = sync
 
     def _replace_reducers(self) -> None:
+        self._learn_orders()
         for wrapper in self._wrappers:
             ddp.replace_reducer(wrapper)
         self._is_fresh = True

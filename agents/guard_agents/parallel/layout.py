@@ -110,6 +110,13 @@ class Layout:
         """Whether a throwaway step must come first, for the next to have the bits of an unbroken run."""
         return False
 
+    def state_dict(self) -> dict[str, Any]:
+        """What it has learnt in training and needs after a resume. It is equal on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` holds the entries of all layouts, and may lack this one's."""
+
     def known_norm(self, optimizer: Optimizer) -> KnownNorm | None:
         """Just before this optimizer's update."""
         return None

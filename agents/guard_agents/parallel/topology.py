@@ -125,6 +125,13 @@ class Topology:
     def needs_warm_up(self, updates: int) -> bool:
         return any([layout.needs_warm_up(updates) for layout in self._layouts])  # noqa: C419 (each is told)
 
+    def state_dict(self) -> dict[str, Any]:
+        return {name: value for layout in self._layouts for name, value in layout.state_dict().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for layout in self._layouts:
+            layout.load_state_dict(state)
+
     def known_norm(self, optimizer: Optimizer) -> KnownNorm | None:
         return next(filter(None, (layout.known_norm(optimizer) for layout in self._layouts)), None)
 

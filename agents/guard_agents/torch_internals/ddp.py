@@ -1,6 +1,7 @@
 """The reducer of `DistributedDataParallel`."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -43,3 +44,31 @@ def replace_reducer(ddp: Any) -> None:
 def is_hidden_shard(parameter: Any) -> bool:
     """DDP swaps each DTensor for a plain parameter, which holds this rank's part of it."""
     return hasattr(parameter, "_st_info")
+
+
+def gradient_order(ddp: Any) -> list[int]:
+    """The places of its parameters as its rebuilt buckets hold them. Empty until it has logged that."""
+    logged = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
+    return [int(place) for place in logged.replace(",", " ").split()]
+
+
+def can_imitate_backward(ddp: Any, order: list[int]) -> bool:
+    parameters, expect_sparse = ddp._build_params_for_reducer()
+    is_plain = not (ddp.static_graph or ddp.find_unused_parameters or ddp._comm_hooks or any(expect_sparse))
+    return is_plain and sorted(order) == list(range(len(parameters)))
+
+
+def imitate_backward(ddp: Any, order: list[int]) -> None:
+    """Shows a new wrapper its gradients in this order, with no forward pass and no hook of the script's."""
+    parameters, _ = ddp._build_params_for_reducer()
+    with ExitStack() as put_back, torch.enable_grad():
+        for parameter in parameters:
+            put_back.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+            for hooks in filter(None, (parameter._backward_hooks, parameter._post_accumulate_grad_hooks)):
+                put_back.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        ddp.reducer.prepare_for_forward()
+        ddp.reducer.prepare_for_backward([])
+        # Autograd begins with what was computed last.
+        torch.autograd.backward([parameters[place].sum() for place in reversed(order)])
