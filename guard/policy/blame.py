@@ -1,7 +1,6 @@
 """What a rise of the loss is put down to, given the same batches' loss on earlier weights."""
 
 from enum import Enum, auto
-from itertools import pairwise
 
 from guard.records import Comparison
 
@@ -55,5 +54,6 @@ def _is_worse(loss: float, other: float, margin: float) -> bool:
 
 def _gradient_leads_uphill(found: Comparison) -> bool:
     """The true gradient of a loss cannot. One that stops at the targets can."""
-    climbs = all(lower < higher for lower, higher in pairwise(found.path))
+    # From weights that are older than the onset, the loss may fall before it climbs.
+    climbs = bool(found.path) and found.path[-1] > min(found.path)
     return bool(found.slopes) and climbs and all(slope < 0 for slope in found.slopes)

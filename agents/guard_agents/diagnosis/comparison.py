@@ -30,17 +30,18 @@ class Losses(Protocol):
 def compare(losses: Losses, rise: float, credit: float) -> Comparison:
     """Measures no more than the verdict needs.
 
-    The earlier weights get `credit` for what the run went on to learn between them and the onset.
+    The loss fell by `credit` between the earlier weights and the onset. If that much could turn the verdict,
+    they cannot clear the run.
     """
     earlier = losses.earlier()
-    plain = Comparison(step=losses.step, logged=losses.logged, present=losses.present(), earlier=earlier)
-    found = plain.replace(earlier=earlier - credit)
+    found = Comparison(step=losses.step, logged=losses.logged, present=losses.present(), earlier=earlier)
     if blame_for(found, rise) is Blame.WEIGHTS:
-        if credit > rise and blame_for(plain, rise) is not Blame.WEIGHTS:
-            raise Inconclusive(f"the weights of step {losses.step} had learnt too little to tell")
-        found = _with_path(found, losses, credit)
+        found = _with_path(found, losses)
     if blame_for(found, rise) is not Blame.WEIGHTS:
         found = found.replace(all_earlier=losses.all_earlier())
+    credited = found.replace(earlier=earlier - credit)
+    if blame_for(found, rise) is Blame.OBJECTIVE and blame_for(credited, rise) is Blame.WEIGHTS:
+        raise Inconclusive(f"the weights of step {losses.step} had learnt too little to tell")
     return found
 
 
@@ -50,12 +51,12 @@ def not_compared(fault: Fault, obstacle: Inconclusive) -> Fault:
     return fault.replace(incident=fault.incident.replace(message=text))
 
 
-def _with_path(found: Comparison, losses: Losses, credit: float) -> Comparison:
+def _with_path(found: Comparison, losses: Losses) -> Comparison:
     """Only a gradient that leads uphill all the way can clear the weights."""
     slopes = []
     for share in _SHARES_OF_THE_WAY:
         slopes.append(losses.slope(share))
         if slopes[-1] >= 0:
             return found
-    path = [losses.earlier(share) - (1 - share) * credit for share in _SHARES_OF_THE_WAY[1:]]
+    path = [losses.earlier(share) for share in _SHARES_OF_THE_WAY[1:]]
     return found.replace(path=(found.earlier, *path), slopes=tuple(slopes))

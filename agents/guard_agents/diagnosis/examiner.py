@@ -30,6 +30,8 @@ from guard_agents.step.runner import StepResult
 from guard_agents.tensors.rng import RngState
 
 _RECORDED_STEPS = 3
+_FIRST_STEPS = 30
+_LATEST_STEPS = 5
 _PEAK_OF_A_BLOW_UP = 5
 _PEAK_OVER_THE_FIRST_LOSS = 2
 
@@ -168,11 +170,12 @@ class Examiner:
 
     def _has_blown_up_at_the_start(self, onset: int, step: int) -> bool:
         """The loss may be back where it began by now, and untrained weights would do no better."""
-        losses = self._detectors.losses(onset, step + 1)
-        if onset >= NO_BASELINE_STEPS or not losses:
+        first = self._detectors.losses(0, _FIRST_STEPS)
+        latest = self._detectors.losses(step + 1 - _LATEST_STEPS, step + 1)
+        if onset >= NO_BASELINE_STEPS or not (first and latest):
             return False
-        peak, latest = max(losses), fmean(losses[-_RECORDED_STEPS:])
-        return peak > _PEAK_OF_A_BLOW_UP * abs(latest) and peak > _PEAK_OVER_THE_FIRST_LOSS * abs(losses[0])
+        is_back = max(first) > _PEAK_OF_A_BLOW_UP * abs(fmean(latest))
+        return is_back and max(first) > _PEAK_OVER_THE_FIRST_LOSS * abs(first[0])
 
     def _compare(self, onset: int, rise: float) -> Comparison:
         return self._compare_recordings(*self._weights_before(onset), rise)

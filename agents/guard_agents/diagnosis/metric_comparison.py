@@ -5,7 +5,7 @@ from statistics import fmean
 
 from guard.config.schema import MonitorConfig
 from guard.policy.metric_rules import blames_the_weights
-from guard.records import Comparison, Fault
+from guard.records import Comparison, Evidence, Fault
 from guard_agents.diagnosis.comparison import not_compared
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.obstacles import Inconclusive
@@ -35,17 +35,19 @@ class MetricComparison:
         """Every rank calls this, after a step that stands."""
         try:
             with self._replayer.sandbox() as present:
-                found = self._compare(present, earlier_weights(), fault.evidence.level or 0.0)
+                found = self._compare(present, earlier_weights(), fault.evidence)
         except Inconclusive as obstacle:
             return not_compared(fault, obstacle)
         return fault.replace(evidence=fault.evidence.replace(comparison=found))
 
-    def _compare(self, present: Tree, weights: EarlierWeights, fall: float) -> Comparison:
+    def _compare(self, present: Tree, weights: EarlierWeights, evidence: Evidence) -> Comparison:
         now = self._measure(present)
         then = self._measure(present, weights.put_in)
         found = Comparison(step=weights.step, logged=now, present=now, earlier=then)
-        if blames_the_weights(found, fall):
+        if blames_the_weights(found, evidence.level or 0.0):
             return found
+        if 2 * weights.step < evidence.onset:
+            raise Inconclusive(f"the weights of step {weights.step} had learnt too little to tell")
         # A reward that comes with the batch, or from an environment that moves on, would clear any weights.
         if abs(found.earlier - now) <= _OVER_CHANCE * abs(self._measure(present) - now):
             raise Inconclusive("its value in a step does not follow from the weights alone")

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -35,7 +36,8 @@ class _Call(NamedTuple):
     autocast: torch.dtype | None
 
 
-class BlackBox(NamedTuple):
+@dataclass(frozen=True)
+class BlackBox:
     """A call whose inside is not recorded. It is made again as a whole, on the live weights."""
 
     function: Callable[..., Any]

@@ -74,9 +74,9 @@ class Sandbox:
                 tensor.data.copy_(values)  # through `.data`, for a graph that the script still holds
         for gradient, values in self._sparse:
             gradient.copy_(values)
-        for parameter, gradient in self._gradients:
-            if parameter.grad is not gradient:
-                parameter.grad = gradient
+        for parameter, held in self._gradients:
+            if parameter.grad is not held:
+                parameter.grad = held
         torch.clear_autocast_cache()
         self._rng.restore(self._watched.device)
 

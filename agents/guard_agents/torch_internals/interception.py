@@ -39,7 +39,7 @@ class CompiledFunction:
             finally:
                 after(entered, result)
 
-        torch._dynamo.eval_frame.skip_code(around.__code__)  # type: ignore[attr-defined]
+        torch._dynamo.eval_frame.skip_code(around.__code__)
         self._cell.cell_contents = around
 
     def release(self) -> None:
