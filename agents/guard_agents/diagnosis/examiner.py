@@ -66,7 +66,7 @@ class Examiner:
     def __init__(
         self,
         config: GuardConfig,
-        held: HeldAlarm,
+        held_alarm: HeldAlarm,
         points: RestorePoints,
         detectors: Detectors,
         topology: Topology,
@@ -75,7 +75,7 @@ class Examiner:
         ranks: Collectives,
     ) -> None:
         self._config = config
-        self._held = held
+        self._held_alarm = held_alarm
         self._points = points
         self._detectors = detectors
         self._topology = topology
@@ -90,7 +90,7 @@ class Examiner:
     @property
     def held_since(self) -> int | None:
         """The onset of the rise that awaits its experiment."""
-        held = self._held
+        held = self._held_alarm
         if held.revision != self._progress.overrides.revision:  # a failed step has led to a remedy meanwhile
             held.alarm = None
         return None if held.alarm is None else held.alarm.onset
@@ -110,7 +110,7 @@ class Examiner:
 
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         """After each accepted step. A rise comes out of here a few steps after it went in."""
-        context, held = result.context, self._held
+        context, held = result.context, self._held_alarm
         if held.alarm is None:
             if alarm is None or not self._is_worth_examining(alarm):
                 return alarm
@@ -150,8 +150,8 @@ class Examiner:
         return fault.replace(evidence=evidence.replace(comparison=found))
 
     def _hold(self, alarm: Alarm) -> None:
-        self._held.alarm = alarm
-        self._held.revision = self._progress.overrides.revision
+        self._held_alarm.alarm = alarm
+        self._held_alarm.revision = self._progress.overrides.revision
         self._forget_steps()
 
     def _forget_steps(self) -> None:

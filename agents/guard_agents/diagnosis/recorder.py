@@ -47,10 +47,10 @@ class Recorder(TorchFunctionMode):
     def __init__(self, watched: Watched) -> None:
         super().__init__()
         self._watched = watched
-        self._compiled = interception.compiled_functions(partial(alive, FunctionType))
         self._modules = list(
             {id(m): m for model in watched.models.values() for m in model.modules()}.values()
         )
+        self._compiled = interception.compiled_functions(partial(alive, FunctionType), self._modules)
         self._sharded = {id(module) for module in self._modules if _holds_shards(module)}
         self._boxed_modules = [
             module
@@ -69,10 +69,6 @@ class Recorder(TorchFunctionMode):
         """Of the code inside. Call its `finish` afterwards."""
         watched = self._watched
         recording = Recording(watched.parameters | watched.buffers(), watched.device)
-        if self._compiled is None:
-            recording.obstacle = "`gc.freeze` hides which code is compiled"
-            yield recording
-            return
         self._recording = recording
         self._checked = set()
         for function in self._compiled:

@@ -30,7 +30,7 @@ class ReplayingExaminer(Examiner):
     def __init__(
         self,
         config: GuardConfig,
-        held: HeldAlarm,
+        held_alarm: HeldAlarm,
         replayer: Replayer,
         undo: Undo,
         points: RestorePoints,
@@ -40,7 +40,7 @@ class ReplayingExaminer(Examiner):
         watched: Watched,
         ranks: Collectives,
     ) -> None:
-        super().__init__(config, held, points, detectors, topology, progress, watched, ranks)
+        super().__init__(config, held_alarm, points, detectors, topology, progress, watched, ranks)
         self._replayer = replayer
         self._undo = undo
         self._latest = LatestSteps()

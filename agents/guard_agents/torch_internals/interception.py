@@ -4,7 +4,7 @@ import gc
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -46,18 +46,26 @@ class CompiledFunction:
         self._cell.cell_contents = self.original
 
 
-def compiled_functions(functions: Callable[[], Iterable[FunctionType]]) -> list[CompiledFunction] | None:
-    """Those among all live `functions`. None if there may be others, which `gc.freeze` hides."""
+def compiled_functions(
+    functions: Callable[[], Iterable[FunctionType]], modules: Iterable[nn.Module]
+) -> list[CompiledFunction]:
+    """Those among all live `functions`. What `gc.freeze` hides is looked for in the `modules`."""
     if not has_compiled_code():
         return []
-    if gc.get_freeze_count():
-        return None
-    found = []
-    for function in functions():
-        cells = _cells(function) if "_torchdynamo_orig_callable" in vars(function) else {}
-        if {"fn", "callback"} <= cells.keys() and cells["callback"].cell_contents:
-            found.append(CompiledFunction(function))
-    return found
+    candidates: list[Any] = list(functions())
+    if gc.get_freeze_count():  # and in Python modules, for a decorated function
+        for owner in (*modules, *sys.modules.values()):
+            if isinstance(owner, nn.Module) or type(owner) is ModuleType:
+                candidates += list(vars(owner).values())
+    found = {id(each): CompiledFunction(each) for each in candidates if _is_compiled_function(each)}
+    return list(found.values())
+
+
+def _is_compiled_function(thing: Any) -> bool:
+    if type(thing) is not FunctionType or "_torchdynamo_orig_callable" not in vars(thing):
+        return False
+    cells = _cells(thing)
+    return {"fn", "callback"} <= cells.keys() and bool(cells["callback"].cell_contents)
 
 
 def is_called_from(functions: Iterable[CompiledFunction]) -> bool:
