@@ -59,8 +59,6 @@ on_stand_in = on_devices(_STAND_IN)
 class DeviceJob(CountsRuns, Job):
     """Its batches come from the host, as a loader's do."""
 
-    runs = 0
-
     def __init__(
         self,
         device,

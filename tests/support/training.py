@@ -87,7 +87,7 @@ class CountsRuns:
 
     @property
     def runs(self):
-        return self._log.runs
+        return self._log.runs if hasattr(self, "_log") else 0
 
     @runs.setter
     def runs(self, count):

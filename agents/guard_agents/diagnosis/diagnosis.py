@@ -32,6 +32,9 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 
+_BLOWN_UP_NORM = 1e11
+"""A gradient this large is a fault with no experiment. It is low enough for the device to veto by itself."""
+
 B = TypeVar("B")
 """The kind of batch that the front end can show."""
 
@@ -114,7 +117,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._recording = ExitStack()
 
     @collective
-    def before_step(self, batch: Batch) -> list[float] | None:
+    def before_step(self, batch: Batch) -> list[float]:
         self._check.agree()
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
@@ -122,7 +125,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._recording.enter_context(self._examiner.recording())
         # A large gradient is only a suspicion, and its diagnosis runs the step again.
         may_veto = self._replayer.may_veto_on_suspicion and self._examiner.held_since is None
-        return self._detectors.limits if may_veto else None
+        limits = self._detectors.limits
+        return limits if may_veto else [max(limit, _BLOWN_UP_NORM) for limit in limits]
 
     def after_step(self) -> None:
         self._recording.close()

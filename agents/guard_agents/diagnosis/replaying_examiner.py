@@ -1,5 +1,6 @@
 """The further experiments on a rise or a collapse that a step which can be run again allows."""
 
+import math
 from functools import partial
 
 from guard.config import GuardConfig
@@ -22,6 +23,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.undo import Undo
 
 _STEPS_COMPARED = 5
+_ROUNDING = 0.02
 
 
 class ReplayingExaminer(Examiner):
@@ -71,7 +73,7 @@ class ReplayingExaminer(Examiner):
     def _compare(self, onset: int, rise: float) -> Comparison:
         weights, credit = self._weights_before(onset)
         may_repeat = self._replayer.may_repeat
-        is_partial = self._ranks.any(any(step.recording.is_partial for step in self._steps))
+        is_partial = self._ranks.any(not self._recordings_are_whole())
         if not (is_partial and may_repeat):
             try:
                 return self._compare_recordings(weights, credit, rise)
@@ -82,3 +84,9 @@ class ReplayingExaminer(Examiner):
         with self._replayer.sandbox() as present:
             losses = ReplayedLosses(steps, weights, present, self._replayer, self._watched, self._ranks)
             return compare(losses, rise, credit)
+
+    def _recordings_are_whole(self) -> bool:
+        """Not if the step returns another loss than the one that it calls `backward` on, scaling aside."""
+        factors = [step.factor for step in self._steps]
+        is_same_loss = all(math.isclose(factor, factors[0], rel_tol=_ROUNDING) for factor in factors)
+        return is_same_loss and not any(step.recording.is_partial for step in self._steps)
