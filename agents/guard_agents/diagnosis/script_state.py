@@ -58,7 +58,7 @@ def script_state(roots: list[Any], watched: Watched, *, in_sandbox: bool = False
         *_GLOBAL_GENERATORS,
         *watched.optimizers.values(),
         *watched.scalers.values(),
-        *(part for engine in watched.engines for part in (engine, engine.optimizer)),
+        *(part for engine in watched.engines for part in (engine, engine.optimizer, engine.basic_optimizer)),
     ]
     if not in_sandbox:
         restored += watched.others.values()
