@@ -79,7 +79,7 @@ class Evidence(Record):
     cause: str | None = None
     """A key of `guard.causes.CAUSES`."""
     unstable: bool = False
-    """The loss or the gradients were already climbing."""
+    """The loss or the gradients were already climbing. For a rise: it blew up, and needs no comparison."""
     level: float | None = None
     """How far the loss rose above its baseline."""
     grad_norm: float | None = None

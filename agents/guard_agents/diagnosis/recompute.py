@@ -4,7 +4,6 @@ import base64
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from guard.gpu_health import with_gpu_health
 from guard.records import Evidence, Fault, Incident, Kind
@@ -12,9 +11,9 @@ from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.repeat_check import RepeatCheck
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.diagnosis.rounding import RoundingTolerance
-from guard_agents.diagnosis.script_state import script_state
 from guard_agents.failover.packing import Packer, unpack
 from guard_agents.model.state_tree import placed_as_now
 from guard_agents.model.watched import Watched
@@ -39,7 +38,7 @@ class Recompute:
     def __init__(
         self,
         every: int | None,
-        step: Callable[[Any], Any],
+        check: RepeatCheck,
         replayer: Replayer,
         request_snapshot: Callable[[], None],
         on_fault: Callable[[Fault], None],
@@ -50,7 +49,7 @@ class Recompute:
         ranks: Collectives,
     ) -> None:
         self._every, self._is_asked_for = DEFAULT_EVERY if every is None else every, every is not None
-        self._step = step
+        self._repeat_check = check
         self._replayer = replayer
         self._request_snapshot = request_snapshot
         self._on_fault = on_fault
@@ -64,8 +63,6 @@ class Recompute:
         """For each rank, how many of its results were off by more than rounding explains."""
         self._last_clean: int | None = None
         """The last check before any rank missed."""
-        self._before_step: tuple[Batch, list[Any] | None] | None = None
-        self._is_pure = False
 
     @collective
     def before_step(self, batch: Batch) -> None:
@@ -73,25 +70,14 @@ class Recompute:
         if not every:
             return
         if not self._is_asked_for and (step + 1) % every == 0:
-            self._before_step = batch, self._script_state(batch)
+            self._repeat_check.request(step)
             self._request_snapshot()  # the way back, should a second run write to the weights
         elif step and step % every == 0 and self._replayer.can_rehearse(batch) and self._is_harmless():
             self._check(step, batch)
 
-    def after_step(self) -> None:
-        """The user's code has run."""
-        if self._before_step is not None:
-            (batch, before), self._before_step = self._before_step, None
-            self._is_pure = before is not None and before == self._script_state(batch)
-
-    def _script_state(self, batch: Batch) -> list[Any] | None:
-        """An edit of the batch shows in its pristine copy wherever that could not be copied."""
-        return script_state(self._step, batch.pristine, self._watched)
-
     @collective
     def _is_harmless(self) -> bool:
-        is_pure, self._is_pure = self._is_pure, False
-        if self._is_asked_for or (self._replayer.has_way_back() and not self._ranks.any(not is_pure)):
+        if self._is_asked_for or (self._replayer.may_repeat and self._replayer.has_way_back()):
             return True
         log.info(
             "step %d is not recomputed, as that could change the run: see `recompute_every`",

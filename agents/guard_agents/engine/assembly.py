@@ -22,15 +22,16 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.diagnosis.detour import Detour
 from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
-from guard_agents.diagnosis.examiner import Examiner
+from guard_agents.diagnosis.examiner import HeldAlarm
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.recompute import Recompute
+from guard_agents.diagnosis.repeat_check import RepeatCheck
 from guard_agents.diagnosis.replayer import Replayer, Rerun
+from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.repro_files import ReproFiles
 from guard_agents.diagnosis.reproducer import Reproducer
@@ -182,7 +183,11 @@ def assemble(
     state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
     state.register("monitored", metrics.state_dict, metrics.load_state_dict, Scope.HISTORY)
     state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
+    check, held = RepeatCheck(watched, ranks), HeldAlarm()
     if can_replay:
+        state.register("repeat_check", check.state_dict, check.load_state_dict, Scope.HISTORY)
+        state.register("topology", topology.state_dict, topology.load_state_dict, Scope.HISTORY)
+        state.register("held_alarm", held.state_dict, held.load_state_dict, Scope.HISTORY)
         extra = ExtraState(watched)
         state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
         state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
@@ -229,12 +234,16 @@ def assemble(
 
     def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
         if rerun is None:
-            live = LiveExaminer(config, points, detectors, progress, watched, ranks)
+            live = LiveExaminer(config, held, points, detectors, topology, progress, watched, ranks)
             return LiveDiagnosis(config, live, undo, detectors, finiteness, progress, watched, ranks)
         if saved is not None:
             return Reproducer(saved, rerun, runner, undo, state, progress, watched, ranks)
-        replayer = Replayer(rerun, runner, undo, applier, points, progress, watched, ranks, heartbeat)
-        experiments = Experiments(rerun, runner, replayer, undo, applier, pruner, progress, watched, ranks)
+        replayer = Replayer(
+            rerun, check, runner, undo, applier, changes, state, points, progress, watched, ranks, heartbeat
+        )
+        experiments = Experiments(
+            rerun, runner, replayer, undo, applier, pruner, topology, progress, watched, ranks
+        )
         repro = ReproWriter(
             repro_files,
             config.repro,
@@ -247,11 +256,12 @@ def assemble(
             watched,
             ranks,
         )
-        detour = Detour(rerun, runner, replayer, undo, changes, state, points, progress, watched, ranks)
-        examiner = Examiner(config, detour, detectors, undo, progress, watched, ranks)
+        examiner = ReplayingExaminer(
+            config, held, replayer, undo, points, detectors, topology, progress, watched, ranks
+        )
         recompute = Recompute(
             config.recompute_every,
-            rerun.step,
+            check,
             replayer,
             between.request_snapshot,
             between.defer,
@@ -265,6 +275,7 @@ def assemble(
             replayer,
             experiments,
             examiner,
+            check,
             repro,
             recompute,
             lambda: coordinator.incidents,

@@ -1,6 +1,7 @@
 """What is due between two steps: operators' commands, preemption, audits and restore points."""
 
 from collections.abc import Iterator
+from typing import NoReturn
 
 from guard.assignment import SIGTERM_SEEN
 from guard.config import GuardConfig
@@ -96,7 +97,7 @@ class BetweenSteps:
             yield from self._take_order()
         if signals.preempted or (self._ranks.size == 1 and SIGTERM_SEEN.is_set()):
             yield from self._audit_state()
-            self._save_and_exit()
+            self.save_and_exit()
         wants_snapshot, self._snapshot_requested = self._snapshot_requested or signals.snapshot_due, False
         wants_checkpoint = self._storage.is_due(progress.index) or signals.checkpoint_due
         audit_is_due = self._auditor.is_due(progress.index)
@@ -199,7 +200,7 @@ class BetweenSteps:
         incident = Incident(id=command.id, step=step, kind=Kind.COMMAND, message=text)
         return Fault(incident=incident, evidence=Evidence(onset=step), command=command)
 
-    def _save_and_exit(self) -> None:
+    def save_and_exit(self) -> NoReturn:
         self._storage.collect(abandon=not self._storage.make_way())  # the grace period is short
         step, is_saved = self._progress.index, self._points.save(final=True)
         text = f"all ranks saved at step {step}" if is_saved else f"step {step} could not be saved"

@@ -176,10 +176,14 @@ class FaultHandler:
             )
         return incident
 
+    def leave_step(self, feed: Feed) -> None:
+        """Goes back to before the fetch of a step that was taken back, for a run that ends there."""
+        feed.put_back(self._progress.index)
+        self._applier.revert_pruning()  # the next start may need the weights that this step pruned
+
     def _save_for_exit(self, unfinished: Feed | None) -> None:
         if unfinished is not None:
-            unfinished.put_back(self._progress.index)
-            self._applier.revert_pruning()  # the next start may need the weights that this step pruned
+            self.leave_step(unfinished)
         self._heartbeat.enter(Activity.SAVING)
         if not self._ranks.any(not self._finiteness.model_is_finite()) and self._progress.updates:
             self._points.save(final=True)

@@ -16,6 +16,7 @@ from guard_agents.comm.collective import collective
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.diagnosis import Diagnosis
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.obstacles import Interrupted
 from guard_agents.diagnosis.raised import NotAFault
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.between_steps import BetweenSteps
@@ -159,6 +160,16 @@ class Session:
     @collective
     def run_step(self, batch: Batch) -> StepOutcome:
         """The whole step, for a front end that has it as a function."""
+        assert self._feed is not None
+        index = self._progress.index
+        try:
+            return self._run_step(batch)
+        except Interrupted:  # the run is just before this step, or at a restore point
+            if self._progress.index == index:
+                self._faults.leave_step(self._feed)
+            self._between.save_and_exit()
+
+    def _run_step(self, batch: Batch) -> StepOutcome:
         assert self._rerun is not None
         if skipped := self.begin_step(batch):
             return skipped
@@ -190,8 +201,8 @@ class Session:
         return self._runner.without_trace()
 
     def _agree(self, result: Any) -> StepResult:
+        self._auditor.end_step()  # first, so that its taps are not taken for the script's own doing
         self._diagnosis.after_step()
-        self._auditor.end_step()
         unreadable = None if self._batch is None else self._batch.unreadable
         try:
             step = self._runner.end(
