@@ -78,8 +78,8 @@ class SnapshotConfig(Section):
 
     memory: _Bytes | None = None
     """Host memory for each rank's snapshots, such as `8GiB`, or 0. By default a share of the node's."""
-    time_share: _Number = Field(0.002, gt=0, le=1)
-    """The share of training time that snapshots may take."""
+    time_share: _Number | None = Field(None, gt=0, le=1)
+    """A share of training time for further snapshots between the fixed ones, which shorten replays."""
 
 
 class FailoverConfig(Section):

@@ -28,7 +28,7 @@ def roll_back(case: Case, plan: Plan, onset: int | None = None, margin: int = 0)
     target = case.reachable(case.evidence.onset if onset is None else onset, margin)
     if target is None:
         return None
-    reason = f"rolled back to before step {target}" + (f" and {plan.reason}" if plan.reason else "")
+    reason = "rolled back" + (f" and {plan.reason}" if plan.reason else "")
     return replace(plan, reason=reason, actions=(Action.ROLLBACK, *plan.actions), rollback_to=target)
 
 

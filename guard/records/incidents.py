@@ -72,6 +72,8 @@ class Kind(StrEnum):
     REGROWN_WEIGHTS = "regrown_weights"
     REPLICA_MISMATCH = "replica_mismatch"
     NOT_REPEATABLE = "not_repeatable"
+    # A part of the guard itself failed, and was switched off.
+    GUARD_FAILURE = "guard_failure"
     # Storage.
     CHECKPOINT_DAMAGED = "checkpoint_damaged"
     CHECKPOINT_FAILED = "checkpoint_failed"

@@ -112,7 +112,11 @@ def test_the_rollback_goes_to_before_a_slow_rise_began(tmp_path):
 
 def test_a_run_that_ends_in_a_rise_says_so(tmp_path):
     job = Job(mlp, sgd(0.002))
-    job.after_update = lambda: job.run.index == 200 and job.bare.fc2.bias.data.add_(3)
+
+    def overshoot(*_):
+        job.bare.fc2.bias.data += 3 * (job.run.index == 200)
+
+    job.optimizer.register_step_post_hook(overshoot)
     job.guarded(tmp_path, batches(215))
     (warning,) = job.incidents
     assert "ends in a rise" in warning.message and dict(states(tmp_path))[215] == "verified"

@@ -59,9 +59,13 @@ def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
     def step(batch):
         model.zero_grad()
         update(lambda: mse(model, batch), *optimizers, run.index)
-        loss = mse(model, batch) + model.fc2.damage.item()
+        return mse(model, batch) + model.fc2.damage.item()
+
+    def damage(*_):
         model.fc2.damage.data += 1000 * (run.index >= 40 and not any(each.actions for each in run.incidents))
-        return loss
+
+    for optimizer in optimizers:  # as part of an update, since a write of the script's own would stand
+        optimizer.register_step_post_hook(damage)
 
     run = guard.watch(model, *optimizers, dir=tmp_path, config={"lr_trial_steps": 0})
     list(run.train(step, batches(50)))

@@ -1,5 +1,7 @@
 """How the ranks of a job agree, on process groups that the user's collectives never touch."""
 
+import contextlib
+import json
 import os
 import socket
 import time
@@ -21,6 +23,9 @@ R = TypeVar("R", bound=Record)
 
 _LEAST_PATIENCE = timedelta(minutes=30)
 """For the guard's own waits, as for a decision or for storage. The user's timeout may be too short."""
+_FAREWELL_POLL_SECONDS = 5.0
+_UNUSED_TAG = 2**20
+_NO_TIME = timedelta(milliseconds=1)
 
 
 class Collectives:
@@ -33,6 +38,7 @@ class Collectives:
         self.host = host or socket.gethostname()
         self._interface = reachable_interface() if self.size > 1 else None
         self._timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
+        self._gloo_groups: list[Any] = []
         self._control = self._per_step = self.new_gloo_group()
         self._tree = RankTree(self._control)
         self._device = torch.device("cpu")
@@ -46,7 +52,9 @@ class Collectives:
         if self.size == 1:
             return None
         with gloo_bound_to(self._interface):
-            return dist.new_group(backend="gloo", timeout=max(self._timeout, _LEAST_PATIENCE))
+            group = dist.new_group(backend="gloo", timeout=max(self._timeout, _LEAST_PATIENCE))
+        self._gloo_groups.append(group)
+        return group
 
     def sum(self, values: Sequence[float], *, ends_step: bool = False) -> Sequence[float]:
         """One that `ends_step` waits for a lost rank no longer than the user's own collectives do."""
@@ -56,8 +64,21 @@ class Collectives:
         options = dist.AllreduceOptions()
         if ends_step:
             options.timeout = self._timeout
-        self._per_step.allreduce([vector], options).wait()
+        work = self._per_step.allreduce([vector], options)
+        if self._per_step is not self._control:
+            self._wait_unless_left(work)
+        work.wait()
         return vector.tolist()
+
+    def _wait_unless_left(self, work: Any) -> None:
+        """NCCL raises nothing when a rank leaves, so a long wait looks for its farewell."""
+        next_look = time.monotonic() + _FAREWELL_POLL_SECONDS
+        while not work.is_completed():
+            if time.monotonic() > next_look:
+                if self.farewell() is not None:
+                    distributed_state.abort(self._per_step)
+                    raise dist.DistBackendError("a rank has left the guard's process group")
+                next_look += _FAREWELL_POLL_SECONDS
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -106,6 +127,33 @@ class Collectives:
             return True
         self._meetings += 1
         return meet(f"guard/{self._key}/{self._meetings}", self.size, seconds)
+
+    def all_fail(self, topic: str, seconds: float) -> bool:
+        """As `all_arrive`, for a place that ranks come to once at most, and that some may never come to."""
+        return self.size == 1 or meet(f"guard/{self._key}/{topic}", self.size, seconds)
+
+    def part_ways(self, farewell: Any) -> None:
+        """Leave the guard's groups for good. Ranks that wait in them raise, and can read this JSON value.
+
+        It is no collective, and it leaves the user's own groups as they are.
+        """
+        if self.size == 1:
+            return
+        distributed_state.default_store().compare_set(f"guard/{self._key}/farewell", "", json.dumps(farewell))
+        for group in self._gloo_groups:
+            # gloo has no abort, but it closes all of a group's connections when a receive times out.
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.zeros(1, device="cpu")], (self.rank + 1) % self.size, _UNUSED_TAG).wait(
+                    _NO_TIME
+                )
+
+    def farewell(self) -> Any:
+        """Return what the first rank to call `part_ways` gave it, or None. It is no collective."""
+        key = f"guard/{self._key}/farewell"
+        with contextlib.suppress(RuntimeError, ValueError):  # the store may have died with a rank
+            if self.size > 1 and distributed_state.default_store().check([key]):
+                return json.loads(distributed_state.default_store().get(key))
+        return None
 
     def collectives_started(self) -> int:
         """Of the user's, on the default group. Safe to call from any thread, and no collective."""

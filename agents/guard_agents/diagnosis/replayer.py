@@ -20,7 +20,6 @@ from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import NoRestorePoint, RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
-from guard_agents.step.changes import ModelChanges
 from guard_agents.step.errors import may_be_explained
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
@@ -56,7 +55,6 @@ class Replayer:
         runner: StepRunner,
         undo: Undo,
         applier: SettingsApplier,
-        changes: ModelChanges,
         state: RunState,
         points: RestorePoints,
         progress: Progress,
@@ -70,7 +68,6 @@ class Replayer:
         self._runner = runner
         self._undo = undo
         self._applier = applier
-        self._changes = changes
         self._state = state
         self._points = points
         self._progress = progress
@@ -125,7 +122,6 @@ class Replayer:
                 yield present
             finally:
                 self.reset_to(present)
-        self._changes.mark()
 
     def reset_to(self, present: Tree) -> None:
         """Inside the `sandbox`, puts the state back for another run. The data stays where it is."""
@@ -273,6 +269,8 @@ class Replayer:
     def _replay(self, tree: Tree, goal: int, by_way_of: int | None) -> None:
         """Trains from a restore point up to `goal` again. After a SIGTERM it leaves the run at that point."""
         progress, feed, start = self._progress, self._feed, self._progress.index
+        if start < progress.replay_floor and progress.inexact_since is None:
+            progress.inexact_since = start
         self._points.restore_more(tree, Scope.POSITION)
         with feed.retracing():
             try:

@@ -66,6 +66,7 @@ from guard_agents.restore.verification import Verifier
 from guard_agents.step.changes import ModelChanges
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.edits import ScriptWrites
 from guard_agents.step.errors import StepErrors
 from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.gate import Gate
@@ -147,9 +148,10 @@ def assemble(
     metrics = MonitoredMetrics(config.monitor)
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
     changes, detectors = (
-        ModelChanges(watched, finiteness, undo, marks=can_replay),
+        ModelChanges(watched, finiteness, undo),
         Detectors(watched, metrics),
     )
+    writes = ScriptWrites(watched, has_body=can_replay)
     bound = UpdateBound(watched, finiteness)
     gate = Gate(watched, applier, topology, bound, ranks)
     checks = StepChecks(watched, applier, finiteness, changes, bound)
@@ -161,6 +163,7 @@ def assemble(
         errors,
         metrics,
         undo,
+        writes,
         vigilance,
         applier,
         topology,
@@ -173,7 +176,7 @@ def assemble(
     replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None
     state_audit = StateAudit(watched, finiteness, replicas, ranks)
 
-    state = RunState(watched, progress, applier, changes, goes_forward=not can_replay)
+    state = RunState(watched, progress, applier, changes, writes, goes_forward=not can_replay)
     scripted = Hyperparameters(watched)
     state.register("world_size", lambda: ranks.size)
     state.register("layout", topology.describe)
@@ -214,6 +217,8 @@ def assemble(
         ranks,
         heartbeat,
     )
+    gate.before_landing = writes.before_update
+    gate.after_landing = writes.after_update
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat, sources.on_checkpoint)
     verifier = Verifier(watched, topology, progress, ranks)
@@ -239,7 +244,7 @@ def assemble(
         if saved is not None:
             return Reproducer(saved, rerun, runner, undo, state, progress, watched, ranks)
         replayer = Replayer(
-            rerun, check, runner, undo, applier, changes, state, points, progress, watched, ranks, heartbeat
+            rerun, check, runner, undo, applier, state, points, progress, watched, ranks, heartbeat
         )
         experiments = Experiments(
             rerun, runner, replayer, undo, applier, pruner, topology, progress, watched, ranks
@@ -300,13 +305,14 @@ def assemble(
         auditor,
         state_audit,
         changes,
+        writes,
         detectors,
         progress,
         coordinator,
         failover,
         ranks,
     )
-    committer = Committer(progress, auditor, changes, coordinator, heartbeat)
+    committer = Committer(progress, auditor, coordinator, heartbeat)
     session = Session(
         runner,
         detectors,
@@ -316,6 +322,7 @@ def assemble(
         between,
         relay,
         failover,
+        writes,
         progress,
         diagnosis_for,
         observes_only=observes_only,

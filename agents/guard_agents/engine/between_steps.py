@@ -19,6 +19,7 @@ from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.changes import Change, ModelChanges
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.edits import ScriptWrites, Writes
 from guard_agents.step.progress import Progress
 from guard_agents.step.verdict import Signals
 
@@ -41,6 +42,7 @@ class BetweenSteps:
         auditor: Auditor,
         state_audit: StateAudit,
         changes: ModelChanges,
+        writes: ScriptWrites,
         detectors: Detectors,
         progress: Progress,
         coordinator: CoordinatorClient,
@@ -55,6 +57,7 @@ class BetweenSteps:
         self._auditor = auditor
         self._state_audit = state_audit
         self._changes = changes
+        self._writes = writes
         self._detectors = detectors
         self._progress = progress
         self._coordinator = coordinator
@@ -88,6 +91,8 @@ class BetweenSteps:
     def before_step(self) -> Iterator[Fault]:
         signals, progress = self._relay.take(), self._progress
         self.notice_outside_changes()
+        if signals.edited:
+            self.accept_edit()
         while self._deferred:
             yield self._deferred.pop()
         self._failover.before_step(may_copy=not signals.holds_up_copy)
@@ -98,8 +103,10 @@ class BetweenSteps:
         if signals.preempted or (self._ranks.size == 1 and SIGTERM_SEEN.is_set()):
             yield from self._audit_state()
             self.save_and_exit()
-        wants_snapshot, self._snapshot_requested = self._snapshot_requested or signals.snapshot_due, False
-        wants_checkpoint = self._storage.is_due(progress.index) or signals.checkpoint_due
+        wants_snapshot = self._snapshot_requested or self._points.snapshot_is_due
+        self._snapshot_requested = False
+        is_scheduled = self._storage.is_due(progress.index)
+        wants_checkpoint = is_scheduled or signals.checkpoint_due
         audit_is_due = self._auditor.is_due(progress.index)
         if wants_checkpoint or audit_is_due:
             yield from self._audit_state()
@@ -107,10 +114,9 @@ class BetweenSteps:
             self._coordinator.take_notices()
             self._auditor.open_window(progress.index, progress.settings)
         if wants_checkpoint:
-            self._points.save()
-        elif wants_snapshot:
-            self._points.snapshot()
-        self._relay.changed_outside_step &= not (wants_checkpoint or wants_snapshot)
+            self._points.save(is_timed=not (is_scheduled or wants_snapshot))
+        elif wants_snapshot or signals.snapshot_due:
+            self._points.snapshot(is_timed=not wants_snapshot)
         if progress.index % _REVIEW_EVERY == 0:
             self._points.review()
             yield from follow_ups(progress.index, progress.overrides, self._detectors, self._config)
@@ -120,7 +126,7 @@ class BetweenSteps:
         """The last audit and checkpoint."""
         step = self._progress.index
         self._changes.refresh()
-        self._relay.receive(Signals(*map(bool, self._ranks.sum(self._relay.send()))), step)
+        self._relay.receive(Signals(*map(bool, self._ranks.sum(self._relay.send(Writes())))), step)
         self._relay.take()
         while self._deferred:
             yield self._deferred.pop()
@@ -154,23 +160,36 @@ class BetweenSteps:
     @collective
     def weights_were_written_to(self) -> bool:
         """Since the last step, on any rank."""
-        return self._ranks.any(self._changes.written_since_mark)
+        return self._ranks.any(self._writes.has_written_since_step())
 
     def after_rollback(self) -> None:
         self._state_audit.go_back_to(self._progress.index)
         self._auditor.start_again()
+        self._writes.forget()
+
+    @collective
+    def accept_edit(self) -> None:
+        """Make the present the earliest restore point, since the script has put weights of its own in place.
+
+        A write that leaves NaN, or replicas that differ, is a fault and not an edit. The audit reports it.
+        """
+        progress = self._progress
+        if (fault := self._state_audit.check(progress.index, progress.updates)) is not None:
+            self.defer(fault)
+            return
+        progress.floor = progress.index
+        self._auditor.start_again()
+        if self._points.snapshot() is None:
+            self._points.start_afresh()
 
     def notice_outside_changes(self) -> None:
-        """A replay cannot repeat what the body of the user's loop did, so a snapshot has to hold it."""
-        change = self._changes.since_mark()
-        self._relay.changed_outside_step |= bool(change)
+        """Catch up with layers or parameter groups that the script has added, replaced or pruned."""
+        change = self._changes.look()
         if Change.FORM in change:
             self._auditor.start_again()
         if Change.PARAMETERS in change:
             self._points.start_afresh()
         self._snapshot_requested |= Change.NAMES in change
-        if self._relay.changed_outside_step and self._ranks.size == 1:  # several have to agree on it first
-            self._snapshot_requested |= self._points.snapshot_is_due(urgent=True)
 
     def _audit_state(self) -> Iterator[Fault]:
         if fault := self._state_audit.check(self._progress.index, self._progress.updates):

@@ -8,7 +8,6 @@ from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.engine.outcomes import Committed
-from guard_agents.step.changes import ModelChanges
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 
@@ -20,13 +19,11 @@ class Committer:
         self,
         progress: Progress,
         auditor: Auditor,
-        changes: ModelChanges,
         coordinator: CoordinatorClient,
         heartbeat: Heartbeat,
     ) -> None:
         self._progress = progress
         self._auditor = auditor
-        self._changes = changes
         self._coordinator = coordinator
         self._heartbeat = heartbeat
         self._started = time.monotonic()
@@ -42,7 +39,6 @@ class Committer:
         self._progress.commit()
         if not verdict.failed:
             self._auditor.observe(context.index, result)
-        self._changes.mark()
         seconds = time.monotonic() - self._started
         report = StepReport(
             step=context.index,

@@ -28,7 +28,7 @@ _CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
 """Training is sound without a decision on these."""
 _SCRIPT_GOES_ON = "The script's own data and schedule go on forward."
 _STREAM_GOES_ON = (
-    "The data is a one-shot stream, so it goes on forward: the batches since then are not seen again."
+    "The data cannot be read again, so it goes on forward: the batches since then are not seen again."
 )
 
 
@@ -88,13 +88,16 @@ class FaultHandler:
         if (directive := self._decide(self._with_context(fault, feed), examine)) is None:
             return Resolution(fault.incident)
         progress.overrides = directive.overrides
-        incident = self._as_carried_out(directive, feed, mid_step)
-        incident = self._coordinator.note(incident, progress.overrides)
-        rolled_back = directive.rollback_to is not None
-        if directive.rollback_to is not None:
-            self._roll_back(directive.rollback_to, incident)
-        elif Action.RESET_OPTIMIZER in incident.actions:
+        incident = directive.incident
+        target = self._target_of(directive)
+        rolled_back = target is not None
+        if target is not None:
+            incident = self._roll_back(target, incident, fault.incident, feed)
+        elif mid_step and progress.index < incident.step:  # a stream could not be trained on again
+            incident = self._with_rollback(incident, progress.index, incident.step, feed)
+        if directive.rollback_to is None and Action.RESET_OPTIMIZER in incident.actions:
             self._applier.reset_optimizers(self._watched.keys_at(progress.overrides.remedies[-1].reset))
+        incident = self._coordinator.note(incident, progress.overrides)
         self._points.review()
         self._coordinator.confirm(directive, progress.index)
         unfinished = feed if mid_step and not rolled_back else None
@@ -129,6 +132,7 @@ class FaultHandler:
         onset = 0 if fault.command is not None else fault.evidence.onset
         inert = self._ranks.gather(self._detectors.inert_actions())
         evidence: Evidence = fault.evidence.replace(
+            onset=max(fault.evidence.onset, self._progress.floor),
             pruned_at=self._applier.pruned_at,
             earliest_restore=self._points.earliest(onset),
             adversarial=self._ranks.any(self._detectors.is_adversarial),
@@ -153,28 +157,35 @@ class FaultHandler:
         self._heartbeat.enter(Activity.RECOVERING)
         return self._coordinator.decide(fault, overrides, essential=fault.incident.kind not in _CAN_WAIT)
 
-    def _roll_back(self, step: int, incident: Incident) -> None:
-        before = self._progress.index
-        if self._points.go_back(step) is None:
-            self.halt_for_lack_of_restore_point(incident)
-        self._lost.steps += before - self._progress.index
-        self._heartbeat.step = self._progress.index
+    def _target_of(self, directive: Directive) -> int | None:
+        """Return the step to go back to. An inexact replay calls for a rollback whatever was decided."""
+        steps = (directive.rollback_to, self._progress.inexact_since)
+        return min((step for step in steps if step is not None), default=None)
 
-    def _as_carried_out(self, directive: Directive, feed: Feed | None, mid_step: bool) -> Incident:
-        incident, index = directive.incident, self._progress.index
-        if feed is None and directive.rollback_to is not None:
-            return incident.replace(message=f"{incident.message} {_SCRIPT_GOES_ON}")
-        went_back = directive.rollback_to is not None or (mid_step and index < incident.step)
-        if feed is None or not went_back or feed.can_rewind:
-            return incident
-        if directive.rollback_to is not None:
-            return incident.replace(message=f"{incident.message} {_STREAM_GOES_ON}")
-        if mid_step and index < incident.step:
-            text = f"{incident.message} The update had landed, so the run is back at step {index}."
-            return incident.replace(
-                message=f"{text} {_STREAM_GOES_ON}", actions=(Action.ROLLBACK, *incident.actions)
-            )
-        return incident
+    def _roll_back(self, target: int, incident: Incident, seen: Incident, feed: Feed | None) -> Incident:
+        """Go back, and return the decided `incident` as it was carried out. `seen` is the undecided one."""
+        progress = self._progress
+        reached = max(progress.index, incident.step)
+        tree = self._points.go_back(target)
+        if tree is None:
+            self._coordinator.note(seen, progress.overrides)  # in place of a remedy that did not happen
+            self.halt_for_lack_of_restore_point(seen)
+        progress.inexact_since = None
+        progress.replay_floor = min(progress.replay_floor, progress.index)
+        self._heartbeat.step = progress.index
+        return self._with_rollback(incident, tree["run"]["index"], reached, feed)
+
+    def _with_rollback(self, incident: Incident, step: int, reached: int, feed: Feed | None) -> Incident:
+        """Name the step that the run is really back at, which may lie before the one that was asked for."""
+        lost = reached - step
+        self._lost.steps += lost
+        sentences = [incident.message, f"The run is back before step {step} (steps lost: {lost})."]
+        if feed is None:
+            sentences.append(_SCRIPT_GOES_ON)
+        elif not feed.can_rewind:
+            sentences.append(_STREAM_GOES_ON)
+        actions = dict.fromkeys((Action.ROLLBACK, *incident.actions))
+        return incident.replace(message=" ".join(sentences), actions=tuple(actions))
 
     def leave_step(self, feed: Feed) -> None:
         """Goes back to before the fetch of a step that was taken back, for a run that ends there."""

@@ -28,6 +28,7 @@ from guard_agents.engine.sigterm import deferring_sigterm
 from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.edits import ScriptWrites
 from guard_agents.step.gate import Closure
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner, result_of
@@ -55,6 +56,7 @@ class Session:
         between: BetweenSteps,
         relay: SignalRelay,
         failover: Failover,
+        writes: ScriptWrites,
         progress: Progress,
         diagnosis_for: Callable[[Rerun | None], Diagnosis[Any]],
         *,
@@ -68,6 +70,7 @@ class Session:
         self._between = between
         self._relay = relay
         self._failover = failover
+        self._writes = writes
         self._progress = progress
         self._diagnosis_for = diagnosis_for
         self._observes_only = observes_only
@@ -155,6 +158,7 @@ class Session:
             self._diagnosis.before_step(self._batch)
             self._runner.begin(progress.index, progress.settings, limits=self._limits)
             result = result_of(partial(self._rerun.step, self._batch.take()))
+        self._writes.go_on()
         return outcome
 
     @collective
@@ -213,13 +217,17 @@ class Session:
                 self._feed.put_back(self._progress.index, with_rng=False)
             raise
         self._relay.receive(step.verdict.signals, self._progress.index)
+        if step.verdict.signals.wrote_in_body:
+            self._progress.replay_floor = self._progress.index
         return step
 
     def _judge(self, step: StepResult) -> StepOutcome | None:
         """None if the step is to be run again."""
         verdict = step.verdict
         if verdict.failed and not self._observes_only():
-            if not (verdict.signals.expects_change and self._limits):
+            if verdict.signals.edited:
+                self._keep_edit(step)
+            if not (verdict.signals.expects_change and self._limits and self._rerun):
                 return self._recover(self._failure_of(step), step)
             self._diagnosis.take_back(step)  # it was judged by baselines that no longer hold
             self._limits = None
@@ -229,12 +237,21 @@ class Session:
             return self._recover(Failure.of_alarm(alarm), step)
         return self._commit(step, alarm)
 
+    def _keep_edit(self, step: StepResult) -> None:
+        """The step after an edit has failed, so there is no restore point yet that holds the edit."""
+        if step.verdict.landed:
+            self._progress.floor = self._progress.index
+        else:
+            self._runner.undo_step() if self._rerun is not None else self._diagnosis.take_back(step)
+            self._between.accept_edit()
+
     def _commit(self, step: StepResult, alarm: Alarm | None) -> Committed | RolledBack:
         self._diagnosis.after_commit(self._batch)
         committed = self._committer.commit(step, self._feed.epoch if self._feed else 0)
         if step.verdict.failed and self._observes_only():  # so nothing is replayed
             self._handle(self._diagnosis.undiagnosed(self._failure_of(step)))
-        if (alarm := self._diagnosis.alarm_to_answer(alarm, step)) is not None:
+        alarm = self._diagnosis.alarm_to_answer(alarm, step)
+        if alarm is not None and not step.verdict.signals.edited:
             cause, usual = self._detectors.schedule_as_cause(alarm.onset), self._detectors.usual_grad_norm
             if self._handle(policy.fault_from_alarm(alarm, cause=cause, grad_norm=usual)).rolled_back:
                 return RolledBack(self._progress.index)

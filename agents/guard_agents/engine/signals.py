@@ -11,6 +11,7 @@ from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.detectors import Detectors
+from guard_agents.step.edits import Writes
 from guard_agents.step.verdict import Signals
 
 
@@ -34,8 +35,6 @@ class SignalRelay:
         self._leads = rank == 0
         self._agreed = Signals(holds_up_copy=True)
         self._expects_change = self._bad_metric = self._good_metric = False
-        self.changed_outside_step = False
-        """No replay could repeat that, so a snapshot is urgent."""
 
     def expect_change(self) -> None:
         self._expects_change = True
@@ -47,16 +46,18 @@ class SignalRelay:
         self._bad_metric |= is_bad
         self._good_metric |= bool(metrics) and not is_bad
 
-    def send(self) -> Signals:
+    def send(self, writes: Writes) -> Signals:
         """This rank's, for the next all-reduce."""
-        leads, urgent = self._leads, self.changed_outside_step
+        leads = self._leads
         signals = Signals(
             command=leads and self._coordinator.command_waiting,
             preempted=SIGTERM_SEEN.is_set(),
-            snapshot_due=(leads or urgent) and self._points.snapshot_is_due(urgent),
+            snapshot_due=leads and self._points.has_time_for_snapshot,
             checkpoint_due=leads and self._storage.time_is_up,
             saving=self._storage.is_saving,
-            expects_change=self._expects_change,
+            expects_change=self._expects_change or writes.is_new_start,
+            edited=writes.is_edit,
+            wrote_in_body=writes.in_body,
             bad_metric=self._bad_metric,
             good_metric=self._good_metric,
             holds_up_copy=self._failover.holds_up_copy,

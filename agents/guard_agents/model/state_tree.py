@@ -1,6 +1,7 @@
 """The watched objects' state as one tree, keyed by name, and the way back from it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -277,16 +278,33 @@ def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, 
             if state is None:
                 optimizer.state.pop(parameter, None)
                 continue
-            optimizer.state[parameter] = {
-                name: copy_tree(value, torch.clone)
-                if name == "step" and not counts_on_device
-                else copy_tree(value, lambda leaf, like=parameter: placed_like(leaf, like))  # type: ignore[misc]
-                for name, value in state.items()
-            }
-            unflatten_all(optimizer.state[parameter], parameter)
+            live = optimizer.state[parameter]
+            for name in live.keys() - state.keys():
+                del live[name]
+            for name, value in state.items():
+                values = value.values if isinstance(value, Shard) else value
+                held = live.get(name)
+                if _fits_into(values, held):  # a CUDA graph holds the live tensor by its address
+                    local(held).copy_(values)
+                elif name == "step" and not counts_on_device:
+                    live[name] = copy_tree(value, torch.clone)
+                else:
+                    live[name] = copy_tree(value, partial(placed_like, like=parameter))
+            unflatten_all(live, parameter)
     for key, name, reductions in saved.get("terms", ()):
         slots = optimizer.state[watched.parameters[key]]
         slots[name] = as_terms(slots[name], reductions)
+
+
+def _fits_into(saved: Any, live: Any) -> bool:
+    """Whether a saved value can be copied into the live one, which the script or a graph may hold."""
+    if not isinstance(live, torch.Tensor) or pending_reductions(live):
+        return False
+    live = local(live)
+    if type(saved) is not torch.Tensor or type(live) is not torch.Tensor:
+        return False
+    is_dense = saved.layout is live.layout is torch.strided and all(live.stride())
+    return is_dense and saved.shape == live.shape and saved.dtype == live.dtype and not live.is_inference()
 
 
 def _same_names(what: str, now: set[str], then: set[str]) -> None:

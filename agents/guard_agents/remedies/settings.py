@@ -62,6 +62,10 @@ class SettingsApplier:
         """A wider precision means casting weights that a live wrapper holds."""
         return self.has_half_weights and self._topology.holds_weights
 
+    def may_write(self, overrides: Overrides) -> bool:
+        """Return whether `arrive_at` may change weights or optimizer state."""
+        return bool(overrides.remedies or self._config.pruning or self._config.precision)
+
     def arrive_at(self, step: int, overrides: Overrides) -> Settings:
         """Make the lasting changes that are due before this step."""
         settings = overrides.settings_at(step)

@@ -38,6 +38,8 @@ class Snapshot:
     own: list[torch.Tensor] = field(default_factory=list)
     """Once it is dropped, the next snapshot can be written into these and into `segment`."""
     segment: Segment | None = None
+    is_timed: bool = False
+    """The clock called for it, so another run of the same job has none at this step."""
 
 
 class MemoryTier(Tier):
@@ -69,14 +71,16 @@ class MemoryTier(Tier):
         """If all went that may go."""
         return self._held([], cost) <= self.budget
 
-    def make_room(self, step: int, cost: Cost, horizon: int) -> Snapshot | None:
-        """For the next to be kept. Returns one that was dropped, and whose memory can be reused.
+    def make_room(self, step: int, cost: Cost, horizon: int, *, is_timed: bool) -> Snapshot | None:
+        """Drop snapshots until the next fits. Returns one that was dropped, whose memory can be reused.
 
-        A snapshot from before step `horizon` is kept for as long as there is room for a second one.
+        A snapshot from before step `horizon` is kept for as long as there is room for a second one. Timed
+        snapshots displace no other while the budget lasts, so the same steps are kept in every run.
         """
-        dropped = [snapshot for snapshot in self.kept if snapshot.step >= step]
-        self.forget_from(step)
-        while (victim := self._dispensable(step, cost, horizon)) is not None:
+        dropped = [snapshot for snapshot in self.kept if snapshot.step >= step or snapshot.is_timed]
+        self.kept = [snapshot for snapshot in self.kept if snapshot not in dropped]
+        is_free = is_timed and self._held(self.kept, cost) <= self.budget
+        while not is_free and (victim := self._dispensable(step, cost, horizon)) is not None:
             self.kept.remove(victim)
             dropped.append(victim)
         return next((snapshot for snapshot in reversed(dropped) if snapshot is not self.lent), None)
@@ -98,8 +102,13 @@ class MemoryTier(Tier):
                 return 0 if steps[1] <= horizon else float("inf")
             return (steps[place + 1] - steps[place - 1]) / (step - steps[place - 1])
 
-        places = [place for place, snapshot in enumerate(self.kept) if snapshot is not self.lent]
+        # Dropping a lent snapshot frees no memory. Otherwise the storage's speed must not sway the choice.
+        is_full = self._held(self.kept, cost) > self.budget
+        places = [place for place, each in enumerate(self.kept) if not (is_full and each is self.lent)]
         return self.kept[min(places, key=gap_it_would_leave)] if places else None
+
+    def forget_before(self, step: int) -> None:
+        self.kept = [snapshot for snapshot in self.kept if snapshot.step >= step]
 
     def forget_from(self, step: int) -> None:
         self.kept = [snapshot for snapshot in self.kept if snapshot.step < step]

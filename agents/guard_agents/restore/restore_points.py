@@ -13,6 +13,7 @@ from guard_agents.model.state_tree import Tree
 from guard_agents.restore.host_copy import uncopied
 from guard_agents.restore.memory_tier import Snapshot
 from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.restore.schedule import SnapshotSchedule
 from guard_agents.restore.snapshotter import SnapshotFailed, Snapshotter
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.restore.tier import RestorePoint, Tier
@@ -22,12 +23,6 @@ from guard_agents.step.finiteness import FinitenessCheck
 from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
 from guard_agents.tensors.trees import copy_tree, same
-
-_MOST_STEPS_BETWEEN_SNAPSHOTS = 1000
-_FREE_SECONDS_PER_STEP = 20e-6
-_FEWEST_STEPS_LOST = 25
-_SHARE_OF_RUN_LOST = 0.05
-_URGENT_TIME_SHARE = 0.05
 
 
 class NoRestorePoint(Exception):
@@ -62,10 +57,11 @@ class RestorePoints:
         self._finiteness = finiteness
         self._coordinator = coordinator
         self._ranks = ranks
-        self._time_share = snapshotter.time_share
-        self._last_step, self._last_time, self._cost = 0, time.monotonic(), 0.0
+        self._schedule = SnapshotSchedule(snapshotter.time_share)
+        self._timed_checkpoints: set[int] = set()
+        """The steps of the checkpoints that the clock called for, which lie elsewhere in another run."""
         self._horizon = 0
-        """A restore point at or before this step is kept, however the timed snapshots fall."""
+        """A restore point at or before this step is kept, however many later ones there are."""
 
     @property
     def newest_step(self) -> int:
@@ -77,44 +73,45 @@ class RestorePoints:
         self._storage.start_afresh()
         self._detectors.expect_change()  # so that no rise is dated to before here
 
-    def snapshot_is_due(self, urgent: bool) -> bool:
-        steps = self._progress.index - self._last_step
-        share = _URGENT_TIME_SHARE if urgent else self._time_share
-        allowance = share * (time.monotonic() - self._last_time) + _FREE_SECONDS_PER_STEP * steps
-        # Where nothing is trained again, a rollback loses the steps back to the snapshot for good.
-        bearable = max(_FEWEST_STEPS_LOST, _SHARE_OF_RUN_LOST * self._progress.index)
-        is_overdue = steps >= _MOST_STEPS_BETWEEN_SNAPSHOTS or (
-            self._state.goes_forward and steps >= bearable
-        )
-        return allowance >= self._cost or is_overdue
+    @property
+    def snapshot_is_due(self) -> bool:
+        """Whether the schedule has a snapshot before the next step. All ranks get the same answer."""
+        return self._schedule.is_due_at(self._progress.index)
+
+    @property
+    def has_time_for_snapshot(self) -> bool:
+        """Whether `snapshot.time_share` has room for one, by this rank's clock."""
+        return not self._state.goes_forward and self._schedule.has_time(self._progress.index)
 
     @collective
-    def snapshot(self) -> Snapshot | None:
-        """None if there is no room."""
+    def snapshot(self, *, is_timed: bool = False) -> Snapshot | None:
+        """Copy the state to host memory, if there is room. One that `is_timed` lasts until the next."""
         started, step = time.monotonic(), self._progress.index
         try:
-            snapshot = self._snapshotter.take(step, self._state.capture(), self._horizon)
+            snapshot = self._snapshotter.take(step, self._state.capture(), self._horizon, is_timed=is_timed)
         except SnapshotFailed as problem:
             text = f"no snapshot could be taken ({problem}), so fewer are kept from now on"
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="snapshot")
             snapshot = None
+        self._memory.forget_before(self._progress.floor)
         if snapshot is not None:
             for tier in self._tiers:
                 tier.on_snapshot(step, snapshot.tree)
-        self._last_step, self._last_time = step, time.monotonic()
-        self._cost = self._last_time - started
+        self._schedule.note_snapshot(step, time.monotonic() - started)
         return snapshot
 
     @collective
-    def save(self, *, final: bool = False) -> bool:
+    def save(self, *, final: bool = False, is_timed: bool = False) -> bool:
         """Begin a checkpoint. A `final` one is waited for. Returns whether one is known to be whole."""
         progress, storage = self._progress, self._storage
         if not final and not storage.make_way():
             storage.leave_out(progress.index)
             return False
         self.collect()
+        if is_timed:
+            self._timed_checkpoints.add(progress.index)
         proof = self._verifier.entries()
-        snapshot = self._memory.lent = self.snapshot()
+        snapshot = self._memory.lent = self.snapshot(is_timed=is_timed)
         tree = snapshot.tree if snapshot else uncopied(self._state.capture())
         tree = {**tree, "run": {**tree["run"], **proof}}
         exempt, frozen = self._finiteness.exempt, self._snapshotter.frozen_keys
@@ -162,8 +159,9 @@ class RestorePoints:
     @collective
     def go_back(self, step: int, scope: Scope = Scope.HISTORY) -> Tree | None:
         """Restore the newest sound point at or before `step`. None if there is none."""
-        for tier, point in self._points():
-            if point.step > step or (tree := self._read(tier, point)) is None:
+        # A replay trains up to the same bits from any point.
+        for tier, point in self._points_up_to(step, takes_timed=scope is not Scope.HISTORY):
+            if (tree := self._read(tier, point)) is None:
                 continue
             self._state.restore(tree, scope)
             if not tier.is_trusted:
@@ -173,15 +171,15 @@ class RestorePoints:
                     each.on_restore(point.step)
                 if scope is Scope.HISTORY:
                     self._storage.count_from(point.step)
-                self._last_step = point.step
+                self._schedule.note_restore(point.step)
                 return tree
         return None
 
     @collective
     def read(self, step: int) -> Tree | None:
         """The newest point at or before `step`, without going back to it."""
-        older = ((tier, point) for tier, point in self._points() if point.step <= step)
-        return next(filter(None, (self._read(tier, point) for tier, point in older)), None)
+        trees = (self._read(tier, point) for tier, point in self._points_up_to(step))
+        return next(filter(None, trees), None)
 
     def restore_more(self, tree: Tree, scope: Scope) -> None:
         """After `go_back` to a smaller scope."""
@@ -194,6 +192,16 @@ class RestorePoints:
         ]
         usable = [(tier, point) for tier, point in found if point.step >= self._progress.floor]
         return sorted(usable, key=lambda pair: -pair[1].step)
+
+    def _points_up_to(self, step: int, *, takes_timed: bool = False) -> list[tuple[Tier, RestorePoint]]:
+        """Newest first. Timed ones come last, or a fault's outcome would depend on the machine's speed."""
+        older = [(tier, point) for tier, point in self._points() if point.step <= step]
+        if takes_timed:
+            return older
+        timed = {(self._memory, each.step) for each in self._memory.kept if each.is_timed}
+        # An operator may ask for the very step of a checkpoint.
+        timed |= {(self._storage, each) for each in self._timed_checkpoints if each != step}
+        return sorted(older, key=lambda pair: (pair[0], pair[1].step) in timed)
 
     def _read(self, tier: Tier, point: RestorePoint) -> Tree | None:
         try:

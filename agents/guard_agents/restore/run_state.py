@@ -10,6 +10,7 @@ from guard_agents.model.user_masks import prune_as_saved
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.changes import ModelChanges
+from guard_agents.step.edits import ScriptWrites
 from guard_agents.step.progress import Progress
 from guard_agents.step.undo import clear_gradients
 from guard_agents.tensors.trees import cloned, copy_tree, same
@@ -49,6 +50,7 @@ class RunState:
         progress: Progress,
         applier: SettingsApplier,
         changes: ModelChanges,
+        writes: ScriptWrites,
         *,
         goes_forward: bool,
     ) -> None:
@@ -58,6 +60,7 @@ class RunState:
         self._progress = progress
         self._applier = applier
         self._changes = changes
+        self._writes = writes
         self._entries: dict[str, _Entry] = {}
 
     def register(
@@ -92,6 +95,7 @@ class RunState:
         return {"index": progress.index, "updates": progress.updates, "floor": progress.floor, **own}
 
     def restore(self, tree: Tree, up_to: Scope = Scope.HISTORY) -> None:
+        self._writes.pause()
         if not self.goes_forward:
             self._restore(tree, up_to)
             return

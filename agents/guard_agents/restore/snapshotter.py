@@ -61,20 +61,20 @@ class Snapshotter:
         return self._frozen.keys
 
     @collective
-    def take(self, step: int, tree: Tree, horizon: int) -> Snapshot | None:
+    def take(self, step: int, tree: Tree, horizon: int, *, is_timed: bool = False) -> Snapshot | None:
         """Copy a live tree. None if the budget has no room."""
         try:
             try:
-                return self._take(step, tree, horizon)
+                return self._take(step, tree, horizon, is_timed)
             except _CannotShare as error:
                 log.warning("each rank keeps whole snapshots, since they cannot share memory: %s", error)
                 self._may_split = False
-            return self._take(step, tree, horizon)
+            return self._take(step, tree, horizon, is_timed)
         except SnapshotFailed:
             self.tier.shrink(step)
             raise
 
-    def _take(self, step: int, tree: Tree, horizon: int) -> Snapshot | None:
+    def _take(self, step: int, tree: Tree, horizon: int, is_timed: bool) -> Snapshot | None:
         tensors, versions = held_tensors(tree), self._on_all(lambda: self._frozen.versions(tree))
         known = self.tier.kept[-1].frozen if self.tier.kept else {}
         copied_before = self.tier.kept[-1].cost.frozen_copied if self.tier.kept else 0
@@ -96,7 +96,7 @@ class Snapshotter:
         self._tell(cost, is_split=bool(is_split))
         if not self.tier.has_room(cost):
             return None
-        if dropped := self.tier.make_room(step, cost, horizon):
+        if dropped := self.tier.make_room(step, cost, horizon, is_timed=is_timed):
             own.spare, own.spare_segment = list(dropped.own), dropped.segment
         del dropped
         for batch in (own, new) if own.split else ():
@@ -107,7 +107,7 @@ class Snapshotter:
             frozen.update({versions[key]: (copy, new.cost_of(key)) for key, copy in fresh.items()})
             copies |= {key: frozen[version][0] for key, version in versions.items()}
             segment = own.split.segment if own.split else None
-            return Snapshot(step, host_copy(tree, copies), cost, frozen, own.private, segment)
+            return Snapshot(step, host_copy(tree, copies), cost, frozen, own.private, segment, is_timed)
 
         self.tier.kept.append(self._on_all(finish))
         return self.tier.kept[-1]

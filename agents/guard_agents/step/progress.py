@@ -15,6 +15,10 @@ class Progress:
     """Accepted steps on the way here."""
     floor: int = 0
     """No rollback goes to before this step."""
+    replay_floor: int = 0
+    """A replay that starts before this step leaves out what the loop's body wrote to weights."""
+    inexact_since: int | None = None
+    """A replay had to start at this step all the same. It serves a diagnosis, and the run then goes back."""
     overrides: Overrides = field(default_factory=Overrides)
 
     @property

@@ -17,6 +17,7 @@ from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.context import StepContext
 from guard_agents.step.device_clock import DeviceClock
+from guard_agents.step.edits import ScriptWrites, Writes
 from guard_agents.step.errors import StepErrors, symptom_of
 from guard_agents.step.gate import BeforeUpdate, Closure, Gate
 from guard_agents.step.metrics import MonitoredMetrics
@@ -42,6 +43,7 @@ class StepRunner:
         errors: StepErrors,
         metrics: MonitoredMetrics,
         undo: Undo,
+        writes: ScriptWrites,
         vigilance: Vigilance,
         applier: SettingsApplier,
         topology: Topology,
@@ -55,6 +57,7 @@ class StepRunner:
         self._errors = errors
         self._metrics = metrics
         self._undo = undo
+        self._writes = writes
         self._vigilance = vigilance
         self._applier = applier
         self._topology = topology
@@ -96,6 +99,8 @@ class StepRunner:
     @collective
     def prepare(self, index: int, overrides: Overrides) -> None:
         """Make the changes that are due before this step, and the copies that can take it back."""
+        if self._applier.may_write(overrides):
+            self._writes.pause()
         self._applier.arrive_at(index, overrides)
         self._undo.capture()
 
@@ -105,6 +110,10 @@ class StepRunner:
 
     def after_update(self) -> None:
         self._gate.after_update()
+
+    def undo_step(self) -> None:
+        """Take back the rest of a step whose update was vetoed."""
+        self._undo.apply()
 
     def note_fault(self, index: int) -> None:
         """The steps up to there get every read, in case they bring it back."""
@@ -147,6 +156,7 @@ class StepRunner:
         self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
         self._heartbeat.enter(Activity.STEPPING)
         is_vigilant = is_replay or self._vigilance.is_on_at(index)
+        self._writes.begin_step(counts=not is_replay)
         self._checks.begin(is_vigilant=is_vigilant)
         self._topology.begin_step(reads_own_gradients=is_vigilant)
         self._errors.begin_step()
@@ -168,7 +178,7 @@ class StepRunner:
     def end(
         self,
         result: Any,
-        signals: Callable[[], Signals] = Signals,
+        signals: Callable[[Writes], Signals] | None = None,
         *,
         is_experiment: bool = False,
         is_replay: bool = False,
@@ -182,6 +192,7 @@ class StepRunner:
         assert context is not None
         self.leave(result if isinstance(result, BaseException) else None)
         context.seconds = time.monotonic() - self._started
+        self._writes.end_step()
         if not isinstance(result, BaseException):
             self._topology.end_step()
             self._errors.end_step()
@@ -198,7 +209,10 @@ class StepRunner:
             context.error, context.symptom = loader_error, symptom_of(loader_error, in_loader=True)
         context.monitored = self._metrics.readings(context, with_logged=not is_experiment)
         self._heartbeat.reach_agreement(self._clock.seconds())
-        verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), signals())
+        news = Signals()
+        if signals is not None:
+            news = signals(self._writes.take(has_failed=context.symptom is not None or context.vetoed))
+        verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), news)
         if verdict.failed:
             self._vigilance.note_fault(context.index)
         if verdict.raised:

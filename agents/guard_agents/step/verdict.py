@@ -21,6 +21,9 @@ class Signals(NamedTuple):
     bad_metric: bool = False
     good_metric: bool = False
     holds_up_copy: bool = False
+    edited: bool = False
+    wrote_in_body: bool = False
+    part_failed: bool = False
 
 
 class Verdict(NamedTuple):

@@ -23,9 +23,11 @@ def spot_sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """
     views = [_spots_of(tensor) for tensor in tensors]
     if not views:
-        return torch.zeros(0)
+        return torch.zeros(0, device="cpu")
     dtype, device = torch.float32, views[0].device
-    alike = [view if view.dtype is dtype and view.device == device else view.to(device, dtype) for view in views]
+    alike = [
+        view if view.dtype is dtype and view.device == device else view.to(device, dtype) for view in views
+    ]
     return torch.cat(alike)
 
 
