@@ -7,6 +7,8 @@ from hypothesis import settings
 pytest_plugins = ["tests.support.s3"]
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The barrier would hide our own bugs. Its tests close it again.
+os.environ["GUARD_BARRIER"] = "open"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,3 +25,6 @@ def small_heap():
     """The guard scans the heap as a run starts, and this process has imported every trainer there is."""
     gc.collect()
     gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("guard_agents.model.heap.is_frozen", lambda objects: False)
+        yield

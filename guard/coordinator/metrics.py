@@ -38,7 +38,7 @@ _HELP = {
     "recoveries_total": "Rollbacks, restarts and other remedies after which training went on.",
     "recovery_seconds_total": "Time from the last step before each recovery to the first one after it.",
     "useful_time_ratio": "The share of the time in steps and recoveries that gained new ground.",
-    "steps_at_risk": "How many steps would be trained again if a worker died now.",
+    "steps_at_risk": "The most steps that would be trained again if a worker died now.",
     "agents_live": "Ranks with a recent heartbeat.",
     "agents_expected": "The run's world size.",
 }

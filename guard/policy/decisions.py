@@ -84,10 +84,21 @@ def _plan(case: Case) -> Plan:
     elif case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
         rule = step_rules.for_bad_state
     plan = rule(case)
+    if Action.HALT in plan.actions and _script_rides_it_out(case):
+        plan = Plan("skipped the update, as the script's GradScaler does too", (Action.SKIP,))
     limited = _within_limits(case, plan)
     if case.config.search and case.config.mode == "repair":
         limited = search_rules.within_a_search(case, limited)
     return replace(limited, finding=plan.finding)
+
+
+def _script_rides_it_out(case: Case) -> bool:
+    """Whether this may be a stretch of bad data that the script trains through, until half of all is lost."""
+    evidence = case.evidence
+    may_be_data = evidence.cause == "bad_input" or (evidence.cause is None and evidence.update is not None)
+    has_trained = case.step > len(case.overrides.skipped)
+    is_left_out = evidence.overflowed and case.incident.kind is Kind.NON_FINITE
+    return is_left_out and may_be_data and has_trained and len(case.recent_skips) < RECENT_STEPS // 2
 
 
 def _within_limits(case: Case, plan: Plan) -> Plan:

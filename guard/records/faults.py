@@ -103,6 +103,8 @@ class Evidence(Record):
     rate_trials: tuple[RateTrial, ...] = ()
     inert: tuple[Action, ...] = ()
     """Actions that would change nothing, as a lower rate does where no optimizer is watched."""
+    overflowed: bool = False
+    """The script's own GradScaler left the update out, so the script would train on without the guard."""
     update: Update | None = None
     """Only for a step that cannot be run again."""
 

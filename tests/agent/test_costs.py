@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from guard.config.schema import SnapshotConfig
 from guard_agents.comm.collectives import Collectives
+from guard_agents.data import digest
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.snapshotter import Snapshotter
@@ -42,9 +43,9 @@ class HostReads(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        # The samples of the weights are compared on the host, to which they came without a wait.
-        is_of_samples = sys._getframe(1).f_globals["__name__"] == edits.__name__
-        self.count += getattr(func, "__name__", "") in READS and not is_of_samples
+        # These two read only what is on the host already: samples of the weights, and a batch.
+        is_on_host = sys._getframe(1).f_globals["__name__"] in (edits.__name__, digest.__name__)
+        self.count += getattr(func, "__name__", "") in READS and not is_on_host
         return func(*args, **(kwargs or {}))
 
 

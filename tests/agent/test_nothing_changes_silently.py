@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 from guard.errors import Preempted
+from guard.run_folder import RunFolder
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, layers, mlp, mse
 
@@ -131,7 +132,8 @@ def test_the_remedy_does_not_depend_on_where_snapshots_fell(tmp_path, first):
         return [bits, [(each.step, each.message) for each in job.incidents]]
 
     rare = outcome(1e-9)
-    assert f"Rolled back to before step {first}" in rare[1][-1][1]
+    last_remedy = RunFolder(tmp_path / str(1e-9), "job").read_record().overrides.remedies[-1]
+    assert last_remedy.rolled_back and last_remedy.from_step == first
     assert_same_bits(rare, outcome(1))
 
 

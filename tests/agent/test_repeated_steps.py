@@ -50,6 +50,19 @@ def test_a_rise_costs_no_call_of_the_step_no_record_and_no_gradients_memory(tmp_
     assert_same_bits(bits, keeping_gradients().plain(noisier_from(90, 135)))
 
 
+def test_a_step_that_appends_to_a_file_is_not_repeated_for_a_large_gradient(tmp_path):
+    def append():
+        with (tmp_path / "log").open("a") as log:
+            log.write(".")
+
+    data = batches(45)
+    data[40][1].mul_(1e4)
+    job = Job(mlp)
+    job.after_update = append
+    job.guarded(tmp_path, data)
+    assert (tmp_path / "log").read_text() == "." * 45
+
+
 @pytest.mark.parametrize("trace", ["counter", "file"])
 def test_a_large_gradient_repeats_no_step_that_leaves_a_trace(tmp_path, trace):
     data = batches(45)

@@ -104,7 +104,11 @@ def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
         (x, y + (index >= RAMP) * x[:, :1].sign() * x[:, 1:2]) for index, (x, y) in enumerate(batches(200))
     ]
     job = Job(lambda: nn.Linear(6, 1), lambda parameters: torch.optim.SGD(parameters, 0.1))
-    job.after_update = lambda: job.run.index >= 135 and not job.actions and job.bare.bias.data.add_(1)
+
+    def overshoot(*_):
+        job.bare.bias.data += job.run.index >= 135 and not job.actions
+
+    job.optimizer.register_step_post_hook(overshoot)
     job.guarded(tmp_path, data, {"lr_trial_steps": 0})
     accepted, repaired = job.incidents
     assert not accepted.actions and repaired.step < accepted.step + 100

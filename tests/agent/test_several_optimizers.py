@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.optim import SGD
+from torch.utils.checkpoint import checkpoint
 
 import guard
 from tests.support.training import batches, mlp, mse
@@ -46,10 +47,28 @@ def both_backward_first(loss, first, second, index):
     one_loss(loss, first, second, index)
 
 
-SHARED = [one_loss, accumulated, second_steps_seldom, one_after_the_other]
+def each_its_own_backward(loss, first, second, index):
+    for optimizer in (first, second):
+        loss().backward(inputs=optimizer.param_groups[0]["params"])
+    first.step()
+    second.step()
 
 
-@pytest.mark.parametrize("update", [*SHARED, backward_between, taking_turns, both_backward_first])
+def reentrant(loss, first, second, index):
+    def inside(anchor):
+        return anchor * loss()
+
+    checkpoint(inside, torch.ones((), requires_grad=True), use_reentrant=True).backward()
+    first.step()
+    second.step()
+
+
+SHARED = [one_loss, reentrant, accumulated, second_steps_seldom, one_after_the_other]
+
+
+@pytest.mark.parametrize(
+    "update", [*SHARED, backward_between, taking_turns, both_backward_first, each_its_own_backward]
+)
 def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
     torch.manual_seed(0)
     model = mlp()
@@ -58,8 +77,8 @@ def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
 
     def step(batch):
         model.zero_grad()
-        update(lambda: mse(model, batch), *optimizers, run.index)
-        return mse(model, batch) + model.fc2.damage.item()
+        update(lambda: mse(model, batch) + model.fc2.damage.abs(), *optimizers, run.index)
+        return mse(model, batch) + model.fc2.damage.abs()
 
     def damage(*_):
         model.fc2.damage.data += 1000 * (run.index >= 40 and not any(each.actions for each in run.incidents))

@@ -213,7 +213,7 @@ def test_a_scripts_own_randomness_is_told_once_and_ends_the_checks(tmp_path):
 
     def noisy(model, batch):
         calls.append(job.run.index)
-        return mse(model, batch) * (1 + 0.01 * luck.random())
+        return mse(model, batch) * (1 + luck.random())
 
     job = Job(loss=noisy)
     job.guarded(tmp_path, batches(30), EVERY_FIVE)

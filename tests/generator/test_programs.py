@@ -12,6 +12,10 @@ REGRESSIONS = [
     "optimizer=handwritten fault=inf_target",
     "optimizer=container fault=huge_rate",
     "loss=second_term",
+    "precision=scaler fault=nan_shard fault_at=before_turn",
+    "clipping=value data=stream fault=inf_target",
+    "loss=second_term single_write=cleared_moments",
+    "data=stream loss=rising fault=huge_rate runs=twice",
 ]
 
 SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(24, 300))]

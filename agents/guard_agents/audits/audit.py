@@ -1,13 +1,14 @@
 """What every audit is: a few events that it may listen to, none of which waits for another rank."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from guard.device_errors import device_error
 from guard.records import Incident, Kind, Settings
 from guard_agents.audits.taps import Taps
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.step.runner import StepResult
 
 T = TypeVar("T")
@@ -18,8 +19,8 @@ class Audit:
 
     is_continuous = False
     """It also hears of the updates and steps between windows, so these must cost next to nothing."""
-    error: Exception | None = None
-    """Once it has raised, it is dropped."""
+    barrier: Barrier
+    """The auditor sets it."""
 
     def open(self, step: int, settings: Settings) -> list[Incident]:
         return []
@@ -43,13 +44,10 @@ class Audit:
     def close(self) -> None:
         """Also of a window that a rollback has cut short."""
 
+    @cached_property
+    def part(self) -> Part:
+        return Part(f"audit {type(self).__name__}", "That kind of silent fault goes unnoticed")
+
     def safely(self, call: Callable[..., T], *arguments: Any) -> T | None:
         """Whatever an audit does goes through here, and so never ends the run."""
-        if self.error is None:
-            try:
-                return call(*arguments)
-            except Exception as error:
-                if device_error(error):
-                    raise
-                self.error = error.with_traceback(None)  # whose frames may hold activations
-        return None
+        return self.barrier.alone(self.part, call, *arguments)

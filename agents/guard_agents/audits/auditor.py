@@ -1,8 +1,6 @@
 """Runs the audits at the start and at intervals, and warns of each finding once."""
 
-import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from torch.optim import Optimizer
 
@@ -18,16 +16,13 @@ from guard_agents.audits.learning_rate import LearningRates
 from guard_agents.audits.masks import PruningAudit, StaleMasks
 from guard_agents.audits.taps import Taps
 from guard_agents.audits.training import GradientFlow, OptimizerCoverage
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
-from guard_agents.step.errors import quoted
 from guard_agents.step.runner import StepResult
-
-log = logging.getLogger("guard")
 
 _WINDOW_STEPS = 25
 _FEWEST_WINDOW_STEPS = 10
@@ -40,6 +35,7 @@ class Auditor:
 
     def __init__(
         self,
+        barrier: Barrier,
         watched: Watched,
         pruner: Pruner,
         applier: SettingsApplier,
@@ -47,6 +43,7 @@ class Auditor:
         coordinator: CoordinatorClient,
         every: int,
     ) -> None:
+        self._barrier = barrier
         self._watched = watched
         self._ranks = ranks
         self._coordinator = coordinator
@@ -66,6 +63,8 @@ class Auditor:
             AttentionGrowth(watched),
             *([DuplicateData(watched)] if ranks.size > 1 else []),
         ]
+        for audit in self._audits:
+            audit.barrier = barrier
         self._opened_at: int | None = None
         self._steps: int | None = None
         """In the open window. None between windows."""
@@ -80,6 +79,7 @@ class Auditor:
 
     def add(self, audit: Audit) -> None:
         """On every rank."""
+        audit.barrier = self._barrier
         self._audits.append(audit)
 
     def start_again(self) -> None:
@@ -92,8 +92,8 @@ class Auditor:
         self.end_step()
         self._steps = None
         for audit in self._audits:
-            with suppress(Exception):  # it may be one that has failed
-                audit.close()
+            # One that has failed may still have hooks on the model.
+            self._barrier.alone(Part(f"closing of {audit.part.name}", audit.part.loss), audit.close)
 
     def is_due(self, step: int) -> bool:
         opened = self._opened_at
@@ -101,7 +101,6 @@ class Auditor:
             opened is None or step >= opened + min(self._every, max(_FIRST_INTERVAL, opened))
         )
 
-    @collective
     def open_window(self, step: int, settings: Settings) -> None:
         self._steps, self._opened_at, self._has_updated = 0, step, False
         self._ask(self._audits, lambda audit: audit.open(step, settings))
@@ -125,7 +124,6 @@ class Auditor:
             self._taps.remove()
             self._taps = None
 
-    @collective
     def observe(self, step: int, result: StepResult) -> None:
         """An accepted step."""
         rate = [] if Kind.LEARNING_RATE in self._kinds_told else self._rates.audit(step, result.verdict.lr)
@@ -143,7 +141,6 @@ class Auditor:
         elif is_first_update or self._steps == _FEWEST_WINDOW_STEPS:
             self._tell()
 
-    @collective
     def close_window(self, step: int) -> None:
         if self._steps is not None:
             mine = {_name(audit): audit.safely(audit.summary) for audit in self._audits}
@@ -165,10 +162,8 @@ class Auditor:
 
     def _tell(self) -> None:
         found, self._untold = self._untold, []
-        failed = {_name(audit): quoted(audit.error) for audit in self._audits if audit.error is not None}
-        if not self._ranks.any(bool(found or failed)):
+        if not self._ranks.any(bool(found)):
             return
-        self._drop({name: why for part in self._ranks.gather(failed) for name, why in part.items()})
         told = {(incident.kind, incident.where) for incident in self._coordinator.incidents}
         for part in self._ranks.gather_records(Incident, found):
             for incident in part:
@@ -176,14 +171,6 @@ class Auditor:
                 if (incident.kind, incident.where) not in told:
                     told.add((incident.kind, incident.where))
                     self._coordinator.note(incident)
-
-    def _drop(self, failed: dict[str, str]) -> None:
-        for audit in [each for each in self._audits if _name(each) in failed]:
-            self._audits.remove(audit)
-            with suppress(Exception):
-                audit.close()
-            if self._ranks.rank == 0:
-                log.warning("the audit %s is dropped, since it raised %s", _name(audit), failed[_name(audit)])
 
 
 def _name(audit: Audit) -> str:

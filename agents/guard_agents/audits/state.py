@@ -2,7 +2,6 @@
 
 from guard.records import Evidence, Fault, Incident, Kind, Phase
 from guard_agents.audits.replicas import ReplicaCheck
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.step.finiteness import FinitenessCheck
@@ -30,14 +29,12 @@ class StateAudit:
     def go_back_to(self, step: int) -> None:
         self._passed_at = min(self._passed_at, step)
 
-    @collective
     def check(self, step: int, updates: int) -> Fault | None:
         if fault := self.non_finite(step, self._passed_at) or self._mismatch(step, updates):
             return fault
         self._passed_at = step
         return self._overflowed_moments(step)
 
-    @collective
     def non_finite(self, step: int, onset: int) -> Fault | None:
         """Weights or buffers that are non-finite before the step has begun."""
         tensors = dict(self._finiteness.model_tensors())

@@ -10,7 +10,6 @@ from typing import Any
 from guard.errors import CheckpointError, UsageError
 from guard.records.base import new_id
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.comm.collective import collective
 from guard_agents.comm.rank_tree import RankTree, Reduction
 
 logger = logging.getLogger(__name__)
@@ -20,7 +19,6 @@ PATIENCE = 65.0
 _QUIET_SECONDS = 5.0
 
 
-@collective
 def require_shared(folder: Folder, ranks: RankTree, io: Callable[[Callable[[], Any]], Any]) -> None:
     """Storage that is down or full passes with a warning: training need not wait for it."""
 

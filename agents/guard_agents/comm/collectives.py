@@ -43,6 +43,8 @@ class Collectives:
         self._tree = RankTree(self._control)
         self._device = torch.device("cpu")
         self._meetings = 0
+        self.have_parted = False
+        """After `part_ways`, from when every collective raises."""
         if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend_config():
             self._per_step, self._device = dist.new_group(backend="nccl", timeout=self._timeout), device
             self.sum([0])  # NCCL connects on first use, which could deadlock in the middle of a fault
@@ -60,6 +62,7 @@ class Collectives:
         """One that `ends_step` waits for a lost rank no longer than the user's own collectives do."""
         if self.size == 1:
             return values
+        self._require_company()
         vector = torch.tensor(values, dtype=torch.float64, device=self._device)
         options = dist.AllreduceOptions()
         if ends_step:
@@ -85,10 +88,12 @@ class Collectives:
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's JSON value."""
+        self._require_company()
         return [value] if self.size == 1 else gather_json(value, self._control)
 
     def reduce(self, value: Any, round: Round | None = None) -> Any:
         """The first JSON value that is not empty, or what `round` makes of them. No rank hears from all."""
+        self._require_company()
         try:
             return self._tree.run(lambda: value, round)
         except CheckpointUnreachable as error:  # as torch's collectives raise for a lost rank
@@ -123,14 +128,14 @@ class Collectives:
 
     def all_arrive(self, seconds: float) -> bool:
         """Whether every rank gets here in time. Unlike a barrier, it harms nothing when one never does."""
-        if self.size == 1:
-            return True
+        if self.size == 1 or self.have_parted:
+            return self.size == 1
         self._meetings += 1
         return meet(f"guard/{self._key}/{self._meetings}", self.size, seconds)
 
     def all_fail(self, topic: str, seconds: float) -> bool:
         """As `all_arrive`, for a place that ranks come to once at most, and that some may never come to."""
-        return self.size == 1 or meet(f"guard/{self._key}/{topic}", self.size, seconds)
+        return self.size == 1 or self.have_parted or meet(f"guard/{self._key}/{topic}", self.size, seconds)
 
     def part_ways(self, farewell: Any) -> None:
         """Leave the guard's groups for good. Ranks that wait in them raise, and can read this JSON value.
@@ -139,6 +144,7 @@ class Collectives:
         """
         if self.size == 1:
             return
+        self.have_parted = True
         distributed_state.default_store().compare_set(f"guard/{self._key}/farewell", "", json.dumps(farewell))
         for group in self._gloo_groups:
             # gloo has no abort, but it closes all of a group's connections when a receive times out.
@@ -146,6 +152,10 @@ class Collectives:
                 group.recv([torch.zeros(1, device="cpu")], (self.rank + 1) % self.size, _UNUSED_TAG).wait(
                     _NO_TIME
                 )
+
+    def _require_company(self) -> None:
+        if self.have_parted:
+            raise RuntimeError("the ranks have left the guard's process groups")
 
     def farewell(self) -> Any:
         """Return what the first rank to call `part_ways` gave it, or None. It is no collective."""

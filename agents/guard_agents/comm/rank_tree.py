@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 from guard.errors import CheckpointError
-from guard_agents.comm.collective import collective
 from guard_agents.comm.exchange import CheckpointUnreachable
 
 RANKS_PER_NODE = 8
@@ -73,7 +72,6 @@ class RankTree:
             stride *= width
         self._leader = self.rank - self.rank % (stride * width)
 
-    @collective
     def run(self, work: Callable[[], Any], round: Round | None = None) -> Any:
         """This rank's answer to the JSON results of `work`. If any rank fails, all raise the same error.
 

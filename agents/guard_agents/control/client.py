@@ -24,7 +24,6 @@ from guard.records.base import new_id
 from guard.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
 from guard.wire.messages import Decision
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.control.incident_log import IncidentLog
@@ -39,7 +38,6 @@ _MOST_HEARTBEAT_SECONDS = 5.0
 class CoordinatorClient:
     """Each rank's handle on the run. Rank 0 speaks for all, and shares what it learns."""
 
-    @collective
     def __init__(
         self,
         folder: RunFolder,
@@ -84,7 +82,6 @@ class CoordinatorClient:
     def incidents(self) -> tuple[Incident, ...]:
         return self._log.record.incidents
 
-    @collective
     def open(self) -> Overrides:
         """Claim the run, and learn what was decided for it so far."""
         try:
@@ -113,7 +110,6 @@ class CoordinatorClient:
             is_embedded=not os.environ.get(ADDRESS_VARIABLE),
         )
 
-    @collective
     def _start_heartbeats(self, worker: Worker) -> None:
         """A rank that another carries keeps a link in reserve, if it can reach the coordinator."""
         embedded = self._leader.embedded_address if self._leader else None
@@ -161,7 +157,6 @@ class CoordinatorClient:
         if self._fence.loss:
             raise self._fence.loss
 
-    @collective
     def take_command(self) -> Command | None:
         """Raises `RunLost` on every rank if the run has passed to another job."""
         if loss := self._ranks.gather(str(self._fence.loss or ""))[0]:
@@ -169,13 +164,11 @@ class CoordinatorClient:
         command = self._link.take_command() if self._link else None
         return next(iter(self._ranks.share(Command, [command] if command else [])), None)
 
-    @collective
     def take_notices(self) -> None:
         """Add the coordinator's own warnings, such as of a straggler, to the record."""
         for incident in self._ranks.share(Incident, self._link.take_notices() if self._link else []):
             self.note(incident, topic=incident.id)
 
-    @collective
     def decide(self, fault: Fault, overrides: Overrides, *, essential: bool = True) -> Directive:
         """With no answer from the coordinator, rank 0 decides by the same policy.
 
@@ -184,7 +177,6 @@ class CoordinatorClient:
         directives = [self._leader.decide(fault, overrides, patient=essential)] if self._leader else []
         return self._ranks.share(Directive, directives)[0]
 
-    @collective
     def refuse(self, order: Fault, overrides: Overrides, reason: str) -> None:
         """Answers an operator's order that the job turned out to be unable to carry out."""
         incident = order.incident.replace(message=f"{order.incident.message}. Refused, because {reason}.")
@@ -198,7 +190,6 @@ class CoordinatorClient:
             if route:
                 route.confirm(directive.id, step)
 
-    @collective
     def warn(self, kind: Kind, step: int, text: str, *, topic: str | None = None, **fields: Any) -> None:
         """Add a warning, in rank 0's words."""
         incident = Incident(step=step, kind=kind, message=f"{text}.", **fields)

@@ -10,7 +10,6 @@ import torch
 
 from guard.assignment import SIGTERM_SEEN
 from guard.errors import UsageError
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
@@ -98,6 +97,13 @@ class Cursor:
         return self.is_one_shot or self._second_pass is _SecondPass.GOES_ON
 
     @property
+    def is_known_to_rewind(self) -> bool:
+        """Whether the data can be read again, as far as is known without trying a stream."""
+        return not self.is_one_shot and (
+            not self._has_streams or self._second_pass is _SecondPass.STARTS_AGAIN
+        )
+
+    @property
     def can_rewind(self) -> bool:
         """Whether the data may be read again. Every rank asks, since a stream has to be tried once."""
         is_open = self._batches is not None and self._sought is None
@@ -143,7 +149,6 @@ class Cursor:
         if any(differences):
             self._report(next(filter(None, differences)))
 
-    @collective
     def begin(self, epoch: int) -> None:
         self._catch_up()  # a generator of the loader's own carries its state into the next epoch
         self._ahead.clear()  # a trainer ends an epoch without fetching the end that an experiment saw
@@ -151,7 +156,6 @@ class Cursor:
         self.epoch, self._offset, self.epoch_closed = epoch, 0, False
         self._compare_notes()
 
-    @collective
     def begin_at(self, step: int) -> None:
         """Where a run that began at step 0 would stand. Data of unknown length begins where it is."""
         epoch = 0
@@ -223,7 +227,6 @@ class Cursor:
             next(batches, None)
         return batches
 
-    @collective
     def fetch(self) -> Batch | None:
         """The next step's argument; None when the epoch is over."""
         if not self._ahead:
@@ -244,7 +247,6 @@ class Cursor:
             return self._read()
         return ahead.batch
 
-    @collective
     def peek(self, distance: int) -> Batch | None:
         """The argument of a later step in this epoch, which `fetch` will still give."""
         with preserved_rng(self._device):

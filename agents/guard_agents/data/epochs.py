@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.errors import UsageError
+from guard_agents.comm.barrier import call_script
 from guard_agents.data.delivery import Delivery
 from guard_agents.data.indices import IndexLog
 from guard_agents.data.map_loader import MapLoader, is_map_loader
@@ -217,7 +218,7 @@ class Epochs:
 
     def _select(self, epoch: int) -> None:
         self.has_run_out = False
-        data = self._current = self._data if _is_iterable(self._data) else self._data(epoch)
+        data = self._current = self._data if _is_iterable(self._data) else call_script(self._data, epoch)
         if not _is_iterable(data):
             raise UsageError(f"data({epoch}) should return an iterable, not {type(data).__name__}")
         if not is_map_loader(data):
@@ -235,7 +236,7 @@ class Epochs:
             self._sampler_state = SamplerState(own_samplers, getattr(data, "dataset", None))
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+                call_script(sampler.set_epoch, epoch)
 
     def _samplers(self) -> list[Any]:
         batch_sampler = getattr(self._current, "batch_sampler", None)

@@ -8,7 +8,7 @@ import torch
 from guard.device_errors import device_error
 from guard.errors import GuardError, UsageError
 from guard.records import Activity
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import call_script
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import Cursor, Position
@@ -57,6 +57,11 @@ class Feed:
         return self._cursor.can_rewind
 
     @property
+    def is_known_to_rewind(self) -> bool:
+        """The question for a run that may be healthy, since asking it touches nothing."""
+        return self._cursor.is_known_to_rewind
+
+    @property
     def is_one_shot(self) -> bool:
         """Whether the data is already known not to come back. Asking touches nothing."""
         return self._cursor.only_goes_forward
@@ -65,7 +70,6 @@ class Feed:
     def epoch(self) -> int:
         return self._cursor.epoch
 
-    @collective
     def next(self, index: int) -> Batch | None:
         """None when the data is over."""
         while not self._cursor.epoch_closed or self._begin_epoch(index):
@@ -74,13 +78,11 @@ class Feed:
             self.close_epoch()
         return None
 
-    @collective
     def next_in_epoch(self, index: int) -> Batch | None:
         """For a loop that crosses from epoch to epoch itself. Its replays go no further than this epoch."""
         self._epochs = self._cursor.epoch + 1
         return self._fetch(index)
 
-    @collective
     def next_unseen(self, index: int) -> Batch | None:
         """For an experiment, which draws the numbers that the run drew, and ends epochs with no callback."""
         cursor = self._cursor
@@ -92,7 +94,6 @@ class Feed:
             cursor.begin(cursor.epoch + 1)
             return self._fetch(index)
 
-    @collective
     def peek(self, distance: int) -> Batch | None:
         """The batch of a later step in this epoch."""
         return self._cursor.peek(distance)
@@ -126,7 +127,7 @@ class Feed:
         cursor.epoch_closed = True
         if self._on_epoch_end is not None and (not cursor.is_one_shot or cursor.batches_read):
             self._heartbeat.enter(Activity.USER_CODE)
-            self._on_epoch_end(cursor.epoch)
+            call_script(self._on_epoch_end, cursor.epoch)
 
     def _fetch(self, index: int) -> Batch | None:
         self._mark(index)

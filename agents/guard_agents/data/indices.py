@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate
 
+from guard_agents.comm.barrier import ScriptsIterator, call_script
 from guard_agents.data.delivery import Delivery
 from guard_agents.data.provenance import UNKNOWN, Provenance
 
@@ -49,7 +50,7 @@ class IndexLog:
             if self._latest in self._drawn and type(samples) is list:  # which it may sort in place
                 self._drawn[self._latest] = self._drawn[self._latest]._replace(samples=samples.copy())
             self._drawn.pop(self._latest - _KEPT_SAMPLES_OF, None)
-            return collate(samples)
+            return call_script(collate, samples)
 
         return keeping_samples
 
@@ -82,4 +83,4 @@ class _Tap:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._log.recording(iter(self._sampler), self._loader)
+        return self._log.recording(ScriptsIterator(self._sampler), self._loader)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from guard_agents.comm.barrier import ScriptsIterator
 from guard_agents.data.indices import IndexLog
 from guard_agents.data.unreadable import PastErrors, Unreadable
 from guard_agents.tensors.rng import CPU, RngState
@@ -60,7 +61,7 @@ class MapLoader:
             self._worker_rng = {}
             self._twin.worker_init_fn = self.loader.worker_init_fn
         self._indices.plan(offset=0, padding=0, before_drawing=None)
-        return self._unpacked(PastErrors(iter(self._twin)))
+        return self._unpacked(PastErrors(ScriptsIterator(self._twin).inner))
 
     def resume(self, offset: int, state: dict[str, Any], rewind_rng: Callable[[], None]) -> Iterator[Any]:
         self._worker_rng, self._workers_reused = dict(state["worker_rng"]), state["workers_reused"]
@@ -72,7 +73,7 @@ class MapLoader:
         )
         # New workers draw a seed, which the persistent ones that they stand in for did not.
         self._indices.plan(offset, padding, rewind_rng if self._workers_reused else None)
-        batches = PastErrors(iter(self._twin))
+        batches = PastErrors(ScriptsIterator(self._twin).inner)
         self._indices.catch_up()
         return self._unpacked(islice(batches, padding, None))
 
@@ -105,7 +106,7 @@ class _Indices:
     def __iter__(self) -> Iterator[Any]:
         if self._before_drawing:
             self._before_drawing()
-        self._rest = self._log.recording(iter(self._batch_sampler), self._loader)
+        self._rest = self._log.recording(ScriptsIterator(self._batch_sampler), self._loader)
         self._to_pass = self._offset
         return chain([[]] * self._padding, self._from_offset())
 

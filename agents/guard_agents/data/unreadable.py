@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.device_errors import device_error
+from guard_agents.comm.barrier import ScriptsIterator, call_script
 from guard_agents.data.indices import IndexLog, can_be_tapped
 from guard_agents.torch_internals.loaders import is_loader_iterator, was_raised_by_samples
 
@@ -32,7 +33,7 @@ class PastErrors:
 
     def __next__(self) -> Any:
         try:
-            return next(self._batches)
+            return call_script(next, self._batches)
         except StopIteration:
             raise
         except Exception as error:
@@ -44,12 +45,12 @@ class PastErrors:
 def iterate(data: Iterable[Any], log: IndexLog) -> Iterator[Any]:
     """A stream that has raised is over, and to go on would silently lose the rest of it."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterableDataset):
-        return iter(data)
+        return ScriptsIterator(data)
     if _is_accelerates(data):
         return _through_accelerate(data, log)
     with log.tapping(data):
-        batches = iter(data)
-    return PastErrors(batches) if is_loader_iterator(batches) else batches
+        batches = ScriptsIterator(data)
+    return PastErrors(batches.inner) if is_loader_iterator(batches.inner) else batches
 
 
 def is_tapped(loader: Any) -> bool:
@@ -63,7 +64,7 @@ def _is_accelerates(loader: Any) -> bool:
 
 def _through_accelerate(loader: Any, log: IndexLog) -> Iterator[Any]:
     """Its iterator is a generator that reads ahead, so the error has to be caught beneath it."""
-    base, batches = loader.base_dataloader, iter(loader)
+    base, batches = loader.base_dataloader, ScriptsIterator(loader)
     vars(base)["__iter__"] = lambda: iterate(base, log)
     try:
         first = list(islice(batches, 1))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
@@ -50,7 +49,6 @@ class WindowCursor(Cursor):
     def is_one_shot(self) -> bool:
         return super().is_one_shot or self._source.one_shot
 
-    @collective
     def begin(self, epoch: int) -> None:
         super().begin(epoch)
         self._rng_at_opening, self._rng_before_first = self._rng(), None
@@ -85,7 +83,6 @@ class WindowCursor(Cursor):
         if not read:
             self._offset = batches
 
-    @collective
     def fetch(self) -> Batch | None:
         self.drain()
         if self._ahead and self._source.lazy and self._ranks.any(self._draws):

@@ -12,7 +12,6 @@ from guard.progress import SlowWork
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.experiments import Experiments, Findings
@@ -46,7 +45,6 @@ class Diagnosis(ABC, Generic[B]):
         self._watched = watched
         self._ranks = ranks
 
-    @collective
     def failure_of(self, result: StepResult, own_gradient_norm: float | None) -> Failure:
         return Failure.of_step(result, own_gradient_norm, self._ranks)
 
@@ -116,7 +114,6 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._earlier_batch: Batch | None = None
         self._recording = ExitStack()
 
-    @collective
     def before_step(self, batch: Batch) -> list[float]:
         self._check.agree()
         self._replayer.warm_up(batch)
@@ -140,16 +137,13 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._examiner.note_step(batch)
         self._earlier_batch = batch
 
-    @collective
     def examine(self, fault: Fault) -> Fault:
         with self._showing_progress(fault.incident.step):
             return self._examiner.examine(fault)
 
-    @collective
     def take_back(self, result: StepResult) -> None:
         self._replayer.take_back(result)
 
-    @collective
     def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
         with self._lost.counting(), self._showing_progress(failure.index):
             return self._investigate(failure, result, batch)
@@ -239,4 +233,5 @@ def trend_evidence(failure: Failure, detectors: Detectors, rising_since: int | N
         cause=detectors.schedule_as_cause(onset),
         grad_norm=detectors.usual_grad_norm,
         unstable=rising_since is not None,
+        overflowed=failure.overflowed,
     )

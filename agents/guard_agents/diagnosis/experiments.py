@@ -12,7 +12,6 @@ import torch
 from guard.horizons import RECENT_STEPS
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
 from guard.records import Experiment, Fault, Kind, Phase, Settings, Trial
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.failure import Failure
@@ -91,7 +90,6 @@ class Experiments:
         self._watched = watched
         self._ranks = ranks
 
-    @collective
     def conduct(
         self, failure: Failure, batch: Batch, earlier: Batch | None, limits: list[float], unstable: bool
     ) -> Findings:
@@ -123,7 +121,6 @@ class Experiments:
                 self._try_wider()
         return found
 
-    @collective
     def isolate(
         self, failure: Failure, raised: Raised, batch: Batch, earlier: Batch | None, result: StepResult
     ) -> Fault | NotAFault:
@@ -138,7 +135,6 @@ class Experiments:
         has_trained = self._progress.updates > 0
         return as_fault(failure, raised, self._found.trials, self._watched, has_trained=has_trained)
 
-    @collective
     def samples_at_fault(self, fault: Fault) -> list[int]:
         """After `conduct` or `isolate`. Only a fault that was shown to follow its batch has any."""
         failure, evidence, mine = self._failure, fault.evidence, list[int]()

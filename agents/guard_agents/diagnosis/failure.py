@@ -1,11 +1,10 @@
 """A failed step as the ranks first saw it, before any experiment."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from guard.detectors import Alarm
 from guard.records import Evidence, Fault, Incident, Kind, Phase
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.step.context import Symptom
@@ -26,6 +25,8 @@ class Failure:
     """If a detector has dated it."""
     landed: bool = False
     """An optimizer had made its update."""
+    overflowed: bool = False
+    """A GradScaler had left one out."""
     spoils_the_job: bool = True
     """False if the script itself, or its GradScaler, left out the bad update."""
 
@@ -34,9 +35,16 @@ class Failure:
         return cls(alarm.step, Symptom(alarm.kind, Phase.BACKWARD, alarm.message), None, alarm.onset)
 
     @classmethod
-    @collective
     def of_step(cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives) -> "Failure":
         """From the most telling of the ranks' symptoms."""
+        return replace(
+            cls._of_symptoms(result, own_gradient_norm, ranks), overflowed=result.verdict.overflowed
+        )
+
+    @classmethod
+    def _of_symptoms(
+        cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives
+    ) -> "Failure":
         index, landed = result.context.index, result.verdict.landed
         context = result.context
         is_survived = context.error is None and (context.overflowed or not context.gradients)

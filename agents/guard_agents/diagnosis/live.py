@@ -8,7 +8,6 @@ from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.horizons import RECENT_STEPS
 from guard.records import Evidence, Fault, Kind, Phase, Update
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.diagnosis import Diagnosis, trend_evidence
 from guard_agents.diagnosis.experiments import Findings
@@ -80,11 +79,9 @@ class LiveDiagnosis(Diagnosis[None]):
     def after_commit(self, batch: None) -> None:
         pass
 
-    @collective
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         return self._examiner.alarm_to_answer(alarm, result)
 
-    @collective
     def examine(self, fault: Fault) -> Fault:
         return self._examiner.examine(fault)
 
@@ -94,7 +91,6 @@ class LiveDiagnosis(Diagnosis[None]):
         known = [adapter for adapter in self._watched.adapters if adapter.is_known]
         clear_gradients(self._watched, spared={id(each) for adapter in known for each in adapter.weights()})
 
-    @collective
     def investigate(self, failure: Failure, result: StepResult, batch: None) -> Fault:
         findings = self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)

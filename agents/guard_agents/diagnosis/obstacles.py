@@ -5,13 +5,14 @@ from typing import TypeVar
 
 from guard.assignment import SIGTERM_SEEN
 from guard.device_errors import device_error
+from guard_agents.comm.barrier import Agreed
 from guard_agents.comm.collectives import Collectives
 from guard_agents.step.errors import quoted
 
 T = TypeVar("T")
 
 
-class Inconclusive(Exception):
+class Inconclusive(Agreed):
     """An experiment could not be made, and all ranks raise this. The text says why."""
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from guard.errors import GuardError
 from guard.records import Evidence, Experiment, Fault, Incident, Phase, Trial
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.sites import Sites
@@ -31,7 +30,6 @@ class Raised(NamedTuple):
     source: str | None
 
 
-@collective
 def examine(error: Exception | None, failure: Failure, watched: Watched, ranks: Collectives) -> Raised:
     mine = None
     if error is not None:

@@ -31,7 +31,7 @@ def with_rate_trials(
     """
     start: Tree | None = None
     try:
-        while replayer.can_rewind and (request := next_rate_trial(fault, overrides, config)):
+        while (request := next_rate_trial(fault, overrides, config)) and replayer.can_rewind:
             start = start or replayer.state_at(request.start)
             trials = (*fault.evidence.rate_trials, _trial(start, request, replayer, measure))
             fault = fault.replace(evidence=fault.evidence.replace(rate_trials=trials))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from guard.gpu_health import with_gpu_health
 from guard.records import Evidence, Fault, Incident, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch
@@ -64,7 +63,6 @@ class Recompute:
         self._last_clean: int | None = None
         """The last check before any rank missed."""
 
-    @collective
     def before_step(self, batch: Batch) -> None:
         step, every = self._progress.index, self._every
         if not every:
@@ -75,7 +73,6 @@ class Recompute:
         elif step and step % every == 0 and self._replayer.can_rehearse(batch) and self._is_harmless():
             self._check(step, batch)
 
-    @collective
     def _is_harmless(self) -> bool:
         if self._is_asked_for or (self._replayer.may_repeat and self._replayer.has_way_back()):
             return True
@@ -85,7 +82,6 @@ class Recompute:
         )
         return False
 
-    @collective
     def _check(self, step: int, batch: Batch) -> None:
         results = self._replayer.rehearse(batch.copy, 2)
         self._tolerance.note_sizes(results[0])
@@ -114,7 +110,6 @@ class Recompute:
     def _any_rank_misses(self, results: list[list[float]]) -> bool:
         return self._ranks.any(self._tolerance.misses_among(results) > 0)
 
-    @collective
     def _on_another_rank(self, suspect: int, batch: Batch, hosts: tuple[str, ...]) -> tuple[int | None, bool]:
         """A replica, if there is one, and whether it repeats on the suspect's batch."""
         offer = None
@@ -152,7 +147,6 @@ class Recompute:
         elif self._ranks.rank == 0:
             log.info("step %d: %s", step, text)
 
-    @collective
     def _convict(self, step: int, rank: int, host: str, witness: int | None) -> None:
         assert self._last_clean is not None
         confirmed = "" if witness is None else f", as does rank {witness} on the same batch"

@@ -7,6 +7,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.script_state import script_state
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 
 _STEPS_TO_SETTLE = 2
 """Wrappers and lazy layers set themselves up in the first steps."""
@@ -20,7 +21,8 @@ class RepeatCheck:
     The guard could not take those back. One step that makes any is enough to forbid all repeats.
     """
 
-    def __init__(self, watched: Watched, ranks: Collectives) -> None:
+    def __init__(self, watched: Watched, topology: Topology, ranks: Collectives) -> None:
+        self._topology = topology
         self._watched = watched
         self._ranks = ranks
         self._step: Callable[[Any], Any] | None = None
@@ -62,14 +64,19 @@ class RepeatCheck:
         if self._is_first_finding or (is_due and self.is_safe):
             # An edit of the batch shows in its pristine copy wherever that could not be copied.
             reach = [self._step, *(part.value for part in batch.parts)]
-            self._watching = reach, script_state(reach, self._watched)
+            self._watching = reach, self._state_of(reach)
 
     def after_step(self) -> None:
         """The user's code has run."""
         if self._watching is not None:
             reach, before = self._watching
             self._watching = None
-            self._left_alone = before is not None and before == script_state(reach, self._watched)
+            self._left_alone = before is not None and before == self._state_of(reach)
+
+    def _state_of(self, reach: list[Any]) -> list[Any] | None:
+        # What a pipeline stage sends through gloo would count as this thread's output.
+        is_a_stage = len(self._topology.peers) < self._ranks.size
+        return script_state(reach, self._watched, with_output=not is_a_stage)
 
     def state_dict(self) -> dict[str, bool]:
         """A resumed run may need the answer before its first step."""

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from guard.records import Activity, Overrides
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
@@ -89,7 +88,7 @@ class Replayer:
     @property
     def may_veto_on_suspicion(self) -> bool:
         """Whether a vetoed step that proves healthy can be run after all, with no batch lost."""
-        return self.may_repeat and (self._is_cheap_to_undo or self._feed.can_rewind)
+        return self.may_repeat and (self._is_cheap_to_undo or self._feed.is_known_to_rewind)
 
     @property
     def can_rewind(self) -> bool:
@@ -168,20 +167,17 @@ class Replayer:
             raise Inconclusive(f"the data ended before step {step}")
         return copy_if_room(self._state.capture(), self._ranks)
 
-    @collective
     def can_rehearse(self, batch: Batch) -> bool:
         """Whether this step can be run and taken back with no restore point."""
         is_cheap = self._undo.suffices and bool(self._watched.optimizers) and not self._has_side_effects
         return not self._ranks.any(batch.unreadable is not None or not is_cheap)
 
-    @collective
     def has_way_back(self) -> bool:
         """To this very step, should the cheap copies turn out not to suffice."""
         return self._points.newest_step == self._progress.index or (
-            self._feed.can_rewind and self._points.earliest(self._progress.index) is not None
+            self._feed.is_known_to_rewind and self._points.earliest(self._progress.index) is not None
         )
 
-    @collective
     def rehearse(self, argument: Callable[[], Any], times: int) -> list[list[float]]:
         """Run the step with no update. Returns this rank's own loss and gradient norms, for each run."""
         own = []
@@ -193,7 +189,6 @@ class Replayer:
                 self.take_back(result)
         return own
 
-    @collective
     def take_back(self, result: StepResult, *, spoilt: bool = False) -> None:
         """With a one-shot stream this may end at an earlier step. `spoilt`: the caller changed the state."""
         self._heartbeat.enter(Activity.RECOVERING)
@@ -203,7 +198,6 @@ class Replayer:
         else:
             self._undo.apply()
 
-    @collective
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:
         """Proves that the replays inside left every bit as it was, and repairs the state if they did not."""
@@ -220,7 +214,6 @@ class Replayer:
             self._heartbeat.is_opaque = False
         self._repair_traces(before)
 
-    @collective
     def keep_step_before(self) -> None:
         """Make a restore point just before the last update, for a run which that update has broken."""
         if self._feed.can_rewind:

@@ -12,7 +12,6 @@ from guard.device_errors import device_error
 from guard.records import Incident, Kind, Phase
 from guard.reproductions import file_name, stem_of
 from guard_agents.checkpoints.flat_state import digest_of
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
@@ -69,7 +68,6 @@ class ReproWriter:
         self._watched = watched
         self._ranks = ranks
 
-    @collective
     def save(self, incident: Incident, failure: Failure, batch: Batch, limits: Sequence[float]) -> None:
         """With the run just before the step. It never fails the run, and hardly waits for storage."""
         if not self._config.max_size or self._ranks.any(self._files.is_backed_up):

@@ -11,7 +11,6 @@ from guard.display import printable
 from guard.errors import UsageError
 from guard.progress import SlowWork
 from guard.records import Evidence, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.window import Window
@@ -60,7 +59,6 @@ class Reproducer(Diagnosis[Batch]):
         self._state = state
         self._progress = progress
 
-    @collective
     def before_step(self, batch: Batch) -> NoReturn:
         with self._saved.ending_on_error():
             batch = self._saved_batch(self._train_up(batch))

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from guard.records import Incident
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch, Part
 from guard_agents.diagnosis.origin import Origin
@@ -37,7 +36,6 @@ def non_finite_samples(batch: Batch, origin: Origin | None) -> list[int]:
     return found
 
 
-@collective
 def samples_by_halving(
     batch: Batch, is_at_fault: bool, passes: Callable[[Any], bool | None], ranks: Collectives
 ) -> list[int]:

@@ -18,7 +18,6 @@ from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.stage_ends import stage_end_at
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis import repro_format
 from guard_agents.diagnosis.repro import HISTORY
@@ -71,7 +70,6 @@ class SavedStep:
         """The packed batch."""
         return self._content["data"]  # type: ignore[no-any-return]
 
-    @collective
     def restore_point(self, like: Tree, ranks: Collectives) -> Tree:
         """The state to resume from: that of the step, or of an earlier checkpoint that leads to it."""
         header, stem = self.header, self._order.stem

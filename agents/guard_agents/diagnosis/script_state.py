@@ -3,6 +3,7 @@
 import functools
 import io
 import random
+import sys
 import sysconfig
 import types
 import zlib
@@ -39,6 +40,7 @@ _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(torch.__file__).parents[1]),  # an environment may be layered on another
 )
+_THREAD_IO = Path("/proc/thread-self/io")
 _GLOBAL_GENERATORS = (
     torch.default_generator,
     *(getattr(each, "__self__", None) for each in (random.seed, np.random.rand)),
@@ -49,10 +51,13 @@ class _Opaque(Exception):
     """The step can reach something whose use leaves no mark, or that is too large to look at."""
 
 
-def script_state(roots: list[Any], watched: Watched, *, in_sandbox: bool = False) -> list[Any] | None:
+def script_state(
+    roots: list[Any], watched: Watched, *, in_sandbox: bool = False, with_output: bool = True
+) -> list[Any] | None:
     """What the `roots` and the models can reach, less what the guard takes back. None if that cannot be told.
 
     `in_sandbox`: the code would run in a `Sandbox`, which also takes back the modules' tensors and numbers.
+    `with_output`: what this thread prints or writes counts too.
     """
     restored = [
         *_GLOBAL_GENERATORS,
@@ -90,9 +95,19 @@ def script_state(roots: list[Any], watched: Watched, *, in_sandbox: bool = False
                     return None
             if len(seen) + len(values) + len(pending) > _MOST_OBJECTS:
                 return None
-        return [values, fingerprints(tensors)]
+        return [values, fingerprints(tensors), _bytes_written() if with_output else None]
     except Exception:  # the script's objects may raise anything
         return None
+
+
+def _bytes_written() -> int | None:
+    """Return how much this thread has printed, logged or written to any file. Only Linux counts that."""
+    if not _THREAD_IO.exists():
+        return None
+    sys.stdout.flush()
+    sys.stderr.flush()
+    counters = dict(line.split(": ") for line in _THREAD_IO.read_text().splitlines())
+    return int(counters["wchar"])
 
 
 def _can_hold_state(value: Any) -> bool:

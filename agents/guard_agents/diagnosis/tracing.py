@@ -3,7 +3,6 @@
 import re
 
 from guard.records import Kind, Phase
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.origin import Origin
@@ -33,7 +32,6 @@ def origin_of(symptom: Symptom, context: StepContext, probe: Probe, watched: Wat
     return origin
 
 
-@collective
 def first_origin(mine: Origin | None, ranks: Collectives) -> tuple[Origin, int] | None:
     """The earliest of the ranks' origins, and whose it is."""
     gathered = ranks.gather_records(Origin, [mine] if mine else [])

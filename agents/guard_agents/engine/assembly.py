@@ -17,7 +17,7 @@ from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.audits.state import StateAudit
 from guard_agents.audits.unwatched import UnwatchedCopies
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
@@ -40,6 +40,7 @@ from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.claim import Claim
 from guard_agents.engine.commit import Committer
 from guard_agents.engine.controls import Controls
+from guard_agents.engine.fallback import Fallback
 from guard_agents.engine.faults import FaultHandler
 from guard_agents.engine.naming import run_folder
 from guard_agents.engine.repro_start import ReproStart
@@ -47,6 +48,7 @@ from guard_agents.engine.resume import Resumer, SavedRun
 from guard_agents.engine.run_summary import RunSummary
 from guard_agents.engine.session import Session
 from guard_agents.engine.signals import SignalRelay
+from guard_agents.engine.supervisor import Supervisor
 from guard_agents.failover.failover import Failover
 from guard_agents.failover.sources import Sources
 from guard_agents.failover.state_parts import StateParts
@@ -82,6 +84,8 @@ from guard_agents.tensors.trees import flatten_all
 from guard_agents.trackers.publisher import TrackerPublisher
 from guard_agents.trackers.searches import is_in_a_search
 
+_OWN_GRADIENTS = Part("reading of each rank's own gradients", "An incident may name no rank")
+
 
 class Parts(NamedTuple):
     """What a front end takes from the assembly."""
@@ -99,9 +103,9 @@ class Parts(NamedTuple):
     metrics: MonitoredMetrics
     trackers: TrackerPublisher
     watched: Watched
+    barrier: Barrier
 
 
-@collective
 def assemble(
     objects: Sequence[Any],
     name: str | None,
@@ -122,6 +126,7 @@ def assemble(
     elif config.precision is not None:
         raise ConfigError("`precision` needs guard.watch or a Trainer, whose step the guard runs")
     ranks = Collectives(watched.device, assignment.host if assignment else None)
+    barrier = Barrier(ranks)
     if config.search is None and ranks.any(is_in_a_search()):
         config = config.model_copy(update={"search": True})
     if config.search:  # so no experiment is made on a rise that nothing will be done about
@@ -153,7 +158,7 @@ def assemble(
     )
     writes = ScriptWrites(watched, has_body=can_replay)
     bound = UpdateBound(watched, finiteness)
-    gate = Gate(watched, applier, topology, bound, ranks)
+    gate = Gate(barrier, watched, applier, topology, bound, ranks)
     checks = StepChecks(watched, applier, finiteness, changes, bound)
     vigilance = Vigilance(watched, always=config.mode == "observe")
     errors = StepErrors(config, topology, PendingCollectives(watched, ranks), ranks, observes_only)
@@ -172,7 +177,7 @@ def assemble(
         observes_only=observes_only,
     )
 
-    auditor = Auditor(watched, pruner, applier, ranks, coordinator, config.audit_every)
+    auditor = Auditor(barrier, watched, pruner, applier, ranks, coordinator, config.audit_every)
     replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None
     state_audit = StateAudit(watched, finiteness, replicas, ranks)
 
@@ -186,7 +191,7 @@ def assemble(
     state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
     state.register("monitored", metrics.state_dict, metrics.load_state_dict, Scope.HISTORY)
     state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
-    check, held = RepeatCheck(watched, ranks), HeldAlarm()
+    check, held = RepeatCheck(watched, topology, ranks), HeldAlarm()
     if can_replay:
         state.register("repeat_check", check.state_dict, check.load_state_dict, Scope.HISTORY)
         state.register("topology", topology.state_dict, topology.load_state_dict, Scope.HISTORY)
@@ -207,6 +212,7 @@ def assemble(
 
     sources = Sources(config, assignment, folder, run_id, ranks, can_resume=can_replay)
     failover = Failover(
+        barrier,
         config,
         sources.store,
         StateParts(watched, state),
@@ -224,6 +230,7 @@ def assemble(
     verifier = Verifier(watched, topology, progress, ranks)
     snapshotter = Snapshotter(config.snapshot, watched, ranks)
     points = RestorePoints(
+        barrier,
         storage,
         state,
         verifier,
@@ -293,7 +300,7 @@ def assemble(
             ranks,
         )
 
-    relay = SignalRelay(coordinator, points, storage, detectors, failover, ranks.rank)
+    relay = SignalRelay(barrier, coordinator, points, storage, detectors, failover, ranks.rank)
     faults = FaultHandler(
         config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat, lost
     )
@@ -312,8 +319,9 @@ def assemble(
         failover,
         ranks,
     )
-    committer = Committer(progress, auditor, coordinator, heartbeat)
-    session = Session(
+    committer = Committer(barrier, progress, auditor, coordinator, heartbeat)
+    supervisor = Supervisor(
+        barrier,
         runner,
         detectors,
         committer,
@@ -327,6 +335,12 @@ def assemble(
         diagnosis_for,
         observes_only=observes_only,
     )
+    fallback = Fallback(
+        config, barrier, runner, points, progress, coordinator, heartbeat, ranks, owns_loop=can_replay
+    )
+    session = Session(barrier, supervisor, fallback, gate, progress)
+    barrier.report = fallback.report
+    topology.backward.behind_barrier = partial(barrier.alone, _OWN_GRADIENTS)
     summary = RunSummary(folder, lost, progress, ranks.rank)
     claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
     start = ReproStart(saved, folder, state, storage, ranks) if saved else SavedRun(points, storage, state)
@@ -360,6 +374,7 @@ def assemble(
         metrics,
         trackers,
         watched,
+        barrier,
     )
 
 

@@ -9,7 +9,6 @@ from guard.errors import Preempted
 from guard.records import Command, Evidence, Fault, Incident, Kind, Overrides
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.follow_ups import follow_ups
@@ -73,7 +72,6 @@ class BetweenSteps:
         """On every rank."""
         self._snapshot_requested = True
 
-    @collective
     def at_new_start(self, step: int) -> Iterator[Fault]:
         """What an earlier start left under this name, beyond this step, no longer leads here."""
         progress = self._progress
@@ -87,7 +85,6 @@ class BetweenSteps:
             )
             yield Fault(incident=incident, evidence=Evidence(onset=step))
 
-    @collective
     def before_step(self) -> Iterator[Fault]:
         signals, progress = self._relay.take(), self._progress
         self.notice_outside_changes()
@@ -105,7 +102,7 @@ class BetweenSteps:
             self.save_and_exit()
         wants_snapshot = self._snapshot_requested or self._points.snapshot_is_due
         self._snapshot_requested = False
-        is_scheduled = self._storage.is_due(progress.index)
+        is_scheduled = self._points.checkpoint_is_scheduled
         wants_checkpoint = is_scheduled or signals.checkpoint_due
         audit_is_due = self._auditor.is_due(progress.index)
         if wants_checkpoint or audit_is_due:
@@ -121,7 +118,6 @@ class BetweenSteps:
             self._points.review()
             yield from follow_ups(progress.index, progress.overrides, self._detectors, self._config)
 
-    @collective
     def after_last_step(self, *, save_again: bool) -> Iterator[Fault]:
         """The last audit and checkpoint."""
         step = self._progress.index
@@ -146,7 +142,6 @@ class BetweenSteps:
             self._storage.end_with_last_save()
         self._points.review(step if self._detectors.rising_since is None else None)
 
-    @collective
     def after_epoch_end(self) -> None:
         """Keep what the user's callback did, so that it seldom has to run again."""
         self.notice_outside_changes()
@@ -157,7 +152,6 @@ class BetweenSteps:
         """The data is other data now, so nothing older can be restored."""
         self._points.start_afresh()
 
-    @collective
     def weights_were_written_to(self) -> bool:
         """Since the last step, on any rank."""
         return self._ranks.any(self._writes.has_written_since_step())
@@ -167,7 +161,6 @@ class BetweenSteps:
         self._auditor.start_again()
         self._writes.forget()
 
-    @collective
     def accept_edit(self) -> None:
         """Make the present the earliest restore point, since the script has put weights of its own in place.
 

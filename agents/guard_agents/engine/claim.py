@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from guard.errors import Halted, Preempted, RestartRequested
 from guard.records import Outcome
 from guard.run_folder import RunFolder
-from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.diagnosis.repro_files import ReproFiles
 from guard_agents.engine.run_summary import RunSummary
@@ -49,7 +48,6 @@ class Claim:
         self._pid = os.getpid()
         self._is_held = self._is_training = False
 
-    @collective
     def take(self) -> None:
         if self._is_held:
             return
@@ -77,7 +75,6 @@ class Claim:
             self._trackers.flush()
             self._summary.end(outcome, self._coordinator.incidents)
 
-    @collective
     @contextmanager
     def training(self, was_stopped: Callable[[], bool]) -> Iterator[None]:
         """Holds the run, and tells the coordinator how it ended."""

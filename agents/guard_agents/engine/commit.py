@@ -4,12 +4,14 @@ import time
 
 from guard.records import Activity, Step, StepReport
 from guard_agents.audits.auditor import Auditor
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.engine.outcomes import Committed
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
+
+RECORDS = Part("reporting", "Metrics, and the record of the run, may miss what happens from here on")
 
 
 class Committer:
@@ -17,11 +19,13 @@ class Committer:
 
     def __init__(
         self,
+        barrier: Barrier,
         progress: Progress,
         auditor: Auditor,
         coordinator: CoordinatorClient,
         heartbeat: Heartbeat,
     ) -> None:
+        self._barrier = barrier
         self._progress = progress
         self._auditor = auditor
         self._coordinator = coordinator
@@ -33,12 +37,16 @@ class Committer:
         self._started, self._heartbeat.step = time.monotonic(), self._progress.index
         self._heartbeat.enter(Activity.SAVING)
 
-    @collective
     def commit(self, result: StepResult, epoch: int) -> Committed:
         context, verdict = result
         self._progress.commit()
         if not verdict.failed:
             self._auditor.observe(context.index, result)
+        self._barrier.alone(RECORDS, self._report, result)
+        return Committed(Step(context.index, epoch, verdict.loss, context.metrics))
+
+    def _report(self, result: StepResult) -> None:
+        context, verdict = result
         seconds = time.monotonic() - self._started
         report = StepReport(
             step=context.index,
@@ -53,4 +61,3 @@ class Committer:
             sparsity=verdict.sparsity,
         )
         self._coordinator.report(report)
-        return Committed(Step(context.index, epoch, verdict.loss, context.metrics))

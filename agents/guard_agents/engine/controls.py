@@ -5,7 +5,6 @@ from typing import Any
 
 from guard.errors import UsageError
 from guard.records import Action, Incident, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.signals import SignalRelay
@@ -86,7 +85,6 @@ class Controls:
     def set_probe(self, outputs: Callable[[], Any] | None) -> None:
         self._verifier.probe = outputs
 
-    @collective
     def warn(self, kind: Kind, text: str, *, topic: str | None = None) -> None:
         self._coordinator.warn(kind, self.index, text, topic=topic)
 
@@ -94,7 +92,6 @@ class Controls:
         """On any one rank. Only rank 0's warning is recorded."""
         self._coordinator.note(Incident(step=self.index, kind=kind, message=f"{text}."), topic=topic)
 
-    @collective
     def reset_optimizer(self, names: Sequence[str]) -> None:
         if self._runner.running_index is not None:
             raise UsageError("call run.reset_optimizer between steps, not inside one")

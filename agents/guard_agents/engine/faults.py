@@ -7,7 +7,6 @@ from guard import policy
 from guard.config import GuardConfig
 from guard.errors import Halted, RestartRequested
 from guard.records import Action, Activity, Directive, Evidence, Fault, Incident, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
@@ -68,7 +67,6 @@ class FaultHandler:
         self._heartbeat = heartbeat
         self._lost = lost
 
-    @collective
     def handle(
         self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], *, mid_step: bool = False
     ) -> Resolution:
@@ -112,7 +110,6 @@ class FaultHandler:
             raise Halted(incident)
         return Resolution(incident, rolled_back)
 
-    @collective
     def halt_for_lack_of_restore_point(self, incident: Incident) -> NoReturn:
         text = f"{incident.message.rstrip('.')}. Halted because no sound restore point is left to go back to."
         halt = Incident(**incident.model_dump(exclude={"id", "time"})).replace(
@@ -120,7 +117,6 @@ class FaultHandler:
         )
         raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
 
-    @collective
     def save_before_raising(self, feed: Feed) -> None:
         """For an error of the script's that is about to propagate, perhaps on this rank alone."""
         if self._ranks.all_arrive(_RAISING_TOGETHER_SECONDS):

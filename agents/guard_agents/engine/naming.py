@@ -9,13 +9,11 @@ from pathlib import Path
 from guard.assignment import Assignment
 from guard.exec.slurm import Task
 from guard.run_folder import RunFolder, new_run_name
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 
 _unnamed_runs: dict[str, int] = {}
 
 
-@collective
 def run_folder(
     name: str | None, dir: str | os.PathLike[str] | None, assignment: Assignment | None, ranks: Collectives
 ) -> RunFolder:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from guard.assignment import SIGTERM_SEEN
 from guard.records import Kind
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import Barrier
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.failover.failover import Failover
-from guard_agents.restore.restore_points import RestorePoints
+from guard_agents.restore.restore_points import CHECKPOINTS, RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.edits import Writes
@@ -20,6 +20,7 @@ class SignalRelay:
 
     def __init__(
         self,
+        barrier: Barrier,
         coordinator: CoordinatorClient,
         points: RestorePoints,
         storage: StorageTier,
@@ -27,6 +28,7 @@ class SignalRelay:
         failover: Failover,
         rank: int,
     ) -> None:
+        self._barrier = barrier
         self._failover = failover
         self._coordinator = coordinator
         self._points = points
@@ -53,9 +55,10 @@ class SignalRelay:
             command=leads and self._coordinator.command_waiting,
             preempted=SIGTERM_SEEN.is_set(),
             snapshot_due=leads and self._points.has_time_for_snapshot,
-            checkpoint_due=leads and self._storage.time_is_up,
+            checkpoint_due=leads and self._storage.time_is_up and self._barrier.is_on(CHECKPOINTS),
             saving=self._storage.is_saving,
             expects_change=self._expects_change or writes.is_new_start,
+            part_failed=self._barrier.has_untold_failure,
             edited=writes.is_edit,
             wrote_in_body=writes.in_body,
             bad_metric=self._bad_metric,
@@ -65,9 +68,10 @@ class SignalRelay:
         self._expects_change = self._bad_metric = self._good_metric = False
         return signals
 
-    @collective
     def receive(self, signals: Signals, step: int) -> None:
         self._agreed = signals
+        if signals.part_failed:
+            self._barrier.tell()
         if signals.expects_change:
             self._detectors.expect_change()
         if signals.bad_metric or signals.good_metric:

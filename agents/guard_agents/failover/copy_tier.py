@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from guard.copies import Label, Moment
 from guard.records import Overrides
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Reduction
 from guard_agents.failover.packing import load_plain, unpack
@@ -36,7 +35,6 @@ class CopyTier(Tier):
         self._ranks = ranks
         self._parts: dict[str, _Parts] = {}
 
-    @collective
     def points(self, overrides: Overrides) -> list[RestorePoint]:
         try:
             labels = [label for label in self._source.labels() if self._fits(label.moment, overrides)]
@@ -52,7 +50,6 @@ class CopyTier(Tier):
             RestorePoint(moments[name].step, name) for name in sorted(names, key=moments.__getitem__)[::-1]
         ]
 
-    @collective
     def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree | None:
         tree, problem = None, None
         try:

@@ -4,7 +4,6 @@ Each rank copies its model to its node as often as a budget allows. A rank with 
 own small state before every step, so that a survivor can add the model just in time.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,11 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from guard.config import GuardConfig
 from guard.copies import Label, Moment
 from guard.device_errors import is_loss_of_peer
 from guard.records import Activity
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.failover.budget import Budget
@@ -28,10 +29,13 @@ from guard_agents.failover.replica_survey import ReplicaSurvey
 from guard_agents.failover.state_parts import Own, StateParts
 from guard_agents.failover.store import Store
 from guard_agents.model.watched import Watched
-from guard_agents.step.errors import quoted
 from guard_agents.step.progress import Progress
 
-log = logging.getLogger("guard")
+FAILOVER = Part(
+    "failover",
+    "A restart goes back to a checkpoint",
+    expected=(OSError, EOFError, MemoryError, dist.DistError),
+)
 
 _RETRY_EVERY = 100
 """A handover that did not fit its budget is timed again after this many steps."""
@@ -77,6 +81,7 @@ class Failover:
 
     def __init__(
         self,
+        barrier: Barrier,
         config: GuardConfig,
         store: Store | None,
         parts: StateParts,
@@ -88,6 +93,7 @@ class Failover:
         heartbeat: Heartbeat,
     ) -> None:
         """Make this before any resume. Either all ranks have a `store`, or none has."""
+        self._barrier = barrier
         self._store = store
         self._parts = parts
         self._watched = watched
@@ -282,11 +288,7 @@ class Failover:
         except Exception as error:
             self._state = _Off()
             self._blocks = {}
-            log.warning(
-                "rank %d keeps no more copies of its state, so a restart goes back to a checkpoint: %s",
-                self._ranks.rank,
-                quoted(error),
-            )
+            self._barrier.hold_back(FAILOVER, error)
 
 
 def _past_queued_work(device: torch.device) -> AbstractContextManager[object]:

@@ -7,7 +7,6 @@ from guard.assignment import Assignment
 from guard.config import GuardConfig
 from guard.records.base import new_id
 from guard.run_folder import RunFolder
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.copy_tier import CopyTier
 from guard_agents.failover.node_store import NodeStore
@@ -21,7 +20,6 @@ log = logging.getLogger("guard")
 class Sources:
     """All ranks have the same ones."""
 
-    @collective
     def __init__(
         self,
         config: GuardConfig,
@@ -37,7 +35,6 @@ class Sources:
         self.store = _store_for(assignment, folder, ranks) if can_resume and config.failover.enabled else None
         self.start: str = ranks.reduce(new_id() if ranks.rank == 0 else "") if self.store else ""
 
-    @collective
     def tiers(self) -> list[Tier]:
         """To resume from, nearest first."""
         self._left = [self.store] if isinstance(self.store, NodeStore) else []
@@ -57,7 +54,6 @@ class Sources:
                 log.debug("could not let go of older copies of the state: %s", error)
 
 
-@collective
 def _store_for(assignment: Assignment | None, folder: RunFolder, ranks: Collectives) -> Store | None:
     if assignment is None or not assignment.supervised:
         return TorchrunStore(folder) if TorchrunStore.is_available(ranks.size) else None

@@ -12,10 +12,10 @@ from typing import Any
 from guard.config import ConfigSource
 from guard.errors import Halted, RestartRequested, UsageError
 from guard.records import Activity, Step
-from guard_agents.comm.collective import collective
-from guard_agents.data.batch import Batch
+from guard_agents.comm.barrier import SUPERVISION
 from guard_agents.data.cursor import Cursor, SavedPosition
 from guard_agents.data.feed import Feed
+from guard_agents.data.fetcher import Fetcher
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.assembly import Parts, assemble
 from guard_agents.engine.outcomes import Committed, Stopped
@@ -51,6 +51,7 @@ class WatchedRun(Run):
         super().__init__(None)
         self._session, self._claim, self._resumer, controls, self._between, state = parts[:6]
         self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
+        self._barrier = parts.barrier
         self._stages = Stages()
         self._was_left = False
         self._loop: weakref.ref[Generator[Step]] | None = None
@@ -65,7 +66,6 @@ class WatchedRun(Run):
         if saved and ("finished" not in saved or self._resumer.has_ended(saved["number"])):
             self._resumer.restore_result(must_fit=saved["number"] == 1)
 
-    @collective
     def train(
         self,
         step_fn: Callable[[Any], Any],
@@ -134,12 +134,11 @@ class WatchedRun(Run):
                 begins_epoch = previous is not None and cursor.epoch_closed
                 epochs = (resumed and resumed["epochs"]) or cursor.epoch + 1 + begins_epoch
                 stages.last_epoch = epochs
-            feed = Feed(
-                cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._between.after_epoch_end
-            )
+            feed = Feed(cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._after_epoch_end)
+            fetcher = Fetcher(self._barrier, feed, cursor, epochs, on_epoch_end)
             with self._session.guarding(Rerun(step_fn, feed, steps)), contextlib.closing(cursor):
                 try:
-                    yield from self._steps(feed, steps, save_again=on_epoch_end is not None)
+                    yield from self._steps(fetcher, steps, save_again=on_epoch_end is not None)
                 except GeneratorExit:
                     self._leave(save_again=on_epoch_end is not None)
                     raise
@@ -166,21 +165,23 @@ class WatchedRun(Run):
                 self.index,
             )
 
-    def _steps(self, feed: Feed, limit: int | None, *, save_again: bool) -> Iterator[Step]:
+    def _steps(self, fetcher: Fetcher, limit: int | None, *, save_again: bool) -> Iterator[Step]:
         session = self._session
         while True:
-            if (batch := self._next_batch(feed, limit)) is None:
+            batch = None
+            if limit is not None and session.index >= limit:
+                fetcher.close_epoch_if_over()
+            elif not isinstance(session.between_steps(), Stopped):
+                batch = fetcher.next(session.index)
+            if batch is None:
                 if session.finish(save_again=save_again) is None:
                     return
             elif isinstance(outcome := session.run_step(batch), Committed):
                 self._heartbeat.enter(Activity.USER_CODE)
                 yield outcome.step
 
-    def _next_batch(self, feed: Feed, limit: int | None) -> Batch | None:
-        if limit is not None and self._session.index >= limit:
-            feed.close_epoch_if_over()
-            return None
-        return None if isinstance(self._session.between_steps(), Stopped) else feed.next(self._session.index)
+    def _after_epoch_end(self) -> None:
+        self._barrier.essential(SUPERVISION, self._between.after_epoch_end, lambda: None)
 
     def _require_room(self, steps: int | None, epochs: int | None) -> None:
         for name, limit, done in (("steps", steps, self.index), ("epochs", epochs, self.epoch + 1)):

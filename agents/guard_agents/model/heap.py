@@ -12,13 +12,17 @@ from typing import Any
 def everything() -> list[Any]:
     """Return all objects that can hold others, also those that `gc.freeze` has hidden from the collector."""
     objects = gc.get_objects()
-    is_frozen = gc.get_freeze_count() > 0 and not any(thing is sys.modules for thing in objects)
-    if not is_frozen:
+    if not is_frozen(objects):
         return objects
     # Thawing and freezing again would freeze newer objects too, and the script could never free those.
     stacks = [traceback.walk_stack(frame) for frame in sys._current_frames().values()]
     variables = [value for stack in stacks for frame, _ in stack for value in _variables_of(frame)]
     return _reachable_from([*objects, sys.modules, *variables])
+
+
+def is_frozen(objects: list[Any]) -> bool:
+    """Return whether the script has hidden objects from this list of the collector's."""
+    return gc.get_freeze_count() > 0 and not any(thing is sys.modules for thing in objects)
 
 
 def alive(kind: type[Any], heap: Iterable[Any] | None = None) -> list[Any]:

@@ -84,7 +84,8 @@ class Ddp(Layout):
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
-            ddp.call_after_backward(partial(self._after_backward, wrapper, trainable))
+            work = partial(self._after_backward, wrapper, trainable)
+            ddp.call_after_backward(partial(self._backward.behind_barrier, work))
 
     def _after_backward(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor]) -> None:
         """Queued before DDP's own callback, which overwrites the gradients with their average."""

@@ -45,6 +45,8 @@ class BackwardHooks:
 
     after_own_work: Callable[[], None] = lambda: None
     """From here on the rank mostly waits for the others."""
+    behind_barrier: Callable[[Callable[[], None]], None] = lambda work: work()
+    """Runs what a layout does inside the script's backward pass."""
     reads_own_gradients: bool = True
     """Whether `own_gradient_norms` is wanted of this step."""
 

@@ -5,7 +5,6 @@ from itertools import chain
 from typing import Any, Self
 
 from guard.errors import UsageError
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
@@ -31,7 +30,6 @@ class Pipeline(Layout):
         self.steps_together = not watched.scalers
 
     @classmethod
-    @collective
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
         stages = _stages_of(watched)
         if not ranks.any(bool(stages)):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.ddp import Ddp
@@ -84,7 +83,6 @@ class Topology:
     def describe(self) -> dict[str, Any]:
         return {name: value for layout in self._layouts for name, value in layout.describe().items()}
 
-    @collective
     @contextmanager
     def attached(self) -> Iterator[None]:
         found = set(map(type, self._layouts))
@@ -105,7 +103,6 @@ class Topology:
         for layout in self._layouts:
             layout.end_step()
 
-    @collective
     def join_after_error(self) -> None:
         for layout in self._layouts:
             layout.join_after_error()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Round
 from guard_agents.restore.host_copy import Copies, aligned_size, copy_all, is_strided, view_like
@@ -44,7 +43,6 @@ def describe(tensors: dict[int, torch.Tensor], wanted: Collection[int]) -> dict[
 class ReplicaSplit:
     """One segment of a snapshot, and this rank's tensors in it."""
 
-    @collective
     def __init__(self, ranks: Collectives, described: dict[int, tuple[str, int]]) -> None:
         self._ranks = ranks
         offer = memory_domain(), list(described.values())
@@ -56,7 +54,6 @@ class ReplicaSplit:
         """The bytes of a tensor that count against this rank's budget."""
         return -(-size // self.slots[identity].holders) if identity in self.slots else size
 
-    @collective
     def fill(self, tensors: dict[int, torch.Tensor], spare: Segment | None = None) -> Copies:
         """The copies are whole once every rank has returned. An OSError comes after the collective."""
         spare = spare if spare is not None and len(spare.bytes) == self._size else None

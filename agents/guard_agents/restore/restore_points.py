@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from guard.horizons import RECENT_STEPS
 from guard.records import Kind
 from guard_agents.checkpoints.store import CheckpointUnreachable
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import Agreed, Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.state_tree import Tree
@@ -24,8 +24,11 @@ from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
 from guard_agents.tensors.trees import copy_tree, same
 
+SNAPSHOTS = Part("taking of snapshots", "A rollback goes to a checkpoint, and training waits for each save")
+CHECKPOINTS = Part("writing of checkpoints", "The guard saves nothing more, so a restart goes back further")
 
-class NoRestorePoint(Exception):
+
+class NoRestorePoint(Agreed):
     """An update has landed, and no sound restore point is left."""
 
 
@@ -34,6 +37,7 @@ class RestorePoints:
 
     def __init__(
         self,
+        barrier: Barrier,
         storage: StorageTier,
         state: RunState,
         verifier: Verifier,
@@ -45,6 +49,7 @@ class RestorePoints:
         snapshotter: Snapshotter,
         left_by_earlier_starts: Callable[[], Sequence[Tier]],
     ) -> None:
+        self._barrier = barrier
         self._left_by_earlier_starts = left_by_earlier_starts
         self._snapshotter, self._memory = snapshotter, snapshotter.tier
         self._storage = storage
@@ -79,13 +84,30 @@ class RestorePoints:
         return self._schedule.is_due_at(self._progress.index)
 
     @property
+    def checkpoint_is_scheduled(self) -> bool:
+        """Whether `checkpoint.every` has one before the next step. All ranks get the same answer."""
+        return self._storage.is_due(self._progress.index) and self._barrier.is_on(CHECKPOINTS)
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        """Whether one is scheduled, or this rank's clock calls for one."""
+        return self.checkpoint_is_scheduled or self._storage.time_is_up
+
+    @property
+    def is_half_restored(self) -> bool:
+        """Whether a restore has raised, and left the state a mixture of two steps."""
+        return self._state.is_half_restored
+
+    @property
     def has_time_for_snapshot(self) -> bool:
         """Whether `snapshot.time_share` has room for one, by this rank's clock."""
         return not self._state.goes_forward and self._schedule.has_time(self._progress.index)
 
-    @collective
     def snapshot(self, *, is_timed: bool = False) -> Snapshot | None:
         """Copy the state to host memory, if there is room. One that `is_timed` lasts until the next."""
+        return self._barrier.together(SNAPSHOTS, self._snapshot, is_timed)
+
+    def _snapshot(self, is_timed: bool) -> Snapshot | None:
         started, step = time.monotonic(), self._progress.index
         try:
             snapshot = self._snapshotter.take(step, self._state.capture(), self._horizon, is_timed=is_timed)
@@ -100,9 +122,11 @@ class RestorePoints:
         self._schedule.note_snapshot(step, time.monotonic() - started)
         return snapshot
 
-    @collective
     def save(self, *, final: bool = False, is_timed: bool = False) -> bool:
         """Begin a checkpoint. A `final` one is waited for. Returns whether one is known to be whole."""
+        return bool(self._barrier.together(CHECKPOINTS, self._save, final, is_timed))
+
+    def _save(self, final: bool, is_timed: bool) -> bool:
         progress, storage = self._progress, self._storage
         if not final and not storage.make_way():
             storage.leave_out(progress.index)
@@ -121,7 +145,6 @@ class RestorePoints:
         # With no snapshot the tree shares memory with the model, so training cannot go on beside it.
         return snapshot is None and storage.collect(abandon=not storage.make_way())
 
-    @collective
     def collect(self) -> bool:
         """End the save in flight. Returns whether there was one, and it is whole."""
         is_whole = self._storage.collect()
@@ -134,7 +157,6 @@ class RestorePoints:
         self._horizon = max(self._horizon, self._detectors.settled_before - RECENT_STEPS)
         self._storage.review(self._progress.overrides, settled)
 
-    @collective
     def earliest(self, onset: int) -> int | None:
         """How far back the policy may send a run whose fault began at `onset`.
 
@@ -145,7 +167,6 @@ class RestorePoints:
         oldest = min((point.step for _, point in self._points()), default=None)
         return None if oldest is None else max(oldest, min(self._horizon, onset))
 
-    @collective
     def resume(self) -> Tree | None:
         """Read the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
         self._storage.warn_of_unreadable()
@@ -156,7 +177,6 @@ class RestorePoints:
             return tree
         return None
 
-    @collective
     def go_back(self, step: int, scope: Scope = Scope.HISTORY) -> Tree | None:
         """Restore the newest sound point at or before `step`. None if there is none."""
         # A replay trains up to the same bits from any point.
@@ -175,7 +195,6 @@ class RestorePoints:
                 return tree
         return None
 
-    @collective
     def read(self, step: int) -> Tree | None:
         """The newest point at or before `step`, without going back to it."""
         trees = (self._read(tier, point) for tier, point in self._points_up_to(step))
@@ -198,7 +217,9 @@ class RestorePoints:
         older = [(tier, point) for tier, point in self._points() if point.step <= step]
         if takes_timed:
             return older
-        timed = {(self._memory, each.step) for each in self._memory.kept if each.is_timed}
+        timed: set[tuple[Tier, int]] = {
+            (self._memory, each.step) for each in self._memory.kept if each.is_timed
+        }
         # An operator may ask for the very step of a checkpoint.
         timed |= {(self._storage, each) for each in self._timed_checkpoints if each != step}
         return sorted(older, key=lambda pair: (pair[0], pair[1].step) in timed)

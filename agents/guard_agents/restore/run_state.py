@@ -61,6 +61,7 @@ class RunState:
         self._applier = applier
         self._changes = changes
         self._writes = writes
+        self.is_half_restored = False
         self._entries: dict[str, _Entry] = {}
 
     def register(
@@ -118,6 +119,7 @@ class RunState:
         state_tree.check_fit(watched, tree)
         settings = progress.overrides.settings_at(run["index"])
         self._applier.cast_weights(settings)
+        self.is_half_restored = True
         state_tree.restore(watched, tree)
         self._load(tree, Scope.TRAINING)
         self._applier.cast_weights(settings, again=True)
@@ -126,6 +128,7 @@ class RunState:
         progress.index, progress.updates = run["index"], run["updates"]
         progress.floor = max(progress.floor, run["floor"])
         self.restore_more(tree, up_to)
+        self.is_half_restored = False
 
     def restore_more(self, tree: Tree, up_to: Scope) -> None:
         """The scopes after `TRAINING`."""

@@ -9,7 +9,6 @@ from pydantic import ByteSize
 
 from guard.config.schema import SnapshotConfig
 from guard.device_errors import device_error
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Reduction
 from guard_agents.model.state_tree import Tree
@@ -43,7 +42,6 @@ class _CannotShare(SnapshotFailed):
 class Snapshotter:
     """Fills the memory tier, within a budget that is the same on all ranks."""
 
-    @collective
     def __init__(self, config: SnapshotConfig, watched: Watched, ranks: Collectives) -> None:
         self._ranks = ranks
         self._frozen = FrozenTensors(watched)
@@ -60,7 +58,6 @@ class Snapshotter:
         """As of the last `take`, whether or not it had room."""
         return self._frozen.keys
 
-    @collective
     def take(self, step: int, tree: Tree, horizon: int, *, is_timed: bool = False) -> Snapshot | None:
         """Copy a live tree. None if the budget has no room."""
         try:
@@ -181,7 +178,6 @@ class _Batch:
         size = bytes_of(self.tensors[key])
         return self.split.cost(key, size) if self.split else size
 
-    @collective
     def copy_shared(self) -> None:
         assert self.split is not None
         spare, self.spare_segment = self.spare_segment, None

@@ -10,7 +10,6 @@ from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
 from guard.run_folder import RunFolder
 from guard_agents.checkpoints.stage_ends import mark_of, stage_end_at
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
@@ -52,7 +51,6 @@ class StorageTier(Tier):
         self.last_step: int | None = None
         self._counted_from, self._last_time = 0, time.monotonic()
 
-    @collective
     def open(self) -> None:
         url = self._folder.checkpoints_url
         self._store = CheckpointStore(
@@ -76,11 +74,9 @@ class StorageTier(Tier):
     def close(self) -> None:
         self._store.close()
 
-    @collective
     def points(self, overrides: Overrides) -> list[RestorePoint]:
         return [RestorePoint(report.step, report.name) for report in self._usable(overrides)]
 
-    @collective
     def newest_healthy(self, overrides: Overrides) -> int | None:
         usable = self._usable(overrides)
         return next((report.step for report in usable if report.state is CheckpointState.HEALTHY), None)
@@ -96,7 +92,6 @@ class StorageTier(Tier):
         reports.sort(key=lambda report: (report.step, report.time), reverse=True)
         return self._ranks.share(CheckpointReport, reports)
 
-    @collective
     def warn_of_unreadable(self) -> None:
         """The store lists a checkpoint with a damaged manifest as rejected, though no incident says so."""
         told = " ".join(incident.message for incident in self._coordinator.incidents)
@@ -140,12 +135,10 @@ class StorageTier(Tier):
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    @collective
     def make_way(self) -> bool:
         """Waits for the save in flight while it makes progress; False if storage is stalled."""
         return self._store.wait_for_save()
 
-    @collective
     def start(
         self, tree: Tree, step: int, revision: int, exempt: set[str], frozen: set[str], *, final: bool = False
     ) -> None:
@@ -185,7 +178,6 @@ class StorageTier(Tier):
         """The next checkpoint is counted from here."""
         self.last_step, self._counted_from, self._last_time = step, step, time.monotonic()
 
-    @collective
     def leave_out(self, step: int) -> None:
         """For a checkpoint that is due while storage is stalled."""
         self.count_from(step)
@@ -193,7 +185,6 @@ class StorageTier(Tier):
         text = f"the checkpoint of step {step} was left out, as the storage has stopped answering"
         self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="stalled")
 
-    @collective
     def collect(self, *, abandon: bool = False) -> bool:
         """End the save in flight, and warn if it failed. Returns whether it was verified."""
         saving, self._saving = self._saving, None
@@ -230,7 +221,6 @@ class StorageTier(Tier):
             return "The run has no checkpoint"
         return f"The newest checkpoint is of step {max(saved)}. Steps not saved: {step - max(saved)}"
 
-    @collective
     def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree | None:
         try:
             tree: Tree = self._store.read(point.name, like())

@@ -12,7 +12,6 @@ from fsspec.implementations.local import LocalFileSystem
 from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.loading.inspection import inspect_checkpoint
@@ -48,7 +47,6 @@ class TrainerCheckpoints:
         """The trainer has let go of these, and they are still needed."""
         self.delete: Callable[[str], object] = _delete
 
-    @collective
     def add(self, path: str, *, validate: bool = True) -> None:
         """A checkpoint of the present state."""
         self._steps[path] = self._run.index
@@ -58,7 +56,6 @@ class TrainerCheckpoints:
         if validate and not self.validate(path):
             self._damaged.add(path)
 
-    @collective
     def validate(self, path: str) -> bool:
         problem = self._ranks.gather(_problem_of(path) if self._leads else None)[0]
         if problem is not None:
@@ -81,12 +78,10 @@ class TrainerCheckpoints:
     def newest(self) -> str | None:
         return next(reversed(self._sound()), None)
 
-    @collective
     def listed(self, list_paths: Callable[[], list[str]]) -> list[str]:
         """As rank 0 sees them."""
         return list(self._ranks.gather(list_paths() if self._leads else None)[0])
 
-    @collective
     def exists(self, path: str) -> bool:
         return bool(self._ranks.gather(self._leads and _may_exist(path))[0])
 
@@ -134,7 +129,6 @@ class TrainerCheckpoints:
     def state_dict(self) -> dict[str, Any]:
         return {"steps": dict(self._steps), "damaged": sorted(self._damaged), "held": sorted(self.held)}
 
-    @collective
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Files do not go back with a rollback, so only a new process takes the saved list."""
         if not self._steps:

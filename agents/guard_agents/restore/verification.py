@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from guard.errors import CheckpointError
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.state_tree import Tree, first_difference
 from guard_agents.model.watched import Watched
@@ -26,12 +25,10 @@ class Verifier:
         self._ranks = ranks
         self.probe: Callable[[], Any] | None = None
 
-    @collective
     def entries(self) -> dict[str, Any]:
         """What a checkpoint has to hold for `verify`."""
         return {"probe": self._outputs(), "probe_precision": self._progress.settings.precision}
 
-    @collective
     def verify(self, tree: Tree) -> None:
         """Raises on every rank unless the live state is the one that was saved."""
         run, problem = tree["run"], None

@@ -8,7 +8,6 @@ from typing import Any
 
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
 from guard.records import Action, Kind
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.step.metrics import MonitoredMetrics
@@ -115,7 +114,6 @@ class Detectors:
         """From between two steps, on any rank."""
         self._metrics.log(metrics)
 
-    @collective
     def last_warning(self, ranks: Collectives) -> tuple[Kind, str] | None:
         """On a monitored metric, when the run ends."""
         return self._metrics.last_warning(is_logged=ranks.any(self._metrics.is_logged))

@@ -9,7 +9,6 @@ from guard.config import GuardConfig
 from guard.device_errors import device_error
 from guard.errors import GuardError
 from guard.records import Kind, Phase
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.parallel.topology import Topology
 from guard_agents.step.context import Symptom
@@ -51,7 +50,6 @@ class StepErrors:
         self._topology.reset_after_error()
         self._pending.reset_after_error()
 
-    @collective
     def join(self, error: Exception, *, is_experiment: bool, is_replay: bool) -> bool:
         """False if the error has to propagate at once. `is_replay`: the step has passed before."""
         if self._observes_only() or device_error(error):

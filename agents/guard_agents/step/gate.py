@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from guard_agents.comm.collective import collective
+from guard_agents.comm.barrier import SUPERVISION, Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.optimizer_adapter import OptimizerAdapter
 from guard_agents.model.watched import Watched, parameters_of
@@ -29,6 +30,12 @@ from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.torch_internals.optimizers import takes_hooks
 from guard_agents.torch_internals.step_calls import CutShort, Order, is_nested_step
 from guard_agents.torch_internals.tensors import foreach_scale
+
+T = TypeVar("T")
+
+VETO = Part(
+    "gate", "Every update is applied, also one with NaN or inf, and at the script's own learning rate"
+)
 
 Closure = Callable[[], Any]
 BeforeUpdate = Callable[[Optimizer, Closure | None], Closure | None]
@@ -65,12 +72,14 @@ class Gate:
 
     def __init__(
         self,
+        barrier: Barrier,
         watched: Watched,
         applier: SettingsApplier,
         topology: Topology,
         bound: UpdateBound,
         ranks: Collectives,
     ) -> None:
+        self._barrier = barrier
         self._bound = bound
         self._watched, self.device = watched, watched.device
         self._applier = applier
@@ -116,12 +125,22 @@ class Gate:
         self._context = None
         self._tidy_up()
 
-    @collective
     def before_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
         """Judge the call of `step` that begins, and leave it out if it is vetoed.
 
         A closure's gradients do not exist yet, so this returns another one, which judges them.
         """
+        return self._behind_barrier(partial(self._begin_update, optimizer, closure))
+
+    def after_update(self) -> None:
+        """End the innermost call of `step`, and after the outermost check what it did."""
+        self._behind_barrier(self._end_update)
+
+    def _behind_barrier(self, work: Callable[[], T]) -> T | None:
+        """The gate runs inside the script's own call, and is tried once more when supervision has ended."""
+        return self._barrier.essential(SUPERVISION, work, partial(self._barrier.alone, VETO, work))
+
+    def _begin_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
         context = self._context
         if context is None:
             return None
@@ -145,8 +164,7 @@ class Gate:
                 self._afterwards.append(self._applier.swap_in_masters(part))
         return None
 
-    def after_update(self) -> None:
-        """End the innermost call of `step`, and after the outermost check what it did."""
+    def _end_update(self) -> None:
         context, update = self._context, self._update
         if context is None or update is None:
             return
@@ -164,7 +182,8 @@ class Gate:
         self._tidy_up()
         if context.landed:
             self._applier.apply_masks()
-            self.after_landing()
+            if self._barrier.is_on(SUPERVISION):
+                self.after_landing()
 
     def note_own_scaling(self, context: StepContext) -> None:
         """After the step. DeepSpeed leaves out a non-finite update before it gets here."""
@@ -191,12 +210,11 @@ class Gate:
 
         def judge(loss: Any) -> None:
             update.loss = loss
-            if self._admit(context, update) is _Admission.VETOED:
+            if self._behind_barrier(partial(self._admit, context, update)) is _Admission.VETOED:
                 raise CutShort(loss)
 
         admit = torch.compiler.disable(judge)
 
-        @collective
         def checked_closure() -> Any:
             loss = closure()
             admit(loss)
@@ -205,7 +223,7 @@ class Gate:
         return checked_closure
 
     def _measure_remedies(self, context: StepContext, update: _Update) -> None:
-        if self._ranks.size == 1 or self._agrees_before_update:
+        if self._barrier.is_on(SUPERVISION) and (self._ranks.size == 1 or self._agrees_before_update):
             closure = (lambda: update.loss) if update.has_closure else None
             self._applier.effects.measure(update.adapter, update.rate.entered, context.settings, closure)
 
@@ -221,7 +239,8 @@ class Gate:
             update.was_vetoed = True
         elif admission is _Admission.ADMITTED:
             update.was_admitted = context.landed = True
-            self.before_landing()
+            if self._barrier.is_on(SUPERVISION):
+                self.before_landing()
         return admission
 
     def _judge_gradients(self, context: StepContext, update: _Update) -> _Admission:

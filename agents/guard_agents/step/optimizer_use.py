@@ -1,9 +1,10 @@
 """How the step uses its optimizers: whether at all, and whether for one loss or for several."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from guard.records import Action
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.verdict import Verdict
+from guard_agents.torch_internals.hooks import backward_pass
 
 _STEPS_REMEMBERED = 100
 _STEPS_AS_PROOF = 3
@@ -27,6 +29,8 @@ class OptimizerUse:
         self._watched = watched
         self._passes: Counter[tuple[int, int]] = Counter()
         """Since the last update, by the places of the optimizer and of the parameter."""
+        self._reached_by: defaultdict[int, set[int | None]] = defaultdict(set)
+        """The numbers of those passes, by the optimizer's place."""
         self._updated: set[int] = set()
         self._updated_before: set[int] = set()
         self._differs = False
@@ -72,6 +76,7 @@ class OptimizerUse:
     def _on_gradient(self, source: tuple[int, int], _: torch.Tensor) -> None:
         self._end_round()
         self._passes[source] += 1
+        self._reached_by[source[0]].add(backward_pass())
 
     def _after_update(self, place: int, *_: Any) -> None:
         self._updated.add(place)
@@ -84,4 +89,9 @@ class OptimizerUse:
         passes = {max(self._passes[place, 0], self._passes[place, 1]) for place in updated}
         # Where gradients are assigned by hand, nothing shows that the loss is shared.
         self._differs |= take_turns or len(passes - {0}) > 1 or (len(updated) > 1 and not self._passes)
-        self._updated, self._updated_before, self._passes = set(), updated, Counter()
+        numbers = [each for place in updated if (each := self._reached_by[place]) and None not in each]
+        self._differs |= any(left.isdisjoint(right) for left, right in pairwise(numbers))
+        self._updated_before = updated
+        self._updated = set()
+        self._passes.clear()
+        self._reached_by.clear()

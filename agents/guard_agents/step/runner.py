@@ -3,13 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from torch.optim import Optimizer
-
 from guard.records import Activity, Overrides, Settings
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.parallel.topology import Topology
@@ -19,7 +16,7 @@ from guard_agents.step.context import StepContext
 from guard_agents.step.device_clock import DeviceClock
 from guard_agents.step.edits import ScriptWrites, Writes
 from guard_agents.step.errors import StepErrors, symptom_of
-from guard_agents.step.gate import BeforeUpdate, Closure, Gate
+from guard_agents.step.gate import Gate
 from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.undo import Undo
 from guard_agents.step.verdict import Signals, Verdict, agree
@@ -67,6 +64,8 @@ class StepRunner:
         self._observes_only = observes_only
         self._in_effect = ExitStack()
         self._context: StepContext | None = None
+        self.real_context: StepContext | None = None
+        """That of the latest run of the step that was no replay."""
         self._started = 0.0
         self._clock = DeviceClock(gate.device, uses_events=ranks.size > 1 and gate.device.type != "cpu")
         topology.backward.after_own_work, heartbeat.is_device_behind = self._clock.stop, self._clock.is_behind
@@ -81,13 +80,10 @@ class StepRunner:
         """Whether a batch may be skipped for an error that no bad value explains."""
         return self._errors.may_skip
 
-    @contextmanager
-    def attached(self, before_update: BeforeUpdate | None) -> Iterator[None]:
-        """Meanwhile each optimizer calls `before_update`, if there is one, on this thread."""
+    def attached(self) -> AbstractContextManager[None]:
+        """Hook into the layouts, for steps that run on this thread."""
         self._heartbeat.follow_this_thread()
-        hooks = nullcontext() if before_update is None else self._gate.hooked(before_update)
-        with hooks, self._topology.attached():
-            yield
+        return self._topology.attached()
 
     @contextmanager
     def without_trace(self) -> Iterator[None]:
@@ -96,24 +92,32 @@ class StepRunner:
         self._undo.accept_new_attributes()
         self._undo.apply()
 
-    @collective
     def prepare(self, index: int, overrides: Overrides) -> None:
         """Make the changes that are due before this step, and the copies that can take it back."""
         if self._applier.may_write(overrides):
             self._writes.pause()
+        self.apply_settings(index, overrides)
+        self.copy_for_undo()
+
+    def apply_settings(self, index: int, overrides: Overrides) -> None:
         self._applier.arrive_at(index, overrides)
+
+    def copy_for_undo(self) -> None:
         self._undo.capture()
 
-    @collective
-    def before_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
-        return self._gate.before_update(optimizer, closure)
+    def undo_step(self, *, is_whole: bool) -> None:
+        """Take back the rest of a step whose update was vetoed, or else only its buffers."""
+        if is_whole:
+            self._undo.apply()
+        else:
+            self._undo.restore_buffers()
 
-    def after_update(self) -> None:
-        self._gate.after_update()
-
-    def undo_step(self) -> None:
-        """Take back the rest of a step whose update was vetoed."""
-        self._undo.apply()
+    def open_gate(self, index: int, settings: Settings) -> None:
+        """Begin a step with the veto and the settings, and with none of the checks that `end` makes."""
+        limits = None if self._observes_only() else self._no_limits
+        self._context = self.real_context = StepContext(index, settings, limits)
+        self._in_effect.enter_context(self._applier.during_step(settings))
+        self._gate.open(self._context)
 
     def note_fault(self, index: int) -> None:
         """The steps up to there get every read, in case they bring it back."""
@@ -152,6 +156,8 @@ class StepRunner:
         if limits is None or settings.clip_norm is not None:
             limits = self._no_limits
         self._context = StepContext(index, settings, None if self._observes_only() else limits, veto_all)
+        if not is_replay:
+            self.real_context = self._context
         self._context.has_loss = self._topology.has_loss
         self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
         self._heartbeat.enter(Activity.STEPPING)
@@ -174,7 +180,6 @@ class StepRunner:
         else:
             self._in_effect.__exit__(type(error), error, error.__traceback__)
 
-    @collective
     def end(
         self,
         result: Any,
@@ -219,7 +224,6 @@ class StepRunner:
             self._errors.reset()
         return StepResult(context, verdict)
 
-    @collective
     def run(
         self,
         step: Callable[[], Any],

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from guard_agents.comm.collective import collective
 from guard_agents.comm.collectives import Collectives
 from guard_agents.step.context import Gradients, StepContext
 
@@ -51,7 +50,6 @@ class Verdict(NamedTuple):
         return math.hypot(*known) if known else None
 
 
-@collective
 def agree(
     context: StepContext, ranks: Collectives, optimizers: int, sparsity: float | None, signals: Signals
 ) -> Verdict:
@@ -64,7 +62,6 @@ def agree(
             return verdict
 
 
-@collective
 def agree_on_update(
     context: StepContext, gradients: Mapping[int, Gradients], ranks: Collectives, optimizers: int
 ) -> Verdict:

@@ -16,8 +16,16 @@ T = TypeVar("T")
 _ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
+def _copy_unless_a_handle(value: Any) -> Any:
+    """An open file or a lock cannot be copied, and is no state to take back."""
+    try:
+        return copy.deepcopy(value)
+    except TypeError:
+        return value
+
+
 def copy_tree(
-    value: Any, on_tensor: Callable[[Any], Any], on_other: Callable[[Any], Any] = copy.deepcopy
+    value: Any, on_tensor: Callable[[Any], Any], on_other: Callable[[Any], Any] = _copy_unless_a_handle
 ) -> Any:
     """New containers around what `on_tensor` makes of each tensor or shard. Much quicker than deepcopy."""
     kind = type(value)

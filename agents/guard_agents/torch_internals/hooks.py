@@ -1,14 +1,26 @@
 """What it takes to watch a training loop from outside."""
 
+import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def backward_pass() -> int | None:
+    """Return the number of the running backward pass, or None in one that runs inside another.
+
+    Reentrant checkpointing starts such an inner pass from the `backward` of an autograd function.
+    """
+    calls = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return None if BackwardCFunction.apply.__code__ in calls else torch._C._current_graph_task_id()
 
 
 def has_uneven_inputs(ddp: Any) -> bool:

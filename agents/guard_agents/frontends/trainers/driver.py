@@ -8,7 +8,6 @@ from typing import Any
 
 from guard.errors import Halted, RestartRequested
 from guard.records import Activity
-from guard_agents.comm.collective import collective
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.data.feed import Feed
@@ -69,7 +68,6 @@ class Driver:
         self._epoch_entered = epoch
         self._between.request_snapshot()
 
-    @collective
     def drive(self) -> None:
         """To the end of training."""
         self._resumer.finish_resuming()

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from guard.assignment import Assignment
-from guard.device_errors import device_error
 from guard.errors import Halted
 from guard.records import Action, Outcome
+from guard_agents.comm.barrier import is_held_back
 from guard_agents.comm.collectives import meet
 from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
 from guard_agents.frontends.unedited import discovery, notices, run_names
@@ -328,7 +328,7 @@ class Script:
             self._halt(halt)
             raise
         except Exception as error:
-            if device_error(error):
+            if not is_held_back(error):
                 raise
             self._is_off = True
             self._close_all(Outcome.FAILED)

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from guard.assignment import Assignment
 from guard.records import Outcome
-from guard_agents.comm.collective import collective
 from guard_agents.engine.assembly import assemble
 from guard_agents.engine.outcomes import RolledBack, Stopped
 from guard_agents.frontends.unedited import discovery, notices
@@ -31,7 +30,6 @@ class Training:
     So it holds the script's whole loop body, and nothing is done to the model while the script uses it.
     """
 
-    @collective
     def __init__(self, found: discovery.Found, assignment: Assignment) -> None:
         """At the first update, whose gradients are there already."""
         discovery.reset_poisoned_statistics(found.models)
@@ -66,7 +64,6 @@ class Training:
             self.close(Outcome.FAILED)
             raise
 
-    @collective
     def before_turn(self, losses: Losses) -> None:
         """An optimizer is about to update, unless a GradScaler leaves that out."""
         if self._rounds.is_complete:  # a scaler of the script's own has not told us of its `update`
@@ -75,7 +72,6 @@ class Training:
             self._is_in_round = True
             self._between.notice_outside_changes()
 
-    @collective
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Call this and `after_update` around each `step` of the training's optimizers, and inside one."""
         optimizer = self._stand_ins.get(id(optimizer), optimizer)
@@ -93,7 +89,6 @@ class Training:
     def after_turn(self, optimizer: Optimizer) -> None:
         self._rounds.note_update(id(optimizer))
 
-    @collective
     def end_round(self, losses: Losses) -> None:
         """Ends the step and begins the next, once every optimizer has had its turn."""
         if not self._rounds.is_complete:
