@@ -18,8 +18,10 @@ def for_failed_step(case: Case) -> Plan:
         plan = remedies.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
         return plan or remedies.halt(case, "its updates keep making the weights non-finite", case.step - 1)
     skipped = case.recent_skips
-    is_lasting = set(range(case.step - _MOST_SKIPS_IN_A_ROW, case.step)) <= set(skipped)
-    is_blow_up = evidence.unstable and len(skipped) >= SKIPS_BEFORE_A_CURE and evidence.cause != "bad_input"
+    # A stretch of bad data ends by itself, so only the budget limits its skips.
+    is_bad_data = evidence.cause == "bad_input"
+    is_lasting = set(range(case.step - _MOST_SKIPS_IN_A_ROW, case.step)) <= set(skipped) and not is_bad_data
+    is_blow_up = evidence.unstable and len(skipped) >= SKIPS_BEFORE_A_CURE and not is_bad_data
     may_skip = case.may_skip and not (is_lasting or is_blow_up or case.incident.kind is Kind.SCALE_COLLAPSE)
     if may_skip:
         return Plan("skipped the update", (Action.SKIP,))

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from tests.generator.outcome import Call, Mark, Outcome
 
-_LONGEST_BAD_STRETCH = 8
-
 
 class Finding(NamedTuple):
     """Findings of one kind are taken for the same harm while a program is shrunk."""
@@ -81,14 +79,8 @@ def is_no_worse(plain: Outcome, guarded: Outcome, healthy: Outcome) -> Iterator[
     for name in healthy.finishes:
         alone = plain.score(name)
         if name not in guarded.finishes:
-            losses = [call.loss for call in plain.steps if call.name == name]
-            # A script that resets its weights recovers from NaN, but has lost all that it had trained.
-            was_lost = sum(not math.isfinite(loss) for loss in losses) > _LONGEST_BAD_STRETCH
-            if (
-                alone <= _allowing(healthy.score(name), 2.0)
-                and any(map(math.isfinite, losses[-3:]))
-                and not was_lost
-            ):
+            last_losses = [call.loss for call in plain.steps if call.name == name][-3:]
+            if alone <= _allowing(healthy.score(name), 2.0) and any(map(math.isfinite, last_losses)):
                 yield Finding("halts a run that trains", f"{name} ends at {alone:.3g} without the guard")
             return
         is_chaotic = alone > _allowing(healthy.score(name), 20.0)  # two such losses cannot be ranked

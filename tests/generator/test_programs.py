@@ -13,6 +13,7 @@ REGRESSIONS = [
     "optimizer=container fault=huge_rate",
     "loss=second_term",
     "precision=scaler fault=nan_shard fault_at=before_turn",
+    "optimizer=handwritten clipping=norm loss=rising fault=nan_shard",
     "clipping=value data=stream fault=inf_target",
     "loss=second_term single_write=cleared_moments",
     "data=stream loss=rising fault=huge_rate runs=twice",

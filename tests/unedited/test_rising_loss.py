@@ -105,3 +105,28 @@ def test_compiled_code_is_neither_recompiled_nor_run_eagerly(tmp_path, compiled)
     ended = exec_script(script, tmp_path, plain=True)
     assert not ended.actions and "The weights of step" in ended.incidents[0].message, ended.stderr
     assert_same_bits(ended.result, ended.plain)
+
+
+@pytest.mark.parametrize("factor", [300, 1000])
+def test_repeated_rollbacks_give_up_no_sound_weights_and_no_sound_file(tmp_path, factor):
+    def script():
+        inputs = torch.randn(2048, 16)
+        labels = (inputs @ torch.randn(16, 4) + 0.7 * torch.randn(2048, 4)).argmax(1)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
+        optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+        best = float("inf")
+        for step in range(260):
+            optimizer.param_groups[0]["lr"] *= factor if step == 150 else 1
+            rows = torch.randint(2048, (64,))
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs[rows]), labels[rows]).backward()
+            optimizer.step()
+            loss = torch.nn.functional.cross_entropy(model(inputs), labels).item()
+            if step % 26 == 25 and loss < best:
+                best = loss
+                torch.save({"model": model.state_dict(), "loss": loss}, "best.pt")
+        return best, torch.load("best.pt")["loss"]
+
+    ended = exec_script(script, tmp_path)
+    best, in_file = ended.result
+    assert ended.actions.count("rollback") > 2 and in_file == best < 0.53

@@ -1,8 +1,10 @@
 """What a script or a trainer may ask of its run, and tell it, apart from the steps themselves."""
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median
 from typing import Any
 
+from guard.detectors.rise import SHARE_OF_BASELINE
 from guard.errors import UsageError
 from guard.records import Action, Incident, Kind
 from guard_agents.control.client import CoordinatorClient
@@ -66,6 +68,18 @@ class Controls:
         """Of the fault that the latest remedy was for."""
         remedy = self._progress.overrides.remedies[-1]
         return remedy.from_step if remedy.kind is Kind.COMMAND else remedy.onset
+
+    def may_be_spoilt(self, step: int) -> bool:
+        """Whether the fault of the latest remedy had reached the weights before this step.
+
+        A rise of the loss is dated only roughly, so there the loss at that very step decides.
+        """
+        remedy = self._progress.overrides.remedies[-1]
+        losses = self._detectors.losses(step - 1, step + 2)
+        sound = self._detectors.loss_near(self._progress.floor or remedy.from_step)
+        if remedy.kind is not Kind.DIVERGENCE or not losses or sound is None:
+            return True
+        return median(losses) > sound + SHARE_OF_BASELINE * abs(sound)
 
     @property
     def incidents(self) -> Sequence[Incident]:

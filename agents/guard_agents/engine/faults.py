@@ -83,16 +83,21 @@ class FaultHandler:
     ) -> Resolution:
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
-        if (directive := self._decide(self._with_context(fault, feed), examine)) is None:
+        fault = self._with_context(fault, feed)
+        if self._needs_no_decision(fault):
             return Resolution(fault.incident)
+        fault = examine(fault)
+        self._heartbeat.enter(Activity.RECOVERING)
+        is_essential = fault.incident.kind not in _CAN_WAIT
+        directive = self._coordinator.decide(fault, progress.overrides, essential=is_essential)
         progress.overrides = directive.overrides
         incident = directive.incident
         target = self._target_of(directive)
         rolled_back = target is not None
         if target is not None:
-            incident = self._roll_back(target, incident, fault.incident, feed)
+            incident = self._roll_back(target, incident, fault, feed)
         elif mid_step and progress.index < incident.step:  # a stream could not be trained on again
-            incident = self._with_rollback(incident, progress.index, incident.step, feed)
+            incident = self._with_rollback(incident, progress.index, incident.step - progress.index, feed)
         if directive.rollback_to is None and Action.RESET_OPTIMIZER in incident.actions:
             self._applier.reset_optimizers(self._watched.keys_at(progress.overrides.remedies[-1].reset))
         incident = self._coordinator.note(incident, progress.overrides)
@@ -141,39 +146,40 @@ class FaultHandler:
         )
         return fault.replace(evidence=evidence)
 
-    def _decide(self, fault: Fault, examine: Callable[[Fault], Fault]) -> Directive | None:
-        """None if there is nothing to do or to say."""
+    def _needs_no_decision(self, fault: Fault) -> bool:
         overrides = self._progress.overrides
         if overrides.tolerates(fault.incident.kind, fault.evidence.onset):
-            return None
+            return True
         is_a_suggestion = fault.evidence.cause == "rough_start"
-        if is_a_suggestion and not policy.decide(fault, overrides, self._config).incident.actions:
-            return None
-        fault = examine(fault)
-        self._heartbeat.enter(Activity.RECOVERING)
-        return self._coordinator.decide(fault, overrides, essential=fault.incident.kind not in _CAN_WAIT)
+        return is_a_suggestion and not policy.decide(fault, overrides, self._config).incident.actions
 
     def _target_of(self, directive: Directive) -> int | None:
         """Return the step to go back to. An inexact replay calls for a rollback whatever was decided."""
         steps = (directive.rollback_to, self._progress.inexact_since)
         return min((step for step in steps if step is not None), default=None)
 
-    def _roll_back(self, target: int, incident: Incident, seen: Incident, feed: Feed | None) -> Incident:
-        """Go back, and return the decided `incident` as it was carried out. `seen` is the undecided one."""
+    def _roll_back(self, target: int, incident: Incident, fault: Fault, feed: Feed | None) -> Incident:
+        """Go back, and return the decided `incident` as it was carried out."""
         progress = self._progress
         reached = max(progress.index, incident.step)
+        updates = progress.updates
         tree = self._points.go_back(target)
         if tree is None:
-            self._coordinator.note(seen, progress.overrides)  # in place of a remedy that did not happen
-            self.halt_for_lack_of_restore_point(seen)
+            self._coordinator.note(fault.incident, progress.overrides)  # for the remedy did not happen
+            self.halt_for_lack_of_restore_point(fault.incident)
         progress.inexact_since = None
         progress.replay_floor = min(progress.replay_floor, progress.index)
         self._heartbeat.step = progress.index
-        return self._with_rollback(incident, tree["run"]["index"], reached, feed)
+        step = tree["run"]["index"]
+        if feed is not None:
+            return self._with_rollback(incident, step, reached - step, feed)
+        # Nothing is trained again here, so weights that were shown to be sound are never given up.
+        if fault.evidence.comparison is not None:
+            progress.floor = step
+        return self._with_rollback(incident, step, updates - progress.updates, feed)
 
-    def _with_rollback(self, incident: Incident, step: int, reached: int, feed: Feed | None) -> Incident:
+    def _with_rollback(self, incident: Incident, step: int, lost: int, feed: Feed | None) -> Incident:
         """Name the step that the run is really back at, which may lie before the one that was asked for."""
-        lost = reached - step
         self._lost.steps += lost
         sentences = [incident.message, f"The run is back before step {step} (steps lost: {lost})."]
         if feed is None:

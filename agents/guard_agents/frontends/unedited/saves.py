@@ -53,6 +53,7 @@ class ScriptCheckpoints:
         self._files: dict[Path, _File] = {}
         self._folders: dict[Path, Path] = {}
         self._links = 0
+        self._rolled_back_at = 0
         self._tidy_up = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
         self._tidy_up.atexit = False
 
@@ -100,14 +101,21 @@ class ScriptCheckpoints:
         self._warn(path, f"{text}, so it went to {rejected.name} and the earlier file is kept")
 
     def roll_back(self) -> None:
-        """Put back the files from before the fault's onset."""
-        for path, file in self._saved_after(self._controls.onset):
-            good = self._newest_before(file, self._controls.onset)
+        """Put back the files from before the fault's onset. What they displace is kept beside them."""
+        # The script went on from sound weights after the last rollback, so no later fault reaches further.
+        onset = max(self._controls.onset, self._rolled_back_at)
+        self._rolled_back_at = self._controls.index
+        for path, file in self._saved_after(onset):
+            good = self._newest_before(file, onset)
+            if not self._controls.may_be_spoilt(file.step):
+                continue
             text = f"{path} was saved at step {file.step}, after the fault began"
             if good is not None:
+                rejected = _beside(path, "rejected")
+                path.replace(rejected)
                 good.link.replace(path)
                 file.step, file.identity = good.step, _identity(path)
-                text += ", and the file that it had replaced is back in its place"
+                text += f". It is now {rejected.name}, and the file that it had replaced is back in its place"
             self._drop(file, keep=[each for each in file.earlier if good and each.step < good.step])
             self._warn(path, text)
 
