@@ -93,12 +93,12 @@ def _plan(case: Case) -> Plan:
 
 
 def _script_rides_it_out(case: Case) -> bool:
-    """Whether this may be a stretch of bad data that the script trains through, until half of all is lost."""
+    """Whether this may be a stretch of bad data that the script trains through, up to a quarter of it."""
     evidence = case.evidence
     may_be_data = evidence.cause == "bad_input" or (evidence.cause is None and evidence.update is not None)
     has_trained = case.step > len(case.overrides.skipped)
     is_left_out = evidence.overflowed and case.incident.kind is Kind.NON_FINITE
-    return is_left_out and may_be_data and has_trained and len(case.recent_skips) < RECENT_STEPS // 2
+    return is_left_out and may_be_data and has_trained and len(case.recent_skips) < RECENT_STEPS // 4
 
 
 def _within_limits(case: Case, plan: Plan) -> Plan:

@@ -141,7 +141,8 @@ def rollbacks_happened(guarded: Outcome) -> Iterator[Finding]:
                 last_write = position
                 seen_at[current] = position
             continue
-        if entry.name != name:
+        # A script that was killed before its first save starts again from its first weights.
+        if entry.name != name or (entry.step == 0 and not guarded.is_port):
             name = entry.name
             current = None
         for before, after in pairwise([current, entry.begin, entry.updating, entry.updated]):
