@@ -43,7 +43,7 @@ class HostReads(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        # These two read only what is on the host already: samples of the weights, and a batch.
+        # These two read only tensors on a CPU. The next test counts the waits for a device.
         is_on_host = sys._getframe(1).f_globals["__name__"] in (edits.__name__, digest.__name__)
         self.count += getattr(func, "__name__", "") in READS and not is_on_host
         return func(*args, **(kwargs or {}))

@@ -116,7 +116,10 @@ def skips_happened(guarded: Outcome) -> Iterator[Finding]:
     skips = [incident for incident in guarded.incidents if incident["actions"] == ["skip"]]
     if not guarded.is_port:
         unmoved = sum(call.updating == call.updated for call in guarded.steps)
-        if unmoved < len({(skip["run"], skip["step"]) for skip in skips}):
+        # A rollback may follow inside the very call whose update was skipped.
+        if unmoved + len(guarded.with_action("rollback")) < len(
+            {(skip["run"], skip["step"]) for skip in skips}
+        ):
             yield Finding(
                 "a skip moved the weights", f"{len(skips)} skips, and {unmoved} updates moved nothing"
             )

@@ -14,6 +14,7 @@ REGRESSIONS = [
     "loss=second_term",
     "precision=scaler fault=nan_shard fault_at=before_turn",
     "optimizer=handwritten clipping=norm loss=rising fault=nan_shard",
+    "model=tied optimizer=lookahead layout=compiled fault=huge_rate",
     "clipping=value data=stream fault=inf_target",
     "loss=second_term single_write=cleared_moments",
     "data=stream loss=rising fault=huge_rate runs=twice",

@@ -223,7 +223,9 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
 
     ended = exec_script(script, tmp_path)
     losses, rates, files = ended.result
-    assert max(losses) < 0.3 and rates == {0.03, 1.0} and files == ["last.pt", "last.pt.rejected", "runs"], ended.stderr
+    assert max(losses) < 0.3 and rates == {0.03, 1.0} and files == ["last.pt", "last.pt.rejected", "runs"], (
+        ended.stderr
+    )
     assert {"rollback", "lower_lr"} <= set(ended.actions)
     assert "data and schedule go on forward" in ended.stderr and "back in its place" in ended.stderr
     assert not list(tmp_path.rglob(".guard-*"))

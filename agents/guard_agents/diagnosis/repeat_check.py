@@ -74,9 +74,9 @@ class RepeatCheck:
             self._left_alone = before is not None and before == self._state_of(reach)
 
     def _state_of(self, reach: list[Any]) -> list[Any] | None:
-        # What a pipeline stage sends through gloo would count as this thread's output.
+        # A pipeline stage sends, and DeepSpeed's engine writes, from this thread. That is not the script's.
         is_a_stage = len(self._topology.peers) < self._ranks.size
-        return script_state(reach, self._watched, with_output=not is_a_stage)
+        return script_state(reach, self._watched, with_output=not (is_a_stage or self._topology.owns_weights))
 
     def state_dict(self) -> dict[str, bool]:
         """A resumed run may need the answer before its first step."""

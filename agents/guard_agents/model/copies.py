@@ -92,7 +92,7 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     ]
     if not in_containers:
         return modules
-    taken = {_address(tensor) for copy in modules for tensor in copy.tensors()}
+    taken = {0, *(_address(tensor) for copy in modules for tensor in copy.tensors())}  # 0 is a compiler's
     taken |= {_address(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None}
     for optimizer in optimizers:
         taken |= set(map(_address, parameters_of(optimizer)))

@@ -65,8 +65,10 @@ class StepChecks:
         measured = norms([tensor for _, tensor in tensors + moments], self._watched.device)
         unread, context.unread = context.unread, None
         vector = measured if unread is None else torch.cat([measured, unread.vector])
-        groups = _read_together(vector, list(scalars.values()), self._rates, self._scales, scales)
-        each, values, rates, old_scales, scales = groups
+        flags = [] if context.script_wrote is None else [context.script_wrote]
+        groups = _read_together(vector, list(scalars.values()), self._rates, self._scales, scales, flags)
+        each, values, rates, old_scales, scales, read_flags = groups
+        context.script_wrote = next(iter(read_flags), None)
         if unread is not None:
             unread.on_read(each[len(measured) :])
             del each[len(measured) :]

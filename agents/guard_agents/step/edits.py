@@ -46,7 +46,7 @@ class Writes(NamedTuple):
 
 
 class _Mark(NamedTuple):
-    """The state at one moment. A sample from a device is valid only after the step's read from it."""
+    """The state at one moment. Its samples stay on the device."""
 
     parameters: dict[str, torch.Tensor]
     """The watched objects' index, which is another dict once the model has changed its form."""
@@ -63,6 +63,8 @@ class _Gap:
     before: _Mark
     after: _Mark
     place: Place
+    is_known_still: bool = False
+    """The step's read from the device has shown the samples to be equal, so they need not be read."""
 
     @property
     def changes_form(self) -> bool:
@@ -76,9 +78,19 @@ class _Gap:
 
     @cached_property
     def furthest(self) -> float:
-        if self.changes_form or _same_bits(self.before.weights, self.after.weights):
+        if self.changes_form or self.is_known_still or _same_bits(self.before.weights, self.after.weights):
             return 0.0
         return float(self.moves.max())
+
+    def differs(self) -> torch.Tensor:
+        """Return on the device whether any sampled element has changed."""
+        before, after = (
+            torch.cat([each for each in (mark.weights, mark.moments) if each.device == mark.weights.device])
+            for mark in (self.before, self.after)
+        )
+        if before.shape != after.shape:
+            return after.new_ones(())
+        return (before.view(torch.int32) != after.view(torch.int32)).any().float()
 
     @property
     def has_write(self) -> bool:
@@ -90,7 +102,9 @@ class _Gap:
         before, after = self.before, self.after
         if self.changes_form:
             return False
-        if before.moment_versions != after.moment_versions or not _same_bits(before.moments, after.moments):
+        if before.moment_versions != after.moment_versions:
+            return True
+        if not (self.is_known_still or _same_bits(before.moments, after.moments)):
             return True
         if before.weight_versions == after.weight_versions or self.furthest:
             return False
@@ -106,7 +120,8 @@ class ScriptWrites:
     """Compares samples of the state from just after one update and just before the next.
 
     Masks, clamps and averages are written on every step, and move a weight about as far as an update does.
-    They are part of training. Any other write is an edit. Nothing here waits for the device or for a rank.
+    They are part of training. Any other write is an edit. Nothing here waits for a rank, and only
+    the judging of a write waits for the device.
     """
 
     def __init__(self, watched: Watched, *, has_body: bool) -> None:
@@ -148,10 +163,16 @@ class ScriptWrites:
         if self._counts:
             self._mark(Place.STEP if self._marks_both_ends else Place.BODY)
 
-    def end_step(self) -> None:
-        """Call this before the step's read from the device, and `take` after it."""
-        if self._counts and (self._marks_both_ends or not self._has_updated_in_step):
+    def end_step(self) -> torch.Tensor | None:
+        """Return a flag for the step's one read from an accelerator: whether the script has written at all."""
+        if not self._counts:
+            return None
+        if self._marks_both_ends or not self._has_updated_in_step:
             self._mark(Place.BODY)
+        if self._watched.device.type == "cpu":
+            return None
+        flags = [gap.differs() for gap in self._gaps if gap.place is not Place.UPDATE]
+        return torch.stack(flags).sum() if flags else None
 
     def pause(self) -> None:
         """The guard is about to write to the state itself, or to run steps that do not count."""
@@ -174,11 +195,14 @@ class ScriptWrites:
         last = self._last
         if last is None:
             return False
-        gap = _Gap(last, self._sample(waits=True), Place.BODY)
+        gap = _Gap(last, self._sample(), Place.BODY)
         return gap.has_write and not gap.changes_form
 
-    def take(self, *, has_failed: bool) -> Writes:
-        """Judge what was written since the last call. A step that `has_failed` has its own writes undone."""
+    def take(self, *, has_failed: bool, is_known_still: bool = False) -> Writes:
+        """Judge what was written since the last call. A step that `has_failed` has its own writes undone.
+
+        `is_known_still` says that the flag of `end_step` was read, and was zero.
+        """
         gaps = self._gaps
         self._gaps = []
         writes: list[_Gap] = []
@@ -186,7 +210,9 @@ class ScriptWrites:
         for gap in gaps:
             if gap.place is Place.UPDATE:
                 self._updates.append(gap)
-            elif gap.has_write and not (gap.place is Place.STEP and has_failed and self._has_body):
+                continue
+            gap.is_known_still = is_known_still
+            if gap.has_write and not (gap.place is Place.STEP and has_failed and self._has_body):
                 writes.append(gap)
                 if self._is_edit(gap):
                     edits.append(gap)
@@ -238,7 +264,7 @@ class ScriptWrites:
         self._last = mark
         self._place = next_place
 
-    def _sample(self, *, waits: bool = False) -> _Mark:
+    def _sample(self) -> _Mark:
         watched = self._watched
         if self._indexed is not watched.parameters:
             self._indexed = watched.parameters
@@ -256,9 +282,9 @@ class ScriptWrites:
         sampled_moments = spot_sample([each for each in moments[:_STATE_TENSORS_SAMPLED] if each.dim()])
         return _Mark(
             watched.parameters,
-            sampled_weights.to("cpu", non_blocking=not waits),
+            sampled_weights,
             versions(weights),
-            sampled_moments.to("cpu", non_blocking=not waits),
+            sampled_moments,
             versions(moments),
         )
 

@@ -197,7 +197,7 @@ class StepRunner:
         assert context is not None
         self.leave(result if isinstance(result, BaseException) else None)
         context.seconds = time.monotonic() - self._started
-        self._writes.end_step()
+        context.script_wrote = self._writes.end_step()
         if not isinstance(result, BaseException):
             self._topology.end_step()
             self._errors.end_step()
@@ -216,7 +216,9 @@ class StepRunner:
         self._heartbeat.reach_agreement(self._clock.seconds())
         news = Signals()
         if signals is not None:
-            news = signals(self._writes.take(has_failed=context.symptom is not None or context.vetoed))
+            has_failed = context.symptom is not None or context.vetoed
+            is_known_still = isinstance(context.script_wrote, float) and not context.script_wrote
+            news = signals(self._writes.take(has_failed=has_failed, is_known_still=is_known_still))
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), news)
         if verdict.failed:
             self._vigilance.note_fault(context.index)
