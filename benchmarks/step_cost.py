@@ -50,10 +50,7 @@ SMALL_STEPS = 80
 """The guard reads more in its first steps (`guard_agents.step.vigilance`), and ARC calibrates for 50."""
 FIRST_CHECKPOINT_SECONDS = 3
 # Copies take a share of the time on the clock, and here only a part of that time is the guard's.
-CONFIG = {
-    f"{part}.time_share": getattr(guard.GuardConfig(), part).time_share * TURN / (TURN + 1)
-    for part in ("snapshot", "failover")
-}
+CONFIG = {"failover.time_share": guard.GuardConfig().failover.time_share * TURN / (TURN + 1)}
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
 GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
 Step = Callable[[], object]

@@ -164,7 +164,7 @@ class ScriptWrites:
             self._mark(Place.STEP if self._marks_both_ends else Place.BODY)
 
     def end_step(self) -> torch.Tensor | None:
-        """Return a flag for the step's one read from an accelerator: whether the script has written at all."""
+        """Return a flag for the step's one read from an accelerator: whether the script has written."""
         if not self._counts:
             return None
         if self._marks_both_ends or not self._has_updated_in_step:
