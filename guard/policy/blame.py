@@ -37,7 +37,7 @@ def describe(found: Comparison, blame: Blame) -> str:
     weights = f"the weights of step {found.step}"
     numbers = f"on the latest batches ({found.earlier:.3g} against {min(found.present, found.logged):.3g})"
     if blame is Blame.OBJECTIVE:
-        return f"{weights} do little or no better {numbers}, so it belongs to the data or the objective"
+        return f"{weights} explain too little of it {numbers}, so it belongs to the data or the objective"
     if blame is Blame.OWN_TARGETS:
         return (
             f"{weights} have a lower loss {numbers}, but the gradient leads from them to the present ones, "

@@ -1,5 +1,6 @@
 """In an unedited script too, an experiment decides whether a rise of the loss is a fault."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -130,3 +131,26 @@ def test_repeated_rollbacks_give_up_no_sound_weights_and_no_sound_file(tmp_path,
     ended = exec_script(script, tmp_path)
     best, in_file = ended.result
     assert ended.actions.count("rollback") > 2 and in_file == best < 0.53
+
+
+def test_a_range_test_of_the_rate_and_the_training_after_it_are_left_alone(tmp_path):
+    def script():
+        inputs = torch.randn(300, 32, 8)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
+        optimizer = torch.optim.Adam(model.parameters())
+        start = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+        losses = []
+        for step, rows in enumerate(inputs):
+            if step == 250:
+                model.load_state_dict(start[0])
+                optimizer.load_state_dict(start[1])
+            optimizer.param_groups[0]["lr"] = 1e-6 * 1.075**step if step < 250 else 3e-3
+            optimizer.zero_grad()
+            loss = (model(rows) - rows[:, :1].sin()).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert max(ended.plain) > 100 and ended.result == ended.plain and ended.actions == []

@@ -133,6 +133,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         return self._examiner.alarm_to_answer(alarm, result)
 
     def after_commit(self, batch: Batch) -> None:
+        self._check.agree()  # while the ranks are together, and before the run is saved
         self._replayer.note_step(batch)
         self._examiner.note_step(batch)
         self._earlier_batch = batch

@@ -83,6 +83,7 @@ class FaultHandler:
     ) -> Resolution:
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
+        reached = max(progress.index, fault.incident.step)  # before trials train on from there
         fault = self._with_context(fault, feed)
         if self._needs_no_decision(fault):
             return Resolution(fault.incident)
@@ -95,7 +96,7 @@ class FaultHandler:
         target = self._target_of(directive)
         rolled_back = target is not None
         if target is not None:
-            incident = self._roll_back(target, incident, fault, feed)
+            incident = self._roll_back(target, reached, incident, fault, feed)
         elif mid_step and progress.index < incident.step:  # a stream could not be trained on again
             incident = self._with_rollback(incident, progress.index, incident.step - progress.index, feed)
         if directive.rollback_to is None and Action.RESET_OPTIMIZER in incident.actions:
@@ -158,10 +159,11 @@ class FaultHandler:
         steps = (directive.rollback_to, self._progress.inexact_since)
         return min((step for step in steps if step is not None), default=None)
 
-    def _roll_back(self, target: int, incident: Incident, fault: Fault, feed: Feed | None) -> Incident:
+    def _roll_back(
+        self, target: int, reached: int, incident: Incident, fault: Fault, feed: Feed | None
+    ) -> Incident:
         """Go back, and return the decided `incident` as it was carried out."""
         progress = self._progress
-        reached = max(progress.index, incident.step)
         updates = progress.updates
         tree = self._points.go_back(target)
         if tree is None:

@@ -12,6 +12,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.step.metrics import MonitoredMetrics
 from guard_agents.step.optimizer_use import OptimizerUse
+from guard_agents.step.range_test import RangeTest
 from guard_agents.step.verdict import Verdict
 
 _LR_JUMP = 2.0
@@ -30,6 +31,7 @@ class Detectors:
         self._monitor, self._metrics = SeriesMonitor(), metrics
         self._baselines = [GradientBaseline() for _ in watched.optimizers]
         self._use = OptimizerUse(watched)
+        self._range_test = RangeTest()
         self._losses: dict[int, float] = {}
         self._lr: float | None = None
         self._lr_jumped_at: int | None = None
@@ -108,7 +110,9 @@ class Detectors:
         sample = Sample(
             step, verdict.loss, norm, verdict.lr, verdict.scale, verdict.overflowed, verdict.sparsity
         )
-        return self._monitor.observe(sample) or self._metrics.take_alarm()
+        alarm = self._monitor.observe(sample) or self._metrics.take_alarm()
+        self._range_test.observe(verdict.lr)
+        return None if self._range_test.is_running else alarm
 
     def note_metrics(self, metrics: Mapping[str, float]) -> None:
         """From between two steps, on any rank."""
