@@ -33,6 +33,10 @@ class CoordinatorUnavailable(GuardError):
     """The coordinator did not answer in time."""
 
 
+class RaisedElsewhere(GuardError):
+    """The step raised on another rank, which this error quotes."""
+
+
 class Halted(GuardError):
     """No remedy is left. The watched objects hold the last healthy state."""
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from guard.assignment import Assignment
 from guard.device_errors import Cause, DeviceError, device_error, device_error_in
-from guard.errors import GuardError, Halted, Preempted, RestartRequested, UsageError
+from guard.errors import GuardError, Halted, Preempted, RaisedElsewhere, RestartRequested, UsageError
 from guard.gpu_health import with_gpu_health
 from guard.records import Incident, Record
 
@@ -58,6 +58,8 @@ class WorkerExit(Record):
     traceback: str = ""
     incident: Incident | None = None
     time: float = Field(default_factory=now)
+    is_echo: bool = False
+    """It only passes on another rank's error, whose own traceback says more."""
 
 
 class WorkerFailed(GuardError):
@@ -89,7 +91,7 @@ def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
     found = device_error(error)
     if found and found.cause is Cause.NO_GPU and not _was_given_gpus():
         found = None
-    return _exit_of_error(rank, found, text)
+    return _exit_of_error(rank, found, text).replace(is_echo=isinstance(error, RaisedElsewhere))
 
 
 def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
@@ -111,7 +113,7 @@ def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
 
 def root_cause(exits: Collection[WorkerExit]) -> WorkerExit:
     """The exit that explains the others."""
-    first = min(exits, key=lambda ended: (list(ExitKind).index(ended.kind), ended.time))
+    first = min(exits, key=lambda ended: (list(ExitKind).index(ended.kind), ended.is_echo, ended.time))
     if first.kind in COLLECTIVE_FAILURES:
         for early in exits:
             if early.kind is ExitKind.FINISHED:

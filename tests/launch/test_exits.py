@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
-from guard.errors import ConfigError, Halted, Preempted, RestartRequested
+from guard.errors import ConfigError, Halted, Preempted, RaisedElsewhere, RestartRequested
 from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception, exit_of_status, root_cause
 from guard.records import Incident, Kind
 
@@ -95,3 +95,8 @@ def test_a_rank_that_finishes_while_others_wait_for_it_is_the_users_error():
     )
     assert ended.kind is ExitKind.FAILED
     assert "rank 1" in ended.reason
+
+
+def test_the_rank_that_raised_is_the_cause_though_another_ends_first():
+    echo = exit_of_exception(0, RaisedElsewhere("on rank 1, the step raised KeyError"))
+    assert root_cause([echo, exit_of_exception(1, KeyError())]).rank == 1

@@ -3,7 +3,7 @@
 import traceback
 from typing import NamedTuple
 
-from guard.errors import GuardError
+from guard.errors import RaisedElsewhere
 from guard.records import Evidence, Experiment, Fault, Incident, Phase, Trial
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.failure import Failure
@@ -38,7 +38,7 @@ def examine(error: Exception | None, failure: Failure, watched: Watched, ranks: 
         if cause == "out_of_memory":
             traceback.clear_frames(error.__traceback__)  # they hold the activations
     cause, is_about_values, phase, key, source = ranks.gather(mine)[failure.rank or 0]
-    error = error or GuardError(f"on rank {failure.rank}, {failure.symptom.text}")
+    error = error or RaisedElsewhere(f"on rank {failure.rank}, {failure.symptom.text}")
     if failure.symptom.phase is Phase.INPUT:
         return Raised(error, "unreadable_batch", False, Phase.INPUT, None, source)
     return Raised(error, cause, is_about_values, phase and Phase(phase), key, source)
