@@ -85,7 +85,7 @@ def _plan(case: Case) -> Plan:
         rule = step_rules.for_bad_state
     plan = rule(case)
     if Action.HALT in plan.actions and _script_rides_it_out(case):
-        plan = Plan("skipped the update, as the script's GradScaler does too", (Action.SKIP,))
+        plan = Plan("skipped the batch, as the script's GradScaler does too", (Action.SKIP,))
     limited = _within_limits(case, plan)
     if case.config.search and case.config.mode == "repair":
         limited = search_rules.within_a_search(case, limited)
