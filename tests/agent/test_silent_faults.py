@@ -1,6 +1,5 @@
 """Mistakes in a step that break nothing get one warning, and their healthy look-alikes get none."""
 
-import logging
 import pickle
 
 import pytest
@@ -293,7 +292,9 @@ class Opaque(torch.Tensor):
 
 
 @pytest.mark.slow
-def test_ranks_that_share_their_batches_and_an_audit_that_fails_on_one(tmp_path):
+def test_ranks_that_share_their_batches_and_an_audit_that_fails_on_one(tmp_path, monkeypatch):
+    monkeypatch.delenv("GUARD_BARRIER")
+
     def own_half(model, batch):
         return mse(model, [part.chunk(2)[torch.distributed.get_rank()] for part in batch])
 
@@ -306,8 +307,6 @@ def test_ranks_that_share_their_batches_and_an_audit_that_fails_on_one(tmp_path)
             job.guarded(tmp_path / name, data, OFTEN)
             return [str(each.kind) for each in job.incidents]
 
-        logging.getLogger("guard").addHandler(handler := logging.Handler())
-        handler.emit = lambda record, lines=(lines := []): lines.append(record.getMessage())
         common = batches(13)
         opaque = [(x.as_subclass(Opaque) if rank else x, y) for x, y in common]
         return {
@@ -317,12 +316,15 @@ def test_ranks_that_share_their_batches_and_an_audit_that_fails_on_one(tmp_path)
             "sliced": kinds("sliced", Job(loss=own_half), common),
             "tensor parallel": kinds("tensor", Job(mlp, adam, wrap=split), common),
             "opaque": kinds("opaque", Job(mlp), opaque),
-        }, [line for line in lines if "dropped" in line]
+        }
 
-    (first, lines), (second, _) = on_ranks(2, train)
-    assert (
-        first == second == {name: ["duplicate_data"] * (name in ("replicated", "sharded")) for name in first}
-    )
-    assert lines == [
-        "the audit DuplicateData is dropped, since it raised OutOfMemoryError: no room for a copy"
-    ]
+    first, second = on_ranks(2, train)
+    assert first == second
+    assert first == {
+        "replicated": ["duplicate_data"],
+        "sharded": ["duplicate_data"],
+        "own": [],
+        "sliced": [],
+        "tensor parallel": [],
+        "opaque": ["guard_failure"],
+    }
