@@ -236,6 +236,44 @@ class Root(nn.Module):
         return hidden + (hidden * 0).sqrt()
 
 
+class WithAverage(nn.Module):
+    """It holds the model, as the wrappers of EMA libraries do, and catches up with it every ten steps."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.online = model
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.register_buffer("step", torch.tensor(0))
+
+    def update(self):
+        self.step += 1
+        if self.step % 10 == 0:
+            for mean, weight in zip(self.average.parameters(), self.online.parameters(), strict=True):
+                mean.lerp_(weight.detach(), 0.5)
+
+
+def test_a_wrappers_average_goes_back_while_its_step_counter_goes_on(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        wrapper = WithAverage(model)
+        data = batches(260)
+        data[40][0][0, 0] = NAN
+        for step, batch in enumerate(data):
+            optimizer.param_groups[0]["lr"] = 3.0 if 160 <= step < 180 else 0.01
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+            wrapper.update()
+        return int(wrapper.step), mse(wrapper.average, data[0]).item()
+
+    ended = exec_script(script, tmp_path)
+    steps, loss = ended.result
+    assert ended.actions[:2] == ["skip", "rollback"], ended.stderr
+    assert steps == 260
+    assert loss < 0.1
+
+
 def test_a_fault_on_every_step_ends_in_an_explained_halt(tmp_path):
     def script():
         model = layers(fc1=nn.Linear(6, 4), root=Root(), fc2=nn.Linear(4, 1))

@@ -25,6 +25,8 @@ class Watched:
     """The objects under guard. A tensor's key is `<object's name>/<its name in the unwrapped model>`."""
 
     def __init__(self, objects: Sequence[Any], *, with_schedule: bool = True) -> None:
+        """Without the schedule, a restore leaves the script's schedulers and step counters as they are."""
+        self._with_schedule = with_schedule
         self._prefixed = len(objects) == 1 and isinstance(objects[0], Mapping)
         self.models: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
@@ -96,11 +98,14 @@ class Watched:
             if id(parameter) not in self.key_of:
                 self.key_of[id(parameter)] = key
                 self.parameters[key] = parameter
-        self.buffer_slots = {
-            child_key(key, name): (module, name)
-            for key, module in self.modules.items()
-            for name in own_buffers(module)
-        }
+        self.buffer_slots: dict[str, tuple[nn.Module, str]] = {}
+        self._counter_slots: list[tuple[nn.Module, str]] = []
+        for key, module in self.modules.items():
+            for name in own_buffers(module):
+                if not self._with_schedule and _is_step_counter(module, name):
+                    self._counter_slots.append((module, name))
+                else:
+                    self.buffer_slots[child_key(key, name)] = (module, name)
         self.device = next(
             (p.device for p in self.parameters.values() if p.device.type != "cpu"), torch.device("cpu")
         )
@@ -162,6 +167,10 @@ class Watched:
         found = {key: own_buffers(module).get(name) for key, (module, name) in self.buffer_slots.items()}
         return {key: buffer for key, buffer in found.items() if buffer is not None}
 
+    def counters(self) -> set[int]:
+        """Return the ids of the buffers that go on forward with the script's schedule."""
+        return {id(own_buffers(module).get(name)) for module, name in self._counter_slots}
+
     def owner_key(self, key: str) -> str:
         """Of the module that holds this tensor."""
         model_name, _, name = key.partition("/")
@@ -202,6 +211,15 @@ def child_key(module_key: str, name: str) -> str:
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return adapter_for(optimizer).weights()
+
+
+def _is_step_counter(module: nn.Module, name: str) -> bool:
+    """Tell whether this buffer is a lone whole number. One beside weights or statistics belongs to them."""
+    buffer = own_buffers(module)[name]
+    if buffer is None or buffer.dtype not in (torch.int32, torch.int64) or buffer.shape not in ((), (1,)):
+        return False
+    neighbours = [*own_parameters(module).values(), *own_buffers(module).values()]
+    return not any(tensor is not None and tensor.is_floating_point() for tensor in neighbours)
 
 
 def _inner_optimizer(optimizer: Optimizer) -> Optimizer:
