@@ -59,16 +59,16 @@ def review_start(history: History, has_changed: bool) -> Alarm | None:
         return None
     recent, size = history.losses[-_WINDOW:], history.first_size
     level = median(recent)
+    # The history begins anew after a resume, or after the script has put other weights in place.
+    when = "in the first steps" if history.steps[0] < OPENING else f"soon after step {history.steps[0]}"
     # One low first loss can be luck. Three that lie far below a whole window cannot.
     is_far_above_first = level > EARLY_RISE * size and min(recent) > 2 * size
     is_above_first_three = history.count > 2 * _WINDOW and min(recent) > 2 * max(size, *history.losses[:3])
     if is_far_above_first or is_above_first_three or (not has_changed and _is_worse_than_untrained(history)):
-        message = (
-            f"the loss rose from {history.first:.3g} to {level:.3g} in the first steps and has stayed up"
-        )
+        message = f"the loss rose from {history.first:.3g} to {level:.3g} {when} and has stayed up"
     elif _is_stunned(history, level):
         message = (
-            f"the loss blew up from {history.first:.3g} to {max(history.losses):.3g} in the first steps, "
+            f"the loss blew up from {history.first:.3g} to {max(history.losses):.3g} {when}, "
             f"and has been flat at {level:.3g} since"
         )
     else:
