@@ -11,7 +11,7 @@ import guard
 from guard.run_folder import RunFolder
 from guard_agents.checkpoints.store import CheckpointStore
 from tests.support.ranks import on_ranks
-from tests.support.training import NAN, Job, assert_same_bits, batches, mlp
+from tests.support.training import NAN, FaultySGD, Job, assert_same_bits, batches, mlp
 
 STEPS = 260
 
@@ -111,12 +111,10 @@ def test_the_rollback_goes_to_before_a_slow_rise_began(tmp_path):
 
 
 def test_a_run_that_ends_in_a_rise_says_so(tmp_path):
-    job = Job(mlp, sgd(0.002))
-
-    def overshoot(*_):
+    def overshoot():
         job.bare.fc2.bias.data += 3 * (job.run.index == 200)
 
-    job.optimizer.register_step_post_hook(overshoot)
+    job = Job(mlp, lambda parameters: FaultySGD(parameters, 0.002, overshoot))
     job.guarded(tmp_path, batches(215))
     (warning,) = job.incidents
     assert "ends in a rise" in warning.message and dict(states(tmp_path))[215] == "verified"

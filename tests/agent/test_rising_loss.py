@@ -9,7 +9,16 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 from tests.support.ranks import on_ranks
-from tests.support.training import Augmented, Job, assert_same_bits, batches, mlp, mse, stateful_mlp
+from tests.support.training import (
+    Augmented,
+    FaultySGD,
+    Job,
+    assert_same_bits,
+    batches,
+    mlp,
+    mse,
+    stateful_mlp,
+)
 
 STEPS, RAMP = 130, 60
 NO_SNAPSHOTS = {"snapshot.memory": 0}
@@ -103,12 +112,11 @@ def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
     data = [
         (x, y + (index >= RAMP) * x[:, :1].sign() * x[:, 1:2]) for index, (x, y) in enumerate(batches(200))
     ]
-    job = Job(lambda: nn.Linear(6, 1), lambda parameters: torch.optim.SGD(parameters, 0.1))
 
-    def overshoot(*_):
+    def overshoot():
         job.bare.bias.data += job.run.index >= 135 and not job.actions
 
-    job.optimizer.register_step_post_hook(overshoot)
+    job = Job(lambda: nn.Linear(6, 1), lambda parameters: FaultySGD(parameters, 0.1, overshoot))
     job.guarded(tmp_path, data, {"lr_trial_steps": 0})
     accepted, repaired = job.incidents
     assert not accepted.actions and repaired.step < accepted.step + 100

@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 import torch
 from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel
 
 from guard_agents.model.watched import Watched
 from guard_agents.step.edits import ScriptWrites
 from tests.support.ranks import on_ranks
-from tests.support.training import NAN, Job, assert_same_bits, batches, mlp
+from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, mse
 
 wide = partial(mlp, 512)
 
@@ -74,9 +75,15 @@ def swap_in_and_out(job):
     job.bare.load_state_dict(own)
 
 
+def follow(job, share):
+    for follower, weight in zip(job.follower.parameters(), job.bare.parameters(), strict=True):
+        follower.data.lerp_(weight.data, share)
+
+
 def steps_with_an_edit(write, at):
     job = Job(wide)
-    watched = Watched([job.model, job.optimizer])
+    job.follower = copy.deepcopy(job.bare)
+    watched = Watched([job.model, job.optimizer, job.follower])
     writes = ScriptWrites(watched, has_body=True)
     job.optimizer.register_step_pre_hook(lambda *_: writes.before_update())
     job.optimizer.register_step_post_hook(lambda *_: writes.after_update())
@@ -121,6 +128,22 @@ def test_a_write_no_larger_than_an_update_is_no_edit(write, at):
 
 def test_a_large_write_on_every_step_becomes_a_habit():
     assert steps_with_an_edit(add_noise, range(10, 40)) == [10, 11, 12]
+
+
+@pytest.mark.parametrize("share", [0.5, 1.0])
+def test_a_copy_that_catches_up_every_few_steps_is_an_edit_only_the_first_time(share):
+    assert steps_with_an_edit(partial(follow, share=share), {12, 24, 36}) == [12]
+
+
+def test_a_new_teacher_is_an_edit_although_it_is_averaged_on_every_step():
+    writes = []
+
+    def average_or_replace(job):
+        writes.append(follow(job, 0.1))
+        if len(writes) == 30:
+            job.follower.fc2.weight.data.normal_()
+
+    assert steps_with_an_edit(average_or_replace, range(40)) == [29]
 
 
 def test_masks_on_every_step_are_an_edit_only_when_they_grow():
@@ -182,6 +205,49 @@ def test_a_bad_batch_right_after_an_edit_costs_only_that_batch(tmp_path, write):
     job = Job()
     assert_same_bits(job.guarded(tmp_path, data, body=lambda index: index == 30 and write(job)), expected)
     assert job.actions == ["skip"]
+
+
+def average_after_each_update(job):
+    average = AveragedModel(job.bare)
+    job.extras = [average]
+    job.after_update = lambda: average.update_parameters(job.bare)
+    return job
+
+
+def test_a_bad_batch_right_after_an_edit_leaves_no_trace_in_an_average(tmp_path):
+    data = batches(50)
+    data[31][0][0, 0] = NAN
+    plain = average_after_each_update(Job(mlp))
+    expected = plain.plain(data, without={31}, body=lambda index: index == 30 and reset(plain))
+    job = average_after_each_update(Job(mlp))
+    assert_same_bits(job.guarded(tmp_path, data, body=lambda index: index == 30 and reset(job)), expected)
+    assert job.actions == ["skip"]
+
+
+def test_a_step_that_writes_an_average_is_not_vetoed_on_suspicion_if_its_data_cannot_go_back(tmp_path):
+    def job_with_a_second_term():
+        job = average_after_each_update(Job(mlp))
+        job.loss = lambda model, batch: mse(model, batch) * (1000 if job.scheduler.last_epoch >= 70 else 1)
+        return job
+
+    job = job_with_a_second_term()
+    bits = job.guarded(tmp_path, iter(batches(80)))
+    assert_same_bits(bits, job_with_a_second_term().plain(batches(80)))
+
+
+@pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
+def test_a_rollback_stops_short_of_an_edit_in_a_step_hook(tmp_path, register):
+    job = Job(mlp)
+
+    def body(index):
+        if index == 0:
+            getattr(job.optimizer, register)(lambda *_: reset(job) if job.run.index == 60 else None)
+        if index == 66 and not job.actions:
+            job.bare.fc1.weight.data[0, 0] = NAN
+
+    job.guarded(tmp_path, batches(80), body=body)
+    assert job.actions == ["rollback"]
+    assert job.indices[67] > 60
 
 
 def test_a_restore_leaves_the_optimizers_tensors_where_they_are(tmp_path):

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch.optim import SGD
 from torch.utils.checkpoint import checkpoint
 
 import guard
-from tests.support.training import batches, mlp, mse
+from tests.support.training import FaultySGD, batches, mlp, mse
 
 
 def one_loss(loss, first, second, index):
@@ -73,19 +72,16 @@ def test_a_rise_is_repaired_only_where_the_loss_is_shared(tmp_path, update):
     torch.manual_seed(0)
     model = mlp()
     model.fc2.damage = torch.nn.Parameter(torch.zeros(()))
-    optimizers = SGD(model.fc1.parameters(), 0.02), SGD(model.fc2.parameters(), 0.02)
 
     def step(batch):
         model.zero_grad()
         update(lambda: mse(model, batch) + model.fc2.damage.abs(), *optimizers, run.index)
         return mse(model, batch) + model.fc2.damage.abs()
 
-    def damage(*_):
+    def damage():
         model.fc2.damage.data += 1000 * (run.index >= 40 and not any(each.actions for each in run.incidents))
 
-    for optimizer in optimizers:  # as part of an update, since a write of the script's own would stand
-        optimizer.register_step_post_hook(damage)
-
+    optimizers = [FaultySGD(layer.parameters(), 0.02, damage) for layer in (model.fc1, model.fc2)]
     run = guard.watch(model, *optimizers, dir=tmp_path, config={"lr_trial_steps": 0})
     list(run.train(step, batches(50)))
     (rise,) = [each for each in run.incidents if each.kind == "divergence"]

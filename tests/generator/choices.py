@@ -275,7 +275,7 @@ OPTIMIZER = {
         """,
         RATE=0.004,
         words={"optimizer": "Lion($weights)"},
-        tags="own_optimizer",
+        tags="own_optimizer small_steps",
         excludes="closure missing_gradients sharded",
     ),
     "lookahead": Option(
@@ -608,7 +608,9 @@ LOSS = {
         tags="long",
     ),
     "second_term": Option(
-        loss="loss = loss + 100 * (step >= TURN) * (output - 1).square().mean()", tags="long", excludes="sgd"
+        loss="loss = loss + 100 * (step >= TURN) * (output - 1).square().mean()",
+        tags="long",
+        excludes="sgd small_steps",
     ),
     "task_change": Option(batch="y = y if step < TURN else 0.7 * torch.randn_like(y) - y", tags="long"),
     "noisier_source": Option(

@@ -18,6 +18,8 @@ REGRESSIONS = [
     "clipping=value data=stream fault=inf_target",
     "loss=second_term single_write=cleared_moments",
     "data=stream loss=rising fault=huge_rate runs=twice",
+    "passes=sharpness_aware fault=inf_target",
+    "data=shuffled_in_place single_write=shrink writes_in=body average=module fault=inf_target",
 ]
 
 SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(24, 300))]

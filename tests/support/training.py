@@ -82,6 +82,19 @@ def adam(parameters):
     return torch.optim.AdamW(parameters, lr=1e-2)
 
 
+class FaultySGD(torch.optim.SGD):
+    """Its updates end with `fault()`. The same write in a hook or in the loop would be the script's own."""
+
+    def __init__(self, parameters, lr, fault):
+        super().__init__(parameters, lr)
+        self.fault = fault
+
+    def step(self, closure=None):
+        loss = super().step(closure)
+        self.fault()
+        return loss
+
+
 class CountsRuns:
     """Keeps `runs` in a log record, since the guard repeats no step that changes the script's own state."""
 

@@ -63,6 +63,8 @@ class BetweenSteps:
         self._ranks = ranks
         self._snapshot_requested = False
         self._deferred: list[Fault] = []
+        self._has_kept_edit = False
+        """The present step began with a restore point that holds the script's latest edit."""
 
     def defer(self, fault: Fault) -> None:
         """On every rank, for a fault that was found in the middle of a step, and is not that step's."""
@@ -88,7 +90,11 @@ class BetweenSteps:
     def before_step(self) -> Iterator[Fault]:
         signals, progress = self._relay.take(), self._progress
         self.notice_outside_changes()
-        if signals.edited:
+        self._has_kept_edit = False
+        if self._is_edit_ahead():
+            self.accept_edit()
+            self._has_kept_edit = True
+        elif signals.edited:
             self.accept_edit()
         while self._deferred:
             yield self._deferred.pop()
@@ -167,6 +173,8 @@ class BetweenSteps:
         A write that leaves NaN, or replicas that differ, is a fault and not an edit. The audit reports it.
         """
         progress = self._progress
+        if self._has_kept_edit:
+            return
         if (fault := self._state_audit.check(progress.index, progress.updates)) is not None:
             self.defer(fault)
             return
@@ -174,6 +182,15 @@ class BetweenSteps:
         self._auditor.start_again()
         if self._points.snapshot() is None:
             self._points.start_afresh()
+
+    def _is_edit_ahead(self) -> bool:
+        """Should a step that writes weights fail right after an edit, only a snapshot from before undoes it.
+
+        Several ranks hear of an edit only at the step's end, since agreeing sooner would cost a collective.
+        """
+        if self._ranks.size > 1 or not self._writes.step_writes_weights:
+            return False
+        return self._writes.has_edited_since_step()
 
     def notice_outside_changes(self) -> None:
         """Catch up with layers or parameter groups that the script has added, replaced or pruned."""

@@ -65,6 +65,8 @@ class StepContext:
     veto_failed: bool = False
     """An optimizer moved its weights although it was vetoed, so only a restore takes the step back."""
     unread: Unread | None = None
+    wrote_weights: bool = False
+    """The step's own code has changed weights, apart from any update."""
     script_wrote: torch.Tensor | float | None = None
     """Whether samples of the weights differ from those after the last update. The step's read fetches it."""
 

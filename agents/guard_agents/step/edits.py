@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from guard_agents.model.user_masks import user_masks
-from guard_agents.model.watched import Watched
+from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import local
-from guard_agents.tensors.spot_samples import SPOTS, spot_sample
+from guard_agents.tensors.spot_samples import SPOTS, spot_count, spot_sample
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.tensors import versions
 
@@ -21,6 +21,8 @@ _UPDATES_REMEMBERED = 16
 _STEPS_TO_A_HABIT = 3
 _STEPS_OF_SUSPICION = 16
 """For this long after a write, samples are also taken at the step's ends, to tell where the script writes."""
+_LONGEST_PERIOD = 64
+"""An average or a target network that is written this often soon makes up for a write that is taken back."""
 _STATE_TENSORS_SAMPLED = 4
 
 
@@ -43,6 +45,8 @@ class Writes(NamedTuple):
     """The edit is to what the optimizers train, and not only to a teacher, so the loss starts anew."""
     in_body: bool = False
     """Some write, however small, was made outside the step function."""
+    in_step: bool = False
+    """The step function has made one itself, also if it has failed."""
 
 
 class _Mark(NamedTuple):
@@ -51,9 +55,19 @@ class _Mark(NamedTuple):
     parameters: dict[str, torch.Tensor]
     """The watched objects' index, which is another dict once the model has changed its form."""
     weights: torch.Tensor
+    followers: int
+    """So many of the last samples are of weights that no optimizer trains."""
+    trained_tensors: int
     weight_versions: list[int]
     moments: torch.Tensor
     moment_versions: list[int]
+
+
+class _Moves(NamedTuple):
+    """The longest way that any sampled weight has gone."""
+
+    trained: float
+    followers: float
 
 
 @dataclass
@@ -77,10 +91,17 @@ class _Gap:
         return (self.after.weights - self.before.weights).abs().nan_to_num(0.0, 0.0, 0.0)
 
     @cached_property
-    def furthest(self) -> float:
+    def longest_moves(self) -> _Moves:
         if self.changes_form or self.is_known_still or _same_bits(self.before.weights, self.after.weights):
-            return 0.0
-        return float(self.moves.max())
+            return _Moves(0.0, 0.0)
+        border = len(self.moves) - self.after.followers
+        parts = self.moves.tensor_split([border])
+        longest = [part.max() if len(part) else part.new_zeros(()) for part in parts]
+        return _Moves(*torch.stack(longest).tolist())
+
+    @property
+    def furthest(self) -> float:
+        return max(self.longest_moves)
 
     def differs(self) -> torch.Tensor:
         """Return on the device whether any sampled element has changed."""
@@ -110,9 +131,8 @@ class _Gap:
             return False
         pairs = zip(after.parameters.values(), before.weight_versions, after.weight_versions, strict=True)
         written = [weight for weight, old, new in pairs if old != new]
-        trained = [weight for weight in after.parameters.values() if weight.requires_grad]
         # A script that swaps an average in for an evaluation, and out again, writes to all its weights.
-        is_swap = len(written) >= len(trained)
+        is_swap = len(written) >= after.trained_tensors
         return not is_swap and any(local(weight).numel() > SPOTS for weight in written)
 
 
@@ -120,8 +140,8 @@ class ScriptWrites:
     """Compares samples of the state from just after one update and just before the next.
 
     Masks, clamps and averages are written on every step, and move a weight about as far as an update does.
-    They are part of training. Any other write is an edit. Nothing here waits for a rank, and only
-    the judging of a write waits for the device.
+    They are part of training, and so is an average that catches up every few steps. Any other write is an
+    edit. Nothing here waits for a rank, and only the judging of a write waits for the device.
     """
 
     def __init__(self, watched: Watched, *, has_body: bool) -> None:
@@ -130,6 +150,13 @@ class ScriptWrites:
         self._has_body = has_body
         self._indexed: dict[str, torch.Tensor] | None = None
         self._masked: list[tuple[torch.nn.Module, str]] = []
+        self._trained: list[torch.Tensor] = []
+        self._followers: list[torch.Tensor] = []
+        self._follower_spots = 0
+        self._followers_move = 0.0
+        self._steps_since_followers_moved = _LONGEST_PERIOD + 1
+        self.step_writes_weights = False
+        """The step function has been seen to, so a vetoed run of it may leave a trace."""
         self._last: _Mark | None = None
         self._place = Place.BODY
         self._gaps: list[_Gap] = []
@@ -192,11 +219,18 @@ class ScriptWrites:
 
     def has_written_since_step(self) -> bool:
         """Whether any weight has changed since the last step. It waits for the device."""
-        last = self._last
-        if last is None:
-            return False
-        gap = _Gap(last, self._sample(), Place.BODY)
-        return gap.has_write and not gap.changes_form
+        return self._write_since_step() is not None
+
+    def has_edited_since_step(self) -> bool:
+        """Whether `take` is going to report an edit after the next step. It waits for the device."""
+        write = self._write_since_step()
+        return write is not None and self._is_edit(write)
+
+    def _write_since_step(self) -> _Gap | None:
+        if self._last is None:
+            return None
+        gap = _Gap(self._last, self._sample(), Place.BODY)
+        return gap if gap.has_write and not gap.changes_form else None
 
     def take(self, *, has_failed: bool, is_known_still: bool = False) -> Writes:
         """Judge what was written since the last call. A step that `has_failed` has its own writes undone.
@@ -207,16 +241,25 @@ class ScriptWrites:
         self._gaps = []
         writes: list[_Gap] = []
         edits: list[_Gap] = []
+        in_step = False
         for gap in gaps:
             if gap.place is Place.UPDATE:
                 self._updates.append(gap)
                 continue
             gap.is_known_still = is_known_still
-            if gap.has_write and not (gap.place is Place.STEP and has_failed and self._has_body):
+            if not gap.has_write:
+                continue
+            in_step |= gap.place is Place.STEP and self._has_body
+            if not (gap.place is Place.STEP and has_failed and self._has_body):
                 writes.append(gap)
                 if self._is_edit(gap):
                     edits.append(gap)
 
+        self.step_writes_weights |= in_step
+        self._steps_since_followers_moved += 1
+        if followers_move := max((gap.longest_moves.followers for gap in writes), default=0.0):
+            self._followers_move = followers_move
+            self._steps_since_followers_moved = 1
         is_first_step = not self._habit
         self._expects_unmeasured = is_first_step or any(gap.has_unmeasured_write for gap in writes)
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
@@ -225,6 +268,7 @@ class ScriptWrites:
             is_edit=bool(edits),
             is_new_start=any(map(self._touches_trained_state, edits)),
             in_body=any(gap.place is Place.BODY for gap in writes),
+            in_step=in_step,
         )
 
     @property
@@ -237,7 +281,13 @@ class ScriptWrites:
         usual = max((update.furthest for update in self._updates), default=0.0)
         if len(self._habit) == _STEPS_TO_A_HABIT:
             usual = max(usual, min(self._habit))
-        return write.furthest > _TIMES_AN_UPDATE * usual or self._prunes(write)
+        followers_usual = usual
+        if self._steps_since_followers_moved <= _LONGEST_PERIOD:
+            followers_usual = max(usual * self._steps_since_followers_moved, self._followers_move)
+        moves = write.longest_moves
+        if moves.trained > _TIMES_AN_UPDATE * usual or moves.followers > _TIMES_AN_UPDATE * followers_usual:
+            return True
+        return self._prunes(write)
 
     def _prunes(self, write: _Gap) -> bool:
         """Whether it sets weights to zero that the updates had not just moved away from zero."""
@@ -267,10 +317,9 @@ class ScriptWrites:
     def _sample(self) -> _Mark:
         watched = self._watched
         if self._indexed is not watched.parameters:
-            self._indexed = watched.parameters
-            self._masked = [(found.module, f"{found.name}_mask") for found in user_masks(watched)]
-        weights = list(watched.parameters.values())
-        masks = [own_buffers(module).get(name) for module, name in self._masked]
+            self._index()
+        slots = (own_buffers(module).get(name) for module, name in self._masked)
+        masks = [mask for mask in slots if mask is not None]
         moments = [
             value
             for optimizer in watched.optimizers.values()
@@ -278,15 +327,29 @@ class ScriptWrites:
             for value in state.values()
             if isinstance(value, torch.Tensor)
         ]
-        sampled_weights = spot_sample([*weights, *(mask for mask in masks if mask is not None)])
+        sampled_weights = spot_sample([*self._trained, *masks, *self._followers])
         sampled_moments = spot_sample([each for each in moments[:_STATE_TENSORS_SAMPLED] if each.dim()])
         return _Mark(
             watched.parameters,
             sampled_weights,
-            versions(weights),
+            self._follower_spots,
+            len(self._trained),
+            versions(list(watched.parameters.values())),
             sampled_moments,
             versions(moments),
         )
+
+    def _index(self) -> None:
+        watched = self._watched
+        self._indexed = watched.parameters
+        self._masked = [(found.module, f"{found.name}_mask") for found in user_masks(watched)]
+        optimized = {id(weight) for each in watched.optimizers.values() for weight in parameters_of(each)}
+        self._trained = []
+        self._followers = []
+        for weight in watched.parameters.values():
+            is_trained = weight.requires_grad and (id(weight) in optimized or not optimized)
+            (self._trained if is_trained else self._followers).append(weight)
+        self._follower_spots = spot_count(self._followers)
 
 
 def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -28,7 +28,14 @@ from guard_agents.step.verdict import agree_on_update
 from guard_agents.tensors.norms import norms, plain_values, total_norm
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.torch_internals.optimizers import takes_hooks
-from guard_agents.torch_internals.step_calls import CutShort, Order, is_nested_step
+from guard_agents.torch_internals.step_calls import (
+    CutShort,
+    Listener,
+    Order,
+    count_step_hooks,
+    is_nested_step,
+    listen,
+)
 from guard_agents.torch_internals.tensors import foreach_scale
 
 T = TypeVar("T")
@@ -36,6 +43,8 @@ T = TypeVar("T")
 VETO = Part(
     "gate", "Every update is applied, also one with NaN or inf, and at the script's own learning rate"
 )
+
+_OWN_HOOKS = 2
 
 Closure = Callable[[], Any]
 BeforeUpdate = Callable[[Optimizer, Closure | None], Closure | None]
@@ -61,6 +70,8 @@ class _Update:
     has_closure: bool
     loss: Any = None
     """What the closure last returned."""
+    is_told_apart: bool = False
+    """The script has step hooks, and what they write is not taken for a part of the update."""
     was_admitted: bool = False
     was_vetoed: bool = False
     weights_before: torch.Tensor | None = None
@@ -97,6 +108,10 @@ class Gate:
         self.after_landing: Callable[[], None] = lambda: None
         """Called once they have changed, and the masks are applied."""
         self._afterwards: list[Callable[[], None]] = []
+        self._listener = Listener(
+            torch.compiler.disable(partial(self._behind_barrier, self._after_pre_hooks)),
+            torch.compiler.disable(partial(self._behind_barrier, self._before_post_hooks)),
+        )
 
     @property
     def optimizer_count(self) -> int:
@@ -153,6 +168,8 @@ class Gate:
         rate = RateCut(adapter, context.settings.lr_factor)
         update = self._update = _Update(adapter, optimizer, rate, has_closure=closure is not None)
         rate.enter(optimizer)
+        if count_step_hooks(optimizer) > _OWN_HOOKS and not self._writes_after_update(context):
+            update.is_told_apart = listen(optimizer, self._listener)
         if closure is not None:
             return self._checked(context, update, closure)
         admission = self._admit(context, update)
@@ -163,6 +180,18 @@ class Gate:
             for part in adapter.parts():
                 self._afterwards.append(self._applier.swap_in_masters(part))
         return None
+
+    def _writes_after_update(self, context: StepContext) -> bool:
+        """Tell whether the guard's own masks or master weights complete the update, after all hooks."""
+        return self._applier.sparsity is not None or self._applier.uses_masters(context.settings)
+
+    def _after_pre_hooks(self) -> None:
+        if self._update is not None and self._update.was_admitted and self._barrier.is_on(SUPERVISION):
+            self.before_landing()
+
+    def _before_post_hooks(self) -> None:
+        if self._update is not None and self._update.was_admitted and self._barrier.is_on(SUPERVISION):
+            self.after_landing()
 
     def _end_update(self) -> None:
         context, update = self._context, self._update
@@ -182,7 +211,7 @@ class Gate:
         self._tidy_up()
         if context.landed:
             self._applier.apply_masks()
-            if self._barrier.is_on(SUPERVISION):
+            if self._barrier.is_on(SUPERVISION) and not (update.is_told_apart and update.was_admitted):
                 self.after_landing()
 
     def note_own_scaling(self, context: StepContext) -> None:
@@ -239,7 +268,8 @@ class Gate:
             update.was_vetoed = True
         elif admission is _Admission.ADMITTED:
             update.was_admitted = context.landed = True
-            if self._barrier.is_on(SUPERVISION):
+            awaits_pre_hooks = update.is_told_apart and not update.has_closure
+            if self._barrier.is_on(SUPERVISION) and not awaits_pre_hooks:
                 self.before_landing()
         return admission
 
@@ -275,9 +305,7 @@ class Gate:
             return False
         topology, settings = self._topology, context.settings
         is_plain = not (topology.agrees_before_update or topology.splits_gradients or topology.owns_weights)
-        has_remedy = (
-            settings.clip_norm or self._applier.uses_masters(settings) or self._applier.sparsity is not None
-        )
+        has_remedy = settings.clip_norm or self._writes_after_update(context)
         is_first = not (context.gradients or context.vetoed or context.veto_all)
         fits_the_device = context.limits[0] < LARGEST or context.limits[0] == ANY_FINITE
         return is_plain and is_first and not has_remedy and fits_the_device

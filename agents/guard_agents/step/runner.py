@@ -80,6 +80,16 @@ class StepRunner:
         """Whether a batch may be skipped for an error that no bad value explains."""
         return self._errors.may_skip
 
+    @property
+    def step_writes_weights(self) -> bool:
+        """Whether the step changes weights apart from its update, so that a veto does not undo it."""
+        return self._writes.step_writes_weights
+
+    def has_written_weights_in(self, index: int) -> bool:
+        """Tell whether the real run of this step wrote weights apart from its update, as a replay will."""
+        real = self.real_context
+        return real is not None and real.index == index and real.wrote_weights
+
     def attached(self) -> AbstractContextManager[None]:
         """Hook into the layouts, for steps that run on this thread."""
         self._heartbeat.follow_this_thread()
@@ -218,7 +228,9 @@ class StepRunner:
         if signals is not None:
             has_failed = context.symptom is not None or context.vetoed
             is_known_still = isinstance(context.script_wrote, float) and not context.script_wrote
-            news = signals(self._writes.take(has_failed=has_failed, is_known_still=is_known_still))
+            writes = self._writes.take(has_failed=has_failed, is_known_still=is_known_still)
+            context.wrote_weights = writes.in_step
+            news = signals(writes)
         verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), news)
         if verdict.failed:
             self._vigilance.note_fault(context.index)

@@ -31,6 +31,11 @@ def spot_sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat(alike)
 
 
+def spot_count(tensors: Sequence[torch.Tensor]) -> int:
+    """Return how many elements of a sample come from these tensors."""
+    return sum(len(_spots_of(tensor.detach())) for tensor in tensors)
+
+
 def _spots_of(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) not in _PLAIN_CLASSES or tensor.layout is not torch.strided or tensor.is_complex():
         tensor = plain_values(tensor)

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -34,22 +34,39 @@ class CutShort(BaseException):
         self.result = result
 
 
+class Listener(NamedTuple):
+    """It is called right around the update, so after all pre-hooks and before all post-hooks."""
+
+    before: Callable[[], None]
+    after: Callable[[], None]
+
+
 _orders: dict[int, Order] = {}
+_listeners: dict[int, Listener] = {}
 
 
 def give_order(optimizer: Optimizer, order: Order) -> None:
     """Call this from a pre-hook, and `withdraw_order` once the call is over."""
-    for kind in type(optimizer).__mro__:
-        step = vars(kind).get("step")
-        while step is not None:
-            if getattr(step, "__code__", None) is _HOOKED_STEP:
-                _make_take_orders(step)
-            step = getattr(step, "__wrapped__", None)
+    _take_over(optimizer)
     _orders[id(optimizer)] = order
+
+
+def listen(optimizer: Optimizer, listener: Listener) -> bool:
+    """Call this from a pre-hook, as `give_order`. Return whether the listener will hear of the call."""
+    if not _take_over(optimizer):
+        return False
+    _listeners[id(optimizer)] = listener
+    return True
+
+
+def count_step_hooks(optimizer: Optimizer) -> int:
+    """Return how many hooks run before and after a `step` of this optimizer, the global ones included."""
+    return sum(len(getattr(owner, name)) for owner, name in _hook_tables([optimizer]))
 
 
 def withdraw_order(optimizer: Optimizer) -> bool:
     """Return whether the order was still waiting, which means that it did not reach the call."""
+    _listeners.pop(id(optimizer), None)
     return _orders.pop(id(optimizer), None) is not None
 
 
@@ -61,17 +78,33 @@ def is_nested_step() -> bool:
 @contextmanager
 def without_step_hooks(optimizers: Sequence[Optimizer]) -> Iterator[None]:
     """Meanwhile these optimizers step without their own hooks, and without the global ones."""
+    with ExitStack() as stack:
+        for owner, name in _hook_tables(optimizers):
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, OrderedDict())
+        yield
+
+
+def _hook_tables(optimizers: Sequence[Optimizer]) -> list[tuple[Any, str]]:
     module = sys.modules[Optimizer.__module__]
     tables: list[tuple[Any, str]] = []
     for moment in ("pre", "post"):
         tables.append((module, f"_global_optimizer_{moment}_hooks"))
         tables += [(optimizer, f"_optimizer_step_{moment}_hooks") for optimizer in optimizers]
-    with ExitStack() as stack:
-        for owner, name in tables:
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, OrderedDict())
-        yield
+    return [(owner, name) for owner, name in tables if name in vars(owner)]
+
+
+def _take_over(optimizer: Optimizer) -> bool:
+    """Return whether its class has a `step` that torch has wrapped."""
+    is_found = False
+    for kind in type(optimizer).__mro__:
+        step = vars(kind).get("step")
+        while step is not None:
+            if getattr(step, "__code__", None) is _HOOKED_STEP:
+                _make_take_orders(step)
+                is_found = True
+            step = getattr(step, "__wrapped__", None)
+    return is_found
 
 
 def _make_take_orders(hooked_step: Any) -> None:
@@ -82,14 +115,20 @@ def _make_take_orders(hooked_step: Any) -> None:
 
     def step_as_ordered(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         order = _orders.pop(id(optimizer), None)
-        if order is None:
-            return step(optimizer, *args, **kwargs)
+        listener = _listeners.pop(id(optimizer), None)
         if order is Order.LEAVE_OUT:
             return None
+        if listener is not None:
+            listener.before()
         try:
-            return step(optimizer, *args, **kwargs)
+            result = step(optimizer, *args, **kwargs)
         except CutShort as cut:
-            return cut.result
+            if order is None:
+                raise
+            result = cut.result
+        if listener is not None:
+            listener.after()
+        return result
 
     # The compiler passes over this frame alone, so a compiled `step` stays compiled.
     replacement = torch.compiler.disable(step_as_ordered, recursive=False)
