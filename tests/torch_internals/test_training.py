@@ -64,6 +64,12 @@ def test_fused_operations_and_version_counters():
     assert tensors.versions(pair) == [before[0], before[1] + 1]
 
 
+def test_a_view_is_told_from_a_copy():
+    whole = torch.zeros(4)
+    assert tensors.is_view(whole[:2])
+    assert not tensors.is_view(whole[:2].clone())
+
+
 def test_a_scalers_state():
     weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=8.0)
     optimizer = torch.optim.SGD([weight], 0.1)

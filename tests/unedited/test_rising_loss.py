@@ -6,11 +6,12 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.sharded.test_deepspeed import UNTESTED
 from tests.support.layouts import Fsdp, Zero
-from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp
+from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp, whole
 from tests.support.unedited import exec_script
 
 pytestmark = pytest.mark.slow
@@ -73,6 +74,45 @@ def test_a_sharded_model_is_judged_too(tmp_path, layout, is_healthy):
     assert "The weights of step" in rise.message and ("rollback" in rise.actions) != is_healthy, ended.stderr
     if is_healthy:
         assert_same_bits(ended.result, ended.plain)
+
+
+class Critic(torch.nn.Module):
+    """Its loss grows with the values, whose targets it makes in its own `forward`."""
+
+    def __init__(self, stop):
+        super().__init__()
+        self.value = mlp()
+        self.stop = stop
+
+    def forward(self, states):
+        goes_on = torch.rand(len(states), 1) > 0.05
+        target = 1 + goes_on * self.stop(self.value, states.roll(1, 0))
+        return (self.value(states) - target).square().mean()
+
+
+def detached(value, states):
+    return value(states).detach()
+
+
+@torch.no_grad()
+def without_gradient(value, states):
+    return value(states)
+
+
+@pytest.mark.parametrize("stop", [detached, without_gradient])
+def test_a_sharded_model_may_make_its_own_targets(tmp_path, stop):
+    def script():
+        model = fully_shard(Critic(stop))
+        optimizer = torch.optim.Adam(model.parameters(), 4e-3)
+        for states, _ in batches(70, dist.get_rank(), size=128):
+            optimizer.zero_grad()
+            model(states).backward()
+            optimizer.step()
+        return whole(model.state_dict())
+
+    ended = exec_script(script, tmp_path, ranks=2, plain=True)
+    assert not ended.actions and "makes its own targets" in ended.stderr, ended.stderr
+    assert_same_bits(ended.result, ended.plain)
 
 
 @pytest.mark.parametrize("compiled", ["model", "loss", "update"])

@@ -39,3 +39,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def shard_offset(sharded: Any) -> tuple[int, ...]:
     (chunk,) = sharded.__create_chunk_list__()
     return tuple(chunk.offsets)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
