@@ -1,0 +1,174 @@
+"""Samples of the weights and the optimizer state, and what has changed between two of them."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from guard_agents.model.engines import partition_of
+from guard_agents.model.user_masks import user_masks
+from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.tensors.shards import local
+from guard_agents.tensors.spot_samples import SPOTS, spot_count, spot_sample
+from guard_agents.torch_internals.modules import own_buffers
+from guard_agents.torch_internals.tensors import versions
+
+_STATE_TENSORS_SAMPLED = 4
+
+
+class Place(Enum):
+    """Where in the loop something changed the state."""
+
+    UPDATE = auto()
+    STEP = auto()
+    """In the step function, so a replay makes the write again."""
+    BODY = auto()
+    """In the body of the loop, or perhaps there, so no replay makes it again."""
+
+
+class Tensors:
+    """The weights that are sampled, sorted by who is meant to change them."""
+
+    def __init__(self, watched: Watched) -> None:
+        self.index = watched.parameters
+        self.trained: list[torch.Tensor] = []
+        self.followers: list[torch.Tensor] = []
+        """No optimizer trains these. They are averages, teachers and frozen weights."""
+        optimized = {id(weight) for each in watched.optimizers.values() for weight in parameters_of(each)}
+        # An engine fills these from its own weights, after the update and whatever the script has written.
+        refilled = {
+            id(partition_of(weight))
+            for engine in watched.engines
+            for weight in engine.model.parameters()
+            if weight.requires_grad
+        }
+        for weight in watched.parameters.values():
+            if weight.requires_grad and (id(weight) in optimized or not optimized):
+                self.trained.append(weight)
+            elif id(weight) not in refilled:
+                self.followers.append(weight)
+        self.weights = [*self.trained, *self.followers]
+        self.follower_spots = spot_count(self.followers)
+        self._mask_slots = [(found.module, f"{found.name}_mask") for found in user_masks(watched)]
+
+    def sample(self) -> torch.Tensor:
+        """Return the spots of the trained weights and their masks, and after them those of the followers."""
+        masks = [own_buffers(module).get(name) for module, name in self._mask_slots]
+        return spot_sample([*self.trained, *(mask for mask in masks if mask is not None), *self.followers])
+
+
+class Mark(NamedTuple):
+    """The state at one moment. Its samples stay on the device."""
+
+    tensors: Tensors
+    """It is another object once the model has changed its form."""
+    weights: torch.Tensor
+    weight_versions: list[int]
+    moments: torch.Tensor
+    moment_versions: list[int]
+
+
+class StateSampler:
+    """Takes marks of the watched objects, without waiting for the device."""
+
+    def __init__(self, watched: Watched) -> None:
+        self._watched = watched
+        self._tensors: Tensors | None = None
+
+    def mark(self) -> Mark:
+        watched = self._watched
+        if self._tensors is None or self._tensors.index is not watched.parameters:
+            self._tensors = Tensors(watched)
+        moments = [
+            value
+            for optimizer in watched.optimizers.values()
+            for state in optimizer.state.values()
+            for value in state.values()
+            if isinstance(value, torch.Tensor)
+        ]
+        return Mark(
+            self._tensors,
+            self._tensors.sample(),
+            versions(self._tensors.weights),
+            spot_sample([moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]),
+            versions(moments),
+        )
+
+
+class Moves(NamedTuple):
+    """The longest way that any sampled weight has gone."""
+
+    trained: float
+    followers: float
+
+
+@dataclass
+class Gap:
+    """The time between two marks."""
+
+    before: Mark
+    after: Mark
+    place: Place
+    is_known_still: bool = False
+    """The step's read from the device has shown the samples to be equal, so they need not be read."""
+
+    @property
+    def changes_form(self) -> bool:
+        before, after = self.before, self.after
+        return before.tensors is not after.tensors or len(before.weights) != len(after.weights)
+
+    @cached_property
+    def moves(self) -> torch.Tensor:
+        """How far each sampled weight has moved. NaN and inf are faults, so they count as no move."""
+        return (self.after.weights - self.before.weights).abs().nan_to_num(0.0, 0.0, 0.0)
+
+    @cached_property
+    def longest_moves(self) -> Moves:
+        if self.changes_form or self.is_known_still or _same_bits(self.before.weights, self.after.weights):
+            return Moves(0.0, 0.0)
+        border = len(self.moves) - self.after.tensors.follower_spots
+        parts = self.moves.tensor_split([border])
+        longest = [part.max() if len(part) else part.new_zeros(()) for part in parts]
+        return Moves(*torch.stack(longest).tolist())
+
+    @property
+    def furthest(self) -> float:
+        return max(self.longest_moves)
+
+    def differs(self) -> torch.Tensor:
+        """Return on the device whether any sampled element has changed."""
+        before, after = (
+            torch.cat([each for each in (mark.weights, mark.moments) if each.device == mark.weights.device])
+            for mark in (self.before, self.after)
+        )
+        if before.shape != after.shape:
+            return after.new_ones(())
+        return (before.view(torch.int32) != after.view(torch.int32)).any().float()
+
+    @property
+    def has_write(self) -> bool:
+        return self.changes_form or self.furthest > 0 or self.has_unmeasured_write
+
+    @cached_property
+    def has_unmeasured_write(self) -> bool:
+        """Whether optimizer state has changed, or a few weights that lie between the sampled ones."""
+        before, after = self.before, self.after
+        if self.changes_form:
+            return False
+        if before.moment_versions != after.moment_versions:
+            return True
+        if not (self.is_known_still or _same_bits(before.moments, after.moments)):
+            return True
+        if before.weight_versions == after.weight_versions or self.furthest:
+            return False
+        pairs = zip(after.tensors.weights, before.weight_versions, after.weight_versions, strict=True)
+        written = [weight for weight, old, new in pairs if old != new]
+        # A script that swaps an average in for an evaluation, and out again, writes to all its weights.
+        is_swap = len(written) >= len(after.tensors.trained)
+        return not is_swap and any(local(weight).numel() > SPOTS for weight in written)
+
+
+def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return torch.equal(left.view(torch.int32), right.view(torch.int32))
