@@ -1,6 +1,7 @@
 """What a rise of the loss is put down to, given the same batches' loss on earlier weights."""
 
 from enum import Enum, auto
+from itertools import pairwise
 
 from guard.records import Comparison
 
@@ -54,6 +55,7 @@ def _is_worse(loss: float, other: float, margin: float) -> bool:
 
 def _gradient_leads_uphill(found: Comparison) -> bool:
     """The true gradient of a loss cannot. One that stops at the targets can."""
-    # From weights that are older than the onset, the loss may fall before it climbs.
-    climbs = bool(found.path) and found.path[-1] > min(found.path)
-    return bool(found.slopes) and climbs and all(slope < 0 for slope in found.slopes)
+    # From weights that are older than the onset, the loss may fall before it climbs. A single climb may be
+    # a ridge between two of the places measured, on both sides of which a true gradient leads downhill.
+    climbs = sum(later > before for before, later in pairwise([*found.path, found.present]))
+    return climbs > 1 and all(slope < 0 for slope in found.slopes)

@@ -86,6 +86,8 @@ class Examiner:
         self._running: tuple[Recording, RngState] | None = None
         self._steps: list[RecordedStep] = []
         self._steps_waited = 0
+        self._rise_began: int | None = None
+        """The onset of the latest alarm, which may lie before the earliest restore point."""
 
     @property
     def held_since(self) -> int | None:
@@ -125,6 +127,7 @@ class Examiner:
         if self._steps_waited < _RECORDED_STEPS:
             return None if alarm is None or alarm.kind is Kind.DIVERGENCE else alarm
         due, held.alarm = held.alarm, None
+        self._rise_began = due.onset
         return dataclasses.replace(due, step=context.index)
 
     def examine(self, fault: Fault) -> Fault:
@@ -138,6 +141,7 @@ class Examiner:
             return fault
         try:
             found = self._compare(evidence.onset, evidence.level)
+            self._require_weights_from_before_the_rise(found, evidence.level)
         except Interrupted as obstacle:  # the next start takes it up
             self._hold(Alarm(incident.kind, incident.step, evidence.onset, evidence.level, incident.message))
             return not_compared(fault, obstacle)
@@ -148,6 +152,12 @@ class Examiner:
         if blame_for(found, evidence.level) is not Blame.WEIGHTS:
             self._detectors.accept_rise()
         return fault.replace(evidence=evidence.replace(comparison=found))
+
+    def _require_weights_from_before_the_rise(self, found: Comparison, rise: float) -> None:
+        """Weights from within a rise may convict the present ones, but they cannot clear them."""
+        is_from_within = self._rise_began is not None and found.step > self._rise_began
+        if is_from_within and blame_for(found, rise) is not Blame.WEIGHTS:
+            raise Inconclusive(f"the script has changed its weights since, just before step {found.step}")
 
     def _hold(self, alarm: Alarm) -> None:
         self._held_alarm.alarm = alarm

@@ -14,6 +14,7 @@ from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.obstacles import Inconclusive, attempt, give_up_on, heed_sigterm
 from guard_agents.diagnosis.recording import BlackBox, Recording, Slot
 from guard_agents.diagnosis.sandbox import Sandbox
+from guard_agents.diagnosis.stopped_gradients import StoppedGradients
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
 from guard_agents.tensors.rng import RngState, preserved_rng
@@ -113,17 +114,22 @@ class RecordedLosses:
         *,
         everything: bool = False,
         stopped: dict[Slot, torch.Tensor] | None = None,
+        in_boxes: StoppedGradients | None = None,
     ) -> float:
         tensors = self._tensors_at(share, everything=everything)
         step.rng.restore(self._watched.device)
-        terms = step.recording.replay(tensors.__getitem__, self._call_box, stopped)
+        call_box = partial(self._call_box, stopped=in_boxes)
+        terms = step.recording.replay(tensors.__getitem__, call_box, stopped)
         return sum(float(term.detach()) for term in terms)
 
     def _slope_by_nudging(self, step: RecordedStep, share: float) -> float:
         """The targets stay where they are, as they do for the gradient."""
         stopped: dict[Slot, torch.Tensor] = {}
-        here = self._loss(step, share, stopped=stopped)
-        return (self._loss(step, share + _NUDGE, stopped=stopped) - here) / _NUDGE
+        in_boxes = StoppedGradients()
+        here = self._loss(step, share, stopped=stopped, in_boxes=in_boxes)
+        in_boxes.start_again()
+        there = self._loss(step, share + _NUDGE, stopped=stopped, in_boxes=in_boxes)
+        return (there - here) / _NUDGE
 
     def _slope_by_backward(self, step: RecordedStep, share: float) -> float:
         tensors = self._tensors_at(share)
@@ -163,14 +169,19 @@ class RecordedLosses:
             tensors[key] = value.requires_grad_(live.requires_grad)
         return tensors
 
-    def _call_box(self, box: BlackBox, args: Any, kwargs: Any) -> Any:
+    def _call_box(
+        self, box: BlackBox, args: Any, kwargs: Any, stopped: StoppedGradients | None = None
+    ) -> Any:
         if not box.is_sharded:
             return box(*args, **kwargs)
         give_up_on(None, self._ranks)  # a rank that has failed since the last box would never join this one
         is_trained_through = torch.is_grad_enabled()
         # Compiled code has been compiled for the step's own grad mode.
         with torch.set_grad_enabled(is_trained_through and has_compiled_code()):
-            result = box(*args, **kwargs)
+            if stopped is None or has_compiled_code():  # it would be compiled anew under a mode
+                result = box(*args, **kwargs)
+            else:
+                result = stopped.call(box, args, kwargs)
 
         def as_leaf(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().requires_grad_(is_trained_through and tensor.is_floating_point()).clone()

@@ -88,7 +88,8 @@ class Replayer:
     @property
     def may_veto_on_suspicion(self) -> bool:
         """Whether a vetoed step that proves healthy can be run after all, with no batch lost."""
-        return self.may_repeat and (self._is_cheap_to_undo or self._feed.is_known_to_rewind)
+        is_cheap = self._is_cheap_to_undo and not self._runner.step_writes_weights
+        return self.may_repeat and (is_cheap or self._can_rewind_exactly())
 
     @property
     def can_rewind(self) -> bool:
@@ -193,6 +194,8 @@ class Replayer:
         """With a one-shot stream this may end at an earlier step. `spoilt`: the caller changed the state."""
         self._heartbeat.enter(Activity.RECOVERING)
         is_cheap = not (spoilt or self._has_side_effects or self._runner.has_updated(result))
+        if self._runner.has_written_weights_in(self._progress.index) and self._can_rewind_exactly():
+            is_cheap = False  # the write may be mere rounding, which is worth no lost step
         if self._ranks.any(not (is_cheap and self._undo.suffices)):
             self._rewind()
         else:
@@ -218,6 +221,13 @@ class Replayer:
         """Make a restore point just before the last update, for a run which that update has broken."""
         if self._feed.can_rewind:
             self._rewind(self._progress.index - 1)
+
+    def _can_rewind_exactly(self) -> bool:
+        """Tell whether a replay leads back to this step's bits. It repeats no write of the loop's body."""
+        newest = self._points.newest_step
+        if newest < self._progress.replay_floor:
+            return False
+        return newest == self._progress.index or self._feed.is_known_to_rewind
 
     def _repair_traces(self, before: dict[str, int] | None) -> None:
         # There may be more now: an optimizer makes its state at first use.
