@@ -34,7 +34,8 @@ def exec_script(script, folder, *, ranks=1, config=None, plain=False):
     """Rank 0's end. `plain` may be another script, to be run without the guard."""
 
     def on_rank(rank):
-        from guard_agents.frontends.unedited import deepspeed, hooks
+        from guard_agents.adapters.deepspeed import hooks as deepspeed
+        from guard_agents.frontends.unedited import hooks
 
         os.chdir(folder)
         if ranks == 1:

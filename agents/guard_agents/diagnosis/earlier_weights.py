@@ -6,7 +6,7 @@ import torch
 
 from guard.errors import CheckpointError
 from guard_agents.diagnosis.sandbox import takes_writes
-from guard_agents.model.deepspeed_engine import partition_of
+from guard_agents.model.engines import partition_of
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import Shard, local

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from guard_agents.diagnosis.recording import BlackBox, Operands, Recording
 from guard_agents.diagnosis.script_state import script_state
-from guard_agents.model.deepspeed_engine import partition_of
+from guard_agents.model.engines import partition_of
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.step.errors import quoted

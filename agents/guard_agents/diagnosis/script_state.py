@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from guard.code_names import names_in
+from guard_agents.libraries import ADAPTED
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.norms import plain_values
@@ -30,10 +31,10 @@ _FRAMEWORKS = {
     "guard",
     "guard_agents",
     "accelerate",
-    "deepspeed",
     "transformers",
     "lightning",
     "pytorch_lightning",
+    *ADAPTED,
 }
 _SERVICES = {"builtins", "_io", "logging", "threading"}
 _INSTALLED = (
@@ -63,7 +64,7 @@ def script_state(
         *_GLOBAL_GENERATORS,
         *watched.optimizers.values(),
         *watched.scalers.values(),
-        *(part for engine in watched.engines for part in (engine, engine.optimizer, engine.basic_optimizer)),
+        *(part for engine in watched.engines for part in engine.machinery()),
     ]
     if not in_sandbox:
         restored += watched.others.values()

@@ -112,8 +112,8 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
 
 def _originals(watched: Watched) -> dict[_Shapes, list[torch.Tensor]]:
     """The lists of tensors that a script might copy, by their shapes."""
-    if any(engine.zero_optimization_partition_weights() for engine in watched.engines):
-        return {}  # ZeRO-3 leaves empty placeholders, which look alike in any model
+    if any(engine.partitions_weights for engine in watched.engines):
+        return {}  # it leaves empty placeholders, which look alike in any model
     total = sum(each.numel() for each in watched.parameters.values() if each.requires_grad)
     found: dict[_Shapes, list[torch.Tensor]] = {}
     for module in watched.modules.values():

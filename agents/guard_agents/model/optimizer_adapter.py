@@ -17,8 +17,7 @@ _MOST_HELD_IN_A_COLLECTION = 256
 class OptimizerAdapter:
     """Serves any `torch.optim.Optimizer`, and those inside it if it is a container or a wrapper.
 
-    A library whose optimizer keeps its weights or its state elsewhere gets a subclass, which is listed in
-    `optimizer_adapters.py`.
+    A library whose optimizer keeps its weights or its state elsewhere gets a subclass in `adapters/`.
     """
 
     is_known = False
@@ -48,13 +47,17 @@ class OptimizerAdapter:
             weights |= {id(each): each for each in grouped_weights(part) if isinstance(each, nn.Parameter)}
         return list(weights.values())
 
+    def hooked(self, called: Optimizer) -> Optimizer:
+        """Return the optimizer whose hooks run for a call on `called`. It is another for a mere stand-in."""
+        return called
+
     def give_order(self, called: Optimizer, order: Order) -> None:
         """Decide the fate of the running call of `step` on `called`, which is one of the parts."""
-        step_calls.give_order(called, order)
+        step_calls.give_order(self.hooked(called), order)
 
     def withdraw_order(self, called: Optimizer) -> bool:
         """Return whether the order failed to reach the call."""
-        return step_calls.withdraw_order(called)
+        return step_calls.withdraw_order(self.hooked(called))
 
     def rate_groups(self, part: Optimizer) -> list[dict[str, Any]]:
         """Return the groups whose `lr` this part updates by. It leaves the others to those inside it."""

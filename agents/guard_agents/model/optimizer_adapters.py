@@ -1,4 +1,4 @@
-"""The optimizer adapters that exist, and the choice among them."""
+"""The adapter for torch's own optimizers, and the choice among all adapters."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import optim
 from torch.optim import Optimizer
 
-from guard_agents.model.deepspeed_engine import EngineAdapter
+from guard_agents.libraries import adapters_of
 from guard_agents.model.optimizer_adapter import OptimizerAdapter, grouped_weights, groups_with_a_rate
 
 # Not among them: Rprop reads its rate only once, and Adafactor caps it.
@@ -47,9 +47,9 @@ class TorchAdapter(OptimizerAdapter):
         return groups_with_a_rate(part)
 
 
-ADAPTERS: tuple[type[OptimizerAdapter], ...] = (TorchAdapter, EngineAdapter, OptimizerAdapter)
-"""The first that serves an optimizer gets it."""
-
-
 def adapter_for(optimizer: Optimizer) -> OptimizerAdapter:
-    return next(kind for kind in ADAPTERS if kind.serves(optimizer))(optimizer)
+    """Return the first adapter that serves it: torch's, a library's, or the one for any optimizer."""
+    if TorchAdapter.serves(optimizer):
+        return TorchAdapter(optimizer)
+    serving = (kind for kind in adapters_of(OptimizerAdapter) if kind.serves(optimizer))
+    return next(serving, OptimizerAdapter)(optimizer)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import CheckpointError
-from guard_agents.model.deepspeed_engine import flat_shard
+from guard_agents.model.engines import flat_shard
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
@@ -91,7 +91,7 @@ def check_fit(watched: Watched, tree: Tree) -> None:
     for key, saved in tree["objects"].get("/parameters", {}).items():
         if watched.engines and key in watched.parameters and saved.shape != watched.parameters[key].shape:
             raise CheckpointError(
-                "DeepSpeed's partitions were saved by another number of ranks, or ZeRO stage"
+                "the engine's partitions were saved by another number of ranks, or ZeRO stage"
             )
     for name, state in live["optimizers"].items():
         groups = (state["param_groups"], tree["optimizers"][name]["param_groups"])

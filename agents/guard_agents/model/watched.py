@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
-from guard_agents.model.deepspeed_engine import partition_of, release_gathered, take_apart
+from guard_agents.model.engines import partition_of, take_apart
 from guard_agents.model.optimizer_adapter import optimizers_in
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
@@ -155,7 +155,7 @@ class Watched:
         for module in self.sharded_modules():
             module.reshard()
         for engine in self.engines:
-            release_gathered(engine)
+            engine.release_gathered()
 
     def sharded_modules(self) -> list[Any]:
         return [

@@ -9,16 +9,16 @@ import torch
 from torch.optim import Optimizer
 
 from guard_agents.comm.collectives import Collectives
+from guard_agents.libraries import adapters_of
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.ddp import Ddp
-from guard_agents.parallel.deepspeed import DeepSpeed
 from guard_agents.parallel.fsdp import Fsdp
 from guard_agents.parallel.layout import BackwardHooks, KnownNorm, Layout, OwnScaling, Placement
 from guard_agents.parallel.mesh import Mesh
 from guard_agents.parallel.pipeline import Pipeline
 from guard_agents.parallel.unsupported import refuse_unsupported
 
-LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, Ddp, Pipeline, DeepSpeed)
+_TORCH_LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, Ddp, Pipeline)
 
 
 class Topology:
@@ -35,7 +35,8 @@ class Topology:
         self._ranks = ranks
         self._layouts: list[Layout] = []
         self.backward = BackwardHooks()
-        self._find(LAYOUTS)
+        self._kinds: list[type[Layout]] = [*_TORCH_LAYOUTS, *adapters_of(Layout)]
+        self._find(self._kinds)
 
     def _find(self, kinds: Sequence[type[Layout]]) -> None:
         layouts = self._layouts
@@ -86,7 +87,7 @@ class Topology:
     @contextmanager
     def attached(self) -> Iterator[None]:
         found = set(map(type, self._layouts))
-        if missing := [kind for kind in LAYOUTS if kind.may_come_later and kind not in found]:
+        if missing := [kind for kind in self._kinds if kind.may_come_later and kind not in found]:
             self._find(missing)
         with ExitStack() as stack:
             for layout in self._layouts:

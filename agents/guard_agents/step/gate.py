@@ -215,7 +215,7 @@ class Gate:
                 self.after_landing()
 
     def note_own_scaling(self, context: StepContext) -> None:
-        """After the step. DeepSpeed leaves out a non-finite update before it gets here."""
+        """Call this after the step. An engine leaves out a non-finite update before it gets here."""
         if (scaling := self._topology.own_scaling()) is None:
             return
         context.scale = scaling.scale

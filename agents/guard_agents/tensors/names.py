@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from guard_agents.libraries import adapters_of
 from guard_agents.torch_internals.modules import own_modules
 
 # Matched by class name, since importing these classes would cost every user seconds.
@@ -13,15 +14,26 @@ _WRAPPED_CHILD = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "DeepSpeedEngine": "module",
 }
+
+
+class Wrapper:
+    """The contract for a library's module that only wraps the real one."""
+
+    @staticmethod
+    def child_of(module: nn.Module) -> str | None:
+        """Return the attribute that holds the real module, or None if this is no such wrapper."""
+        raise NotImplementedError
 
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The attribute that holds the real module, if this one only wraps it."""
     for kind in type(module).__mro__:
-        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith(("torch.", "deepspeed.")):
+        if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith("torch."):
             return _WRAPPED_CHILD[kind.__name__]
+    for wrapper in adapters_of(Wrapper):
+        if child := wrapper.child_of(module):
+            return child
     return None
 
 

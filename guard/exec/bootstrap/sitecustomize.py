@@ -8,20 +8,19 @@ import importlib
 import os
 import sys
 
-_UNEDITED = "guard_agents.frontends.unedited."
 _INSTALLERS = {
-    "torch": ("hooks", "install"),
-    "deepspeed.runtime.engine": ("deepspeed", "install"),
-    "transformers.trainer": ("trainers", "install_huggingface"),
-    "lightning.pytorch.trainer.trainer": ("trainers", "install_lightning"),
-    "pytorch_lightning.trainer.trainer": ("trainers", "install_lightning"),
+    "torch": ("frontends.unedited.hooks", "install"),
+    "deepspeed.runtime.engine": ("adapters.deepspeed.hooks", "install"),
+    "transformers.trainer": ("frontends.unedited.trainers", "install_huggingface"),
+    "lightning.pytorch.trainer.trainer": ("frontends.unedited.trainers", "install_lightning"),
+    "pytorch_lightning.trainer.trainer": ("frontends.unedited.trainers", "install_lightning"),
 }
 
 
 def _install(module: object) -> None:
     home, function = _INSTALLERS[vars(module)["__name__"]]
     try:
-        getattr(importlib.import_module(_UNEDITED + home), function)(module)
+        getattr(importlib.import_module(f"guard_agents.{home}"), function)(module)
     except Exception as error:
         sys.stderr.write(f"guard: {sys.executable} goes on unguarded: {error!r}\n")
 

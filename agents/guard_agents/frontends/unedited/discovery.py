@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from guard.errors import UsageError
 from guard_agents.model.copies import outermost
-from guard_agents.model.deepspeed_engine import engines_among
+from guard_agents.model.engines import Engine, engines_among
 from guard_agents.model.heap import alive, everything
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.watched import parameters_of
@@ -33,8 +33,8 @@ class Found(NamedTuple):
     schedulers: int
     is_parallel: bool
     """A wrapper keeps all ranks in step."""
-    engines: list[Any]
-    """DeepSpeed's. They are among the models too."""
+    engines: list[Engine]
+    """Their wrappers are among the models."""
 
     def as_watched(self) -> list[Any]:
         """Several models go by the script's own names for them, where it has any."""
@@ -50,16 +50,14 @@ class Found(NamedTuple):
         return [named]
 
     def describe(self) -> str:
-        trained = [
-            each for optimizer in _own(self.optimizers, self.engines) for each in parameters_of(optimizer)
-        ]
-        trained += [each for engine in self.engines for each in engine.parameters() if each.requires_grad]
-        weights = {id(each): getattr(each, "ds_numel", each.numel()) for each in trained}
+        own = _own(self.optimizers, self.engines)
+        sizes = {id(weight): weight.numel() for optimizer in own for weight in parameters_of(optimizer)}
+        weights = sum(sizes.values()) + sum(engine.trained_weights() for engine in self.engines)
         models = " and ".join(type(unwrap(model)).__name__ for model in self.models[:3]) or "plain tensors"
         optimizers = " and ".join(type(optimizer).__name__ for optimizer in self.optimizers[:3])
         extras = ["a scheduler"] * bool(self.schedulers) + ["a GradScaler"] * bool(self.scalers)
-        extras += [f"DeepSpeed's ZeRO stage {each.zero_optimization_stage():d}" for each in self.engines[:1]]
-        return ", ".join([f"{models} ({sum(weights.values()):,} trained weights)", optimizers, *extras])
+        extras += [engine.describe() for engine in self.engines[:1]]
+        return ", ".join([f"{models} ({weights:,} trained weights)", optimizers, *extras])
 
 
 def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[torch.amp.GradScaler]) -> Found:
@@ -69,10 +67,10 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
     optimizers = _without_overlap(first, list(others))
     heap = everything()
     modules = alive(nn.Module, heap)
-    engine_of = {id(vars(module).get("basic_optimizer")): module for module in engines_among(modules)}
+    engine_of = {id(engine.optimizer): engine for engine in engines_among(modules)}
     engines = [engine_of[id(each)] for each in optimizers if id(each) in engine_of]
     wanted = {id(each) for optimizer in _own(optimizers, engines) for each in parameters_of(optimizer)}
-    models = engines + _covering(outermost(modules), wanted)
+    models = [engine.wrapper for engine in engines] + _covering(outermost(modules), wanted)
     wrappers = [
         module
         for module in alive(DistributedDataParallel, modules)
@@ -98,7 +96,7 @@ def ranks_are_in_step(found: Found, collectives_before: int) -> bool:
 def updates_so_far(found: Found) -> int:
     """As the optimizers count them, for a script that has loaded a checkpoint of its own."""
     if found.engines:
-        return int(max(engine.global_steps for engine in found.engines))
+        return max(engine.updates_so_far() for engine in found.engines)
     parts = [part for optimizer in found.optimizers for part in adapter_for(optimizer).parts()]
     states = (next(iter(getattr(part, "state", {}).values()), None) for part in parts)
     return max(
@@ -114,9 +112,9 @@ def reset_poisoned_statistics(models: Iterable[nn.Module]) -> None:
             reset()
 
 
-def _own(optimizers: list[Optimizer], engines: list[Any]) -> list[Optimizer]:
+def _own(optimizers: list[Optimizer], engines: list[Engine]) -> list[Optimizer]:
     """Those that the script steps itself. An engine's hold its partitions, and not the model's weights."""
-    return [each for each in optimizers if not any(each is engine.basic_optimizer for engine in engines)]
+    return [each for each in optimizers if not any(each is engine.optimizer for engine in engines)]
 
 
 def _without_overlap(first: Optimizer, others: list[Optimizer]) -> list[Optimizer]:

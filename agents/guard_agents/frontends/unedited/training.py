@@ -16,7 +16,6 @@ from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.rounds import Rounds
 from guard_agents.frontends.unedited.saves import ScriptCheckpoints
 from guard_agents.model.averages import Averages
-from guard_agents.model.deepspeed_engine import EngineOptimizer
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.gate import as_step_hook
 
@@ -43,9 +42,7 @@ class Training:
         self.optimizers = found.optimizers
         self._watched = parts.watched
         self._stand_ins = {
-            id(each.inner): each
-            for each in parts.watched.optimizers.values()
-            if isinstance(each, EngineOptimizer)
+            id(adapter.hooked(adapter.optimizer)): adapter.optimizer for adapter in parts.watched.adapters
         }
         self.checkpoints = ScriptCheckpoints(self._controls, watched, parts.folder.local_path)
         self._rounds = Rounds(map(id, found.optimizers))

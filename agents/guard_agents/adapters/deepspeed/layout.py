@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO, stages 0 to 3. The engine reduces the gradients, and makes the update itself."""
+"""ZeRO as a layout. The engine reduces the gradients, and makes the update itself."""
 
 import math
 from typing import Any, Self
@@ -6,8 +6,10 @@ from typing import Any, Self
 from torch.optim import Optimizer
 
 from guard.errors import UsageError
+from guard_agents.adapters.deepspeed.engine import DeepSpeedEngine, scaler_of
+from guard_agents.adapters.deepspeed.optimizer import EngineOptimizer
 from guard_agents.comm.collectives import Collectives
-from guard_agents.model.deepspeed_engine import EngineOptimizer, flat_shard, scaler_of
+from guard_agents.model.engines import flat_shard
 from guard_agents.model.state_tree import model_state
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.layout import KnownNorm, Layout, OwnScaling, Placement
@@ -20,18 +22,16 @@ class DeepSpeed(Layout):
 
     def __init__(self, watched: Watched, ranks: Collectives) -> None:
         self._watched = watched
-        self._engines = watched.engines
-        self._everyone, self._alone = (
-            Placement(tuple(range(ranks.size))),
-            Placement((ranks.rank,), ranks.size),
-        )
+        self._engines = _engines_of(watched)
+        self._everyone = Placement(tuple(range(ranks.size)))
+        self._alone = Placement((ranks.rank,), ranks.size)
         self.owns_weights = any(isinstance(each, EngineOptimizer) for each in watched.optimizers.values())
         self._skipped_before: list[int] = []
         self._has_stepped = False
 
     @classmethod
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
-        return cls(watched, ranks) if watched.engines else None
+        return cls(watched, ranks) if _engines_of(watched) else None
 
     def placements(self) -> dict[str, Placement]:
         key_of = self._watched.key_of
@@ -80,3 +80,7 @@ class DeepSpeed(Layout):
         scales = [scaler_of(engine).cur_scale for engine in self._engines if engine.fp16_enabled()]
         skipped = [engine.skipped_steps for engine in self._engines] != self._skipped_before
         return OwnScaling(min(scales, default=None), skipped)
+
+
+def _engines_of(watched: Watched) -> list[Any]:
+    return [engine.wrapper for engine in watched.engines if isinstance(engine, DeepSpeedEngine)]
