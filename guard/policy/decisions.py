@@ -2,9 +2,10 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from guard.config import GuardConfig
+from guard.detectors import Alarm
 from guard.horizons import RECENT_STEPS
 from guard.policy import (
     command_rules,
@@ -29,9 +30,6 @@ from guard.records import (
     Remedy,
     Settings,
 )
-
-if TYPE_CHECKING:
-    from guard.detectors import Alarm
 
 _RULES = {
     Kind.NON_FINITE: step_rules.for_failed_step,
@@ -65,7 +63,7 @@ def decide_locally(fault: Fault, overrides: Overrides, config: GuardConfig) -> D
     return directive if is_small and unchanged and fault.command is None else None
 
 
-def fault_from_alarm(alarm: "Alarm", **evidence: Any) -> Fault:
+def fault_from_alarm(alarm: Alarm, **evidence: Any) -> Fault:
     incident = Incident(step=alarm.step, kind=alarm.kind, message=alarm.message)
     return Fault(incident=incident, evidence=Evidence(onset=alarm.onset, level=alarm.level, **evidence))
 

@@ -1,12 +1,42 @@
 """Rules for a script whose steps cannot be run again, so that the steps after a fault are the experiment."""
 
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple, Protocol
+
+from guard.causes import CAUSES
+from guard.config import GuardConfig
+from guard.detectors import Alarm
+from guard.detectors.rise import SHARE_OF_BASELINE
 from guard.policy import remedies
 from guard.policy.case import Case, Plan
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
-from guard.records import Action, Kind, Settings, Update
+from guard.records import Action, Evidence, Kind, Overrides, Settings, Update
 
 _MOST_SKIPS_IN_A_ROW = 5
 _FRUITLESS_CUTS = 2
+_TRIAL_STEPS = 30
+_JUDGED_STEPS = 15
+
+
+class LossHistory(Protocol):
+    """The losses of the run's accepted steps."""
+
+    def losses(self, start: int, end: int, /) -> list[float]: ...
+
+    def loss_near(self, step: int, /) -> float | None: ...
+
+
+class CutOnTrial(NamedTuple):
+    """How far the trial of a lowered rate has got. It takes place on the script's own next steps."""
+
+    revision: int | None = None
+    """Of the overrides at the last step."""
+    began_at: int | None = None
+    """None while no cut is on trial."""
+    sound_loss: float | None = None
+    """The level that the first rollback gave the loss."""
+    has_failed: bool = False
 
 
 def for_failed_step(case: Case) -> Plan:
@@ -39,6 +69,69 @@ def for_new_start(case: Case) -> Plan:
         return Plan(kept, abandons=True)
     defaults = {name: value for name, value in Settings() if value != getattr(case.settings, name)}
     return Plan("dropped the remedies of the earlier start", changes=defaults, abandons=True)
+
+
+def onset_of_failures(evidence: Evidence, traced_cause: str | None, failing_since: int, step: int) -> int:
+    """Date a failed step. Weights that fail on batch after batch were spoilt by their last update."""
+    is_lasting = evidence.update is Update.VETOED and failing_since < step
+    is_in_the_code = traced_cause is not None and CAUSES[traced_cause].needs_code_change
+    if is_lasting and not is_in_the_code:
+        return min(evidence.onset, max(0, failing_since - 1))
+    return evidence.onset
+
+
+def settles_the_weights(evidence: Evidence) -> bool:
+    """Return whether no later rollback may go further back than the one that this evidence has led to.
+
+    Nothing is trained again, so weights that a comparison showed to be sound are never given up.
+    """
+    return evidence.comparison is not None
+
+
+def minding_rollback(alarm: Alarm, overrides: Overrides) -> Alarm:
+    """Reword a rise that the detectors date by steps which were given up, as they went back too."""
+    if alarm.kind is not Kind.DIVERGENCE or not overrides.remedies:
+        return alarm
+    last = overrides.remedies[-1]
+    if last.rolled_back and alarm.onset <= last.seen_at:
+        return replace(alarm, message=f"the loss rose again after the rollback at step {last.seen_at}")
+    return alarm
+
+
+def follow_cut(
+    trial: CutOnTrial, step: int, overrides: Overrides, config: GuardConfig, history: LossHistory
+) -> tuple[CutOnTrial, Alarm | None]:
+    """Move the trial past an accepted step. Also return an alarm if the loss has not kept its level.
+
+    A rate that is still too high often wrecks the model less plainly, and no detector speaks again.
+    """
+    if overrides.revision != trial.revision:
+        trial = _after_remedy(trial, step, overrides, history)
+    began_at = trial.began_at
+    sound = trial.sound_loss
+    if began_at is None or sound is None or step < began_at + _TRIAL_STEPS:
+        return trial, None
+    level = median(history.losses(step + 1 - _JUDGED_STEPS, step + 1) or [sound])
+    can_cut = overrides.latest.lr_factor * config.lr_factor >= config.min_lr_factor
+    has_failed = can_cut and level - sound > SHARE_OF_BASELINE * abs(sound)
+    trial = trial._replace(began_at=None, has_failed=has_failed)
+    if not has_failed:
+        return trial, None
+    text = f"at the lower rate the loss still went from {sound:.3g} to {level:.3g}"
+    return trial, Alarm(Kind.DIVERGENCE, step, began_at, level - sound, text)
+
+
+def _after_remedy(trial: CutOnTrial, step: int, overrides: Overrides, history: LossHistory) -> CutOnTrial:
+    if trial.revision is None:  # the remedies so far are those of an earlier start
+        return trial._replace(revision=overrides.revision)
+    last = overrides.remedies[-1]
+    if not (last.rolled_back and Action.LOWER_LR in last.actions):
+        return trial._replace(revision=overrides.revision, began_at=None)
+    is_first_cut = trial.began_at is None and not trial.has_failed
+    if is_first_cut:
+        near = [history.loss_near(last.from_step), history.loss_near(last.onset)]
+        trial = trial._replace(sound_loss=max((loss for loss in near if loss is not None), default=None))
+    return trial._replace(revision=overrides.revision, began_at=step)
 
 
 def _lower_lr(case: Case) -> Plan | None:

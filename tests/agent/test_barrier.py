@@ -253,7 +253,15 @@ def fatal_functions(folder, draws):
 
 
 # The barrier cannot stand in front of itself, nor of the few lines that call it.
-OUTSIDE = ("Barrier.", "Session.", "Fetcher.next", "Gate.before_update", "Gate.after_update", "result_of")
+OUTSIDE = (
+    "Barrier.",
+    "Session.",
+    "ReplayingSession.",
+    "Fetcher.next",
+    "Gate.before_update",
+    "Gate.after_update",
+    "result_of",
+)
 
 
 @pytest.mark.parametrize("draws", [12, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.extra])])

@@ -62,20 +62,12 @@ class Diagnosis(ABC, Generic[B]):
         """Adds the experiments that the policy wants before a rollback, as far as they can be made."""
         return fault
 
-    @abstractmethod
-    def before_step(self, batch: B) -> list[float] | None:
-        """Returns the gradient norms above which this step's update is vetoed, if any is."""
-
-    @abstractmethod
-    def after_commit(self, batch: B) -> None: ...
+    def after_commit(self, batch: B) -> None:
+        """The step on this batch stands."""
 
     @abstractmethod
     def take_back(self, result: StepResult) -> None:
         """Raises `NoRestorePoint` if that cannot be done."""
-
-    @abstractmethod
-    def investigate(self, failure: Failure, result: StepResult, batch: B) -> Fault | NotAFault:
-        """Leaves the run just before the step."""
 
 
 class DiagnosisByReplay(Diagnosis[Batch]):
@@ -115,6 +107,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._recording = ExitStack()
 
     def before_step(self, batch: Batch) -> list[float]:
+        """Return the gradient norms above which this step's update is vetoed."""
         self._check.agree()
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
@@ -146,6 +139,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer.take_back(result)
 
     def investigate(self, failure: Failure, result: StepResult, batch: Batch) -> Fault | NotAFault:
+        """Find the cause by experiments, and leave the run just before the step."""
         with self._lost.counting(), self._showing_progress(failure.index):
             return self._investigate(failure, result, batch)
 

@@ -3,10 +3,10 @@
 import contextlib
 from contextlib import ExitStack
 
-from guard.causes import CAUSES
 from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.horizons import RECENT_STEPS
+from guard.policy import live_rules
 from guard.records import Evidence, Fault, Kind, Phase, Update
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.diagnosis import Diagnosis, trend_evidence
@@ -60,7 +60,8 @@ class LiveDiagnosis(Diagnosis[None]):
         self._origin: tuple[Origin, int] | None = None
         """As last traced, with its rank."""
 
-    def before_step(self, batch: None) -> list[float] | None:
+    def before_step(self) -> list[float]:
+        """Return the gradient norms above which this step's update is vetoed."""
         index = self._progress.index
         self._is_probing = index < self._probe_until
         # Compiled kernels hide their operations, and run eagerly they may not fit the device.
@@ -76,9 +77,6 @@ class LiveDiagnosis(Diagnosis[None]):
     def after_step(self) -> None:
         self._probing.close()
 
-    def after_commit(self, batch: None) -> None:
-        pass
-
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         return self._examiner.alarm_to_answer(alarm, result)
 
@@ -91,7 +89,8 @@ class LiveDiagnosis(Diagnosis[None]):
         known = [adapter for adapter in self._watched.adapters if adapter.is_known]
         clear_gradients(self._watched, spared={id(each) for adapter in known for each in adapter.weights()})
 
-    def investigate(self, failure: Failure, result: StepResult, batch: None) -> Fault:
+    def investigate(self, failure: Failure, result: StepResult) -> Fault:
+        """Say what is known of the failed step, and take back what can be."""
         findings = self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)
         return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
@@ -99,7 +98,7 @@ class LiveDiagnosis(Diagnosis[None]):
     def _evidence(self, failure: Failure, result: StepResult, origin: Origin | None) -> Evidence:
         """Also puts the buffers back."""
         was_finite = not self._ranks.any(not self._finiteness.model_is_finite())
-        is_refused = result.context.vetoed or result.context.refused is not None  # or by DeepSpeed itself
+        is_refused = result.context.vetoed or result.context.refused is not None  # or by the layout itself
         was_vetoed = self._ranks.any(is_refused) or result.verdict.overflowed
         if was_vetoed:
             self.take_back(result)
@@ -110,11 +109,10 @@ class LiveDiagnosis(Diagnosis[None]):
         if failure.symptom.phase is Phase.OPTIMIZER or is_spoilt:
             update = Update.HARMFUL
         evidence = trend_evidence(failure, self._detectors, self._detectors.rising_since)
-        # Weights that fail on batch after batch were spoilt by the last update that they got.
-        is_lasting = update is Update.VETOED and self._failing_since < failure.index == self._failed_at
-        is_lasting &= not (origin and origin.cause and CAUSES[origin.cause].needs_code_change)
-        onset = min(evidence.onset, max(0, self._failing_since - 1)) if is_lasting else evidence.onset
-        return evidence.replace(update=update, onset=onset)
+        evidence = evidence.replace(update=update)
+        traced_cause = origin.cause if origin else None
+        onset = live_rules.onset_of_failures(evidence, traced_cause, self._failing_since, failure.index)
+        return evidence.replace(onset=onset)
 
     def _trace(self, failure: Failure, result: StepResult) -> Findings:
         """A fault that comes back arms the probe for twice as long as it took to."""

@@ -11,7 +11,7 @@ from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.obstacles import Inconclusive
 from guard_agents.diagnosis.replayed_losses import PastStep, run_again
 from guard_agents.diagnosis.replayer import Replayer
-from guard_agents.model.state_tree import Tree
+from guard_agents.diagnosis.sandbox import StepSandbox
 from guard_agents.step.verdict import Verdict
 
 _OVER_CHANCE = 10
@@ -34,27 +34,27 @@ class MetricComparison:
     def add_to(self, fault: Fault, earlier_weights: Callable[[], EarlierWeights]) -> Fault:
         """Every rank calls this, after a step that stands."""
         try:
-            with self._replayer.sandbox() as present:
-                found = self._compare(present, earlier_weights(), fault.evidence)
+            with self._replayer.sandbox() as sandbox:
+                found = self._compare(sandbox, earlier_weights(), fault.evidence)
         except Inconclusive as obstacle:
             return not_compared(fault, obstacle)
         return fault.replace(evidence=fault.evidence.replace(comparison=found))
 
-    def _compare(self, present: Tree, weights: EarlierWeights, evidence: Evidence) -> Comparison:
-        now = self._measure(present)
-        then = self._measure(present, weights.put_in)
+    def _compare(self, sandbox: StepSandbox, weights: EarlierWeights, evidence: Evidence) -> Comparison:
+        now = self._measure(sandbox)
+        then = self._measure(sandbox, weights.put_in)
         found = Comparison(step=weights.step, logged=now, present=now, earlier=then)
         if blames_the_weights(found, evidence.level or 0.0):
             return found
         if 2 * weights.step < evidence.onset:
             raise Inconclusive(f"the weights of step {weights.step} had learnt too little to tell")
         # A reward that comes with the batch, or from an environment that moves on, would clear any weights.
-        if abs(found.earlier - now) <= _OVER_CHANCE * abs(self._measure(present) - now):
+        if abs(found.earlier - now) <= _OVER_CHANCE * abs(self._measure(sandbox) - now):
             raise Inconclusive("its value in a step does not follow from the weights alone")
         return found
 
-    def _measure(self, present: Tree, change_weights: Callable[[], None] = lambda: None) -> float:
-        verdicts = [run_again(step, change_weights, present, self._replayer) for step in self._steps]
+    def _measure(self, sandbox: StepSandbox, change_weights: Callable[[], None] = lambda: None) -> float:
+        verdicts = [run_again(step, change_weights, sandbox, self._replayer) for step in self._steps]
         values = [as_loss(self._monitor, verdict) for verdict in verdicts]
         if not (known := [value for value in values if value is not None]):
             raise Inconclusive("the latest steps do not compute it")

@@ -74,7 +74,8 @@ class RepeatCheck:
             self._left_alone = before is not None and before == self._state_of(reach)
 
     def _state_of(self, reach: list[Any]) -> list[Any] | None:
-        # A pipeline stage sends, and DeepSpeed's engine writes, from this thread. That is not the script's.
+        # A pipeline stage sends, and a layout that owns the weights writes, from this thread.
+        # That is not the script's doing.
         is_a_stage = len(self._topology.peers) < self._ranks.size
         return script_state(reach, self._watched, with_output=not (is_a_stage or self._topology.owns_weights))
 

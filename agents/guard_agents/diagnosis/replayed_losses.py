@@ -14,7 +14,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.replayer import Replayer
-from guard_agents.model.state_tree import Tree
+from guard_agents.diagnosis.sandbox import StepSandbox
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.step.verdict import Verdict
@@ -60,7 +60,7 @@ class ReplayedLosses:
         self,
         steps: Sequence[PastStep],
         weights: EarlierWeights,
-        present: Tree,
+        sandbox: StepSandbox,
         replayer: Replayer,
         watched: Watched,
         ranks: Collectives,
@@ -69,7 +69,7 @@ class ReplayedLosses:
         self.logged = fmean(step.loss for step in steps)
         self._steps = steps
         self._weights = weights
-        self._present = present
+        self._sandbox = sandbox
         self._replayer = replayer
         self._watched = watched
         self._ranks = ranks
@@ -84,7 +84,7 @@ class ReplayedLosses:
         return fmean(self._loss(step, partial(self._weights.put_in, everything=True)) for step in self._steps)
 
     def slope(self, share: float) -> float:
-        present = EarlierWeights(self._watched, self._present)
+        present = EarlierWeights(self._watched, self._sandbox.present)
         of_weight: dict[str, float] = {}
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -105,14 +105,14 @@ class ReplayedLosses:
         return slope if math.isfinite(slope) else math.inf
 
     def _loss(self, step: PastStep, change_weights: Callable[[], None]) -> float:
-        loss = run_again(step, change_weights, self._present, self._replayer).loss
+        loss = run_again(step, change_weights, self._sandbox, self._replayer).loss
         return loss if math.isfinite(loss) else math.inf
 
 
 def run_again(
-    step: PastStep, change_weights: Callable[[], None], present: Tree, replayer: Replayer
+    step: PastStep, change_weights: Callable[[], None], sandbox: StepSandbox, replayer: Replayer
 ) -> Verdict:
-    """Runs a past step from the `present` state, with only the weights changed."""
-    replayer.reset_to(present)
+    """Runs a past step from the present state, with only the weights changed."""
+    sandbox.clear_for_next_run()
     step.set_generators()
     return replayer.run(step.batch, step.position, change_weights).verdict

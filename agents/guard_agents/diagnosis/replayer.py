@@ -12,7 +12,7 @@ from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
 from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, attempt, give_up_on, heed_sigterm
 from guard_agents.diagnosis.repeat_check import RepeatCheck
-from guard_agents.diagnosis.sandbox import Sandbox, copy_if_room
+from guard_agents.diagnosis.sandbox import StepSandbox, copy_if_room
 from guard_agents.diagnosis.train_forward import TrainForward
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
@@ -107,25 +107,16 @@ class Replayer:
         """Runs a throwaway step, if the layout needs one for the real step to have the right bits."""
         if self._runner.needs_warm_up(self._progress.updates) and (self.may_repeat or self._has_had_a_fault):
             with self.leaving_no_trace():
-                self.take_back(self._throw_away(batch.copy()))
+                self.take_back(self._forward.throw_away(batch.copy()))
 
     @contextmanager
-    def sandbox(self) -> Iterator[Tree]:
-        """Goes around `run`, after a step that stands. Gives a copy of the present, and puts it back."""
+    def sandbox(self) -> Iterator[StepSandbox]:
+        """Put this around `run`, after a step that stands."""
         if not self.may_repeat:
             raise Inconclusive("running the step again could change the script's own state")
-        present = copy_if_room(self._state.capture(), self._ranks)
-        self._undo.capture()
-        with Sandbox(self._watched, self._ranks), self._rerun.unseen():
-            try:
-                yield present
-            finally:
-                self.reset_to(present)
-
-    def reset_to(self, present: Tree) -> None:
-        """Inside the `sandbox`, puts the state back for another run. The data stays where it is."""
-        self._state.restore(present, Scope.TRAINING)
-        self._undo.apply()
+        sandbox = StepSandbox(self._state, self._undo, self._watched, self._ranks)
+        with self._rerun.unseen(), sandbox:
+            yield sandbox
 
     def run(self, batch: Batch, index: int, prepare: Callable[[], object]) -> StepResult:
         """Inside the `sandbox`, calls `prepare` and then runs the step of `index` with its update vetoed."""
@@ -184,7 +175,7 @@ class Replayer:
         with self.leaving_no_trace():
             for _ in range(times):
                 heed_sigterm(self._ranks)
-                result = self._throw_away(argument())
+                result = self._forward.throw_away(argument())
                 own.append([result.context.loss, *self._runner.own_gradient_norms(result.context)])
                 self.take_back(result)
         return own
@@ -241,10 +232,6 @@ class Replayer:
         tensors = dict(tensors_in([watched.parameters, watched.buffers(), states]))
         return dict(zip(tensors, fingerprints(tensors.values()), strict=True))
 
-    def _throw_away(self, argument: Any) -> StepResult:
-        step, progress = partial(self._rerun.step, argument), self._progress
-        return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
-
     def _rewind(self, by_way_of: int | None = None) -> None:
         progress, goal = self._progress, self._progress.index
         tree = self._points.go_back(goal if by_way_of is None else by_way_of, Scope.TRAINING)
@@ -284,7 +271,7 @@ class Replayer:
     def _retrain_to(self, end: int, start: int) -> None:
         for batch in self._forward.batches_to(end, self._progress.overrides, self._feed.next):
             if self._runner.needs_warm_up(self._progress.updates):
-                self._throw_away(batch.copy())
+                self._forward.throw_away(batch.copy())
                 self._points.go_back(start, Scope.POSITION)
                 self._retrain_to(end, start)
                 return

@@ -81,8 +81,8 @@ class ReplayingExaminer(Examiner):
                 if isinstance(obstacle, Interrupted) or not may_repeat:
                     raise
         steps = self._latest.on_all(self._ranks)[-_STEPS_COMPARED:]
-        with self._replayer.sandbox() as present:
-            losses = ReplayedLosses(steps, weights, present, self._replayer, self._watched, self._ranks)
+        with self._replayer.sandbox() as sandbox:
+            losses = ReplayedLosses(steps, weights, sandbox, self._replayer, self._watched, self._ranks)
             return compare(losses, rise, credit)
 
     def _recordings_are_whole(self) -> bool:

@@ -13,6 +13,8 @@ from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import host_copy, size_of
 from guard_agents.restore.memory_limit import host_memory
+from guard_agents.restore.run_state import RunState, Scope
+from guard_agents.step.undo import Undo
 from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.shards import local
@@ -79,6 +81,27 @@ class Sandbox:
                 parameter.grad = held
         torch.clear_autocast_cache()
         self._rng.restore(self._watched.device)
+
+
+class StepSandbox(Sandbox):
+    """A `Sandbox` for whole runs of the step, which also change optimizers, schedulers and `run.state`."""
+
+    def __init__(self, state: RunState, undo: Undo, watched: Watched, ranks: Collectives) -> None:
+        self._state = state
+        self._undo = undo
+        self.present = copy_if_room(state.capture(), ranks)
+        """The run's state at the start."""
+        undo.capture()
+        super().__init__(watched, ranks)
+
+    def clear_for_next_run(self) -> None:
+        """Put the run's state back, with no gradients. The data stays where it is."""
+        self._state.restore(self.present, Scope.TRAINING)
+        self._undo.apply()
+
+    def reset(self) -> None:
+        self.clear_for_next_run()
+        super().reset()
 
 
 def takes_writes(tensor: torch.Tensor) -> bool:

@@ -50,7 +50,11 @@ class TrainForward:
         self._groups_at.add(self._progress.index, self._undo.groups, restore_point)
 
     def batches_to(
-        self, end: int, overrides: Overrides, fetch: Callable[[int], Batch | None]
+        self,
+        end: int,
+        overrides: Overrides,
+        fetch: Callable[[int], Batch | None],
+        on_skip: Callable[[Batch], None] = lambda batch: None,
     ) -> Iterator[Batch]:
         """Yields the batch of each step before `end` that is not skipped, with its settings in place.
 
@@ -63,7 +67,9 @@ class TrainForward:
                 return
             self._undo.apply_groups(self._groups_at.get(progress.index) or [])
             self._settings = self._applier.arrive_at(progress.index, overrides)
-            if progress.index not in overrides.skipped and self._is_readable(batch):
+            if overrides.skips(progress.index):
+                on_skip(batch)
+            elif self._is_readable(batch):
                 yield batch
             progress.index += 1
             self._heartbeat.step = progress.index
@@ -74,6 +80,12 @@ class TrainForward:
         result = self._runner.run(step, self._progress.index, self._settings, is_experiment=is_experiment)
         self._progress.updates += 1
         return result
+
+    def throw_away(self, argument: Any) -> StepResult:
+        """Run the step of the present position with its update vetoed. The caller takes the rest back."""
+        step = partial(self._step, argument)
+        progress = self._progress
+        return self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
 
     def _is_readable(self, batch: Batch) -> bool:
         if batch.unreadable is not None:

@@ -1,7 +1,7 @@
 """Builds one worker's guard from the bottom layer up. No other code knows all the parts."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +9,10 @@ import torch
 
 from guard import policy
 from guard.assignment import Assignment
-from guard.config import ConfigSource, load_config
+from guard.config import ConfigSource, GuardConfig, load_config
 from guard.errors import ConfigError
 from guard.gpu_health import watch_gpus
+from guard.records import Incident
 from guard.run_folder import RunFolder
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
@@ -22,7 +23,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.diagnosis.diagnosis import Diagnosis, DiagnosisByReplay
+from guard_agents.diagnosis.diagnosis import DiagnosisByReplay
 from guard_agents.diagnosis.examiner import HeldAlarm
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
@@ -34,19 +35,19 @@ from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.repro_files import ReproFiles
-from guard_agents.diagnosis.reproducer import Reproducer
-from guard_agents.diagnosis.saved_step import SavedStep
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.claim import Claim
 from guard_agents.engine.commit import Committer
 from guard_agents.engine.controls import Controls
-from guard_agents.engine.fallback import Fallback
+from guard_agents.engine.fallback import Fallback, report_failure
 from guard_agents.engine.faults import FaultHandler
+from guard_agents.engine.form import Form
+from guard_agents.engine.live_form import LiveForm
 from guard_agents.engine.naming import run_folder
-from guard_agents.engine.repro_start import ReproStart
-from guard_agents.engine.resume import Resumer, SavedRun
+from guard_agents.engine.replaying_form import ReplayingForm
+from guard_agents.engine.resume import Resumer, ResumeSource, SavedRun
 from guard_agents.engine.run_summary import RunSummary
-from guard_agents.engine.session import Session
+from guard_agents.engine.session import ReplayingSession, Session
 from guard_agents.engine.signals import SignalRelay
 from guard_agents.engine.supervisor import Supervisor
 from guard_agents.failover.failover import Failover
@@ -88,9 +89,9 @@ _OWN_GRADIENTS = Part("reading of each rank's own gradients", "An incident may n
 
 
 class Parts(NamedTuple):
-    """What a front end takes from the assembly."""
+    """What a front end takes from the assembly, if its step can be run again."""
 
-    session: Session
+    session: ReplayingSession
     claim: Claim
     resumer: Resumer
     controls: Controls
@@ -106,25 +107,169 @@ class Parts(NamedTuple):
     barrier: Barrier
 
 
+class LiveParts(NamedTuple):
+    """What a front end takes from the assembly, if the script owns its loop."""
+
+    session: Session
+    claim: Claim
+    controls: Controls
+    between: BetweenSteps
+    state: RunState
+    folder: RunFolder
+    watched: Watched
+
+
+class Core(NamedTuple):
+    """The parts that lie below the form. Only the code that builds a form or a session looks inside."""
+
+    config: GuardConfig
+    launchers_keys: dict[str, Any]
+    folder: RunFolder
+    watched: Watched
+    ranks: Collectives
+    barrier: Barrier
+    heartbeat: Heartbeat
+    trackers: TrackerPublisher
+    coordinator: CoordinatorClient
+    topology: Topology
+    progress: Progress
+    observes_only: Callable[[], bool]
+    pruner: Pruner
+    applier: SettingsApplier
+    metrics: MonitoredMetrics
+    finiteness: FinitenessCheck
+    undo: Undo
+    detectors: Detectors
+    writes: ScriptWrites
+    gate: Gate
+    runner: StepRunner
+    auditor: Auditor
+    state_audit: StateAudit
+    state: RunState
+    failover: Failover
+    storage: StorageTier
+    verifier: Verifier
+    points: RestorePoints
+    repro_files: ReproFiles
+    lost: LostTime
+    relay: SignalRelay
+    between: BetweenSteps
+    claim: Claim
+    controls: Controls
+
+
 def assemble(
     objects: Sequence[Any],
     name: str | None,
     dir: str | os.PathLike[str] | None,
     source: ConfigSource,
-    assignment: Assignment | None = None,
-    *,
-    can_replay: bool = True,
+    assignment: Assignment | None,
 ) -> Parts:
-    """Nothing is claimed or read yet. Unless we `can_replay` steps, only the model is ours to restore."""
-    assignment = assignment or Assignment.from_environment()
-    saved = SavedStep(assignment, name, can_replay=can_replay) if assignment and assignment.repro else None
-    launchers_keys = saved.config if saved else assignment.config if assignment else {}
-    config = load_config(source, launchers_keys)
-    watched = Watched(objects, with_schedule=can_replay)
-    if can_replay:
-        join_process_group()
-    elif config.precision is not None:
+    """Build the guard for a front end whose step can be run again. Nothing is claimed or read yet."""
+    core = core_for_replays(objects, name, dir, source, assignment)
+    form = ReplayingForm(
+        diagnoses(core, name), core.barrier, core.runner, core.applier, core.progress, core.watched.device
+    )
+    return assemble_around(core, form, SavedRun(core.points, core.storage, core.state))
+
+
+def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
+    """Build the guard for a script that owns its loop. Only the model is then the guard's to restore."""
+    config = load_config(None, assignment.config)
+    watched = Watched(objects, with_schedule=False)
+    if config.precision is not None:
         raise ConfigError("`precision` needs guard.watch or a Trainer, whose step the guard runs")
+    core = _core(watched, config, None, None, assignment, owns_loop=False)
+    progress = core.progress
+    examiner = LiveExaminer(
+        core.config, HeldAlarm(), core.points, core.detectors, core.topology, progress, watched, core.ranks
+    )
+    diagnosis = LiveDiagnosis(
+        core.config, examiner, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
+    )
+    supervisor, fallback = _supervision(core, LiveForm(diagnosis, core.runner, progress))
+    session = Session(core.barrier, supervisor, fallback, core.gate, progress)
+    return LiveParts(session, core.claim, core.controls, core.between, core.state, core.folder, watched)
+
+
+def core_for_replays(
+    objects: Sequence[Any],
+    name: str | None,
+    dir: str | os.PathLike[str] | None,
+    source: ConfigSource,
+    assignment: Assignment | None,
+) -> Core:
+    """Build the parts that go below a `ReplayingForm`."""
+    config = load_config(source, assignment.config if assignment else {})
+    watched = Watched(objects)
+    join_process_group()
+    return _core(watched, config, name, dir, assignment, owns_loop=True)
+
+
+def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Parts:
+    """Build the parts that go above a `ReplayingForm`, and have restore points hold all that a step reads."""
+    state = core.state
+    watched = core.watched
+    user_state = core.controls.user_state
+    extra = ExtraState(watched)
+    scripted = Hyperparameters(watched)
+    state.register("topology", core.topology.state_dict, core.topology.load_state_dict, Scope.HISTORY)
+    state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
+    state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
+    state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
+    state.register(
+        "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION
+    )
+    core.auditor.add(UnwatchedCopies(watched, state.capture))
+    supervisor, fallback = _supervision(core, form)
+    resumer = Resumer(
+        core.claim,
+        state,
+        watched,
+        core.verifier,
+        core.state_audit,
+        scripted,
+        core.progress,
+        core.coordinator,
+        core.ranks,
+        start,
+    )
+    return Parts(
+        ReplayingSession(form, core.barrier, supervisor, fallback, core.gate, core.progress),
+        core.claim,
+        resumer,
+        core.controls,
+        core.between,
+        state,
+        core.ranks,
+        watched.device,
+        core.heartbeat,
+        core.folder,
+        core.metrics,
+        core.trackers,
+        watched,
+        core.barrier,
+    )
+
+
+def diagnoses(core: Core, script_name: str | None) -> Callable[[Rerun], DiagnosisByReplay]:
+    """Return the function that builds the diagnosis of each stretch of training."""
+    check = RepeatCheck(core.watched, core.topology, core.ranks)
+    held = HeldAlarm()
+    core.state.register("repeat_check", check.state_dict, check.load_state_dict, Scope.HISTORY)
+    core.state.register("held_alarm", held.state_dict, held.load_state_dict, Scope.HISTORY)
+    return partial(_diagnosis_by_replay, core, script_name, check, held)
+
+
+def _core(
+    watched: Watched,
+    config: GuardConfig,
+    name: str | None,
+    dir: str | os.PathLike[str] | None,
+    assignment: Assignment | None,
+    *,
+    owns_loop: bool,
+) -> Core:
     ranks = Collectives(watched.device, assignment.host if assignment else None)
     barrier = Barrier(ranks)
     if config.search is None and ranks.any(is_in_a_search()):
@@ -133,15 +278,15 @@ def assemble(
         config = config.model_copy(update={"on_loss_rise": "warn"})
     folder = run_folder(name, dir, assignment, ranks)
     heartbeat = Heartbeat(ranks, config.hang_timeout)
-    heartbeat.is_opaque = not can_replay
+    heartbeat.is_opaque = not owns_loop
     trackers = TrackerPublisher(
-        is_on=config.trackers and ranks.rank == 0 and saved is None,
+        is_on=config.trackers and ranks.rank == 0,
         is_restart=bool(assignment and assignment.attempt),
     )
     coordinator = CoordinatorClient(folder, config, assignment, ranks, heartbeat, trackers.publish)
     if watched.device.type == "cuda":
         watch_gpus()
-    topology = Topology(watched, ranks, can_replay=can_replay)
+    topology = Topology(watched, ranks, can_replay=owns_loop)
     progress, user_state = Progress(), dict[str, Any]()
 
     def observes_only() -> bool:
@@ -156,7 +301,7 @@ def assemble(
         ModelChanges(watched, finiteness, undo),
         Detectors(watched, metrics),
     )
-    writes = ScriptWrites(watched, has_body=can_replay)
+    writes = ScriptWrites(watched, has_body=owns_loop)
     bound = UpdateBound(watched, finiteness)
     gate = Gate(barrier, watched, applier, topology, bound, ranks)
     checks = StepChecks(watched, applier, finiteness, changes, bound)
@@ -181,8 +326,7 @@ def assemble(
     replicas = ReplicaCheck(watched, topology, ranks) if config.check_replicas else None
     state_audit = StateAudit(watched, finiteness, replicas, ranks)
 
-    state = RunState(watched, progress, applier, changes, writes, goes_forward=not can_replay)
-    scripted = Hyperparameters(watched)
+    state = RunState(watched, progress, applier, changes, writes, goes_forward=not owns_loop)
     state.register("world_size", lambda: ranks.size)
     state.register("layout", topology.describe)
     state.register("exempt", lambda: sorted(finiteness.exempt), finiteness.exempt.update, Scope.FORM)
@@ -191,26 +335,11 @@ def assemble(
     state.register("masters", masters.saved, partial(masters.restore, watched), per_rank=False)
     state.register("monitored", metrics.state_dict, metrics.load_state_dict, Scope.HISTORY)
     state.register("trends", detectors.state_dict, detectors.load_state_dict, Scope.HISTORY)
-    check, held = RepeatCheck(watched, topology, ranks), HeldAlarm()
-    if can_replay:
-        state.register("repeat_check", check.state_dict, check.load_state_dict, Scope.HISTORY)
-        state.register("topology", topology.state_dict, topology.load_state_dict, Scope.HISTORY)
-        state.register("held_alarm", held.state_dict, held.load_state_dict, Scope.HISTORY)
-        extra = ExtraState(watched)
-        state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
-        state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
-        state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
-        state.register(
-            "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION
-        )
-
-    if can_replay:  # else the front end restores such copies
-        auditor.add(UnwatchedCopies(watched, state.capture))
 
     def run_id() -> str:
         return coordinator.run_id
 
-    sources = Sources(config, assignment, folder, run_id, ranks, can_resume=can_replay)
+    sources = Sources(config, assignment, folder, run_id, ranks, can_resume=owns_loop)
     failover = Failover(
         barrier,
         config,
@@ -244,66 +373,7 @@ def assemble(
     )
     repro_files, lost = ReproFiles(folder, config.repro.max_size), LostTime()
 
-    def diagnosis_for(rerun: Rerun | None) -> Diagnosis[Any]:
-        if rerun is None:
-            live = LiveExaminer(config, held, points, detectors, topology, progress, watched, ranks)
-            return LiveDiagnosis(config, live, undo, detectors, finiteness, progress, watched, ranks)
-        if saved is not None:
-            return Reproducer(saved, rerun, runner, undo, state, progress, watched, ranks)
-        replayer = Replayer(
-            rerun, check, runner, undo, applier, state, points, progress, watched, ranks, heartbeat
-        )
-        experiments = Experiments(
-            rerun, runner, replayer, undo, applier, pruner, topology, progress, watched, ranks
-        )
-        repro = ReproWriter(
-            repro_files,
-            config.repro,
-            name,
-            launchers_keys,
-            state,
-            lambda: coordinator.incidents,
-            rerun.feed,
-            progress,
-            watched,
-            ranks,
-        )
-        examiner = ReplayingExaminer(
-            config, held, replayer, undo, points, detectors, topology, progress, watched, ranks
-        )
-        recompute = Recompute(
-            config.recompute_every,
-            check,
-            replayer,
-            between.request_snapshot,
-            between.defer,
-            progress,
-            coordinator,
-            topology,
-            watched,
-            ranks,
-        )
-        return DiagnosisByReplay(
-            replayer,
-            experiments,
-            examiner,
-            check,
-            repro,
-            recompute,
-            lambda: coordinator.incidents,
-            detectors,
-            state_audit,
-            auditor,
-            lost,
-            progress,
-            watched,
-            ranks,
-        )
-
     relay = SignalRelay(barrier, coordinator, points, storage, detectors, failover, ranks.rank)
-    faults = FaultHandler(
-        config, coordinator, points, progress, detectors, watched, applier, finiteness, ranks, heartbeat, lost
-    )
     between = BetweenSteps(
         config,
         relay,
@@ -319,34 +389,10 @@ def assemble(
         failover,
         ranks,
     )
-    committer = Committer(barrier, progress, auditor, coordinator, heartbeat)
-    supervisor = Supervisor(
-        barrier,
-        runner,
-        detectors,
-        committer,
-        auditor,
-        faults,
-        between,
-        relay,
-        failover,
-        writes,
-        progress,
-        diagnosis_for,
-        observes_only=observes_only,
-    )
-    fallback = Fallback(
-        config, barrier, runner, points, progress, coordinator, heartbeat, ranks, owns_loop=can_replay
-    )
-    session = Session(barrier, supervisor, fallback, gate, progress)
-    barrier.report = fallback.report
+    barrier.report = partial(report_failure, coordinator, progress)
     topology.backward.behind_barrier = partial(barrier.alone, _OWN_GRADIENTS)
     summary = RunSummary(folder, lost, progress, ranks.rank)
     claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
-    start = ReproStart(saved, folder, state, storage, ranks) if saved else SavedRun(points, storage, state)
-    resumer = Resumer(
-        claim, state, watched, verifier, state_audit, scripted, progress, coordinator, ranks, start
-    )
     controls = Controls(
         folder.name,
         user_state,
@@ -360,22 +406,156 @@ def assemble(
         watched,
         coordinator,
     )
-    return Parts(
-        session,
-        claim,
-        resumer,
-        controls,
-        between,
-        state,
-        ranks,
-        watched.device,
-        heartbeat,
-        folder,
-        metrics,
-        trackers,
-        watched,
-        barrier,
+    return Core(
+        config=config,
+        launchers_keys=assignment.config if assignment else {},
+        folder=folder,
+        watched=watched,
+        ranks=ranks,
+        barrier=barrier,
+        heartbeat=heartbeat,
+        trackers=trackers,
+        coordinator=coordinator,
+        topology=topology,
+        progress=progress,
+        observes_only=observes_only,
+        pruner=pruner,
+        applier=applier,
+        metrics=metrics,
+        finiteness=finiteness,
+        undo=undo,
+        detectors=detectors,
+        writes=writes,
+        gate=gate,
+        runner=runner,
+        auditor=auditor,
+        state_audit=state_audit,
+        state=state,
+        failover=failover,
+        storage=storage,
+        verifier=verifier,
+        points=points,
+        repro_files=repro_files,
+        lost=lost,
+        relay=relay,
+        between=between,
+        claim=claim,
+        controls=controls,
     )
+
+
+def _diagnosis_by_replay(
+    core: Core, script_name: str | None, check: RepeatCheck, held: HeldAlarm, rerun: Rerun
+) -> DiagnosisByReplay:
+    config = core.config
+    runner = core.runner
+    undo = core.undo
+    applier = core.applier
+    topology = core.topology
+    progress = core.progress
+    watched = core.watched
+    ranks = core.ranks
+
+    def incidents() -> Sequence[Incident]:
+        return core.coordinator.incidents
+
+    replayer = Replayer(
+        rerun, check, runner, undo, applier, core.state, core.points, progress, watched, ranks, core.heartbeat
+    )
+    experiments = Experiments(
+        rerun, runner, replayer, undo, applier, core.pruner, topology, progress, watched, ranks
+    )
+    repro = ReproWriter(
+        core.repro_files,
+        config.repro,
+        script_name,
+        core.launchers_keys,
+        core.state,
+        incidents,
+        rerun.feed,
+        progress,
+        watched,
+        ranks,
+    )
+    examiner = ReplayingExaminer(
+        config, held, replayer, undo, core.points, core.detectors, topology, progress, watched, ranks
+    )
+    recompute = Recompute(
+        config.recompute_every,
+        check,
+        replayer,
+        core.between.request_snapshot,
+        core.between.defer,
+        progress,
+        core.coordinator,
+        topology,
+        watched,
+        ranks,
+    )
+    return DiagnosisByReplay(
+        replayer,
+        experiments,
+        examiner,
+        check,
+        repro,
+        recompute,
+        incidents,
+        core.detectors,
+        core.state_audit,
+        core.auditor,
+        core.lost,
+        progress,
+        watched,
+        ranks,
+    )
+
+
+def _supervision(core: Core, form: Form) -> tuple[Supervisor, Fallback]:
+    """Build the two parts that a session passes its calls to."""
+    barrier = core.barrier
+    coordinator = core.coordinator
+    progress = core.progress
+    faults = FaultHandler(
+        form,
+        core.config,
+        coordinator,
+        core.points,
+        progress,
+        core.detectors,
+        core.watched,
+        core.applier,
+        core.finiteness,
+        core.ranks,
+        core.heartbeat,
+        core.lost,
+    )
+    supervisor = Supervisor(
+        form,
+        barrier,
+        core.runner,
+        core.detectors,
+        Committer(barrier, progress, core.auditor, coordinator, core.heartbeat),
+        core.auditor,
+        faults,
+        core.between,
+        core.relay,
+        core.failover,
+        core.writes,
+        progress,
+        observes_only=core.observes_only,
+    )
+    fallback = Fallback(
+        form,
+        core.config,
+        barrier,
+        core.runner,
+        core.points,
+        progress,
+        coordinator,
+        core.heartbeat,
+        core.ranks,
+    )
+    return supervisor, fallback
 
 
 def _load_user_state(user_state: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, NoReturn
 
 from guard import policy
-from guard.assignment import SIGTERM_SEEN
 from guard.config import GuardConfig
 from guard.errors import Halted, Preempted
 from guard.records import Action, Activity, Incident, Kind, Step
@@ -14,8 +13,8 @@ from guard_agents.comm.barrier import Barrier, Part, PartFailure, message_of
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.commit import RECORDS
+from guard_agents.engine.form import Form
 from guard_agents.engine.outcomes import Committed, RolledBack, Skipped, StepOutcome
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.step.checks import is_scalar
@@ -41,6 +40,7 @@ class Fallback:
 
     def __init__(
         self,
+        form: Form,
         config: GuardConfig,
         barrier: Barrier,
         runner: StepRunner,
@@ -49,10 +49,8 @@ class Fallback:
         coordinator: CoordinatorClient,
         heartbeat: Heartbeat,
         ranks: Collectives,
-        *,
-        owns_loop: bool,
     ) -> None:
-        """`owns_loop` is false for an unedited script, whose schedule, generators and signals are its own."""
+        self._form = form
         self._config = config
         self._barrier = barrier
         self._runner = runner
@@ -61,14 +59,13 @@ class Fallback:
         self._coordinator = coordinator
         self._heartbeat = heartbeat
         self._ranks = ranks
-        self._owns_loop = owns_loop
 
     def between_steps(self) -> RolledBack | None:
         """Save if that is due, and end the run if it was told to."""
         self._barrier.alone(RECORDS, self._show_progress)
         if self._points.is_half_restored:
             return self._go_back(self._progress.index)
-        is_preempted = self._owns_loop and SIGTERM_SEEN.is_set()
+        is_preempted = self._form.is_told_to_end
         if not self._ranks.have_parted:
             is_preempted = self._barrier.essential(
                 _SAVING, partial(self._save_if_due, is_preempted), lambda: is_preempted
@@ -89,7 +86,7 @@ class Fallback:
         self._barrier.alone(VETO, self._runner.open_gate, index, progress.settings)
         return None
 
-    def end_step(self, result: Any, index: int, rerun: Rerun | None) -> StepOutcome:
+    def end_step(self, result: Any, index: int) -> StepOutcome:
         """End the step at `index`, however far the supervisor got with it."""
         context = self._runner.real_context
         self.leave_step()
@@ -104,7 +101,7 @@ class Fallback:
         values = result if isinstance(result, Mapping) else {"loss": result}
         metrics = {name: float(_detached(value)) for name, value in values.items() if is_scalar(value)}
         loss = metrics.pop("loss", math.nan)
-        return Committed(Step(index, rerun.feed.epoch if rerun else 0, loss, metrics))
+        return Committed(Step(index, self._form.epoch, loss, metrics))
 
     def leave_step(self) -> None:
         """Close the gate, if it is open."""
@@ -112,17 +109,6 @@ class Fallback:
 
     def finish(self) -> None:
         self._save_last()
-
-    def report(self, failure: PartFailure) -> None:
-        """Record that a part is switched off."""
-        incident = Incident(
-            step=self._progress.index,
-            kind=Kind.GUARD_FAILURE,
-            message=message_of(failure),
-            rank=failure.rank,
-            source=failure.source,
-        )
-        self._coordinator.note(incident, topic=failure.part)
 
     def _go_back(self, index: int) -> RolledBack:
         """Leave a replay or a restore that was cut short, whose state may be a mixture of two steps."""
@@ -151,7 +137,7 @@ class Fallback:
 
     def _skip(self, index: int) -> Skipped:
         progress = self._progress
-        self._barrier.alone(UNDO, self._runner.undo_step, is_whole=self._owns_loop)
+        self._barrier.alone(UNDO, self._form.undo_vetoed_step)
         if not progress.overrides.skips(index):
             if not policy.may_skip(index, progress.overrides, self._config):
                 self._halt("too many steps have gradients that are not finite")
@@ -176,6 +162,18 @@ class Fallback:
     def _show_progress(self) -> None:
         self._heartbeat.step = self._progress.index
         self._heartbeat.enter(Activity.USER_CODE)
+
+
+def report_failure(coordinator: CoordinatorClient, progress: Progress, failure: PartFailure) -> None:
+    """Record that a part is switched off."""
+    incident = Incident(
+        step=progress.index,
+        kind=Kind.GUARD_FAILURE,
+        message=message_of(failure),
+        rank=failure.rank,
+        source=failure.source,
+    )
+    coordinator.note(incident, topic=failure.part)
 
 
 def _was_vetoed(context: StepContext) -> bool:

@@ -10,11 +10,10 @@ from guard.records import Action, Activity, Directive, Evidence, Fault, Incident
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.data.feed import Feed
 from guard_agents.diagnosis.lost_time import LostTime
+from guard_agents.engine.form import Form, Rollback
 from guard_agents.engine.idle_remedies import withdraw_idle_remedies
 from guard_agents.model.watched import Watched
-from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.step.detectors import Detectors
@@ -25,10 +24,6 @@ _RESTART_EXIT_CODE = 75
 _RAISING_TOGETHER_SECONDS = 10.0
 _CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
 """Training is sound without a decision on these."""
-_SCRIPT_GOES_ON = "The script's own data and schedule go on forward."
-_STREAM_GOES_ON = (
-    "The data cannot be read again, so it goes on forward: the batches since then are not seen again."
-)
 
 
 class Resolution(NamedTuple):
@@ -43,6 +38,7 @@ class FaultHandler:
 
     def __init__(
         self,
+        form: Form,
         config: GuardConfig,
         coordinator: CoordinatorClient,
         points: RestorePoints,
@@ -55,6 +51,7 @@ class FaultHandler:
         heartbeat: Heartbeat,
         lost: LostTime,
     ) -> None:
+        self._form = form
         self._config = config
         self._coordinator = coordinator
         self._points = points
@@ -68,23 +65,21 @@ class FaultHandler:
         self._lost = lost
 
     def handle(
-        self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], *, mid_step: bool = False
+        self, fault: Fault, examine: Callable[[Fault], Fault], *, mid_step: bool = False
     ) -> Resolution:
         """Raises if the run is to end here. `mid_step`: a batch is fetched, and not yet trained on."""
         with self._lost.counting():
             self.withdraw_idle_remedies()
-            return self._handle(fault, feed, examine, mid_step)
+            return self._handle(fault, examine, mid_step)
 
     def withdraw_idle_remedies(self) -> None:
         withdraw_idle_remedies(self._applier.effects, self._progress, self._coordinator, self._ranks)
 
-    def _handle(
-        self, fault: Fault, feed: Feed | None, examine: Callable[[Fault], Fault], mid_step: bool
-    ) -> Resolution:
+    def _handle(self, fault: Fault, examine: Callable[[Fault], Fault], mid_step: bool) -> Resolution:
         progress = self._progress
         self._heartbeat.enter(Activity.RECOVERING)
         reached = max(progress.index, fault.incident.step)  # before trials train on from there
-        fault = self._with_context(fault, feed)
+        fault = self._with_context(fault)
         if self._needs_no_decision(fault):
             return Resolution(fault.incident)
         fault = examine(fault)
@@ -96,23 +91,23 @@ class FaultHandler:
         target = self._target_of(directive)
         rolled_back = target is not None
         if target is not None:
-            incident = self._roll_back(target, reached, incident, fault, feed)
+            incident = self._roll_back(target, reached, incident, fault)
         elif mid_step and progress.index < incident.step:  # a stream could not be trained on again
-            incident = self._with_rollback(incident, progress.index, incident.step - progress.index, feed)
+            incident = self._with_rollback(incident, progress.index, incident.step - progress.index)
         if directive.rollback_to is None and Action.RESET_OPTIMIZER in incident.actions:
             self._applier.reset_optimizers(self._watched.keys_at(progress.overrides.remedies[-1].reset))
         incident = self._coordinator.note(incident, progress.overrides)
         self._points.review()
         self._coordinator.confirm(directive, progress.index)
-        unfinished = feed if mid_step and not rolled_back else None
+        is_in_a_step = mid_step and not rolled_back
         if Action.RESTART in incident.actions:
-            self._save_for_exit(unfinished)
+            self._save_for_exit(is_in_a_step=is_in_a_step)
             request = RestartRequested(_RESTART_EXIT_CODE, str(incident))
             request.incident = incident
             raise request
         if Action.HALT in incident.actions and incident.kind is not Kind.COMMAND:
             self._applier.cast_weights(progress.overrides.latest)
-            self._save_for_exit(unfinished)
+            self._save_for_exit(is_in_a_step=is_in_a_step)
             raise Halted(incident)
         return Resolution(incident, rolled_back)
 
@@ -123,12 +118,12 @@ class FaultHandler:
         )
         raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
 
-    def save_before_raising(self, feed: Feed) -> None:
-        """For an error of the script's that is about to propagate, perhaps on this rank alone."""
+    def save_before_raising(self) -> None:
+        """Save for an error of the script's that is about to propagate, perhaps on this rank alone."""
         if self._ranks.all_arrive(_RAISING_TOGETHER_SECONDS):
-            self._save_for_exit(feed)
+            self._save_for_exit(is_in_a_step=True)
 
-    def _with_context(self, fault: Fault, feed: Feed | None) -> Fault:
+    def _with_context(self, fault: Fault) -> Fault:
         """Adds the evidence that is the same whatever found the fault."""
         # An operator may ask for any step that happens to be there.
         onset = 0 if fault.command is not None else fault.evidence.onset
@@ -141,9 +136,7 @@ class FaultHandler:
             inert=tuple(action for action in Action if all(action in each for each in inert)),
             wrapped_half_weights=self._applier.needs_new_wrapper,
             supervised=self._coordinator.supervised,
-            precisions=()
-            if feed is None or not self._applier.may_change_precision
-            else available_precisions(self._watched.device),
+            precisions=self._form.precisions(),
         )
         return fault.replace(evidence=evidence)
 
@@ -159,9 +152,7 @@ class FaultHandler:
         steps = (directive.rollback_to, self._progress.inexact_since)
         return min((step for step in steps if step is not None), default=None)
 
-    def _roll_back(
-        self, target: int, reached: int, incident: Incident, fault: Fault, feed: Feed | None
-    ) -> Incident:
+    def _roll_back(self, target: int, reached: int, incident: Incident, fault: Fault) -> Incident:
         """Go back, and return the decided `incident` as it was carried out."""
         progress = self._progress
         updates = progress.updates
@@ -173,32 +164,23 @@ class FaultHandler:
         progress.replay_floor = min(progress.replay_floor, progress.index)
         self._heartbeat.step = progress.index
         step = tree["run"]["index"]
-        if feed is not None:
-            return self._with_rollback(incident, step, reached - step, feed)
-        # Nothing is trained again here, so weights that were shown to be sound are never given up.
-        if fault.evidence.comparison is not None:
-            progress.floor = step
-        return self._with_rollback(incident, step, updates - progress.updates, feed)
+        rollback = Rollback(step, reached - step, updates - progress.updates, fault.evidence)
+        return self._with_rollback(incident, step, self._form.after_rollback(rollback))
 
-    def _with_rollback(self, incident: Incident, step: int, lost: int, feed: Feed | None) -> Incident:
+    def _with_rollback(self, incident: Incident, step: int, lost: int) -> Incident:
         """Name the step that the run is really back at, which may lie before the one that was asked for."""
         self._lost.steps += lost
-        sentences = [incident.message, f"The run is back before step {step} (steps lost: {lost})."]
-        if feed is None:
-            sentences.append(_SCRIPT_GOES_ON)
-        elif not feed.can_rewind:
-            sentences.append(_STREAM_GOES_ON)
+        sentences = [
+            incident.message,
+            f"The run is back before step {step} (steps lost: {lost}).",
+            self._form.describe_data_after_rollback(),
+        ]
         actions = dict.fromkeys((Action.ROLLBACK, *incident.actions))
-        return incident.replace(message=" ".join(sentences), actions=tuple(actions))
+        return incident.replace(message=" ".join(filter(None, sentences)), actions=tuple(actions))
 
-    def leave_step(self, feed: Feed) -> None:
-        """Goes back to before the fetch of a step that was taken back, for a run that ends there."""
-        feed.put_back(self._progress.index)
-        self._applier.revert_pruning()  # the next start may need the weights that this step pruned
-
-    def _save_for_exit(self, unfinished: Feed | None) -> None:
-        if unfinished is not None:
-            self.leave_step(unfinished)
+    def _save_for_exit(self, *, is_in_a_step: bool) -> None:
+        if is_in_a_step:
+            self._form.abandon_step()
         self._heartbeat.enter(Activity.SAVING)
         if not self._ranks.any(not self._finiteness.model_is_finite()) and self._progress.updates:
             self._points.save(final=True)

@@ -12,6 +12,7 @@ from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.fallback import Fallback
 from guard_agents.engine.outcomes import RolledBack, Skipped, StepOutcome, Stopped
+from guard_agents.engine.replaying_form import ReplayingForm
 from guard_agents.engine.sigterm import deferring_sigterm
 from guard_agents.engine.supervisor import Supervisor
 from guard_agents.step.gate import Closure, Gate
@@ -40,7 +41,6 @@ class Session:
         self._fallback = fallback
         self._gate = gate
         self._progress = progress
-        self._rerun: Rerun | None = None
         self._running_index = 0
 
     @property
@@ -54,19 +54,14 @@ class Session:
         return self._supervisor.is_stopped
 
     @contextmanager
-    def guarding(self, rerun: Rerun | None) -> Iterator[None]:
-        """Guard one stretch of training. `rerun` lets the session run a step again, to diagnose it.
+    def guarding(self) -> Iterator[None]:
+        """Guard one stretch of training.
 
-        Without it the script owns its data, its resuming and its signals, and the front end, not a hook
-        on each optimizer, calls `before_update` and `after_update`.
+        The front end has to call `before_update` and `after_update` around each optimizer's `step`.
         """
-        self._rerun = rerun
         with ExitStack() as stack:
-            if rerun is not None:
-                stack.enter_context(self._gate.hooked(self.before_update))
-                stack.enter_context(deferring_sigterm())
             stack.callback(self._fallback.leave_step)
-            self._supervise(partial(stack.enter_context, self._supervisor.supervising(rerun)), _nothing)
+            self._supervise(partial(stack.enter_context, self._supervisor.supervising()), _nothing)
             yield
 
     def start_over(self, index: int) -> None:
@@ -98,24 +93,9 @@ class Session:
 
         def fall_back() -> StepOutcome:
             self._supervisor.stand_down()
-            return self._fallback.end_step(result, self._running_index, self._rerun)
+            return self._fallback.end_step(result, self._running_index)
 
         return self._supervise(partial(self._supervisor.end_step, result), fall_back)
-
-    def run_step(self, batch: Batch) -> StepOutcome:
-        """Run the whole step, for a front end that has it as a function."""
-        assert self._rerun is not None
-        if outcome := self.begin_step(batch):
-            return outcome
-        unreadable = batch.unreadable
-        if unreadable is not None and not (unreadable.has_stand_in and self._barrier.is_on(SUPERVISION)):
-            return self.end_step(unreadable.error)
-        argument = self._supervise(batch.take, lambda: batch.pristine)
-        return self.end_step(result_of(partial(self._rerun.step, argument)))
-
-    def run_skipped(self, batch: Batch) -> None:
-        """Run the step that `begin_step` has just passed over, with no update, for what else it does."""
-        self._supervise(partial(self._supervisor.run_skipped, batch), _nothing)
 
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
         """Make the last audit and checkpoint. `save_again` says that the state has changed since the step."""
@@ -124,6 +104,44 @@ class Session:
     def without_trace(self) -> AbstractContextManager[None]:
         """Between steps, take back what the code inside does to schedulers, buffers and generators."""
         return self._supervisor.without_trace()
+
+
+class ReplayingSession(Session):
+    """The session of a front end that has its step as a function, and so lets the guard run it."""
+
+    def __init__(
+        self,
+        form: ReplayingForm,
+        barrier: Barrier,
+        supervisor: Supervisor,
+        fallback: Fallback,
+        gate: Gate,
+        progress: Progress,
+    ) -> None:
+        super().__init__(barrier, supervisor, fallback, gate, progress)
+        self._form = form
+
+    @contextmanager
+    def replaying(self, rerun: Rerun) -> Iterator[None]:
+        """Guard one stretch of training with this step and data. It hooks the optimizers, and SIGTERM."""
+        self._step = rerun.step
+        self._form.follow(rerun)
+        with self._gate.hooked(self.before_update), deferring_sigterm(), self.guarding():
+            yield
+
+    def run_step(self, batch: Batch) -> StepOutcome:
+        """Begin the step, run it and end it."""
+        if outcome := self.begin_step(batch):
+            return outcome
+        unreadable = batch.unreadable
+        if unreadable is not None and not (unreadable.has_stand_in and self._barrier.is_on(SUPERVISION)):
+            return self.end_step(unreadable.error)
+        argument = self._supervise(batch.take, lambda: batch.pristine)
+        return self.end_step(result_of(partial(self._step, argument)))
+
+    def run_skipped(self, batch: Batch) -> None:
+        """Run the step that `begin_step` has just passed over, with no update, for what else it does."""
+        self._supervise(partial(self._form.run_skipped, batch), _nothing)
 
 
 def _nothing() -> None:

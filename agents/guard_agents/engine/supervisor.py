@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch.optim import Optimizer
 
@@ -13,16 +13,14 @@ from guard.device_errors import is_loss_of_peer
 from guard.errors import GuardError
 from guard.records import Action, Fault, Kind
 from guard_agents.audits.auditor import Auditor
-from guard_agents.comm.barrier import Barrier, Part
+from guard_agents.comm.barrier import Barrier
 from guard_agents.data.batch import Batch
-from guard_agents.diagnosis.diagnosis import Diagnosis
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.obstacles import Interrupted
-from guard_agents.diagnosis.raised import NotAFault
-from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.commit import Committer
 from guard_agents.engine.faults import FaultHandler, Resolution
+from guard_agents.engine.form import DIAGNOSIS, Form, Limits, Retry
 from guard_agents.engine.outcomes import Committed, RolledBack, Skipped, StepOutcome, Stopped
 from guard_agents.engine.signals import SignalRelay
 from guard_agents.failover.failover import Failover
@@ -30,15 +28,17 @@ from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.edits import ScriptWrites
 from guard_agents.step.progress import Progress
-from guard_agents.step.runner import StepResult, StepRunner, result_of
+from guard_agents.step.runner import StepResult, StepRunner
 
 T = TypeVar("T")
 
-DIAGNOSIS = Part(
-    "diagnosis", "A failed step is skipped with no search for its cause, and a rising loss is only reported"
-)
-
 _EFFECTS_EVERY = 10
+
+
+class _Unsettled(NamedTuple):
+    """A failed step was neither skipped nor rolled back. A further run of it is held to these limits."""
+
+    limits: Limits
 
 
 class Supervisor:
@@ -46,6 +46,7 @@ class Supervisor:
 
     def __init__(
         self,
+        form: Form,
         barrier: Barrier,
         runner: StepRunner,
         detectors: Detectors,
@@ -57,10 +58,10 @@ class Supervisor:
         failover: Failover,
         writes: ScriptWrites,
         progress: Progress,
-        diagnosis_for: Callable[[Rerun | None], Diagnosis[Any]],
         *,
         observes_only: Callable[[], bool],
     ) -> None:
+        self._form = form
         self._barrier = barrier
         self._runner = runner
         self._detectors = detectors
@@ -72,21 +73,18 @@ class Supervisor:
         self._failover = failover
         self._writes = writes
         self._progress = progress
-        self._diagnosis_for = diagnosis_for
         self._observes_only = observes_only
         self._is_stopped = False
 
     @property
     def is_stopped(self) -> bool:
-        """By an operator."""
+        """Whether an operator has stopped the run."""
         return self._is_stopped
 
     @contextmanager
-    def supervising(self, rerun: Rerun | None) -> Iterator[None]:
-        self._rerun, self._feed = rerun, None if rerun is None else rerun.feed
-        self._diagnosis, self._first_update = self._diagnosis_for(rerun), self._progress.updates
-        if rerun is not None and self._runner.skips_errors:
-            rerun.feed.go_past_errors(partial(self._faults.save_before_raising, rerun.feed))
+    def supervising(self) -> Iterator[None]:
+        self._diagnosis = self._form.begin(self._faults.save_before_raising)
+        self._first_update = self._progress.updates
         with self._runner.attached(), self._detectors.attached(), self._failover.training():
             try:
                 yield
@@ -99,11 +97,11 @@ class Supervisor:
         self._auditor.leave()
 
     def start_over(self, index: int) -> None:
-        """In place of a resume, for a script that has done its own."""
+        """Call this in place of a resume, for a script that has done its own."""
         self._work_through(self._between.at_new_start(index))
 
     def between_steps(self) -> RolledBack | Stopped | None:
-        """Before each fetch, since a restore point holds the position in the data."""
+        """Call this before each fetch, since a restore point holds the position in the data."""
         self._committer.start_clock()
         self._failover.at_boundary()
         if self._progress.index % _EFFECTS_EVERY == 0:
@@ -113,11 +111,11 @@ class Supervisor:
     def begin_step(self, batch: Batch | None) -> Skipped | None:
         progress = self._progress
         self._runner.prepare(progress.index, progress.overrides)
-        if progress.overrides.skips(progress.index) and self._feed is not None and self._feed.can_rewind:
+        if self._form.passes_over(progress.index):
             progress.index += 1
             return Skipped()
         self._batch = batch
-        self._limits = self._unless_interrupted(partial(self._diagnosis.before_step, batch))
+        self._limits = self._unless_interrupted(partial(self._form.before_step, batch))
         vetoes = batch is not None and batch.unreadable is not None
         self._runner.begin(progress.index, progress.settings, limits=self._limits, veto_all=vetoes)
         self._auditor.begin_step()
@@ -137,32 +135,24 @@ class Supervisor:
         try:
             return work()
         except Interrupted:
-            if self._progress.index == index and self._feed is not None:
-                self._faults.leave_step(self._feed)
+            if self._progress.index == index:
+                self._form.abandon_step()
             self._between.save_and_exit()
 
     def _settle(self, result: Any) -> StepOutcome:
-        while (outcome := self._judge(self._agree(result))) is None:
-            assert self._rerun is not None and self._batch is not None
-            progress = self._progress
-            self._runner.prepare(progress.index, progress.overrides)
-            self._diagnosis.before_step(self._batch)
-            self._runner.begin(progress.index, progress.settings, limits=self._limits)
-            result = result_of(partial(self._rerun.step, self._batch.take()))
+        while True:
+            step = self._agree(result)
+            outcome = self._judge(step)
+            if not isinstance(outcome, _Unsettled):
+                return outcome
+            self._limits = outcome.limits
+            result = self._form.retry(self._batch, self._limits)
+            if result is Retry.FIRST_RUN_STANDS:
+                return self._commit(step, None)
             self._barrier.scripts_error = result if isinstance(result, BaseException) else None
-        return outcome
-
-    def run_skipped(self, batch: Batch) -> None:
-        """Run the step that `begin_step` has just passed over, with no update, for what else it does."""
-        rerun, index, settings = self._rerun, self._progress.index - 1, self._progress.settings
-        assert rerun is not None
-        with self._runner.without_trace():
-            self._runner.run(
-                lambda: rerun.step(batch.copy()), index, settings, veto_all=True, is_experiment=True
-            )
 
     def finish(self, *, save_again: bool = False) -> RolledBack | None:
-        """The last audit and checkpoint. `save_again`: the state has changed since the last step."""
+        """Make the last audit and checkpoint. `save_again` says that the state has changed since the step."""
         self._failover.at_boundary()
         self._faults.withdraw_idle_remedies()
         has_trained = self._progress.updates != self._first_update
@@ -170,7 +160,7 @@ class Supervisor:
         return outcome if isinstance(outcome, RolledBack) else None
 
     def without_trace(self) -> AbstractContextManager[None]:
-        """Between steps. Takes back what the code inside does to schedulers, buffers and generators."""
+        """Between steps, take back what the code inside does to schedulers, buffers and generators."""
         return self._runner.without_trace()
 
     def _agree(self, result: Any) -> StepResult:
@@ -183,26 +173,23 @@ class Supervisor:
             )
         except BaseException as error:
             is_the_scripts = error is result or isinstance(error, GuardError)
-            if self._feed is not None and is_the_scripts and not is_loss_of_peer(error):
-                # The user may catch this, and train on.
-                self._feed.put_back(self._progress.index, with_rng=False)
+            if is_the_scripts and not is_loss_of_peer(error):
+                self._form.put_batch_back()
             raise
         self._relay.receive(step.verdict.signals, self._progress.index)
         if step.verdict.signals.wrote_in_body:
             self._progress.replay_floor = self._progress.index
         return step
 
-    def _judge(self, step: StepResult) -> StepOutcome | None:
-        """None if the step is to be run again."""
+    def _judge(self, step: StepResult) -> StepOutcome | _Unsettled:
         verdict = step.verdict
         if verdict.failed and not self._observes_only():
             if verdict.signals.edited:
                 self._keep_edit(step)
-            if not (verdict.signals.expects_change and self._limits and self._rerun):
+            if not self._form.may_be_a_false_alarm(step, self._limits):
                 return self._recover(self._failure_of(step), step)
-            self._diagnosis.take_back(step)  # it was judged by baselines that no longer hold
-            self._limits = None
-            return None
+            self._diagnosis.take_back(step)
+            return _Unsettled(limits=None)
         alarm = self._detectors.observe(self._progress.index, verdict)
         if alarm and alarm.kind is Kind.SCALE_COLLAPSE and verdict.overflowed and not self._observes_only():
             return self._recover(Failure.of_alarm(alarm), step)
@@ -213,12 +200,12 @@ class Supervisor:
         if step.verdict.landed:
             self._progress.floor = self._progress.index
         else:
-            self._runner.undo_step(is_whole=self._rerun is not None)
+            self._form.undo_vetoed_step()
             self._between.accept_edit()
 
     def _commit(self, step: StepResult, alarm: Alarm | None) -> Committed | RolledBack:
         self._diagnosis.after_commit(self._batch)
-        committed = self._committer.commit(step, self._feed.epoch if self._feed else 0)
+        committed = self._committer.commit(step, self._form.epoch)
         if step.verdict.failed and self._observes_only():  # so nothing is replayed
             self._handle(self._diagnosis.undiagnosed(self._failure_of(step)))
         alarm = self._diagnosis.alarm_to_answer(alarm, step)
@@ -228,17 +215,11 @@ class Supervisor:
                 return RolledBack(self._progress.index)
         return committed
 
-    def _recover(self, failure: Failure, step: StepResult) -> StepOutcome | None:
+    def _recover(self, failure: Failure, step: StepResult) -> StepOutcome | _Unsettled:
         try:
-            fault = self._investigate(failure, step)
+            fault = self._form.investigate(failure, step, self._batch)
         except NoRestorePoint:
             self._faults.halt_for_lack_of_restore_point(self._diagnosis.undiagnosed(failure).incident)
-        if isinstance(fault, NotAFault):
-            assert self._feed is not None
-            if self._runner.skips_errors:
-                self._faults.save_before_raising(self._feed)
-            self._feed.put_back(self._progress.index)  # the user may catch this, and train on
-            raise fault.error
         incident, rolled_back = self._handle(fault, mid_step=True)
         is_skipped = Action.SKIP in incident.actions
         # A one-shot stream cannot be replayed, so taking the step back may have gone further back.
@@ -247,22 +228,7 @@ class Supervisor:
         if is_skipped:
             self._progress.index += 1
             return Skipped(incident)
-        if self._rerun is None:
-            return self._commit(step, None)
-        self._limits = self._limits if incident.actions else None
-        return None
-
-    def _investigate(self, failure: Failure, step: StepResult) -> Fault | NotAFault:
-        investigate = partial(self._diagnosis.investigate, failure, step, self._batch)
-        if self._rerun is None or step.verdict.raised:  # only a diagnosis can tell what to do about these
-            return investigate()
-        if (fault := self._barrier.together(DIAGNOSIS, investigate)) is not None:
-            return fault
-        self._runner.leave()
-        if self._progress.index != failure.index:
-            raise RuntimeError("a replay was cut short")
-        self._diagnosis.take_back(step)
-        return self._diagnosis.undiagnosed(failure)
+        return _Unsettled(self._limits if incident.actions else None)
 
     def _examine(self, fault: Fault) -> Fault:
         examined = self._barrier.together(DIAGNOSIS, self._diagnosis.examine, fault)
@@ -284,7 +250,7 @@ class Supervisor:
         return None
 
     def _handle(self, fault: Fault, *, mid_step: bool = False) -> Resolution:
-        resolution = self._faults.handle(fault, self._feed, self._examine, mid_step=mid_step)
+        resolution = self._faults.handle(fault, self._examine, mid_step=mid_step)
         if resolution.rolled_back:
             self._between.after_rollback()
             self._runner.note_fault(fault.incident.step)

@@ -1,4 +1,4 @@
-"""Under `guard repro`, takes over at the front end's first step: runs the failed one, reports and leaves."""
+"""Runs the failed step again, reports what happens and leaves."""
 
 import sys
 import traceback
@@ -14,21 +14,22 @@ from guard.records import Evidence, Kind
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.window import Window
-from guard_agents.diagnosis.debugger import StoppingProbe, stop_where_raised
-from guard_agents.diagnosis.diagnosis import Diagnosis
 from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.obstacles import Inconclusive
 from guard_agents.diagnosis.origin import Origin
 from guard_agents.diagnosis.raised import examine
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.diagnosis.repro import batch_prints, weight_prints
 from guard_agents.diagnosis.repro_format import unpack, with_dicts, with_types_of
 from guard_agents.diagnosis.samples import with_samples
-from guard_agents.diagnosis.saved_step import CAME_BACK, PASSED, UNUSABLE, SavedStep
+from guard_agents.diagnosis.sandbox import StepSandbox
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
+from guard_agents.diagnosis.train_forward import TrainForward
+from guard_agents.frontends.repro.debugger import StoppingProbe, stop_where_raised
+from guard_agents.frontends.repro.saved_step import CAME_BACK, PASSED, UNUSABLE, SavedStep
 from guard_agents.model.watched import Watched
-from guard_agents.restore.host_copy import host_copy
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.step.errors import may_be_explained
 from guard_agents.step.progress import Progress
@@ -37,13 +38,14 @@ from guard_agents.step.undo import Undo
 from guard_agents.tensors.rng import RngState
 
 
-class Reproducer(Diagnosis[Batch]):
-    """By now the script has resumed from the `SavedStep`, and its trainer, if any, is ready for a step."""
+class Reproducer:
+    """Runs the failed step in a script that has resumed from the `SavedStep`."""
 
     def __init__(
         self,
         saved: SavedStep,
         rerun: Rerun,
+        forward: TrainForward,
         runner: StepRunner,
         undo: Undo,
         state: RunState,
@@ -51,48 +53,51 @@ class Reproducer(Diagnosis[Batch]):
         watched: Watched,
         ranks: Collectives,
     ) -> None:
-        super().__init__(watched, ranks)
-        self._saved, self._header, self._incident = saved, saved.header, saved.header.incident
-        self._step_fn, self._feed = rerun.step, rerun.feed
+        self._saved = saved
+        self._header = saved.header
+        self._incident = saved.header.incident
+        self._step_fn = rerun.step
+        self._feed = rerun.feed
+        self._forward = forward
         self._runner = runner
         self._undo = undo
         self._state = state
         self._progress = progress
+        self._watched = watched
+        self._ranks = ranks
 
-    def before_step(self, batch: Batch) -> NoReturn:
+    def run(self, first_batch: Batch) -> NoReturn:
+        """Report whether the fault comes back, and end the process. Every rank calls this."""
         with self._saved.ending_on_error():
-            batch = self._saved_batch(self._train_up(batch))
+            batch = self._saved_batch(self._train_up(first_batch))
             code = self._reproduce(batch, self._doubts(batch))
         self._ranks.gather(None)  # rank 0 may hold the store that the others need
         self._saved.leave(code)
 
-    def _never(self, *_: Any) -> NoReturn:
-        raise AssertionError("the process ends before its first step")
-
-    after_commit = take_back = investigate = _never  # type: ignore[assignment]
-
-    def _train_up(self, batch: Batch | None) -> Batch:
-        """From a checkpoint to the step, unseen by the user's loop. Returns the batch that the data gives."""
-        progress, start, goal = self._progress, self._progress.index, self._incident.step
+    def _train_up(self, first_batch: Batch) -> Batch:
+        """Go from a checkpoint to the step, and return the batch that the data gives for it."""
+        progress = self._progress
+        start = progress.index
+        goal = self._incident.step
+        fetched = [first_batch]
         if (checkpoint := self._saved.trains_up_from) is not None:
             self._saved.trains_up_from = None
             self._state.restore(checkpoint, Scope.POSITION)
-            batch = self._feed.next_unseen(start)
+            fetched.clear()
+
+        def fetch(index: int) -> Batch | None:
+            return fetched.pop() if fetched else self._feed.next_unseen(index)
+
+        overrides = progress.overrides.replace(skipped=self._header.overrides.skipped)
         with SlowWork(f"training up to step {goal}", shown=self._ranks.rank == 0) as work:
-            while batch is not None and progress.index < goal:
-                self._runner.prepare(progress.index, progress.overrides)
-                if progress.index not in self._header.overrides.skipped:
-                    self._warm_up(batch)
-                    self._runner.run(partial(self._step_fn, batch.take()), progress.index, progress.settings)
-                    progress.updates += 1
-                else:
-                    self._feed.pass_over(batch)
-                progress.index += 1
-                work.advance(progress.index - start, goal - start)
-                batch = self._feed.next_unseen(progress.index)
-        if batch is None:
+            for batch in self._forward.batches_to(goal, overrides, fetch, self._feed.pass_over):
+                self._warm_up(batch)
+                self._forward.train(batch)
+                work.advance(progress.index + 1 - start, goal - start)
+        last_batch = None if progress.index < goal else fetch(progress.index)
+        if last_batch is None:
             raise UsageError(f"the script's data ends before step {goal}")
-        return batch
+        return last_batch
 
     def _saved_batch(self, fetched: Batch) -> Batch:
         example, place = fetched.copy(), self._saved.step.get("window")
@@ -140,11 +145,11 @@ class Reproducer(Diagnosis[Batch]):
         self._runner.prepare(progress.index, progress.overrides)
         self._warm_up(batch)
         may_run_twice = self._saved.wants_debugger or self._incident.operation is None
-        before = host_copy(self._state.capture()) if may_run_twice else None
+        sandbox = self._sandbox() if may_run_twice else None
 
         def again(probe_for: Callable[[Any], StoppingProbe] | None) -> StepResult:
-            assert before is not None
-            self._state.restore(before, Scope.TRAINING)
+            assert sandbox is not None
+            sandbox.clear_for_next_run()
             return self._run(batch, probe_for)[0]
 
         result, probe = self._run(batch, partial(StoppingProbe, self._watched))
@@ -193,11 +198,16 @@ class Reproducer(Diagnosis[Batch]):
         )
         return result, probe
 
+    def _sandbox(self) -> StepSandbox:
+        try:
+            return StepSandbox(self._state, self._undo, self._watched, self._ranks)
+        except Inconclusive as obstacle:
+            raise UsageError(f"the step has to be run twice, and cannot be: {obstacle}") from None
+
     def _warm_up(self, batch: Batch) -> None:
-        progress = self._progress
-        if self._runner.needs_warm_up(progress.updates):
-            step = partial(self._step_fn, batch.copy())
-            self._runner.run(step, progress.index, progress.settings, veto_all=True, is_experiment=True)
+        if self._runner.needs_warm_up(self._progress.updates):
+            self._undo.capture()
+            self._forward.throw_away(batch.copy())
             self._undo.apply()
 
     def _has_failed(self, result: StepResult) -> bool:
@@ -205,7 +215,7 @@ class Reproducer(Diagnosis[Batch]):
         return verdict.failed or (verdict.overflowed and self._incident.kind is Kind.SCALE_COLLAPSE)
 
     def _failure(self, result: StepResult) -> Failure:
-        return self.failure_of(result, self._runner.own_gradient_norm())
+        return Failure.of_step(result, self._runner.own_gradient_norm(), self._ranks)
 
     def _describe(self, failure: Failure, result: StepResult, origin: Origin | None, rank: int | None) -> str:
         findings, hosts = Findings(rank, origin=origin), [""] * self._ranks.size

@@ -3,7 +3,7 @@
 from guard.errors import CheckpointError, UsageError
 from guard.run_folder import RunFolder, RunRecord
 from guard_agents.comm.collectives import Collectives
-from guard_agents.diagnosis.saved_step import SavedStep
+from guard_agents.frontends.repro.saved_step import SavedStep
 from guard_agents.model.state_tree import Tree
 from guard_agents.restore.run_state import RunState
 from guard_agents.restore.storage_tier import StorageTier

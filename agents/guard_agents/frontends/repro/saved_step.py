@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -30,6 +30,7 @@ CAME_BACK, PASSED, UNUSABLE = 0, 1, 2
 _LEAVE_THE_STEP_ALONE = {
     "mode": "repair",
     "metrics": None,  # the live run may have the port
+    "trackers": False,
     "check_replicas": False,
     "hang_timeout": 1e9,  # someone may sit in the debugger
 }
@@ -38,17 +39,13 @@ _LEAVE_THE_STEP_ALONE = {
 class SavedStep:
     """One rank's view of the reproduction that its launcher asks for."""
 
-    def __init__(self, assignment: Assignment, script_name: str | None, *, can_replay: bool) -> None:
+    def __init__(self, assignment: Assignment, script_name: str | None) -> None:
         assert assignment.repro is not None
-        self._order, self._scratch = assignment.repro, assignment.scratch
+        self._assignment = assignment
+        self._order = assignment.repro
         self.wants_debugger, self.run_name = self._order.pdb, self._order.name
         self._folder = RunFolder(self._order.dir, self._order.name)
         with self.ending_on_error():
-            if not can_replay:
-                raise UsageError(
-                    "this command trains in a hand-written loop, whose step the guard cannot run by itself: "
-                    "that needs guard.watch or a Trainer"
-                )
             if (content := repro_format.read(self._folder, file_name(self._order.stem))) is None:
                 raise UsageError(f"{self._folder.url}/{file_name(self._order.stem)} has just been deleted")
             self._content, self.header = content, content["header"]
@@ -141,24 +138,33 @@ class SavedStep:
                 f"this command begins with the run {name!r}: give one that begins with {self.run_name!r}"
             )
 
-    @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
-        """A script or its launcher could catch the error, and go on to train for real."""
-        try:
-            yield
-        except GuardError as error:
-            sys.stderr.write(f"error: {printable(str(error))}\n")
-            self.leave(UNUSABLE)
+    def ending_on_error(self) -> AbstractContextManager[None]:
+        return ending_on_error(self._assignment)
 
     def leave(self, code: int) -> NoReturn:
-        """At once, since a `finally` or an `atexit` of the script's could save over the run's own files."""
-        for file in (self._order.exit_file, f"{self._scratch}/repro"):
-            with suppress(OSError):  # the launcher may be on another node
-                Path(file).write_text(str(code))
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(0)  # torchrun would bury the diagnosis under a report of any other code
+        _leave(self._assignment, code)
+
+
+@contextmanager
+def ending_on_error(assignment: Assignment) -> Iterator[None]:
+    """End the process at an error, which a script or its launcher could catch and go on to train for real."""
+    try:
+        yield
+    except GuardError as error:
+        sys.stderr.write(f"error: {printable(str(error))}\n")
+        _leave(assignment, UNUSABLE)
+
+
+def _leave(assignment: Assignment, code: int) -> NoReturn:
+    """End at once, since a `finally` or an `atexit` of the script's could save over the run's own files."""
+    assert assignment.repro is not None
+    for file in (assignment.repro.exit_file, f"{assignment.scratch}/repro"):
+        with suppress(OSError):  # the launcher may be on another node
+            Path(file).write_text(str(code))
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)  # torchrun would bury the diagnosis under a report of any other code
 
 
 def _nearness(step: int, overrides: Overrides) -> Callable[[CheckpointReport], Any]:

@@ -1,0 +1,68 @@
+"""The form of a script that owns its loop: its data, schedule, generators and signals."""
+
+from collections.abc import Callable
+
+from guard.config import Precision
+from guard.policy import live_rules
+from guard.records import Fault
+from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.failure import Failure
+from guard_agents.diagnosis.live import LiveDiagnosis
+from guard_agents.engine.form import Form, Limits, Retry, Rollback
+from guard_agents.step.progress import Progress
+from guard_agents.step.runner import StepResult, StepRunner
+
+
+class LiveForm(Form):
+    """Never runs a step again and never touches the data. Only the model and its optimizers go back."""
+
+    def __init__(self, diagnosis: LiveDiagnosis, runner: StepRunner, progress: Progress) -> None:
+        self._diagnosis = diagnosis
+        self._runner = runner
+        self._progress = progress
+
+    def begin(self, save_before_raising: Callable[[], None]) -> LiveDiagnosis:
+        return self._diagnosis
+
+    @property
+    def epoch(self) -> int:
+        return 0
+
+    @property
+    def is_told_to_end(self) -> bool:
+        return False
+
+    def passes_over(self, index: int) -> bool:
+        return False
+
+    def before_step(self, batch: Batch | None) -> Limits:
+        return self._diagnosis.before_step()
+
+    def may_be_a_false_alarm(self, step: StepResult, limits: Limits) -> bool:
+        return False  # only what is not finite is vetoed
+
+    def investigate(self, failure: Failure, step: StepResult, batch: Batch | None) -> Fault:
+        return self._diagnosis.investigate(failure, step)
+
+    def retry(self, batch: Batch | None, limits: Limits) -> Retry:
+        return Retry.FIRST_RUN_STANDS
+
+    def undo_vetoed_step(self) -> None:
+        self._runner.undo_step(is_whole=False)
+
+    def put_batch_back(self) -> None:
+        """The data is the script's."""
+
+    def abandon_step(self) -> None:
+        """The script does its own resuming."""
+
+    def precisions(self) -> tuple[Precision, ...]:
+        return ()
+
+    def after_rollback(self, rollback: Rollback) -> int:
+        if live_rules.settles_the_weights(rollback.evidence):
+            self._progress.floor = rollback.to
+        return rollback.updates_undone
+
+    def describe_data_after_rollback(self) -> str:
+        return "The script's own data and schedule go on forward."
