@@ -21,7 +21,7 @@ class Plan:
     reason: str = ""
     actions: tuple[Action, ...] = ()
     changes: Mapping[str, Any] = field(default_factory=dict)
-    """To the fields of `Settings`."""
+    """To the settings, by their names."""
     undo: tuple[Remedy, ...] = ()
     rollback_to: int | None = None
     keeps_skips: bool = False
@@ -103,7 +103,7 @@ class Case:
         history = self.overrides.remedies
         place = next(place for place, each in enumerate(history) if each is remedy)
         before = history[place - 1].settings if place else Settings()
-        return {name: old for name, old in before if old != getattr(remedy.settings, name)}
+        return before.differences_from(remedy.settings)
 
     @cached_property
     def recent_skips(self) -> list[int]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from guard.policy import remedies
+from guard.policy import plans
 from guard.policy.case import Case, Plan
 from guard.records import Action, Command
 
@@ -23,7 +23,7 @@ def _roll_back(case: Case, step: int | None) -> Plan:
         return Plan("refused, because no checkpoint is healthy yet")
     if step > case.step:
         return Plan(f"refused, because the run has not reached step {step}")
-    plan = remedies.roll_back(case, Plan(keeps_skips=True), step)
+    plan = plans.roll_back(case, Plan(keeps_skips=True), step)
     return plan or Plan(f"refused, because no restore point is as old as step {step}")
 
 

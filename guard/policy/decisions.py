@@ -12,12 +12,13 @@ from guard.policy import (
     effect_rules,
     live_rules,
     metric_rules,
-    remedies,
+    plans,
     search_rules,
     series_rules,
     step_rules,
 )
 from guard.policy.case import Case, Plan
+from guard.policy.remedies import optimizer_reset
 from guard.records import (
     Action,
     Directive,
@@ -38,7 +39,7 @@ _RULES = {
     Kind.GRADIENT_SPIKE: step_rules.for_gradient_spike,
     Kind.REPLICA_MISMATCH: step_rules.for_bad_state,
     Kind.FAULTY_HOST: step_rules.for_faulty_host,
-    Kind.MOMENT_OVERFLOW: remedies.reset_optimizer,
+    Kind.MOMENT_OVERFLOW: optimizer_reset.plan,
     Kind.LOSS_SPIKE: series_rules.for_loss_spike,
     Kind.DIVERGENCE: series_rules.for_divergence,
     Kind.METRIC_COLLAPSE: metric_rules.for_metric_collapse,
@@ -103,10 +104,10 @@ def _within_limits(case: Case, plan: Plan) -> Plan:
     if not plan.actions or Action.HALT in plan.actions:
         return plan
     if case.config.mode == "halt":
-        return remedies.halt(case, "the mode is `halt`")
+        return plans.halt(case, "the mode is `halt`")
     is_budgeted = not (_LOCAL_ACTIONS.issuperset(plan.actions) or plan.tolerates)
     if is_budgeted and len(case.episode) >= case.config.max_remedies:
-        return remedies.halt(case, f"the budget of {case.config.max_remedies} remedies is spent")
+        return plans.halt(case, f"the budget of {case.config.max_remedies} remedies is spent")
     return plan
 
 
@@ -150,7 +151,7 @@ def _overrides(case: Case, plan: Plan) -> Overrides:
         seen_at=step,
         onset=case.evidence.onset,
         from_step=from_step,
-        settings=_undone(case, plan.undo).replace(**plan.changes),
+        settings=_undone(case, plan.undo).changed(plan.changes),
         level=case.evidence.level,
         rolled_back=plan.rollback_to is not None or plan.abandons,
         reset=plan.reset,
@@ -164,5 +165,5 @@ def _undone(case: Case, undo: tuple[Remedy, ...]) -> Settings:
     """The settings in force, less what these remedies changed."""
     settings = case.settings
     for remedy in reversed(undo):
-        settings = settings.replace(**case.replaced_by(remedy))
+        settings = settings.changed(case.replaced_by(remedy))
     return settings

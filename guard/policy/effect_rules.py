@@ -1,23 +1,19 @@
 """The rule for a remedy that was measured to have no effect."""
 
-from typing import Any
-
+from guard.policy import remedies
 from guard.policy.case import Case, Plan
+from guard.policy.remedies.contract import MeasuredRemedy
 from guard.records import Action, Incident, Kind, Overrides, Settings
-
-SETTING_OF = {Action.LOWER_LR: "lr_factor", Action.CLIP_GRADIENTS: "clip_norm"}
-"""The remedies whose effect on an update is measured, each with its field of `Settings`."""
-_WORDS = {Action.LOWER_LR: "the lower learning rate", Action.CLIP_GRADIENTS: "gradient clipping"}
 
 
 def in_force(settings: Settings) -> list[Action]:
-    unchanged = Settings()
-    return [each for each, name in SETTING_OF.items() if getattr(settings, name) != getattr(unchanged, name)]
+    """Return the actions of the remedies that are in force, and whose effect on an update is measured."""
+    return [remedy.action for remedy, _ in remedies.in_force(settings) if isinstance(remedy, MeasuredRemedy)]
 
 
 def for_no_effect(case: Case) -> Plan:
     idle = [action for action in in_force(case.settings) if action in case.evidence.inert]
-    changes: dict[str, Any] = {SETTING_OF[each]: getattr(Settings(), SETTING_OF[each]) for each in idle}
+    changes = {remedy.setting: Settings().value(remedy.setting) for remedy in _measured(idle)}
     return Plan(f"dropped {_named(idle)}, which will not be tried again", changes=changes)
 
 
@@ -43,5 +39,10 @@ def corrected(incident: Incident, idle: list[Action]) -> Incident:
     )
 
 
+def _measured(actions: list[Action]) -> list[MeasuredRemedy]:
+    measured = [remedy for remedy in remedies.REMEDIES if isinstance(remedy, MeasuredRemedy)]
+    return [remedy for remedy in measured if remedy.action in actions]
+
+
 def _named(actions: list[Action]) -> str:
-    return " and ".join(_WORDS[action] for action in actions)
+    return " and ".join(remedy.name for remedy in _measured(actions))

@@ -8,8 +8,9 @@ from guard.causes import CAUSES
 from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.detectors.rise import SHARE_OF_BASELINE
-from guard.policy import remedies
+from guard.policy import plans
 from guard.policy.case import Case, Plan
+from guard.policy.remedies import lower_rate
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
 from guard.records import Action, Evidence, Kind, Overrides, Settings, Update
 
@@ -45,8 +46,8 @@ def for_failed_step(case: Case) -> Plan:
         return Plan("kept the update, whose gradients were finite, and the buffers as they last were finite")
     if evidence.update is Update.HARMFUL:
         is_first = not (case.episode or evidence.unstable)
-        plan = remedies.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
-        return plan or remedies.halt(case, "its updates keep making the weights non-finite", case.step - 1)
+        plan = plans.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
+        return plan or plans.halt(case, "its updates keep making the weights non-finite", case.step - 1)
     skipped = case.recent_skips
     # A stretch of bad data ends by itself, so only the budget limits its skips.
     is_bad_data = evidence.cause == "bad_input"
@@ -58,7 +59,7 @@ def for_failed_step(case: Case) -> Plan:
     if plan := _lower_lr(case):
         return plan
     tried = ", and a lower learning rate did not cure it" if case.tried(Action.LOWER_LR) else ""
-    return remedies.halt(case, f"{'every step fails' if is_lasting else 'too many steps fail'}{tried}")
+    return plans.halt(case, f"{'every step fails' if is_lasting else 'too many steps fail'}{tried}")
 
 
 def for_new_start(case: Case) -> Plan:
@@ -67,7 +68,7 @@ def for_new_start(case: Case) -> Plan:
         factor = case.settings.lr_factor
         kept = f"the learning rate stays at {factor:.3g} of yours" if factor != 1 else ""
         return Plan(kept, abandons=True)
-    defaults = {name: value for name, value in Settings() if value != getattr(case.settings, name)}
+    defaults = Settings().differences_from(case.settings)
     return Plan("dropped the remedies of the earlier start", changes=defaults, abandons=True)
 
 
@@ -145,4 +146,4 @@ def _lower_lr(case: Case) -> Plan | None:
     ]
     if not has_trained or needs_code_change or len(fruitless) >= _FRUITLESS_CUTS:
         return None
-    return remedies.lower_lr(case)
+    return lower_rate.plan(case)

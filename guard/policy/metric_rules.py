@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from guard.policy import remedies
+from guard.policy import plans
 from guard.policy.case import Case, Plan
+from guard.policy.remedies import lower_rate
 from guard.records import Comparison
 
 _SHARE_OF_THE_FALL = 1 / 3
@@ -35,4 +36,4 @@ def _repair(case: Case) -> Plan:
     evidence = case.evidence
     if case.reachable(evidence.onset) is None:
         return Plan("no restore point is older than that, so training goes on")
-    return remedies.lower_lr(case) or remedies.halt(case, "the learning rate cannot be lowered any further")
+    return lower_rate.plan(case) or plans.halt(case, "the learning rate cannot be lowered any further")

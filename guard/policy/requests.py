@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from guard.config import GuardConfig
-from guard.policy import rates
 from guard.policy.case import Case
 from guard.policy.decisions import decide
+from guard.policy.remedies import lower_rate
 from guard.records import Action, Fault, Kind, Overrides
 
 _COMPARED = (Kind.DIVERGENCE, Kind.METRIC_COLLAPSE)
@@ -29,7 +29,7 @@ def wants_comparison(fault: Fault, overrides: Overrides, config: GuardConfig) ->
 
 def next_rate_trial(fault: Fault, overrides: Overrides, config: GuardConfig) -> TrialRequest | None:
     """Whatever the trials show, the decision is a rollback to their start: there is no need to come back."""
-    if (factor := rates.next_to_try(Case(fault, overrides, config))) is None:
+    if (factor := lower_rate.next_to_try(Case(fault, overrides, config))) is None:
         return None
     directive = decide(fault, overrides, config)
     actions, start = directive.incident.actions, directive.rollback_to

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from guard.horizons import NO_BASELINE_STEPS, PROGRESS_STEPS, PRUNING_LAG_STEPS
-from guard.policy import blame, remedies
+from guard.policy import blame, plans
 from guard.policy.case import Case, Plan
+from guard.policy.remedies import clipping, gentler_pruning, lower_rate, optimizer_reset
 from guard.records import Action, Kind, Remedy
 
 _TRIES_BEFORE_BLAMING_DATA = 2
@@ -25,17 +26,17 @@ def for_divergence(case: Case) -> Plan:
 
 def _repair(case: Case) -> Plan:
     if case.evidence.cause == "negative_lr":
-        return remedies.halt(case, "no remedy changes the sign of the learning rate")
+        return plans.halt(case, "no remedy changes the sign of the learning rate")
     failed = _same_rise_before(case)
-    remedy = remedies.ease_pruning(case) if _follows_pruning(case) else _calm_the_optimizer(case)
+    remedy = gentler_pruning.plan(case) if _follows_pruning(case) else _calm_the_optimizer(case)
     enough_tries = len(failed) >= _TRIES_BEFORE_BLAMING_DATA or len(case.episode) >= case.config.max_remedies
     if failed and (enough_tries or remedy is None):
         return _blame_the_data(case)
     if case.reachable(case.evidence.onset) is None:
-        return remedies.halt(case, "no restore point is older than the rise")
+        return plans.halt(case, "no restore point is older than the rise")
     if remedy is None and Action.LOWER_LR in case.evidence.inert:
-        return remedies.halt(case, "the step updates through no watched optimizer whose rate can be lowered")
-    return remedy or remedies.halt(case, "the learning rate is at its floor")
+        return plans.halt(case, "the step updates through no watched optimizer whose rate can be lowered")
+    return remedy or plans.halt(case, "the learning rate is at its floor")
 
 
 def for_loss_spike(case: Case) -> Plan:
@@ -49,12 +50,12 @@ def for_loss_spike(case: Case) -> Plan:
     last, margins = case.episode[-1], sum(remedy.kind is Kind.LOSS_SPIKE for remedy in case.episode)
     is_on_trial = Action.LOWER_LR in last.actions and last.from_step == 0 and case.step <= PROGRESS_STEPS
     has_room = margins < _MOST_CUTS_FOR_MARGIN and len(case.episode) < case.config.max_remedies
-    return (remedies.lower_lr(case) if is_on_trial and has_room and not _only_warns(case) else None) or Plan()
+    return (lower_rate.plan(case) if is_on_trial and has_room and not _only_warns(case) else None) or Plan()
 
 
 def for_dead_run(case: Case) -> Plan:
-    plan = remedies.lower_lr(case) if case.evidence.onset > 0 and len(case.unhelpful) < 2 else None
-    return plan or remedies.halt(case, "nothing is being learnt")
+    plan = lower_rate.plan(case) if case.evidence.onset > 0 and len(case.unhelpful) < 2 else None
+    return plan or plans.halt(case, "nothing is being learnt")
 
 
 def for_quiet_stretch(case: Case) -> Plan:
@@ -73,10 +74,10 @@ def _follows_pruning(case: Case) -> bool:
 
 def _calm_the_optimizer(case: Case) -> Plan | None:
     """Lower the rate. Add clipping if that alone changed nothing, and at the floor try fresh moments."""
-    lower = remedies.lower_lr(case)
+    lower = lower_rate.plan(case)
     if case.evidence.onset < NO_BASELINE_STEPS:  # there is no usual gradient yet, and the moments are fresh
         return lower
-    clip = remedies.clip_gradients(case) if case.unhelpful or lower is None else None
+    clip = clipping.plan(case) if case.unhelpful or lower is None else None
     if lower and clip:
         return replace(
             lower,
@@ -86,8 +87,8 @@ def _calm_the_optimizer(case: Case) -> Plan | None:
         )
     if lower is None and not any(remedy.reset for remedy in case.episode):
         has_moments = Action.RESET_OPTIMIZER not in case.evidence.inert
-        last = clip or (remedies.reset_optimizer(case) if has_moments else None)
-        return last and remedies.roll_back(case, last)
+        last = clip or (optimizer_reset.plan(case) if has_moments else None)
+        return last and plans.roll_back(case, last)
     return lower
 
 
@@ -114,5 +115,5 @@ def _blame_the_data(case: Case) -> Plan:
     reason += ": it belongs to the data" if case.evidence.comparison is None else ""
     plan = Plan(reason, undo=undo, tolerates=True)
     start = max(min(remedy.from_step for remedy in undo), case.evidence.earliest_restore or 0)
-    rolled = remedies.roll_back(case, plan, start) if start <= case.evidence.onset else None
+    rolled = plans.roll_back(case, plan, start) if start <= case.evidence.onset else None
     return rolled or plan

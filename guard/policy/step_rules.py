@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from guard.horizons import NO_TREND_STEPS
-from guard.policy import remedies
+from guard.policy import plans, remedies
 from guard.policy.case import Case, Plan
+from guard.policy.remedies import clipping, lower_rate
 from guard.records import Action, Experiment, Kind, Phase
 
 SKIPS_BEFORE_A_CURE = 2
@@ -33,11 +34,11 @@ def for_failed_step(case: Case) -> Plan:
     if bad_data:
         return _halt(case, "too many batches are bad to skip them")
     cures_pruning = cure is not None and Action.ADJUST_PRUNING in cure.actions
-    if evidence.unstable and not cures_pruning and (plan := remedies.lower_lr(case)):
+    if evidence.unstable and not cures_pruning and (plan := lower_rate.plan(case)):
         return plan
     if cure is not None:
         return replace(cure, undo=tuple(r for r in case.unhelpful if Action.LOWER_LR in r.actions))
-    if _may_be_the_rate(case) and (plan := remedies.lower_lr(case)):
+    if _may_be_the_rate(case) and (plan := lower_rate.plan(case)):
         return plan
     if belongs_to_batch and case.incident.kind is not Kind.SCALE_COLLAPSE:
         return _halt(case, "too many batches fail to skip them, and no setting will cure it")
@@ -54,29 +55,29 @@ def for_gradient_spike(case: Case) -> Plan:
         return Plan("applied the update, since it is no lone outlier")
     if case.may_skip:
         return _SKIP
-    if clip := remedies.clip_gradients(case):
-        return remedies.give_back_skips(case, clip)
+    if clip := clipping.plan(case):
+        return plans.give_back_skips(case, clip)
     return Plan("applied the update, since such batches are too many to skip")
 
 
 def for_bad_state(case: Case) -> Plan:
     if case.step == 0:
-        return remedies.halt(case, "there is no earlier state to go back to")
+        return plans.halt(case, "there is no earlier state to go back to")
     if any(
         remedy.kind is case.incident.kind and remedy.actions == (Action.ROLLBACK,) for remedy in case.episode
     ):
-        return remedies.halt(case, "it came back after a rollback")
-    plan = remedies.roll_back(case, Plan(keeps_skips=True))
-    return plan or remedies.halt(case, "no restore point is older than the fault")
+        return plans.halt(case, "it came back after a rollback")
+    plan = plans.roll_back(case, Plan(keeps_skips=True))
+    return plan or plans.halt(case, "no restore point is older than the fault")
 
 
 def for_faulty_host(case: Case) -> Plan:
     """The other ranks have trained on its results, and it would go on to spoil more."""
     if not case.evidence.supervised:
-        return remedies.halt(case, "only `guard run` and `GuardedTrainer` can move a job off a host")
+        return plans.halt(case, "only `guard run` and `GuardedTrainer` can move a job off a host")
     leave = Plan(f"restarted the workers without {case.incident.host}", (Action.RESTART,), keeps_skips=True)
     oldest = max(case.evidence.onset, case.evidence.earliest_restore or 0)
-    return remedies.roll_back(case, leave, oldest) or leave
+    return plans.roll_back(case, leave, oldest) or leave
 
 
 def _halt(case: Case, reason: str) -> Plan:
@@ -85,7 +86,7 @@ def _halt(case: Case, reason: str) -> Plan:
     # Weights that fail on the batch they were last trained on are not healthy, finite as they are.
     starts += [case.step - 1] if case.evidence.passed(Experiment.EARLIER_BATCH) is False else []
     reachable = [step for step in starts if case.reachable(step) is not None]
-    return remedies.halt(case, reason, min(reachable, default=None))
+    return plans.halt(case, reason, min(reachable, default=None))
 
 
 def _is_isolated(case: Case) -> bool:
@@ -98,7 +99,7 @@ def _is_isolated(case: Case) -> bool:
 def _retry(case: Case) -> Plan:
     retried = case.recent(case.overrides.retried)
     if retried.count(case.step) >= _MOST_RETRIES_OF_A_STEP or len(retried) >= _MOST_RECENT_RETRIES:
-        return remedies.halt(case, "faults that do not repeat on replay keep coming")
+        return plans.halt(case, "faults that do not repeat on replay keep coming")
     return Plan("ran the step again", (Action.RETRY,))
 
 
@@ -115,17 +116,5 @@ def _may_be_the_rate(case: Case) -> bool:
 
 def _cure(case: Case) -> Plan | None:
     """The smallest change of settings under which the failed step passed."""
-    cures = {
-        Experiment.LIVE_CHANNELS: remedies.keep_channels_alive(),
-        Experiment.DENSE_LAYERS: remedies.exempt_layers(case),
-        Experiment.FRESH_OPTIMIZER: remedies.reset_optimizer(case),
-        Experiment.MASTER_WEIGHTS: remedies.change_precision(
-            "gave the optimizer fp32 master weights", master_weights=True
-        ),
-        Experiment.BF16: remedies.change_precision("changed the precision to bf16", precision="bf16"),
-        Experiment.FP32: remedies.change_precision("changed the precision to fp32", precision="fp32"),
-    }
-    for experiment, plan in cures.items():
-        if case.evidence.passed(experiment):
-            return remedies.give_back_skips(case, plan)
-    return remedies.ease_pruning(case) if case.evidence.passed(Experiment.PREVIOUS_MASKS) else None
+    cures = (remedy.cure(case, experiment) for remedy, experiment in remedies.proven(case.evidence))
+    return next(filter(None, cures), None)

@@ -1,17 +1,35 @@
 """What the policy decides, and the overrides that its decisions add up to."""
 
+import json
 from bisect import bisect_left
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from guard.config import Precision, PruningConfig
 from guard.records.base import Record, new_id
 from guard.records.incidents import Action, Incident, Kind
 
 
+class Setting(Record):
+    """The value of a setting that has no field of its own."""
+
+    name: str
+    value_json: str
+
+    @field_validator("value_json")
+    @classmethod
+    def _must_be_json(cls, text: str) -> str:
+        json.loads(text)
+        return text
+
+
 class Settings(Record):
-    """How the guard departs from the user's code and config. The defaults change nothing."""
+    """How the guard departs from the user's code and config. The defaults change nothing.
+
+    A new remedy needs no field here: any other name may be given a value that JSON can hold.
+    """
 
     lr_factor: float = 1.0
     precision: Precision | None = None
@@ -23,6 +41,39 @@ class Settings(Record):
     """Masks leave at least one weight in every output channel."""
     dense: tuple[str, ...] = ()
     """Parameters exempt from pruning."""
+    others: tuple[Setting, ...] = ()
+    """In the order of their names. One that is left out has the value None."""
+
+    def value(self, name: str) -> Any:
+        """Return the value of any setting, with a field or without."""
+        return self._values().get(name)
+
+    def changes(self) -> dict[str, Any]:
+        """Return the settings that are not at their defaults."""
+        return self.differences_from(_UNCHANGED)
+
+    def differences_from(self, other: "Settings") -> dict[str, Any]:
+        """Return the changes that would turn `other` into these settings."""
+        if self is other:
+            return {}
+        own = self._values()
+        theirs = other._values()
+        return {name: own.get(name) for name in own | theirs if own.get(name) != theirs.get(name)}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """Return a copy with these values, by the names of their settings."""
+        values = {**self._values(), **changes}
+        fields = {name: values.pop(name) for name in type(self).model_fields if name != "others"}
+        others = tuple(
+            Setting(name=name, value_json=json.dumps(values[name]))
+            for name in sorted(values)
+            if values[name] is not None
+        )
+        return self.replace(**fields, others=others)
+
+    def _values(self) -> dict[str, Any]:
+        fields = {name: value for name, value in self if name != "others"}
+        return fields | {setting.name: json.loads(setting.value_json) for setting in self.others}
 
 
 class Remedy(Record):

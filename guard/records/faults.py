@@ -9,18 +9,11 @@ from guard.records.incidents import Action, Incident
 
 
 class Experiment(StrEnum):
-    """The one thing that was changed when a failed step was run again."""
+    """The batch on which a failed step was run again. Each remedy names its own experiments."""
 
     SAME_BATCH = "same_batch"
     NEXT_BATCH = "next_batch"
     EARLIER_BATCH = "earlier_batch"
-    BF16 = "bf16"
-    FP32 = "fp32"
-    MASTER_WEIGHTS = "master_weights"
-    FRESH_OPTIMIZER = "fresh_optimizer"
-    LIVE_CHANNELS = "live_channels"
-    DENSE_LAYERS = "dense_layers"
-    PREVIOUS_MASKS = "previous_masks"
 
 
 class Update(StrEnum):
@@ -36,7 +29,8 @@ class Update(StrEnum):
 class Trial(Record):
     """One run of an experiment, and whether the step then passed."""
 
-    experiment: Experiment
+    experiment: str
+    """An `Experiment`, or one of a remedy's."""
     passed: bool
 
 
@@ -108,9 +102,9 @@ class Evidence(Record):
     update: Update | None = None
     """Only for a step that cannot be run again."""
 
-    def passed(self, experiment: Experiment) -> bool | None:
+    def passed(self, experiment: str) -> bool | None:
         """Whether any trial of this experiment passed; None when none was made."""
-        results = [trial.passed for trial in self.trials if trial.experiment is experiment]
+        results = [trial.passed for trial in self.trials if trial.experiment == experiment]
         return any(results) if results else None
 
 

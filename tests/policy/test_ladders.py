@@ -75,7 +75,7 @@ def test_pruning_is_slowed_and_the_rate_lowered_before_sparsity_is_given_up():
 
 
 def test_two_skips_and_then_the_cure_with_the_skips_given_back():
-    passes = (Experiment.NEXT_BATCH, Experiment.BF16)
+    passes = (Experiment.NEXT_BATCH, "bf16")
     directives = ladder(fault(Kind.NON_FINITE, step, passes) for step in (30, 40, 50))
     assert remedies(directives) == ["skip", "skip", "change_precision"]
     assert (directives[-1].rollback_to, directives[-1].overrides.skipped) == (30, ())
@@ -91,8 +91,6 @@ def test_a_rough_start_earns_two_more_cuts_and_never_a_halt():
 
 @pytest.mark.parametrize(("supervised", "wrapped", "asked"), list(itertools.product([False, True], repeat=3)))
 def test_workers_are_restarted_only_where_that_is_needed_and_possible(supervised, wrapped, asked):
-    overflow = fault(
-        Kind.NON_FINITE, 0, [Experiment.BF16], supervised=supervised, wrapped_half_weights=wrapped
-    )
+    overflow = fault(Kind.NON_FINITE, 0, ["bf16"], supervised=supervised, wrapped_half_weights=wrapped)
     (directive,) = ladder([overflow], restart_for=["precision"] if asked else [])
     assert (Action.RESTART in directive.incident.actions) == (supervised and (wrapped or asked))

@@ -8,8 +8,10 @@ from guard import policy
 from guard.causes import CAUSES
 from guard.config import GuardConfig, PruningConfig
 from guard.horizons import RECENT_STEPS
+from guard.policy.remedies import experiments
 from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Overrides, Phase, Trial
 
+EXPERIMENTS = [*Experiment, *experiments()]
 TROUBLE = [
     Kind.NON_FINITE,
     Kind.STEP_ERROR,
@@ -35,8 +37,8 @@ configs = st.builds(
 @st.composite
 def faults(draw):
     step = draw(st.integers(0, 30) | st.integers(0, 400))
-    passes = draw(st.sets(st.sampled_from(Experiment), max_size=2))
-    trials = [Trial(experiment=each, passed=each in passes) for each in Experiment]
+    passes = draw(st.sets(st.sampled_from(EXPERIMENTS), max_size=2))
+    trials = [Trial(experiment=each, passed=each in passes) for each in EXPERIMENTS]
     evidence = Evidence(
         onset=step - draw(st.just(0) | st.integers(0, step)),
         trials=tuple(trials),

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from guard.horizons import RECENT_STEPS
+from guard.policy import remedies
+from guard.policy.remedies.contract import Clues, Variant
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
-from guard.records import Experiment, Fault, Kind, Phase, Settings, Trial
+from guard.records import Action, Experiment, Fault, Kind, Phase, Settings, Trial
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.failure import Failure
@@ -26,7 +28,6 @@ from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.masks import empty_channels
-from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.errors import may_be_explained, quoted
@@ -55,8 +56,8 @@ class Findings:
     is_repeatable: bool = True
     """False if runs of the step from one state gave different losses, so that a pass proves little."""
 
-    def passed(self, experiment: Experiment) -> bool:
-        return any(trial.passed for trial in self.trials if trial.experiment is experiment)
+    def passed(self, experiment: str) -> bool:
+        return any(trial.passed for trial in self.trials if trial.experiment == experiment)
 
 
 class Experiments:
@@ -108,7 +109,7 @@ class Experiments:
         if found.passed(Experiment.SAME_BATCH):
             found.is_repeatable = self._repeats()
             return found
-        if step_prunes and self._try_masks():
+        if step_prunes and self._try_remedies(of_masks=True):
             return found
         skipped = self._progress.overrides.skipped
         recent = len(skipped) - bisect_right(skipped, failure.index - RECENT_STEPS)
@@ -116,9 +117,10 @@ class Experiments:
         origin = found.origin
         is_data = origin is not None and origin.phase is Phase.INPUT and origin.operation is None
         if not (will_be_skipped or is_data or failure.symptom.kind is Kind.GRADIENT_SPIKE):
-            cured = not step_prunes and self._try_masks()
-            if not (cured or unstable or self._try_optimizer()):
-                self._try_wider()
+            cured = not step_prunes and self._try_remedies(of_masks=True)
+            if not (cured or unstable):
+                found.suspects = self._spoilt_by_the_update() or []
+                self._try_remedies(of_masks=False)
         return found
 
     def isolate(
@@ -223,53 +225,64 @@ class Experiments:
         earlier_passes = earlier is not None and self._try(Experiment.EARLIER_BATCH, batch=earlier, offset=-1)
         return earlier_passes and not others_fail
 
-    def _try_masks(self) -> bool:
-        found, pruner, settings = self._found, self._pruner, self._settings
-        pruned = [*pruner.pruned, *self._user_masks]
-        may_revive = found.emptied and not settings.live_channels
-        if may_revive and self._try(Experiment.LIVE_CHANNELS, settings.replace(live_channels=True)):
-            return True
-        for key in _upstream_first(found.emptied or pruned, found.origin, self._watched):
-            dense = (*settings.dense, self._watched.where(key) or key)
-            if self._try(Experiment.DENSE_LAYERS, settings.replace(dense=dense)):
-                found.suspects = [key]
+    def _try_remedies(self, *, of_masks: bool) -> bool:
+        """Make the experiments of the remedies that change masks, or of the rest, until one passes."""
+        clues = self._clues()
+        for remedy in remedies.REMEDIES:
+            changes_masks = remedy.action is Action.ADJUST_PRUNING
+            if changes_masks == of_masks and any(map(self._try_variant, remedy.variants(clues))):
                 return True
-        is_fresh = pruner.pruned_at == self._progress.index
-        return is_fresh and self._try(Experiment.PREVIOUS_MASKS, before=pruner.revert)
+        return False
 
-    def _try_optimizer(self) -> bool:
-        found, symptom, applier = self._found, self._failure.symptom, self._applier
+    def _try_variant(self, variant: Variant) -> bool:
+        def prepare() -> None:
+            if variant.reverts_masks:
+                self._pruner.revert()
+            if variant.resets_optimizer:
+                self._applier.reset_optimizers(self._found.suspects)
+
+        settings = self._settings.changed(variant.changes)
+        passed = self._try(variant.experiment, settings, before=prepare, spoils=variant.resets_optimizer)
+        if passed and variant.blames is not None:
+            self._found.suspects = [variant.blames]
+        return passed
+
+    def _clues(self) -> Clues:
+        found = self._found
+        applier = self._applier
+        pruned = found.emptied or [*self._pruner.pruned, *self._user_masks]
+        upstream = _upstream_first(pruned, found.origin, self._watched)
+        return Clues(
+            settings=self._settings,
+            has_trained=self._progress.updates > 0,
+            is_in_the_update=self._spoilt_by_the_update() is not None,
+            updates_half_weights=applier.has_half_weights and not applier.uses_masters(self._settings),
+            half_types=found.halves,
+            precisions=applier.precisions(),
+            has_empty_channels=bool(found.emptied),
+            has_just_pruned=self._pruner.pruned_at == self._progress.index,
+            pruned_upstream={key: self._watched.where(key) or key for key in upstream},
+        )
+
+    def _spoilt_by_the_update(self) -> list[str] | None:
+        """Return the keys of the parameters that an optimizer may have spoilt. None if none is at fault."""
+        symptom = self._failure.symptom
+        origin = self._found.origin
         if symptom.phase is Phase.OPTIMIZER:
-            found.suspects = list(symptom.keys)
-        elif found.origin is not None and found.origin.phase is Phase.OPTIMIZER:
-            # It showed only later, as in a second optimizer's loss.
-            found.suspects = list(self._watched.parameters)
-        else:
-            return False
-        if applier.has_half_weights and not applier.uses_masters(self._settings):
-            return self._try(Experiment.MASTER_WEIGHTS, self._settings.replace(master_weights=True))
-        reset = partial(applier.reset_optimizers, found.suspects)
-        return self._progress.updates > 0 and self._try(Experiment.FRESH_OPTIMIZER, before=reset)
-
-    def _try_wider(self) -> bool:
-        if not self._applier.may_change_precision:
-            return False
-        halves = {"float16"} if self._found.halves is None else self._found.halves
-        has_bf16 = "bf16" in available_precisions(self._watched.device)
-        may_fit_bf16 = "float16" in halves and has_bf16 and self._settings.precision in (None, "fp16")
-        if may_fit_bf16 and self._try(Experiment.BF16, self._settings.replace(precision="bf16")):
-            return True
-        is_widest = not halves or self._settings.precision == "fp32"
-        return not is_widest and self._try(Experiment.FP32, self._settings.replace(precision="fp32"))
+            return list(symptom.keys)
+        if origin is not None and origin.phase is Phase.OPTIMIZER:
+            return list(self._watched.parameters)  # it showed only later, as in a second optimizer's loss
+        return None
 
     def _try(
         self,
-        experiment: Experiment,
+        experiment: str,
         settings: Settings | None = None,
         *,
         batch: Batch | None = None,
         offset: int = 0,
         before: Callable[[], object] | None = None,
+        spoils: bool = False,
     ) -> bool:
         heed_sigterm(self._ranks)
         is_unreadable = batch is not None and self._ranks.any(batch.unreadable is not None)
@@ -284,7 +297,7 @@ class Experiments:
             before()
         self._undo.note_versions()
         step = partial(self._step_fn, (batch or self._batch).copy())
-        passed = self._passes(step, settings, offset, spoils=experiment is Experiment.FRESH_OPTIMIZER)
+        passed = self._passes(step, settings, offset, spoils=spoils)
         self._pruner.update(index, self._settings)
         self._undo.note_versions()
         if passed is not None:

@@ -1,5 +1,7 @@
 """Writes what the experiments found as one fault: an incident for people, and evidence for the policy."""
 
+from guard.policy import remedies
+from guard.policy.remedies import dense_layers, live_channels
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
 from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
@@ -10,20 +12,6 @@ _PASSES = {
     Experiment.SAME_BATCH: "the same batch passes when run again",
     Experiment.NEXT_BATCH: "other batches pass",
     Experiment.EARLIER_BATCH: "the batch before still passes",
-    Experiment.BF16: "it passes in bf16",
-    Experiment.FP32: "it passes in fp32",
-    Experiment.MASTER_WEIGHTS: "it passes with fp32 master weights",
-    Experiment.FRESH_OPTIMIZER: "it passes with fresh optimizer state",
-    Experiment.LIVE_CHANNELS: "it passes when every channel keeps a weight",
-    Experiment.DENSE_LAYERS: "it passes with that layer dense",
-    Experiment.PREVIOUS_MASKS: "it passes with the previous masks",
-}
-_FAILS_TOO = {
-    Experiment.FP32: "in fp32",
-    Experiment.NEXT_BATCH: "on other batches",
-    Experiment.LIVE_CHANNELS: "with every channel alive",
-    Experiment.PREVIOUS_MASKS: "with the previous masks",
-    Experiment.FRESH_OPTIMIZER: "with fresh optimizer state",
 }
 
 
@@ -40,7 +28,7 @@ def summarise(
         clauses = [f"{symptom.text}, against a usual {evidence.grad_norm:.3g}"]
     if origin is not None:
         clauses += [_birth(origin, watched), origin.detail]
-    masks_cure = any(map(evidence.passed, (Experiment.LIVE_CHANNELS, Experiment.DENSE_LAYERS)))
+    masks_cure = any(map(evidence.passed, (live_channels.EXPERIMENT, dense_layers.EXPERIMENT)))
     if masks_cure and (blamed := findings.suspects or findings.emptied):
         emptied = blamed[0] in findings.emptied
         clauses.append(
@@ -79,8 +67,16 @@ def _birth(origin: Origin, watched: Watched) -> str:
 
 
 def _results(evidence: Evidence, findings: Findings) -> list[str]:
-    same = [words for experiment, words in _FAILS_TOO.items() if evidence.passed(experiment) is False]
+    same = []
     passes = [words for experiment, words in _PASSES.items() if evidence.passed(experiment)]
+    for experiment, wording in reversed(remedies.experiments().items()):  # the largest change first
+        passed = evidence.passed(experiment)
+        if passed:
+            passes.append(f"it passes {wording.condition}")
+        elif passed is False and wording.is_failure_told:
+            same.append(wording.condition)
+    if evidence.passed(Experiment.NEXT_BATCH) is False:
+        same.append("on other batches")
     asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
     precision = "the step is in fp32 already" if asks_for_more and findings.halves == set() else ""
     untested = f"some experiments could not run ({findings.obstacle})" if findings.obstacle else ""
@@ -91,15 +87,12 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
 def _cause(findings: Findings, evidence: Evidence) -> str | None:
     if evidence.passed(Experiment.SAME_BATCH):
         return "transient" if findings.is_repeatable else "unrepeatable"
-    if evidence.passed(Experiment.LIVE_CHANNELS):
-        return "empty_channel"
-    if evidence.passed(Experiment.MASTER_WEIGHTS):
-        return "half_optimizer"
     cause = findings.origin.cause if findings.origin else None
+    for remedy, _ in remedies.proven(evidence):
+        if shown := remedy.cause(cause):
+            return shown
     if cause in ("bad_input", "invalid_parameter"):
         return cause
-    if evidence.passed(Experiment.BF16) or evidence.passed(Experiment.FP32):
-        return "half_overflow" if cause in (None, "half_overflow", "exp_overflow") else "half_rounding"
     # A jump in the learning rate may be a coincidence, unless the run has been unsteady since.
     if evidence.cause is not None and (evidence.cause != "lr_jump" or evidence.unstable or cause is None):
         return evidence.cause

@@ -58,7 +58,7 @@ from guard_agents.model.hyperparameters import Hyperparameters
 from guard_agents.model.state_tree import placed_as_now
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
-from guard_agents.remedies.half_weights import MasterWeights
+from guard_agents.remedies.master_weights import MasterWeights
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.restore.restore_points import RestorePoints
@@ -167,9 +167,7 @@ def assemble(
 ) -> Parts:
     """Build the guard for a front end whose step can be run again. Nothing is claimed or read yet."""
     core = core_for_replays(objects, name, dir, source, assignment)
-    form = ReplayingForm(
-        diagnoses(core, name), core.barrier, core.runner, core.applier, core.progress, core.watched.device
-    )
+    form = ReplayingForm(diagnoses(core, name), core.barrier, core.runner, core.applier, core.progress)
     return assemble_around(core, form, SavedRun(core.points, core.storage, core.state))
 
 

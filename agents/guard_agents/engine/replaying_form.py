@@ -4,8 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from guard.assignment import SIGTERM_SEEN
 from guard.config import Precision
 from guard.records import Fault
@@ -16,7 +14,6 @@ from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.raised import NotAFault
 from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.form import DIAGNOSIS, Form, Limits, Rollback
-from guard_agents.remedies.precision import available_precisions
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner, result_of
@@ -36,14 +33,12 @@ class ReplayingForm(Form):
         runner: StepRunner,
         applier: SettingsApplier,
         progress: Progress,
-        device: torch.device,
     ) -> None:
         self._diagnosis_for = diagnosis_for
         self._barrier = barrier
         self._runner = runner
         self._applier = applier
         self._progress = progress
-        self._device = device
 
     def follow(self, rerun: Rerun) -> None:
         """Take the step and the data of the next stretch of training. Call this before `begin`."""
@@ -111,7 +106,7 @@ class ReplayingForm(Form):
         self._applier.revert_pruning()  # the next start may need the weights that this step pruned
 
     def precisions(self) -> tuple[Precision, ...]:
-        return available_precisions(self._device) if self._applier.may_change_precision else ()
+        return self._applier.precisions()
 
     def after_rollback(self, rollback: Rollback) -> int:
         return rollback.positions_back

@@ -1,8 +1,8 @@
-"""Measures whether a lower rate, or clipping, changes what an optimizer does."""
+"""Measures whether a remedy, such as a lower rate, changes what an optimizer does."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +10,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from guard.policy import remedies
+from guard.policy.remedies.contract import MeasuredRemedy
 from guard.records import Action, Settings
 from guard_agents.model.optimizer_adapter import OptimizerAdapter
 from guard_agents.model.watched import Watched
+from guard_agents.remedies.pending_update import AdaptedUpdate
 from guard_agents.remedies.rate_cut import RateCut
-from guard_agents.tensors.norms import plain_values
 from guard_agents.tensors.rng import preserved_rng
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.tensors.subclasses import leaves
@@ -25,7 +27,6 @@ MOST_MEASURED_WEIGHTS = 2**26
 """The measurement takes a copy of the weights, gradients and state on the host: about 1 GB for these."""
 _LEAST_CHANGE = 1e-3
 """As a share of the update. Rounding changes it by less."""
-_CLIPPED_TO = 0.1
 
 Closure = Callable[[], Any]
 
@@ -52,9 +53,10 @@ class Effects:
         """Return the remedies that were shown to change the update of no optimizer."""
         optimizers = self._watched.optimizers.values()
         return [
-            action
-            for action in (Action.LOWER_LR, Action.CLIP_GRADIENTS)
-            if optimizers and all(self._is_ignored.get((id(each), action)) for each in optimizers)
+            remedy.action
+            for remedy in remedies.REMEDIES
+            if isinstance(remedy, MeasuredRemedy)
+            if optimizers and all(self._is_ignored.get((id(each), remedy.action)) for each in optimizers)
         ]
 
     def measure(
@@ -65,14 +67,9 @@ class Effects:
         `stepped` are the optimizers that took part, outermost first. `closure` stands in for the script's,
         if that passed one, and must compute nothing.
         """
-        variants: dict[Action, Callable[[], None]] = {}
-        if settings.lr_factor != 1:
-            variants[Action.LOWER_LR] = partial(_cut_rates, RateCut(adapter, settings.lr_factor), stepped)
-        if settings.clip_norm is not None:
-            variants[Action.CLIP_GRADIENTS] = partial(_scale_gradients, adapter)
-        for action, apply in variants.items():
-            key = (id(adapter.optimizer), action)
-            if key in self._is_ignored:
+        for remedy, value in remedies.in_force(settings):
+            key = (id(adapter.optimizer), remedy.action)
+            if not isinstance(remedy, MeasuredRemedy) or key in self._is_ignored:
                 continue
             self._is_ignored[key] = False
             arguments = [] if closure is None else [closure]
@@ -81,8 +78,8 @@ class Effects:
                 parts = list(dict.fromkeys([*adapter.parts(), *stepped]))
                 with self._taken_back(parts):
                     plain = _outcome_of(step, adapter, parts)
-                with self._taken_back(parts):
-                    apply()
+                with self._taken_back(parts), ExitStack() as undo:
+                    remedy.rehearse(_Rehearsal(adapter, stepped, undo), value)
                     remedied = _outcome_of(step, adapter, parts)
                 self._is_ignored[key] = _are_alike(plain, remedied)
 
@@ -94,6 +91,21 @@ class Effects:
                 yield
             finally:
                 image.restore()
+
+
+class _Rehearsal(AdaptedUpdate):
+    """An update that is measured and then taken back."""
+
+    def __init__(self, adapter: OptimizerAdapter, stepped: list[Optimizer], undo: ExitStack) -> None:
+        super().__init__(adapter, None, undo)
+        self._stepped = stepped
+
+    def scale_rates(self, factor: float) -> None:
+        """Apply a cut as the gate does. The hooks go when the optimizers get their own back."""
+        cut = RateCut(self._adapter, factor)
+        for optimizer in dict.fromkeys(self._stepped):
+            optimizer.register_step_pre_hook(lambda part, *_: cut.enter(part))
+            optimizer.register_step_post_hook(lambda *_: cut.leave())
 
 
 class _Image:
@@ -170,17 +182,3 @@ def _are_alike(plain: _Outcome, remedied: _Outcome) -> bool:
     """A remedy may reach the weights only through the state, one update later."""
     change = (remedied.update - plain.update).norm()
     return torch.equal(plain.state, remedied.state) and bool(change < _LEAST_CHANGE * plain.update.norm())
-
-
-def _cut_rates(cut: RateCut, stepped: list[Optimizer]) -> None:
-    """Apply the cut as the gate does. The hooks go when the optimizers get their own back."""
-    for optimizer in dict.fromkeys(stepped):
-        optimizer.register_step_pre_hook(lambda part, *_: cut.enter(part))
-        optimizer.register_step_post_hook(lambda *_: cut.leave())
-
-
-@torch.no_grad()
-def _scale_gradients(adapter: OptimizerAdapter) -> None:
-    for weight in adapter.weights():
-        if weight.grad is not None:
-            plain_values(weight.grad).mul_(_CLIPPED_TO)

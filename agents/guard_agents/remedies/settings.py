@@ -1,28 +1,32 @@
 """Turns `Settings` into their effect on the model and on one run of the step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from typing import Any
 
 from torch.optim import Optimizer
 
 from guard.config import GuardConfig, Precision
 from guard.errors import UsageError
+from guard.policy import remedies
+from guard.policy.remedies.contract import UpdateRemedy
 from guard.records import Action, Kind, Overrides, Settings
+from guard_agents.model.optimizer_adapter import OptimizerAdapter
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
-from guard_agents.remedies import half_weights, precision
-from guard_agents.remedies.effects import Effects
-from guard_agents.remedies.half_weights import MasterWeights
+from guard_agents.remedies import half_weights, master_weights, precision
+from guard_agents.remedies.effects import Closure, Effects
 from guard_agents.remedies.mask_repairs import MaskRepairs
+from guard_agents.remedies.master_weights import MasterWeights
+from guard_agents.remedies.pending_update import AdaptedUpdate
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.tensors.names import unwrap
 from guard_agents.torch_internals.modules import forget_compiled_code
 
 
 class SettingsApplier:
-    """Puts the precision, master weights and masks that remedies chose into effect."""
+    """Puts remedies into effect: those that act on an update, and the precision, master weights and masks."""
 
     def __init__(
         self,
@@ -38,7 +42,9 @@ class SettingsApplier:
         self._pruner = pruner
         self._masters = masters
         if topology.owns_weights and (config.precision or config.pruning):
-            raise UsageError("DeepSpeed owns the weights, so `precision` and `pruning` cannot be configured")
+            raise UsageError(
+                "the training engine owns the weights, so `precision` and `pruning` cannot be configured"
+            )
         self.may_change_precision = not topology.owns_weights
         models = watched.models.values() if self.may_change_precision else ()
         self.has_half_weights = any(map(half_weights.has_half_weights, models))
@@ -49,6 +55,14 @@ class SettingsApplier:
         self._last_repairs: tuple[bool, tuple[str, ...]] = (False, ())
         self._casts_needed: dict[Precision, bool] = {}
         self._precision_was_asked_for = config.precision is not None
+        self._last_settings: Settings | None = None
+        self._update_remedies: list[tuple[UpdateRemedy, Any]] = []
+        self._until_update_ends = ExitStack()
+        self._until_masters_leave = ExitStack()
+
+    def precisions(self) -> tuple[Precision, ...]:
+        """Return the precisions in which a step can be run."""
+        return precision.available_precisions(self._watched.device) if self.may_change_precision else ()
 
     def precision(self, settings: Settings) -> Precision | None:
         return (settings.precision or self._config.precision) if self.may_change_precision else None
@@ -89,14 +103,48 @@ class SettingsApplier:
             rebuild_masked_weights(self._watched)
             self._topology.weights_were_cast()
         for optimizer in self._watched.optimizers.values() if any((*changed, *wanted, had_masters)) else ():
-            half_weights.cast_optimizer_state(optimizer, with_masters)
+            master_weights.cast_optimizer_state(optimizer, with_masters)
         if not with_masters:
             self._masters.copies.clear()
 
-    def swap_in_masters(self, optimizer: Optimizer) -> Callable[[], None]:
-        """For one update. Returns the function that swaps them out again."""
-        self._masters.swap_in(optimizer, self._watched.key_of)
-        return partial(self._masters.swap_out, optimizer)
+    def acts_on_updates(self, settings: Settings) -> bool:
+        """Return whether anything is done at an update, which then has to wait for its verdict."""
+        return bool(self._on_updates(settings)) or self.uses_masters(settings) or self.sparsity is not None
+
+    def tames_spikes(self, settings: Settings) -> bool:
+        """Return whether a remedy is in force under which no finite gradient is to be vetoed."""
+        return any(remedy.tames_spikes for remedy, _ in self._on_updates(settings))
+
+    def on_gradients(self, settings: Settings, adapter: OptimizerAdapter, norm: float | None) -> None:
+        """Apply the remedies that act on an update, once its gradients are there and have this norm."""
+        for remedy, value in self._on_updates(settings):
+            remedy.before_update(AdaptedUpdate(adapter, norm, self._until_update_ends), value)
+
+    def on_admission(self, settings: Settings, adapter: OptimizerAdapter) -> None:
+        """Call this when an update that has no closure is sure to land."""
+        if self.uses_masters(settings):
+            for part in adapter.parts():
+                self._masters.swap_in(part, self._watched.key_of)
+                self._until_masters_leave.callback(self._masters.swap_out, part)
+
+    def measure_effects(
+        self, adapter: OptimizerAdapter, stepped: list[Optimizer], settings: Settings, closure: Closure | None
+    ) -> None:
+        """Call this after a real update, as `Effects.measure` asks."""
+        self._until_update_ends.close()  # the update without the remedy is the control
+        self.effects.measure(adapter, stepped, settings, closure)
+
+    def end_update(self) -> None:
+        """Take back what was changed for one update. Call it however that has ended."""
+        self._until_masters_leave.close()
+        self._until_update_ends.close()
+
+    def _on_updates(self, settings: Settings) -> list[tuple[UpdateRemedy, Any]]:
+        if settings is not self._last_settings:  # every step asks
+            in_force = remedies.in_force(settings)
+            self._update_remedies = [(one, value) for one, value in in_force if isinstance(one, UpdateRemedy)]
+            self._last_settings = settings
+        return self._update_remedies
 
     def apply_masks(self) -> None:
         self._pruner.apply()

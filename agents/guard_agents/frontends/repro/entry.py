@@ -46,9 +46,7 @@ class _ReproducingForm(ReplayingForm):
     """Takes over before the first step, when the script's trainer, if it has one, is ready for a step."""
 
     def __init__(self, saved: SavedStep, core: Core) -> None:
-        super().__init__(
-            diagnoses(core, None), core.barrier, core.runner, core.applier, core.progress, core.watched.device
-        )
+        super().__init__(diagnoses(core, None), core.barrier, core.runner, core.applier, core.progress)
         self._saved = saved
         self._core = core
 

@@ -1,9 +1,12 @@
-"""Which lower learning rates are tried, and which of them is kept."""
+"""Lowers the learning rate, by a factor that trials choose. The worker's `RateCut` applies it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from guard.horizons import NO_BASELINE_STEPS, SAME_FAULT_STEPS
-from guard.policy.case import Case
+from guard.horizons import NO_BASELINE_STEPS, ROLLBACK_MARGIN_STEPS, SAME_FAULT_STEPS
+from guard.policy import plans
+from guard.policy.case import Case, Plan
+from guard.policy.remedies.contract import MeasuredRemedy, OptimizerFacts, Rehearsal
 from guard.records import Action, Kind, RateTrial
 
 _MOST_TRIALS = 6
@@ -12,6 +15,44 @@ _WORTH_A_CUT = 0.02
 """In the short run a lower rate nearly always wins by a little, and in the long run it does not."""
 _BACK_TO_NORMAL = 0.2
 _TOLD_BY_THE_LOSS = (Kind.DIVERGENCE, Kind.NON_FINITE, Kind.STEP_ERROR)
+
+
+class LowerRate(MeasuredRemedy):
+    """Its value is the share of the script's own rate that the optimizers use."""
+
+    action = Action.LOWER_LR
+    setting = "lr_factor"
+    name = "the lower learning rate"
+
+    def describe(self, value: float) -> str:
+        return f"learning rate \N{MULTIPLICATION SIGN}{value:.3g}"
+
+    def abbreviate(self, value: float) -> str:
+        return f"lr x{value:g}"
+
+    def can_act_on(self, optimizers: Sequence[OptimizerFacts]) -> bool:
+        return any(optimizer.has_rate() for optimizer in optimizers)
+
+    def rehearse(self, update: Rehearsal, value: float) -> None:
+        update.scale_rates(value)
+
+
+def plan(case: Case) -> Plan | None:
+    """Roll back and lower the rate. Return None if it is at its floor, or no restore point is that old."""
+    if not (factors := lower_factors(case)):
+        return None
+    trials = case.evidence.rate_trials
+    factor = best.lr_factor if (best := best_of(trials)) else factors[0]
+    reason = f"lowered the learning rate to {factor:.3g} of yours{_describe_trials(case)}"
+    cut = Plan(reason, (LowerRate.action,), {LowerRate.setting: factor})
+    # A fault that comes back may have begun earlier than it seemed.
+    rolled = plans.roll_back(case, cut, margin=ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful))
+    if rolled is None or rolled.rollback_to is None:
+        return None
+    # An overflow after the onset was a symptom, unless it has come back at a lower rate.
+    widened = case.tried(Action.CHANGE_PRECISION)
+    symptoms = [r for r in widened if r.from_step > rolled.rollback_to and len(widened) == 1]
+    return replace(rolled, undo=tuple(symptoms))
 
 
 def lower_factors(case: Case) -> list[float]:
@@ -46,7 +87,7 @@ def best_of(trials: Sequence[RateTrial]) -> RateTrial | None:
     return next((trial for trial, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
 
 
-def describe(case: Case) -> str:
+def _describe_trials(case: Case) -> str:
     trials, monitor = case.evidence.rate_trials, case.config.monitor
     name = "the loss"
     shown: Callable[[float], float] = float

@@ -1,0 +1,43 @@
+"""Runs the step in a precision with more range. Its worker's half has the same name."""
+
+from collections.abc import Iterator
+
+from guard.config import Precision
+from guard.policy import plans
+from guard.policy.case import Case, Plan
+from guard.policy.remedies.contract import Clues, RemedyType, Variant, Wording
+from guard.records import Action
+
+_BAD_IN_ANY_PRECISION = ("bad_input", "invalid_parameter")
+_OVERFLOWS = (None, "half_overflow", "exp_overflow")
+
+
+class WiderPrecision(RemedyType):
+    """Its value is a `Precision`, which is also the name of its experiment."""
+
+    action = Action.CHANGE_PRECISION
+    setting = "precision"
+    experiments = (Wording("bf16", "in bf16", is_failure_told=False), Wording("fp32", "in fp32"))
+
+    def describe(self, value: Precision) -> str:
+        return f"precision {value}"
+
+    def abbreviate(self, value: Precision) -> str:
+        return value
+
+    def variants(self, clues: Clues) -> Iterator[Variant]:
+        half_types = {"float16"} if clues.half_types is None else clues.half_types
+        present = clues.settings.precision
+        if "bf16" in clues.precisions and "float16" in half_types and present in (None, "fp16"):
+            yield Variant("bf16", {self.setting: "bf16"})
+        if "fp32" in clues.precisions and half_types and present != "fp32":
+            yield Variant("fp32", {self.setting: "fp32"})
+
+    def cure(self, case: Case, experiment: str) -> Plan:
+        plan = Plan(f"changed the precision to {experiment}", (self.action,), {self.setting: experiment})
+        return plans.give_back_skips(case, plan)
+
+    def cause(self, traced: str | None) -> str | None:
+        if traced in _BAD_IN_ANY_PRECISION:
+            return traced
+        return "half_overflow" if traced in _OVERFLOWS else "half_rounding"
