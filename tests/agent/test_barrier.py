@@ -18,6 +18,7 @@ from guard_agents.checkpoints.store import CheckpointStore
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.cursor import Cursor
 from guard_agents.diagnosis.experiments import Experiments
+from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.model import state_tree
 from guard_agents.restore.snapshotter import Snapshotter
 from guard_agents.step.checks import StepChecks
@@ -65,6 +66,7 @@ def failures(job):
         (CheckpointStore, "save"),
         (CoordinatorClient, "report"),
         (Experiments, "conduct"),
+        (ReproWriter, "_step_file"),
         (Detectors, "observe"),
         (StepChecks, "measure"),
         (Cursor, "fetch"),

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from guard_agents.diagnosis.recording import BlackBox, Operands, Recording
 from guard_agents.diagnosis.script_state import script_state
-from guard_agents.model.deepspeed_engine import partition_of
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.step.errors import quoted
@@ -51,7 +50,7 @@ class Recorder(TorchFunctionMode):
             {id(m): m for model in watched.models.values() for m in model.modules()}.values()
         )
         self._compiled = interception.compiled_functions(partial(alive, FunctionType), self._modules)
-        self._sharded = {id(module) for module in self._modules if _holds_shards(module)}
+        self._sharded = {id(module) for module in self._modules if _holds_shards(module, watched)}
         self._boxed_modules = [
             module
             for module in self._modules
@@ -194,5 +193,7 @@ def _noting(recording: Recording, note: Callable[..., Any], *arguments: Any) -> 
     return None
 
 
-def _holds_shards(module: nn.Module) -> bool:
-    return any(is_sharded(each) or partition_of(each) is not each for each in module.parameters())
+def _holds_shards(module: nn.Module, watched: Watched) -> bool:
+    # An engine may leave a stand-in in the module, while this rank's part of the weight is what is watched.
+    has_stand_ins = any(id(weight) not in watched.key_of for weight in module.parameters())
+    return any(map(is_sharded, module.parameters())) or (bool(watched.engines) and has_stand_ins)

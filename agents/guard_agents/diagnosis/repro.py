@@ -1,6 +1,5 @@
 """Saves what it takes to run a failed step again, as far as `repro.max_size` allows."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import torch
 
 from guard.config.schema import ReproConfig
-from guard.device_errors import device_error
 from guard.records import Incident, Kind, Phase
 from guard.reproductions import file_name, stem_of
 from guard_agents.checkpoints.flat_state import digest_of
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
@@ -29,10 +28,9 @@ from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.trees import tensors_in
 
-log = logging.getLogger("guard")
-
 HISTORY = ("trends", "monitored", "surroundings")
 """Entries of a restore point that no single step depends on."""
+_SAVING = Part("saving of failed steps", "`guard repro` cannot run later ones again", (MemoryError,))
 _PATIENCE_SECONDS = 0.5
 _BYTES_PER_TENSOR = 1024
 """At most, for its names and its place in the archive."""
@@ -45,6 +43,7 @@ class ReproWriter:
 
     def __init__(
         self,
+        barrier: Barrier,
         files: ReproFiles,
         config: ReproConfig,
         script_name: str | None,
@@ -56,6 +55,7 @@ class ReproWriter:
         watched: Watched,
         ranks: Collectives,
     ) -> None:
+        self._unless_failed: Callable[[Callable[[], Any]], Any] = partial(barrier.alone, _SAVING)
         self._files = files
         self._config = config
         self._includes_data = files.takes_data(config.include_data)
@@ -76,7 +76,7 @@ class ReproWriter:
         lands = failure.landed or failure.symptom.phase is Phase.OPTIMIZER
         tree = self._state.capture()
         # A one-shot stream cannot be replayed, so the way back may have ended at an earlier step.
-        prints = self._attempt(lambda: weight_prints(self._watched)) if self._is_at(incident) else None
+        prints = self._unless_failed(lambda: weight_prints(self._watched)) if self._is_at(incident) else None
         slots = [list(each["state"]) for each in tree["optimizers"].values()] if lands else None
         header = Header(
             incident=incident,
@@ -89,7 +89,7 @@ class ReproWriter:
             is_sharded=len(set(self._ranks.gather(digest_of([prints, slots])))) > 1,
         )
         is_at_fault = self._ranks.rank == (incident.rank or 0)
-        own = self._attempt(partial(self._step_file, header, tree, batch, prints))
+        own = self._unless_failed(partial(self._step_file, header, tree, batch, prints))
         own, size = self._fitting(own, is_at_fault)
         if not self._ranks.any(is_at_fault and own is not None):
             return
@@ -178,17 +178,8 @@ class ReproWriter:
         *totals, refusals = self._ranks.sum([*sizes, writes and not may_copy])
         for choice, total in zip(choices, totals, strict=True):
             if total <= room and not refusals:
-                return self._attempt(partial(_packed, choice)) if writes else None, int(total)
+                return self._unless_failed(partial(_packed, choice)) if writes else None, int(total)
         return None, 0
-
-    def _attempt(self, work: Callable[[], Any]) -> Any:
-        try:
-            return work()
-        except Exception as error:
-            if device_error(error):
-                raise
-            log.warning("could not save a reproduction of step %d: %s", self._progress.index, error)
-            return None
 
 
 @torch.no_grad()

@@ -122,16 +122,26 @@ def read(folder: RunFolder, name: str) -> dict[str, Any] | None:
     """A file of any version in today's form, with a `Header` if it has one. None if it is not there."""
     if (stored := folder.read_file(name)) is None:
         return None
+    content = _loaded(stored, f"{folder.url}/{name}")
     try:
-        content: dict[str, Any] = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
         if (version := content["version"]) == 1:
             return _from_version_1(content)
         if version == REPRO_VERSION:
             header = content.get("header")
             return {**content, "header": header and Header.model_validate_json(header)}
-    except Exception as error:  # torch raises all kinds for a file that is not what it wrote
+    except (KeyError, TypeError, ValueError) as error:  # an entry is missing, or is not what it should be
         raise UsageError(f"{folder.url}/{name} is damaged ({type(error).__name__})") from None
     raise UsageError(f"{folder.url}/{name} has version {version}: upgrade training-guard")
+
+
+def _loaded(stored: bytes, url: str) -> dict[str, Any]:
+    try:
+        content = torch.load(io.BytesIO(stored), map_location="cpu", weights_only=True)
+    except Exception as error:  # torch raises all kinds for a file that is not what it wrote
+        raise UsageError(f"{url} is damaged ({type(error).__name__})") from None
+    if not isinstance(content, dict):
+        raise UsageError(f"{url} is damaged (it holds a {type(content).__name__})")
+    return content
 
 
 def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:

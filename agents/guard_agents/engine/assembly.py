@@ -464,6 +464,7 @@ def _diagnosis_by_replay(
         rerun, runner, replayer, undo, applier, core.pruner, topology, progress, watched, ranks
     )
     repro = ReproWriter(
+        core.barrier,
         core.repro_files,
         config.repro,
         script_name,
