@@ -77,7 +77,7 @@ class SnapshotConfig(Section):
     """The budget for restore points in host memory."""
 
     memory: _Bytes | None = None
-    """Host memory for each rank's snapshots, such as `8GiB`, or 0. By default a share of the node's."""
+    """The most host memory for each rank's snapshots, such as `8GiB`, or 0. Unset, only a few are kept."""
     time_share: _Number | None = Field(None, gt=0, le=1)
     """A share of training time for further snapshots between the fixed ones, which shorten replays."""
 

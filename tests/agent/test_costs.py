@@ -16,6 +16,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.data import digest
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
+from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.snapshotter import Snapshotter
 from guard_agents.step import edits
 from tests.support import accelerator
@@ -109,14 +110,15 @@ def frozen_layer():
 def test_snapshots_stay_inside_their_budget(budget, moves):
     (model, watched), step = frozen_layer(), 0
     snapshotter = Snapshotter(SnapshotConfig(memory=budget), watched, Collectives(torch.device("cpu")))
-    snapshots = snapshotter.tier
+    snapshots, lent = snapshotter.tier, None
     for stride, elements, is_being_saved, written_to in moves:
         if written_to is not None:
             [model.weight, model.bias][written_to].data += 1
         step = max(0, step + stride)
         tree = {"models": {"model": dict(model.named_parameters())}, "moments": torch.zeros(elements)}
-        taken = snapshotter.take(step, tree, horizon=step - 100)
-        held = {*snapshots.kept, snapshots.lent} - {None}
-        assert size_of([snapshot.tree for snapshot in held]) <= budget
-        assert taken is None or torch.equal(taken.tree["models"]["model"]["weight"], model.weight)
-        snapshots.lent = taken if is_being_saved else None
+        taken = snapshotter.take(step, tree, Reach(horizon=step - 100, settled_before=step - 50))
+        held = {*snapshots.kept, lent} - {None}
+        assert size_of([snapshot.image.tree for snapshot in held]) <= budget
+        assert taken is None or torch.equal(taken["models"]["model"]["weight"], model.weight)
+        lent = snapshots.kept[-1] if taken and is_being_saved else None
+        snapshots.lend_newest() if lent else snapshots.take_back_lent()

@@ -13,6 +13,7 @@ from guard_agents.model.state_tree import live_tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import bytes_of, in_blocks, size_of
 from guard_agents.restore.memory_limit import host_memory
+from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.snapshotter import Snapshotter
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Job, assert_same_bits, batches, layers, mlp, once
@@ -23,11 +24,11 @@ MIB = 1 << 20
 def snapshotter_of(model, memory=None):
     watched = Watched([model])
     snapshotter = Snapshotter(SnapshotConfig(memory=memory), watched, Collectives(torch.device("cpu")))
-    return snapshotter, lambda step: snapshotter.take(step, live_tree(watched), horizon=-1)
+    return snapshotter, lambda step: snapshotter.take(step, live_tree(watched), Reach())
 
 
-def weight_in(snapshot, layer):
-    return snapshot.tree["models"]["model"][f"{layer}.weight"]
+def weight_in(tree, layer):
+    return tree["models"]["model"][f"{layer}.weight"]
 
 
 def test_snapshots_share_a_frozen_tensor_until_it_is_written_to():
@@ -36,12 +37,12 @@ def test_snapshots_share_a_frozen_tensor_until_it_is_written_to():
     before = model.base.weight.clone()
     for step in range(12):
         take(step)
-    kept = snapshotter.tier.kept
+    kept = [snapshot.image.tree for snapshot in snapshotter.tier.kept]
     assert len(kept) == 8 and len({id(weight_in(each, "base")) for each in kept}) == 1
     model.base.weight.data[0, 0] += 1
     for step in range(12, 15):
         assert torch.equal(weight_in(take(step), "base"), model.base.weight)
-    kept = snapshotter.tier.kept
+    kept = [snapshot.image.tree for snapshot in snapshotter.tier.kept]
     assert torch.equal(weight_in(kept[0], "base"), before)
     assert len({id(weight_in(each, "base")) for each in kept}) == 2
 
@@ -65,7 +66,7 @@ def split_snapshots(rank, folder):
         expected[step] = {key: value.clone() for key, value in model.state_dict().items()}
         assert take(step) is not None
         for snapshot in snapshotter.tier.kept:
-            assert_same_bits(snapshot.tree["models"]["model"], expected[snapshot.step])
+            assert_same_bits(snapshot.image.tree["models"]["model"], expected[snapshot.step])
         if step == 3:
             kept, segments = len(snapshotter.tier.kept), shared_bytes()
 
@@ -100,7 +101,7 @@ def split_with_no_shared_memory(rank):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     snapshot = take(0)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    return torch.equal(snapshot.tree["models"]["model"]["weight"], model.weight), shared_bytes()
+    return torch.equal(snapshot["models"]["model"]["weight"], model.weight), shared_bytes()
 
 
 @pytest.mark.slow
@@ -129,6 +130,14 @@ CGROUPS = {
         "0::/job/task\n",
         {"job/task/memory.max": "max", "job/memory.max": 64 * MIB, "job/memory.stat": f"anon {2 * MIB}"},
     ),
+    "a throttled service": ("0::/\n", {"memory.high": 64 * MIB, "memory.stat": f"anon {2 * MIB}"}),
+    "a container under a limit that it cannot see": (
+        "4:memory:/\n",
+        {
+            "memory/memory.limit_in_bytes": 1 << 62,
+            "memory/memory.stat": f"hierarchical_memory_limit {64 * MIB}\ntotal_rss {2 * MIB}",
+        },
+    ),
     "Docker on version 1": (
         "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n",
         {"memory/memory.limit_in_bytes": 64 * MIB, "memory/memory.stat": f"total_rss {2 * MIB}\n"},
@@ -144,12 +153,17 @@ def test_a_cgroup_limits_the_nodes_memory(tmp_path, where):
         file = (tmp_path / "sys/fs/cgroup" / path).resolve()
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"{content}".rstrip() + "\n")
-    assert host_memory(tmp_path) == (64 * MIB, 62 * MIB)
+    assert host_memory(tmp_path)[:2] == (64 * MIB, 62 * MIB)
 
 
 def test_the_ranks_of_a_node_share_the_default_budget():
-    (budget,) = set(on_ranks(2, lambda rank: snapshotter_of(mlp())[0].tier.budget))
-    assert 0 < budget <= host_memory().limit / 8
+    def budget_on(rank):
+        snapshotter, take = snapshotter_of(mlp())
+        take(0)
+        return snapshotter.tier.budget
+
+    (budget,) = set(on_ranks(2, budget_on))
+    assert 0 < budget <= host_memory().limit / 4
 
 
 def test_the_choice_is_logged_once_and_a_state_that_does_not_fit_is_a_warning(tmp_path, caplog):
@@ -162,6 +176,6 @@ def test_the_choice_is_logged_once_and_a_state_that_does_not_fit_is_a_warning(tm
         ]
 
     ((level, message),) = told(tmp_path / "default", {})
-    assert level == "INFO" and "from the node's" in message and "holds 8" in message
+    assert level == "INFO" and "leaves free" in message and "holds 8" in message
     ((level, message),) = told(tmp_path / "small", {"snapshot.memory": 100})
     assert level == "WARNING" and "training waits for each checkpoint" in message

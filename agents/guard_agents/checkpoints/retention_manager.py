@@ -4,11 +4,14 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog, Listing
-from guard_agents.checkpoints.retention import expired
+from guard_agents.checkpoints.disk_budget import OwnFile, Worth
+from guard_agents.checkpoints.retention import by_worth, expired
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +20,7 @@ Review = Callable[[CheckpointReport], CheckpointReport]
 
 
 class RetentionManager:
-    """Decides in memory which checkpoints stay. Only `scan` and `flush` touch storage.
+    """Decides in memory which checkpoints stay. Only `scan`, `flush` and a full disk touch storage.
 
     Saves and reviews take effect in the order in which training asked for them, so what stays does not
     depend on how fast the storage is.
@@ -41,6 +44,45 @@ class RetentionManager:
         """Reviews, and None for each save that was begun between them."""
         self._ended_saves: deque[CheckpointReport | None] = deque()
         self._pinned = False
+        self.most_worth = Worth.LAST
+        """Lower where the script resumes from files of its own, so that these serve only rollbacks."""
+        self.lost: deque[CheckpointReport] = deque()
+        """The last healthy or newest checkpoints that have had to give way, until the run has told of it."""
+
+    def detach(self) -> None:
+        """Let go of the run, which has ended. Its checkpoints can still give way."""
+        self._on_report = lambda report: None
+        self._request_flush = lambda: None
+
+    def own_files(self) -> list[OwnFile]:
+        folder = self._catalog.folder
+        with self._lock:
+            ours = [report for name, report in self._reports.items() if name not in self._from_newer_release]
+            ranked = [(report, Worth.SURPLUS) for report in ours if report.name in self._expired]
+            ranked += by_worth([report for report in ours if report.name not in self._expired])
+        files = []
+        for report, worth in ranked:
+            path = Path(folder.path, report.name)
+            description = f"older checkpoints from {folder}"
+            if worth is Worth.LAST:
+                role = "last healthy" if report.state is CheckpointState.HEALTHY else "newest"
+                description = f"{path}, the {role} checkpoint of its run"
+            remove = partial(self._give_up, report, is_last=worth is Worth.LAST)
+            files.append(OwnFile(path, min(worth, self.most_worth), description, remove))
+        return files
+
+    def _give_up(self, report: CheckpointReport, *, is_last: bool) -> None:
+        self._delete(report)
+        if is_last:
+            self.lost.append(report)
+        with self._lock:
+            is_saving = self._waiting.count(None) > len(self._ended_saves)
+        if not is_saving:
+            self._catalog.remove_unused_frozen()
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned
 
     def reports(self) -> list[CheckpointReport]:
         """Those that stay, oldest first."""

@@ -4,9 +4,11 @@ import atexit
 import builtins
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.distributed import ProcessGroup
@@ -16,16 +18,19 @@ from guard.fence import Fence
 from guard.records import CheckpointReport, CheckpointState
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.commit import Commit
+from guard_agents.checkpoints.disk_budget import DISK, Worth
 from guard_agents.checkpoints.files import FrozenFileMissing
 from guard_agents.checkpoints.reader import CheckpointReader, only_proven_damage
 from guard_agents.checkpoints.retention_manager import RetentionManager, Review
 from guard_agents.checkpoints.shared_folder import require_shared
 from guard_agents.checkpoints.storage import Folder
-from guard_agents.checkpoints.worker import POLL_SECONDS, Job, StorageWorker
+from guard_agents.checkpoints.worker import POLL_SECONDS, CalledOff, Job, StorageWorker, storage_call
 from guard_agents.checkpoints.write_plan import WritePlan
 from guard_agents.checkpoints.writer import CheckpointWriter
 from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.comm.rank_tree import RankTree, Round
+from guard_agents.tensors.shards import Shard
+from guard_agents.tensors.trees import copy_tree, same
 
 __all__ = ["CheckpointStore", "CheckpointUnreachable"]
 
@@ -42,6 +47,9 @@ BACKGROUND_SECONDS = 300.0
 """Then any job fails: well before the ranks that wait for it would time out, which breaks their group."""
 _STILL_STALLED_SECONDS = 2.0
 _RETRY_PAUSES = (0.2, 1.0)
+
+_retention_in: dict[str, RetentionManager] = {}
+"""Of each local folder that this process has had open, so that a finished run's files still give way."""
 
 
 class CheckpointStore:
@@ -81,6 +89,13 @@ class CheckpointStore:
         self._frozen_damage: str | None = None
         if self._world_size > 1:
             self._run(lambda: require_shared(self._folder, self._ranks, self._worker.io))
+        self._local_path = Path(self._folder.path) if self._folder.is_local and self._rank == 0 else None
+        self._room_check: Future[None] | None = None
+        if self._local_path is not None:
+            _retention_in[self._folder.path] = self._retention
+            DISK.add(self._retention)
+        if self._folder.is_local:
+            DISK.add_writer(self)
         atexit.register(self.close)
 
     def list(self) -> builtins.list[CheckpointReport]:
@@ -105,16 +120,19 @@ class CheckpointStore:
         may_be_non_finite: Collection[str] = (),
         frozen: Collection[str] = (),
         final: bool = False,
+        worth: Worth = Worth.LAST,
     ) -> Future[CheckpointReport]:
         """Leave `tree` alone until the future is done. It gives the same report or error on every rank.
 
         `final` says that the run ends in this state, which makes it the one to load from the run's folder.
         The `frozen` tensors of the models, as `MODEL/KEY`, are not stored again while they stay the same.
+        Checkpoints of a lower `worth` are neither written nor kept where the script may need the room.
         """
         # Storage whose calls are always slow, such as an fsync of gigabytes, is given longer.
         self._stall_seconds = min(max(STALL_SECONDS, 2 * self._save_job.slowest_call), BACKGROUND_SECONDS / 2)
         self._save_job = Job(BACKGROUND_SECONDS)
         header = {"step": step, "revision": revision, "final": final}
+        self._retention.most_worth = worth
         self._retention.save_began()
         self._saving = self._worker.submit(
             self._save_job, lambda: self._save(tree, header, may_be_non_finite, frozen)
@@ -126,11 +144,28 @@ class CheckpointStore:
         """On this rank."""
         return self._worker.is_stalled(self._stall_seconds)
 
+    @property
+    def is_writing(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def wait_for_writes(self) -> None:
+        """Wait for the save in flight, on this rank alone."""
+        if self._saving is not None:
+            self._worker.wait(self._saving, self._patience())
+
+    def call_off_save(self, reason: str) -> None:
+        """From any thread: have the save in flight fail on all ranks, and let go of its tree."""
+        self._save_job.called_off_because = reason
+
+    def take_lost(self) -> builtins.list[CheckpointReport]:
+        """On rank 0: return once each last healthy or newest checkpoint that has given way on a full disk."""
+        lost = self._retention.lost
+        return [lost.popleft() for _ in range(len(lost))]
+
     def wait_for_save(self) -> bool:
         """Waits while the save in flight makes progress. False, on every rank, if storage is stalled."""
         while True:
-            is_saving = self._saving is not None and not self._saving.done()
-            saving, stalled = self._all_reduce([is_saving, self.is_stalled])
+            saving, stalled = self._all_reduce([self.is_writing, self.is_stalled])
             if stalled or not saving:
                 return not stalled
             self._on_wait()
@@ -179,17 +214,19 @@ class CheckpointStore:
         """Sets the state of each checkpoint, that of the save in flight too once it has ended."""
         if self._rank == 0:
             self._retention.review(review)
+        if self._local_path is not None and (self._room_check is None or self._room_check.done()):
+            self._room_check = self._worker.submit(Job(BACKGROUND_SECONDS), self._check_room)
 
     def close(self) -> None:
         """Finishes what is under way, unless storage is stalled."""
         atexit.unregister(self.close)
         if not self._worker.is_running:
             return
-        if self._saving is not None:
-            self._worker.wait(self._saving, self._patience())
+        self.wait_for_writes()
         self._retention.review(lambda report: report)  # ends a pin
         self._run(lambda: None)
         self._worker.stop()
+        self._retention.detach()
 
     def _patience(self) -> float:
         """One stall is waited for once."""
@@ -210,6 +247,17 @@ class CheckpointStore:
     def _on_rank_zero(self, work: Callable[[], Any]) -> Any:
         return self._ranks.run(lambda: self._worker.io(work) if self._rank == 0 else None)
 
+    def _check_room(self) -> None:
+        """Follow a disk that others fill. Nothing goes while a recovery chooses among the checkpoints."""
+        if not self._retention.is_pinned:
+            self._worker.io(self._keep_free)
+
+    def _keep_free(self, size: int = 0) -> bool:
+        if self._local_path is None:
+            return True
+        with storage_call():
+            return DISK.keep_free(self._local_path, size)
+
     def _request_flush(self) -> None:
         def flush() -> None:
             self._flush_is_queued = False
@@ -227,7 +275,7 @@ class CheckpointStore:
     ) -> CheckpointReport:
         started, name, report = time.monotonic(), None, None
         try:
-            name = self._on_rank_zero(lambda: self._begin(header["step"], header["revision"]))
+            name = self._on_rank_zero(lambda: self._begin(header["step"], header["revision"], tree, frozen))
             writer = CheckpointWriter(self._folder / name, self._rank, self._world_size)
             plan = WritePlan(self._rank, self._ranks.ranks_per_node)
             assignments = self._on_each_rank(lambda: writer.flatten(tree, may_be_non_finite, frozen), plan)
@@ -250,7 +298,7 @@ class CheckpointStore:
             self._retention.save_ended(report if self._rank == 0 else None)
         return report
 
-    def _begin(self, step: int, revision: int) -> str:
+    def _begin(self, step: int, revision: int, tree: Any, frozen: Collection[str]) -> str:
         if self._may_hold_debris:  # this write may need the room that a killed or failed one took
             for name in self._retention.scan().debris:
                 with contextlib.suppress(CheckpointError):
@@ -258,6 +306,10 @@ class CheckpointStore:
             with contextlib.suppress(CheckpointError):
                 self._catalog.remove_unused_frozen()
             self._may_hold_debris = False
+        DISK.state_bytes = _whole_size(tree, but=frozen)
+        size = DISK.state_bytes if self._retention.reports() else _whole_size(tree, but=())
+        if not self._keep_free(size) and self._retention.most_worth < Worth.LAST:
+            raise CheckpointUnreachable(f"the room that is left at {self._folder} is kept for the script")
         return self._catalog.new_name(step, revision)
 
     def _announce_written(self, name: str) -> dict[str, Any]:
@@ -292,9 +344,31 @@ class CheckpointStore:
         self._warned_of.update(left_out)
 
 
+def _whole_size(tree: Any, but: Collection[str]) -> int:
+    """Return the bytes of a tree's tensors, with other ranks' shards, `but` for these keys of its models."""
+    sizes: dict[int, int] = {}
+
+    def note(leaf: Any) -> None:
+        values, shape = (leaf.values, leaf.full_shape) if isinstance(leaf, Shard) else (leaf, leaf.shape)
+        sizes[id(values)] = math.prod(shape) * values.element_size()
+
+    left_out = set(but)
+    if left_out:
+        models = [
+            [value for key, value in state.items() if f"{name}/{key}" not in left_out]
+            for name, state in tree["models"].items()
+        ]
+        tree = {**tree, "models": models}
+    copy_tree(tree, note, same)
+    return sum(sizes.values())
+
+
 def _with_retries(read: Callable[[], T]) -> T:
     for pause in _RETRY_PAUSES:
-        with contextlib.suppress(CheckpointUnreachable):
+        try:
             return read()
-        time.sleep(pause)
+        except CalledOff:
+            raise
+        except CheckpointUnreachable:
+            time.sleep(pause)
     return read()

@@ -13,11 +13,16 @@ from concurrent.futures import Future, wait
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from guard.errors import CheckpointError
 from guard_agents.comm.exchange import CheckpointUnreachable
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.05
+
+
+class CalledOff(CheckpointUnreachable):
+    """The job was told to end, though the storage is sound."""
 
 
 class Job:
@@ -27,6 +32,8 @@ class Job:
         self.timeout = timeout
         self.slowest_call = 0.0
         self.abandoned_because: str | None = None
+        self.called_off_because: str | None = None
+        """Once set, the job's next call to storage raises `CalledOff`."""
         self.call_began: float | None = None
 
     @property
@@ -55,6 +62,8 @@ def storage_call() -> Iterator[None]:
         yield
         return
     job.raise_if_abandoned()
+    if job.called_off_because is not None:
+        raise CalledOff(job.called_off_because)
     job.call_began = time.monotonic()
     try:
         yield
@@ -114,7 +123,10 @@ class StorageWorker:
         job.raise_if_abandoned()
         if job.slowest_call:
             self._hung = None
-        return future.result()
+        try:
+            return future.result()
+        finally:
+            del future  # or its error and this frame would keep each other, and the caller's tree, alive
 
     def wait(self, future: Future[Any], timeout: float) -> None:
         """Waits for `future`, and abandons each job up to it that is blocked for longer than `timeout`."""
@@ -166,5 +178,15 @@ def _serve(tasks: _Tasks) -> None:
         try:
             task[0].set_result(task[1]())
         except BaseException as error:
+            if isinstance(error, CheckpointError):
+                _forget_frames(error)
             task[0].set_exception(error)
         del task  # it may hold a whole model
+
+
+def _forget_frames(error: BaseException | None) -> None:
+    """The frames of a failed save would hold its copy of the state for as long as the error is kept."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        _forget_frames(error.__cause__)
+        _forget_frames(error.__context__)

@@ -4,6 +4,7 @@ Each rank copies its model to its node as often as a budget allows. A rank with 
 own small state before every step, so that a survivor can add the model just in time.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,15 +22,19 @@ from guard.records import Activity
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.failover.budget import Budget
 from guard_agents.failover.model_copy import Block, ModelCopier
 from guard_agents.failover.node_store import NodeStore
 from guard_agents.failover.packing import Packer
-from guard_agents.failover.replica_survey import ReplicaSurvey
+from guard_agents.failover.replica_survey import SLOTS, ReplicaSurvey
 from guard_agents.failover.state_parts import Own, StateParts
 from guard_agents.failover.store import Store
+from guard_agents.failover.time_share import TimeShare
 from guard_agents.model.watched import Watched
+from guard_agents.restore.memory_budget import MEMORY
+from guard_agents.restore.memory_limit import host_memory
 from guard_agents.step.progress import Progress
+
+log = logging.getLogger("guard")
 
 FAILOVER = Part(
     "failover",
@@ -39,6 +44,8 @@ FAILOVER = Part(
 
 _RETRY_EVERY = 100
 """A handover that did not fit its budget is timed again after this many steps."""
+_ROOM_SECONDS = 1.0
+"""While the host has no room for copies, it is looked at this often."""
 _BOUNDARY_SECONDS = 3.0
 """A rescue waits this long for the training thread to reach the next step."""
 
@@ -107,16 +114,19 @@ class Failover:
         if store is not None:
             self._copier = ModelCopier(watched)
             self._state = _NothingToOffer()
-        self._handovers = Budget(config.failover.time_share)
-        self._copies = Budget(config.failover.time_share)
+        self._handovers = TimeShare(config.failover.time_share)
+        self._copies = TimeShare(config.failover.time_share)
         self._serial = 0
         self._copies_made = 0
         self._blocks: dict[int, Block] = {}
+        self.held_bytes = 0
+        """What the memory budget has granted for the copies on this host."""
+        self._next_look_at_room = 0.0
         self._step_began = time.monotonic()
         self._step_seconds = 0.0
         self._updates_at_boundary = progress.updates
         self._lock = threading.Lock()
-        """Held during a rescue, which may run on another thread."""
+        """Held during a copy, and during a rescue or a retreat, which may run on other threads."""
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -136,7 +146,7 @@ class Failover:
             raise
         finally:
             with self._lock:
-                self._blocks = {}
+                self._free_blocks()
                 if isinstance(self._state, _HandedOver):
                     self._enter(_NothingToOffer())
             if self._store is not None:
@@ -148,8 +158,23 @@ class Failover:
         if not (self._may_copy and isinstance(self._store, NodeStore)):
             return True
         with self._harmless():
-            return self._store.is_securing or not self._copies.covers(self._copies.idle_seconds)
+            is_due = not self._store.is_securing and self._copies.covers(self._copies.idle_seconds)
+            return not (is_due and self._claim_room())
         return True
+
+    def give_way(self) -> bool:
+        """Free the copies of the model, here and in the node's store. They come back when there is room."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            if not self.held_bytes or isinstance(self._state, _Rescued):
+                return False
+            assert isinstance(self._store, NodeStore)
+            self._free_blocks()
+            self._store.release(self._run_id())
+            return True
+        finally:
+            self._lock.release()
 
     def at_boundary(self) -> None:
         """Hand over this rank's own state. Call it between steps, before anything that waits for a rank."""
@@ -175,12 +200,31 @@ class Failover:
         if is_first_survey:
             self.at_boundary()  # only now does the rank know that it has replicas
         if (may_copy or is_first_survey) and self._may_copy and isinstance(self._store, NodeStore):
-            with self._harmless():
-                self._copy_model(self._store)
+            with self._lock, self._harmless():
+                if self._claim_room():
+                    self._copy_model(self._store)
 
     @property
     def _may_copy(self) -> bool:
         return self._survey.may_copy and not isinstance(self._state, _Off)
+
+    def _claim_room(self) -> bool:
+        """Return whether the memory budget has granted room for the copies, asking for it if need be."""
+        wanted = self._survey.bytes_on_host
+        if wanted > self.held_bytes and time.monotonic() >= self._next_look_at_room:
+            if wanted - self.held_bytes <= MEMORY.room():
+                self.held_bytes = wanted
+                MEMORY.add(self)
+            else:
+                if not self._next_look_at_room:
+                    log.info("%s has no room for copies of the model just now", self._ranks.host)
+                self._next_look_at_room = time.monotonic() + _ROOM_SECONDS
+        return wanted <= self.held_bytes
+
+    def _free_blocks(self) -> None:
+        self._blocks = {}
+        self.held_bytes = 0
+        MEMORY.remove(self)
 
     def _enter(self, state: _State) -> None:
         if not isinstance(self._state, _Off):
@@ -194,9 +238,8 @@ class Failover:
         self._updates_at_boundary = self._progress.updates
 
     def _copy_model(self, store: NodeStore) -> None:
-        """Copy into one of two slots, since a death may fall inside a copy."""
         survey = self._survey
-        slot = self._copies_made % 2
+        slot = self._copies_made % SLOTS
         self._copies_made += 1
         if survey.holds_model and (slot not in self._blocks or self._blocks[slot].size < survey.size):
             self._blocks[slot] = Block(survey.size)
@@ -244,6 +287,9 @@ class Failover:
         with _past_queued_work(self._watched.device):
             if not self._is_unchanged(state):
                 return
+            # This copy is the process's last act, so it may take all that is free. Past that it is killed.
+            if self._survey.size > host_memory().free:
+                raise MemoryError(f"the host has no room for {self._survey.size} bytes more")
             if self._store.volunteer(label):
                 model, block = self._copier.copy(self._parts.model(), None)
                 if not self._is_unchanged(state):  # the training thread has gone on meanwhile
@@ -287,7 +333,7 @@ class Failover:
             yield
         except Exception as error:
             self._state = _Off()
-            self._blocks = {}
+            self._free_blocks()
             self._barrier.hold_back(FAILOVER, error)
 
 

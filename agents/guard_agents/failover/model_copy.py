@@ -12,21 +12,17 @@ from guard_agents.failover.packing import ModelPacker
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import bytes_of, copy_all, held_tensors, is_strided, view_like
-from guard_agents.restore.memory_limit import host_memory
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import flatten_all
 
 _WORTH_LEAVING_OUT = 2**20
 """Bytes of one tensor. Smaller frozen ones are often random, and then differ from start to start."""
-_SHARE_OF_FREE = 1 / 2
 
 
 class Block:
     """A file in memory that has no name."""
 
     def __init__(self, size: int) -> None:
-        if size > _SHARE_OF_FREE * host_memory().free:  # past its limit a process is killed with no error
-            raise MemoryError(f"the host has no room for {size} bytes more")
         self.size, self.descriptor = size, memory_file("guard-copy")
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, max(size, 1))

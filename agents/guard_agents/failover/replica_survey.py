@@ -10,7 +10,6 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.state_parts import StateParts
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
-from guard_agents.restore.memory_limit import host_memory
 
 log = logging.getLogger("guard")
 
@@ -18,16 +17,15 @@ _GROWTH = 16
 """The first update is surveyed, then the 16th, the 256th, and so on up to the longest interval."""
 _LONGEST_INTERVAL = 2048
 """Replicas that round differently may part at any time, and then each has to copy its own model."""
-_SHARE_OF_LIMIT = 1 / 4
-_SHARE_OF_FREE = 1 / 2
-_SLOTS = 2
+SLOTS = 2
+"""Copies take turns in this many, since a death may fall inside one."""
 
 
 class _Holding(NamedTuple):
     bits: str
     host: str
     size: int
-    room: float
+    may_copy: bool
 
 
 class ReplicaSurvey:
@@ -47,6 +45,8 @@ class ReplicaSurvey:
         """This rank copies the model for the replicas on its host."""
         self.is_on_one_host = False
         self.size = 0
+        self.bytes_on_host = 0
+        """What the copies of all ranks take on this rank's host."""
 
     def before_step(self, updates: int, size_of: Callable[[Tree], int]) -> bool:
         """Make a survey if one is due, and return whether it was the first. All ranks call this."""
@@ -64,34 +64,32 @@ class ReplicaSurvey:
         self.has_replicas = len(host_of) > 1
         self.holds_model = self._ranks.rank == min(rank for rank in host_of if host_of[rank] == mine.host)
         self.is_on_one_host = set(host_of.values()) == {mine.host}
-        if is_first:  # later, the copies count as memory in use
-            self.may_copy = _fits(found)
-            if not self.may_copy and self._has_memory and self._ranks.rank == 0:
-                log.info("the hosts have no room for copies of the model beside the snapshots")
+        self.may_copy = all(holding.may_copy for holding in found)
+        self.bytes_on_host = _bytes_on(mine.host, found)
         return is_first
 
     def _holding(self, size_of: Callable[[Tree], int]) -> _Holding:
-        holding = _Holding(f"rank {self._ranks.rank}", self._ranks.host, self.size, room=-1.0)
+        holding = _Holding(f"rank {self._ranks.rank}", self._ranks.host, self.size, may_copy=False)
         try:
             self._parts.reassess()
             model = self._parts.model()
             holding = holding._replace(size=size_of(model))
             if self._may_be_alike:
                 holding = holding._replace(bits=self._parts.digest(model))
-            if self._has_memory:
-                memory = host_memory()
-                room = min(_SHARE_OF_LIMIT * memory.limit, _SHARE_OF_FREE * memory.free)
-                holding = holding._replace(room=room)
+            holding = holding._replace(may_copy=self._has_memory)
         except Exception as error:
             log.debug("the state cannot be surveyed: %r", error)
         return holding
 
 
-def _fits(found: list[_Holding]) -> bool:
+def _bytes_on(host: str, found: list[_Holding]) -> int:
     """A host has one copy of each model of its own in each slot, and as much for its neighbour."""
     models = {(each.bits, each.host): each.size for each in found}
-    hosts_of, needed = Counter(bits for bits, _ in models), Counter[str]()
-    has_neighbour = len({host for _, host in models}) > 1
-    for (bits, host), size in models.items():
-        needed[host] += _SLOTS * size * (2 if has_neighbour and hosts_of[bits] == 1 else 1)
-    return all(needed[each.host] <= each.room for each in found)
+    hosts_of = Counter(bits for bits, _ in models)
+    has_neighbour = len({place for _, place in models}) > 1
+    total = 0
+    for (bits, place), size in models.items():
+        if place == host:
+            is_forwarded = has_neighbour and hosts_of[bits] == 1
+            total += SLOTS * size * (2 if is_forwarded else 1)
+    return total

@@ -8,6 +8,7 @@ from typing import Any
 from guard.config import ConfigSource, load_config
 from guard.errors import UsageError
 from guard_agents.frontends.run import Run, note_call_by_script
+from guard_agents.frontends.saving import watch_saves
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 
 _FRONT_ENDS = {"transformers": "huggingface", "lightning": "lightning", "pytorch_lightning": "lightning"}
@@ -43,4 +44,5 @@ def attach_run(trainer: Any, run: AttachedRun) -> Run:
         raise UsageError("this trainer is under guard already")
     importlib.import_module(f"guard_agents.frontends.{_FRONT_ENDS[library]}.attach").attach(trainer, run)
     _attached.add(trainer)
+    watch_saves()
     return run

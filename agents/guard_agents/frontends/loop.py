@@ -20,7 +20,9 @@ from guard_agents.diagnosis.replayer import Rerun
 from guard_agents.engine.assembly import Parts, assemble
 from guard_agents.engine.outcomes import Committed, Stopped
 from guard_agents.frontends import accelerate
+from guard_agents.frontends.leftovers import expect_leftovers, free_leftovers
 from guard_agents.frontends.run import Run, note_call_by_script
+from guard_agents.frontends.saving import watch_saves
 from guard_agents.frontends.stages import Limits, Stages
 from guard_agents.restore.run_state import Scope
 
@@ -41,6 +43,8 @@ def watch(
     `load_state_dict`, or one mapping of names to them. Every rank calls this.
     """
     note_call_by_script()
+    free_leftovers()  # a model that was copied or unpickled has registered no parameter
+    watch_saves()
     return WatchedRun(assemble(accelerate.watchable(objects), name, dir, config))
 
 
@@ -145,6 +149,8 @@ class WatchedRun(Run):
                 except Halted:  # the script may catch it, and go on to another stage
                     self._resumer.keep_stage_end(stages.number)
                     raise
+                finally:
+                    expect_leftovers()
             self._resumer.keep_stage_end(stages.number)
             self._was_left = False
             if (resumed or start) and self.index == first and not self._session.is_stopped:

@@ -1,5 +1,8 @@
 """Copies tensors to host memory, which is pinned for those of a GPU."""
 
+import contextlib
+import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +18,9 @@ Copies = dict[int, torch.Tensor]
 
 _ALIGNMENT = 512
 _LARGEST_BLOCK = 1 << 32
+_WORTH_OWN_PAGES = 1 << 16
+_MADV_WIPEONFORK = 18
+"""Linux has had it since 4.14, and Python has no name for it."""
 
 
 def held_tensors(tree: Any) -> dict[int, torch.Tensor]:
@@ -78,9 +84,26 @@ def copy_to_host(sources: Sequence[torch.Tensor], spare: list[torch.Tensor] | No
     copies |= zip(map(id, to_pin), in_blocks(to_pin, pinned=True), strict=True)
     for each in strided:
         if id(each) not in copies:
-            copies[id(each)] = torch.empty(each.shape, dtype=each.dtype, device="cpu")
+            copies[id(each)] = _empty_like(each)
     copy_all((copies[id(each)], each) for each in strided)
     return copies | {id(each): each.detach().to("cpu", copy=True) for each in sources if not is_strided(each)}
+
+
+def _empty_like(like: torch.Tensor) -> torch.Tensor:
+    """Make a tensor whose memory goes back to the system when it is dropped, which that of malloc may not."""
+    if bytes_of(like) < _WORTH_OWN_PAGES:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
+    pages = mmap.mmap(-1, bytes_of(like), flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            pages.madvise(_MADV_WIPEONFORK)  # or a loader's forked workers would keep it alive
+    return torch.frombuffer(pages, dtype=torch.uint8).view(like.dtype).view(like.shape)
+
+
+def release_pinned_memory() -> None:
+    """Give back the pinned blocks that no tensor uses. torch keeps them for reuse until it is asked."""
+    if torch.cuda.is_initialized() and hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()
 
 
 def in_blocks(likes: Sequence[torch.Tensor], *, pinned: bool) -> list[torch.Tensor]:

@@ -1,6 +1,8 @@
-"""How much host memory this process may use: the machine's, or less under a cgroup, as in a pod or Slurm."""
+"""Reads the limits on this process's host memory: the machine's, its cgroups' and its rlimits."""
 
 import contextlib
+import ctypes
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,37 +10,81 @@ from typing import NamedTuple
 import psutil
 
 
-class HostMemory(NamedTuple):
-    """In bytes. Caches that the kernel can drop count as free."""
+_M_ARENA_MAX = -8
+
+
+class Limit(NamedTuple):
+    """One limit, in bytes. Caches that the kernel can drop count as free."""
 
     limit: int
     free: int
+    is_on_addresses: bool = False
+    """It counts memory when it is asked for, and not as it is written to, so it is reached in one leap."""
 
 
-def host_memory(root: Path = Path("/")) -> HostMemory:
+class _CgroupFiles(NamedTuple):
+    mount: str
+    limits: tuple[str, ...]
+    in_use: tuple[str, ...]
+    """The lines of `memory.stat` that the kernel cannot drop."""
+
+
+_VERSION_1 = _CgroupFiles("sys/fs/cgroup/memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem"))
+_VERSION_2 = _CgroupFiles("sys/fs/cgroup", ("memory.max", "memory.high"), ("anon", "shmem"))
+
+
+def host_memory(root: Path = Path("/")) -> Limit:
+    """Return the lowest limit, and the least that is free under any."""
+    found = limits(root)
+    return Limit(min(each.limit for each in found), max(0, min(each.free for each in found)))
+
+
+def limits(root: Path = Path("/")) -> list[Limit]:
+    """Return each limit as it is now. Any of them may change while the job runs."""
     machine = psutil.virtual_memory()
-    found = [HostMemory(machine.total, machine.available), *_cgroup_limits(root)]
-    return HostMemory(min(each.limit for each in found), max(0, min(each.free for each in found)))
+    return [Limit(machine.total, machine.available), *_cgroup_limits(root), *_rlimits()]
 
 
-def _cgroup_limits(root: Path) -> Iterator[HostMemory]:
-    """Of this process's group and those above it. A container may see its own group as the topmost."""
+def spare_addresses() -> None:
+    """Under `ulimit -v`, have new threads share glibc's heaps. Call it before the guard starts its threads.
+
+    Each would otherwise reserve 64 MiB of addresses for a heap of its own, a gigabyte in all.
+    """
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        with contextlib.suppress(AttributeError):  # another C library
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
+def _cgroup_limits(root: Path) -> Iterator[Limit]:
+    """Yield those of this process's group and all above it. A container may see its own as the topmost."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers:
-            mount, limit_file, in_use = "sys/fs/cgroup", "memory.max", ("anon", "shmem")
+            files = _VERSION_2
         elif "memory" in controllers.split(","):
-            mount, limit_file, in_use = (
-                "sys/fs/cgroup/memory",
-                "memory.limit_in_bytes",
-                ("total_rss", "total_shmem"),
-            )
+            files = _VERSION_1
         else:
             continue
         group = Path(path.lstrip("/"))
-        for folder in (root / mount / each for each in (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # not there, or "max"
-                limit = int((folder / limit_file).read_text())
-                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield HostMemory(limit, limit - sum(int(usage.get(name, 0)) for name in in_use))
+        for each in (group, *group.parents):
+            yield from _limits_in(root / files.mount / each, files)
+
+
+def _limits_in(folder: Path, files: _CgroupFiles) -> Iterator[Limit]:
+    for name in files.limits:
+        with contextlib.suppress(OSError, ValueError):  # not there, or "max"
+            limit = int((folder / name).read_text())
+            statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            # Version 1 names the limit of a group above, even where the container cannot see that group.
+            limit = min(limit, int(statistics.get("hierarchical_memory_limit", limit)))
+            yield Limit(limit, limit - sum(int(statistics.get(line, 0)) for line in files.in_use))
+
+
+def _rlimits() -> Iterator[Limit]:
+    """Yield those of `ulimit -v` and `ulimit -d`, which Grid Engine, LSF and some Slurm sites set."""
+    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        limit, _ = resource.getrlimit(kind)
+        if limit != resource.RLIM_INFINITY:
+            used = getattr(psutil.Process().memory_info(), field, 0)
+            yield Limit(limit, limit - used, is_on_addresses=True)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 from guard.horizons import RECENT_STEPS
 from guard.records import Kind
+from guard_agents.checkpoints.disk_budget import Worth
 from guard_agents.checkpoints.store import CheckpointUnreachable
 from guard_agents.comm.barrier import Agreed, Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.model.state_tree import Tree
 from guard_agents.restore.host_copy import uncopied
-from guard_agents.restore.memory_tier import Snapshot
+from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.restore.schedule import SnapshotSchedule
 from guard_agents.restore.snapshotter import SnapshotFailed, Snapshotter
@@ -53,6 +54,7 @@ class RestorePoints:
         self._left_by_earlier_starts = left_by_earlier_starts
         self._snapshotter, self._memory = snapshotter, snapshotter.tier
         self._storage = storage
+        storage.on_close = self._memory.clear
         self._tiers: Sequence[Tier] = (self._memory, storage)
         """Nearest first."""
         self._state = state
@@ -103,22 +105,20 @@ class RestorePoints:
         """Whether `snapshot.time_share` has room for one, by this rank's clock."""
         return not self._state.goes_forward and self._schedule.has_time(self._progress.index)
 
-    def snapshot(self, *, is_timed: bool = False) -> Snapshot | None:
+    def snapshot(self, *, is_timed: bool = False) -> Tree | None:
         """Copy the state to host memory, if there is room. One that `is_timed` lasts until the next."""
         return self._barrier.together(SNAPSHOTS, self._snapshot, is_timed)
 
-    def _snapshot(self, is_timed: bool) -> Snapshot | None:
+    def _snapshot(self, is_timed: bool) -> Tree | None:
         started, step = time.monotonic(), self._progress.index
+        reach = Reach(self._progress.floor, self._horizon, self._detectors.settled_before)
         try:
-            snapshot = self._snapshotter.take(step, self._state.capture(), self._horizon, is_timed=is_timed)
+            snapshot = self._snapshotter.take(step, self._state.capture(), reach, is_timed=is_timed)
         except SnapshotFailed as problem:
             text = f"no snapshot could be taken ({problem}), so fewer are kept from now on"
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="snapshot")
             snapshot = None
         self._memory.forget_before(self._progress.floor)
-        if snapshot is not None:
-            for tier in self._tiers:
-                tier.on_snapshot(step, snapshot.tree)
         self._schedule.note_snapshot(step, time.monotonic() - started)
         return snapshot
 
@@ -135,11 +135,17 @@ class RestorePoints:
         if is_timed:
             self._timed_checkpoints.add(progress.index)
         proof = self._verifier.entries()
-        snapshot = self._memory.lent = self.snapshot(is_timed=is_timed)
-        tree = snapshot.tree if snapshot else uncopied(self._state.capture())
+        snapshot = self.snapshot(is_timed=is_timed)
+        tree = snapshot or uncopied(self._state.capture())
         tree = {**tree, "run": {**tree["run"], **proof}}
         exempt, frozen = self._finiteness.exempt, self._snapshotter.frozen_keys
-        storage.start(tree, progress.index, progress.overrides.revision, exempt, frozen, final=final)
+        # A script that owns its loop resumes from its own files, so ours serve only rollbacks until it ends.
+        worth = Worth.WAY_BACK if self._state.goes_forward and not final else Worth.LAST
+        storage.start(
+            tree, progress.index, progress.overrides.revision, exempt, frozen, final=final, worth=worth
+        )
+        if snapshot is not None:
+            self._memory.lend_newest(None if final else storage.call_off)
         if final:
             return self.collect()
         # With no snapshot the tree shares memory with the model, so training cannot go on beside it.
@@ -148,7 +154,7 @@ class RestorePoints:
     def collect(self) -> bool:
         """End the save in flight. Returns whether there was one, and it is whole."""
         is_whole = self._storage.collect()
-        self._memory.lent = None
+        self._memory.take_back_lent()
         return is_whole
 
     def review(self, settled_before: int | None = None) -> None:
@@ -165,7 +171,8 @@ class RestorePoints:
         if self._storage.make_way():
             self.collect()
         oldest = min((point.step for _, point in self._points()), default=None)
-        return None if oldest is None else max(oldest, min(self._horizon, onset))
+        horizon = max(self._horizon, self._memory.thinned_before)
+        return None if oldest is None else max(oldest, min(horizon, onset))
 
     def resume(self) -> Tree | None:
         """Read the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
+from guard import reproductions
 from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
-from guard.records import CheckpointReport, CheckpointState, Kind, Overrides
+from guard.records import CheckpointReport, CheckpointState, Incident, Kind, Overrides
 from guard.run_folder import RunFolder
+from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
 from guard_agents.checkpoints.stage_ends import mark_of, stage_end_at
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
 from guard_agents.comm.collectives import Collectives
@@ -18,6 +21,7 @@ from guard_agents.restore.tier import RestorePoint, Tier
 
 _USABLE = (CheckpointState.WRITTEN, CheckpointState.VERIFIED, CheckpointState.HEALTHY)
 _ABANDONED = "a rollback went to before it"
+_CALLED_OFF = "the job needs the memory of its snapshot"
 _MOST_VALIDATIONS = 1000
 _UNSAVED = -1
 """As `last_step`: equal to no step, so that a run which ends now saves again."""
@@ -37,6 +41,8 @@ class StorageTier(Tier):
     ) -> None:
         """`on_checkpoint` hears of each whole one, and whether the run ends with it."""
         self._on_checkpoint = on_checkpoint
+        self.on_close: Callable[[], None] = lambda: None
+        """Called when the run is let go of, once no save is in flight."""
         self._folder = folder
         self.run_url = folder.url
         self._config = config
@@ -62,6 +68,7 @@ class StorageTier(Tier):
             on_wait=self._heartbeat.progress,
             fence=self._folder.fence,
         )
+        DISK.add(self)
         problem = None
         try:
             for report in self._store.list() if self._ranks.rank == 0 else ():
@@ -72,7 +79,31 @@ class StorageTier(Tier):
             raise CheckpointUnreachable(f"cannot list the checkpoints in {url}: {problem}")
 
     def close(self) -> None:
-        self._store.close()
+        try:
+            self._store.close()
+            self._warn_of_lost()
+        finally:
+            self.on_close()
+
+    def own_files(self) -> list[OwnFile]:
+        """Return the run's reproductions, which give way on a full disk. The store lists the checkpoints."""
+        root = self._folder.local_path
+        if root is None:
+            return []
+        description = f"reproductions of failed steps from {root}"
+        return [
+            OwnFile(
+                root / file.name, Worth.SURPLUS, description, partial(self._folder.remove_file, file.name)
+            )
+            for file in reproductions.list_files(self._folder)
+        ]
+
+    def _warn_of_lost(self) -> None:
+        """Record, on rank 0 alone, that a checkpoint which retention would never delete has given way."""
+        for report in self._store.take_lost():
+            text = f"checkpoint {report.name} was removed, since the script needs the room on the disk."
+            incident = Incident(step=report.step, kind=Kind.CHECKPOINT_FAILED, message=text)
+            self._coordinator.note(incident, topic=f"gave way {report.name}")
 
     def points(self, overrides: Overrides) -> list[RestorePoint]:
         return [RestorePoint(report.step, report.name) for report in self._usable(overrides)]
@@ -140,7 +171,15 @@ class StorageTier(Tier):
         return self._store.wait_for_save()
 
     def start(
-        self, tree: Tree, step: int, revision: int, exempt: set[str], frozen: set[str], *, final: bool = False
+        self,
+        tree: Tree,
+        step: int,
+        revision: int,
+        exempt: set[str],
+        frozen: set[str],
+        *,
+        final: bool,
+        worth: Worth,
     ) -> None:
         """`final`: the run ends here, so `guard.load` of its folder is to give this state."""
         self._is_last = final
@@ -152,9 +191,14 @@ class StorageTier(Tier):
             may_be_non_finite=sorted(exempt),
             frozen=sorted(frozen),
             final=final,
+            worth=worth,
         )
         self._saving_step = step
         self.count_from(step)
+
+    def call_off(self) -> None:
+        """From any thread: end the save in flight. Another is due once it has been collected."""
+        self._store.call_off_save(_CALLED_OFF)
 
     def end_with_last_save(self) -> None:
         """The run ends at a step that is saved already."""
@@ -194,6 +238,9 @@ class StorageTier(Tier):
         try:
             report = saving.result()
         except CheckpointError as error:
+            if _CALLED_OFF in str(error):  # the ranks pass on an error's text, and not its class
+                self.last_step = None
+                return False
             problem = f"could not be written, and the older ones are kept: {error}"
         else:
             if report.state is not CheckpointState.REJECTED:
@@ -259,6 +306,7 @@ class StorageTier(Tier):
             return report
 
         self._store.review(reviewed)
+        self._warn_of_lost()
 
     def note_validation(self, step: int, passed: bool) -> None:
         """A failed one casts doubt on all checkpoints since the last good one. They still serve a resume."""

@@ -28,13 +28,10 @@ class Tier(ABC):
 
     @abstractmethod
     def read(self, point: RestorePoint, like: Callable[[], Tree]) -> Tree | None:
-        """None if it is damaged. `like` gives the live state, whose shards are the ones to read.
+        """None if it is damaged or gone. `like` gives the live state, whose shards are the ones to read.
 
         Raises `CheckpointUnreachable` if it cannot be read just now.
         """
-
-    def on_snapshot(self, step: int, tree: Tree) -> None:  # noqa: B027 (optional)
-        """A copy of the state is in host memory. It stays as it is until the next snapshot."""
 
     def on_restore(self, step: int) -> None:  # noqa: B027 (optional)
         """The run has gone back to this step, and trains on from there."""

@@ -4,6 +4,7 @@ import logging
 import posixpath
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 import fsspec
@@ -12,6 +13,8 @@ from fsspec.implementations.local import LocalFileSystem
 from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Kind
+from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
+from guard_agents.checkpoints.retention import needed
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.exchange import CheckpointUnreachable
 from guard_agents.loading.inspection import inspect_checkpoint
@@ -46,6 +49,22 @@ class TrainerCheckpoints:
         self.held: set[str] = set()
         """The trainer has let go of these, and they are still needed."""
         self.delete: Callable[[str], object] = _delete
+        if self._leads:
+            DISK.add(self)
+
+    def own_files(self) -> list[OwnFile]:
+        """Return those that the trainer would have deleted. Removing one leaves the ranks' lists alike."""
+        held = set(self.held)
+        sound = self._sound()
+        files = []
+        for path in sorted(held, key=lambda path: self._steps.get(path, -1), reverse=True):
+            worth = Worth.WAY_BACK if path in sound else Worth.SURPLUS
+            description = f"checkpoints that it had kept in {Path(path).parent} beyond the trainer's limit"
+            if path in sound[-1:] and held.issuperset(sound):
+                worth = Worth.LAST
+                description = f"{path}, the trainer's last sound checkpoint"
+            files.append(OwnFile(Path(path), worth, description, partial(self.delete, path)))
+        return files
 
     def add(self, path: str, *, validate: bool = True) -> None:
         """A checkpoint of the present state."""
@@ -67,8 +86,7 @@ class TrainerCheckpoints:
         """The trainer's retention would delete these now."""
         self.held.update(paths)
         proven = self._proven()
-        next_in_line = self._sound()[len(proven) :][:1]
-        self._delete_all_but({*proven[-1:], *next_in_line})
+        self._delete_all_but(set(needed(proven, self._sound()[len(proven) :])))
 
     def close(self) -> None:
         """Training has ended well, so the trainer's retention has its way, unless it kept nothing sound."""
@@ -101,16 +119,17 @@ class TrainerCheckpoints:
 
     def _sound(self) -> list[str]:
         """Oldest first."""
-        return sorted(self._steps.keys() - self._damaged, key=lambda path: (self._steps[path], path))
+        steps = dict(self._steps)  # the disk's budget asks from another thread
+        return sorted(steps.keys() - self._damaged, key=lambda path: (steps[path], path))
 
     def _proven(self) -> list[str]:
         """Those that training has stayed well after."""
         return [path for path in self._sound() if self._steps[path] <= self._settled_before]
 
-    def _delete_all_but(self, needed: set[str]) -> None:
+    def _delete_all_but(self, kept: set[str]) -> None:
         if not self._sound():  # those of an earlier start are all that there is
             return
-        for path in self.held - needed:
+        for path in self.held - kept:
             if self._leads:
                 self._attempt(self.delete, path)
             self._forget(path)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from guard_agents.frontends.saving import least_size_of, save_giving_way
+from guard_agents.frontends.trainers.patching import wrapped
 from guard_agents.restore.trainer_checkpoints import TrainerCheckpoints
 
 
@@ -14,7 +16,8 @@ class Checkpoints:
 
     def save(self, save: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Wraps the trainer's method."""
-        save(filepath, *args, **kwargs)
+        with wrapped(self._trainer.strategy.checkpoint_io, save_checkpoint=_write):
+            save(filepath, *args, **kwargs)
         is_written = type(self._trainer.strategy.checkpoint_io).__name__ != "AsyncCheckpointIO"
         self._tracked.add(str(filepath), validate=is_written)
 
@@ -37,3 +40,10 @@ class Checkpoints:
         elif saver.best_model_path and not tracked.exists(saver.best_model_path):
             saver.best_model_path = tracked.newest() or ""
         tracked.held -= {*best, saver.best_model_path}
+
+
+def _write(write: Any, checkpoint: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    """Lightning has `torch.save` write to memory, and makes the file itself."""
+    return save_giving_way(
+        path, lambda: write(checkpoint, path, *args, **kwargs), lambda: least_size_of(checkpoint)
+    )

@@ -11,6 +11,7 @@ from guard.errors import Halted, UsageError
 from guard.records import Incident
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.engine.assembly import assemble
+from guard_agents.frontends.leftovers import expect_leftovers
 from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.driver import Driver
@@ -55,6 +56,8 @@ class AttachedRun(Run):
         except Halted as halted:
             halted.incident = self._in_trainers_steps(halted.incident)
             raise
+        finally:
+            expect_leftovers()
         self._finished += 1
 
     def _next_name(self) -> str | None:

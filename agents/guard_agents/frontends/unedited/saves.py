@@ -12,15 +12,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from guard.errors import CheckpointError
 from guard.records import Kind
+from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth, is_out_of_room, room_for
+from guard_agents.checkpoints.retention import needed
 from guard_agents.engine.controls import Controls
+from guard_agents.frontends.saving import least_size_of, tensors_saved
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.infinities import is_meant, worst_value
 from guard_agents.tensors.norms import is_finite
-from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
 
 class _Version(NamedTuple):
@@ -39,6 +40,10 @@ class _File:
         self.identity: tuple[int, int] | None = None
         self.earlier: list[_Version] = []
 
+    def versions(self) -> list[_Version]:
+        """Return the earlier versions that have not given way on a full disk, oldest first."""
+        return [version for version in self.earlier if version.link.exists()]
+
 
 class ScriptCheckpoints:
     """A divergence is seen only some time after it began, so overwritten files are kept until it cannot be.
@@ -56,6 +61,20 @@ class ScriptCheckpoints:
         self._rolled_back_at = 0
         self._tidy_up = weakref.finalize(self, _remove_folders, self._folders, os.getpid())
         self._tidy_up.atexit = False
+        self._rejected: set[Path] = set()
+        DISK.add(self)
+
+    def own_files(self) -> list[OwnFile]:
+        """Return the rejected files, and the overwritten versions with the oldest and best proven last."""
+        files = [
+            OwnFile(path, Worth.SURPLUS, f"the rejected file {path}", path.unlink)
+            for path in set(self._rejected)
+        ]
+        for path, file in list(self._files.items()):
+            for version in reversed(file.earlier):
+                description = f"earlier versions of {path}, which it had kept for a rollback"
+                files.append(OwnFile(version.link, Worth.WAY_BACK, description, version.link.unlink))
+        return files
 
     def save(self, value: Any, target: Any, write: Callable[[Any], None]) -> None:
         """`target` is what the script gave `torch.save`, and `write` saves `value` to such a thing."""
@@ -69,15 +88,15 @@ class ScriptCheckpoints:
         if path is None or (is_open and not weights):
             write(target)
         elif not weights:
-            _write_atomically(path, write)
+            _write_atomically(path, value, write)
         elif bad is not None:
-            self._save_bad(path, target if is_open else None, write, bad)
+            self._save_bad(path, target if is_open else None, value, write, bad)
         else:
             file = self._files.setdefault(path, _File())
             if is_open:
                 self._save_to_open_file(path, file, target, write)
             else:
-                _write_atomically(path, write, lambda: self._keep(path, file))
+                _write_atomically(path, value, write, lambda: self._keep(path, file))
             file.step, file.identity = self._controls.index, _identity(path)
 
     def _save_to_open_file(self, path: Path, file: _File, stream: Any, write: Callable[[Any], None]) -> None:
@@ -85,19 +104,32 @@ class ScriptCheckpoints:
         write(stream)
         stream.flush()
         with contextlib.suppress(OSError):
-            shutil.copy(path, copy := self._new_place(path))
-            self._add(file, _Version(self._controls.index, copy))
+            if DISK.keep_free(path, path.stat().st_size):
+                self._add(file, _Version(self._controls.index, _copied(path, self._new_place(path))))
 
-    def _save_bad(self, path: Path, stream: Any, write: Callable[[Any], None], tensor: str) -> None:
-        text, copies = f"what the script saved to {path} is not finite in {tensor}", self._files.get(path)
-        if stream is not None and copies is not None and copies.earlier:
-            with copies.earlier[-1].link.open("rb") as good:
+    def _save_bad(
+        self, path: Path, stream: Any, value: Any, write: Callable[[Any], None], tensor: str
+    ) -> None:
+        text = f"what the script saved to {path} is not finite in {tensor}"
+        earlier = self._files.get(path, _File()).versions()
+        if stream is not None and earlier:
+            with earlier[-1].link.open("rb") as good:
                 shutil.copyfileobj(good, stream)
         elif stream is not None or not path.exists():
             self._warn(path, text)
             write(stream or path)
             return
-        _write_atomically(rejected := _beside(path, "rejected"), write)
+        rejected = _beside(path, "rejected")
+        try:
+            write(rejected)
+        except Exception as error:
+            is_full = is_out_of_room(error, rejected)
+            rejected.unlink(missing_ok=True)
+            if not is_full:
+                raise
+            self._warn(path, f"{text}, so the earlier file is kept. The disk has no room for the new one too")
+            return
+        self._rejected.add(rejected)
         self._warn(path, f"{text}, so it went to {rejected.name} and the earlier file is kept")
 
     def roll_back(self) -> None:
@@ -113,6 +145,7 @@ class ScriptCheckpoints:
             if good is not None:
                 rejected = _beside(path, "rejected")
                 path.replace(rejected)
+                self._rejected.add(rejected)
                 good.link.replace(path)
                 file.step, file.identity = good.step, _identity(path)
                 text += f". It is now {rejected.name}, and the file that it had replaced is back in its place"
@@ -133,10 +166,7 @@ class ScriptCheckpoints:
     def _weights_in(self, value: Any) -> dict[str, torch.Tensor]:
         """Tensors in the shapes of the model's. Others, such as metrics, may well hold NaN."""
         shapes = {each.shape for each in self._watched.parameters.values()}
-        opened = copy_tree(
-            value, same, lambda each: each.state_dict() if isinstance(each, nn.Module) else each
-        )
-        return {name or "it": tensor for name, tensor in tensors_in(opened) if tensor.shape in shapes}
+        return {name or "it": tensor for name, tensor in tensors_saved(value) if tensor.shape in shapes}
 
     def _keep(self, path: Path, file: _File) -> None:
         with contextlib.suppress(OSError):  # there is no file yet, or its file system has no hard links
@@ -144,10 +174,9 @@ class ScriptCheckpoints:
             self._add(file, _Version(file.step if file.identity == _identity(path) else -1, link))
 
     def _add(self, file: _File, version: _Version) -> None:
-        """Keeps the newest settled version, the one that will be settled next, and the latest."""
-        file.earlier.append(version)
+        file.earlier = [*file.versions(), version]
         settled = sum(each.step <= self._controls.settled_before for each in file.earlier)
-        self._drop(file, keep=list(dict.fromkeys([*file.earlier[max(0, settled - 1) :][:2], version])))
+        self._drop(file, keep=needed(file.earlier[:settled], file.earlier[settled:]))
 
     def _new_place(self, path: Path) -> Path:
         """In the run's folder, where no script that lists its checkpoints looks, if a link can go there."""
@@ -163,7 +192,7 @@ class ScriptCheckpoints:
         return [(path, file) for path, file in files if file.step > step and file.identity == _identity(path)]
 
     def _newest_before(self, file: _File, step: int) -> _Version | None:
-        return next((each for each in reversed(file.earlier) if each.step <= step), None)
+        return next((each for each in reversed(file.versions()) if each.step <= step), None)
 
     def _drop(self, file: _File, keep: list[_Version]) -> None:
         for version in set(file.earlier).difference(keep):
@@ -184,24 +213,49 @@ def _replaceable(target: Any) -> Path | None:
 
 
 def _write_atomically(
-    path: Path, write: Callable[[Path], None], before_replacing: Callable[[], None] = lambda: None
+    path: Path, value: Any, write: Callable[[Path], None], before_replacing: Callable[[], None] = lambda: None
 ) -> None:
-    """The draft has the file's own name, which `torch.save` writes into the archive."""
+    """Write a draft and rename it. Where the disk has no room for two, write in place as the script would."""
     try:
         drafts = tempfile.TemporaryDirectory(prefix=".guard-", dir=path.parent, ignore_cleanup_errors=True)
     except OSError:
         write(path)
         return
     with drafts as folder:
-        write(draft := Path(folder, path.name))
-        _check(draft, path)
-        with contextlib.suppress(OSError):  # there is no file yet, or its file system has no modes
-            shutil.copymode(path, draft)
-        before_replacing()
-        try:
-            draft.replace(path)
-        except OSError:  # as for a file that is mounted into a container
-            shutil.copyfile(draft, path)
+        draft = Path(folder, path.name)  # `torch.save` writes the file's name into the archive
+        if _write_draft(draft, path, value, write):
+            _check(draft, path)
+            with contextlib.suppress(OSError):  # there is no file yet, or its file system has no modes
+                shutil.copymode(path, draft)
+            before_replacing()
+            try:
+                draft.replace(path)
+            except OSError:  # as for a file that is mounted into a container
+                shutil.copyfile(draft, path)
+            return
+    write(path)
+
+
+def _write_draft(draft: Path, path: Path, value: Any, write: Callable[[Path], None]) -> bool:
+    """Return False if there is room only in the place of the old file. If not even there, that is kept."""
+    try:
+        DISK.save(draft, lambda: write(draft), lambda: least_size_of(value), Worth.WAY_BACK)
+    except Exception as error:
+        if not (is_out_of_room(error, draft) and path.exists()):
+            raise
+        if room_for(draft) + path.stat().st_size < least_size_of(value):
+            raise
+        return False
+    return True
+
+
+def _copied(source: Path, target: Path) -> Path:
+    try:
+        shutil.copy(source, target)
+    except OSError:
+        target.unlink(missing_ok=True)
+        raise
+    return target
 
 
 def _check(draft: Path, path: Path) -> None:

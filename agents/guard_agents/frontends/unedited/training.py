@@ -11,6 +11,8 @@ from guard.assignment import Assignment
 from guard.records import Outcome
 from guard_agents.engine.assembly import assemble
 from guard_agents.engine.outcomes import RolledBack, Stopped
+from guard_agents.frontends.leftovers import expect_leftovers
+from guard_agents.frontends.saving import watch_saves
 from guard_agents.frontends.unedited import discovery, notices
 from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.frontends.unedited.rounds import Rounds
@@ -52,6 +54,7 @@ class Training:
         self._usual_terms = self.steps = 0
         self._is_in_round = False
         self._open = ExitStack()
+        watch_saves()
         self._claim.take()
         # The optimizers hold this object, so that it lives as long as the script's model, and no longer.
         weakref.finalize(self, self._claim.abandon, Outcome.FINISHED).atexit = False
@@ -101,6 +104,8 @@ class Training:
             loss = loss * (self._usual_terms / terms)
         self._averages.after_update()
         self._follow(self._session.end_step(loss))
+        if self.steps.bit_count() == 1:  # nothing tells of the last step, and a collection takes a while
+            expect_leftovers()
         if self.steps in _LOOK_FOR_COPIES_AT:
             self._averages.look()
         self._begin_step()
@@ -112,6 +117,7 @@ class Training:
             self.checkpoints.close()
         finally:
             self._claim.release(outcome)
+            expect_leftovers()
 
     def _begin_step(self) -> None:
         while self._follow(self._session.between_steps()):

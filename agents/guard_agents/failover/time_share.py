@@ -11,7 +11,7 @@ _BOOKKEEPING_SHARES = 4
 _WARM_UP_SECONDS = 0.1
 
 
-class Budget:
+class TimeShare:
     """Goes by the least of the recent costs, since a busy machine only ever adds to one."""
 
     def __init__(self, share: float) -> None:
