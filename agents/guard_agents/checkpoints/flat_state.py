@@ -85,8 +85,13 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def digests(tensor: torch.Tensor) -> tuple[int, int]:
     """The fingerprint, and a CRC for the changes that it misses, which cancel along rows and columns."""
+    return fingerprints([tensor])[0], zlib.crc32(raw_bytes(tensor))
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return the elements in C order, with no copy where they lie so on the host."""
     flat = tensor.cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    return fingerprints([tensor])[0], zlib.crc32(flat.view(torch.uint8).numpy().data)
+    return flat.view(torch.uint8).numpy().data
 
 
 def digest_of(values: list[Any]) -> str:

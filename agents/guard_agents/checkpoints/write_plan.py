@@ -5,11 +5,12 @@ are likely to hold all or none, and nodes compare one digest for each bundle.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from guard_agents.checkpoints.flat_state import HeldTensor, digest_of
 from guard_agents.checkpoints.frozen_files import is_packed
+from guard_agents.checkpoints.replicas import find_holders, share_out
 from guard_agents.comm.rank_tree import Round
 
 _SMALL_BYTES = 1 << 16
@@ -48,7 +49,7 @@ class Assignment(NamedTuple):
 @dataclass
 class _Piece:
     offer: Offer
-    holders: list[int] = field(default_factory=list)
+    holders: list[int]
     part: int = 0
     first_holder: int = 0
     writer: int | None = None
@@ -63,11 +64,13 @@ class WritePlan(Round):
         self._bundles: dict[str, list[_Piece]] = {}
 
     def in_node(self, values: list[Any]) -> Holders:
+        offers = [[Offer(*fields) for fields in held] for held in values]
+        holders = find_holders(([offer.id for offer in held] for held in offers), self._rank)
         pieces: dict[str, _Piece] = {}
-        for rank, offers in enumerate(values, self._rank):
-            self._held.append([pieces.setdefault(each[0], _Piece(Offer(*each))) for each in offers])
-            for piece in self._held[-1]:
-                piece.holders.append(rank)
+        for held in offers:
+            self._held.append(
+                [pieces.setdefault(offer.id, _Piece(offer, holders[offer.id])) for offer in held]
+            )
         bundles = defaultdict(list)
         for piece in sorted(pieces.values(), key=lambda piece: (-piece.offer.size, piece.offer.id)):
             bundles[piece.offer.kind, *piece.holders].append(piece)
@@ -113,13 +116,10 @@ class WritePlan(Round):
 
 
 def _spread(pieces: list[_Piece]) -> None:
-    """What only one rank can write goes first; then the largest, each to the least loaded holder.
-
-    Packed tensors always go to the same rank, or their file would change.
-    """
-    loads: dict[int, int] = defaultdict(int)
-    for piece in sorted(
-        pieces, key=lambda piece: (not piece.offer.packed, len(piece.holders), -piece.offer.size)
-    ):
-        piece.writer = piece.holders[0] if piece.offer.packed else min(piece.holders, key=loads.__getitem__)
-        loads[piece.writer] += piece.offer.size
+    """Give each piece a writer. Packed tensors always go to the same rank, or their file would change."""
+    candidates = {
+        piece.offer.id: piece.holders[:1] if piece.offer.packed else piece.holders for piece in pieces
+    }
+    writers = share_out(candidates, {piece.offer.id: piece.offer.size for piece in pieces})
+    for piece in pieces:
+        piece.writer = writers[piece.offer.id]

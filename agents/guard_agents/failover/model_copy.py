@@ -1,17 +1,13 @@
 """Copies the model into memory that another process can hold on to."""
 
-import mmap
-import os
-import weakref
-
 import torch
 
-from guard.memory_file import memory_file
 from guard_agents.checkpoints.flat_state import plain
 from guard_agents.failover.packing import ModelPacker
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import bytes_of, copy_all, held_tensors, is_strided, view_like
+from guard_agents.restore.shared_memory import Segment
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import flatten_all
 
@@ -20,13 +16,12 @@ _WORTH_LEAVING_OUT = 2**20
 
 
 class Block:
-    """A file in memory that has no name."""
+    """A segment, with the places in it that the last copy's tensors had."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.descriptor = size, memory_file("guard-copy")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, max(size, 1))
-        self.bytes = mapped(self.descriptor, mmap.ACCESS_WRITE).zero_()  # so that no copy pays for the pages
+        self.size = size
+        self.segment = Segment.create(max(size, 1), "copy")
+        self.bytes = self.segment.bytes.zero_()  # so that no copy pays for the pages
         self._layout: list[object] = []
         self._views: list[torch.Tensor] = []
 
@@ -37,10 +32,6 @@ class Block:
             self._layout, self._views = layout, [view_like(each, self.bytes, at) for each, at in placed]
         sources = (plain(tensor) for tensor, _ in placed)
         copy_all(zip(self._views, sources, strict=True))
-
-
-def mapped(descriptor: int, access: int = mmap.ACCESS_COPY) -> torch.Tensor:
-    return torch.frombuffer(mmap.mmap(descriptor, 0, access=access), dtype=torch.uint8)
 
 
 class ModelCopier:

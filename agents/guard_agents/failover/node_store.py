@@ -1,6 +1,7 @@
 """The store that `guard run` and `GuardedTrainer` keep in each node's memory."""
 
 import contextlib
+import mmap
 import os
 import select
 import socket
@@ -9,10 +10,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from guard import local_socket
 from guard.copies import Label, Moment
 from guard.local_socket import Message
-from guard_agents.failover.model_copy import Block, mapped
+from guard_agents.failover.model_copy import Block
 from guard_agents.failover.store import Content, Source, Store
 
 _START_SECONDS = 10.0
@@ -44,7 +47,7 @@ class NodeStore(Store, Source):
         try:
             if not is_whole:
                 raise OSError(f"the copy of step {label.moment.step} is damaged, or its node is gone")
-            return payload, mapped(descriptors[0]) if descriptors else None
+            return payload, _mapped(descriptors[0]) if descriptors else None
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
@@ -61,7 +64,7 @@ class NodeStore(Store, Source):
 
     def secure(self, label: Label, payload: bytes, block: Block | None, *, forward: bool) -> None:
         """Leave the block alone while `is_securing`."""
-        descriptors = [block.descriptor] if block else []
+        descriptors = [block.segment.descriptor] if block else []
         local_socket.send(self._connection("models"), ["secure", label, forward], payload, descriptors)
         self._is_securing = True
 
@@ -77,7 +80,7 @@ class NodeStore(Store, Source):
 
     def rescue(self, label: Label, payload: bytes, block: Block) -> None:
         with local_socket.connect(self._name, _FETCH_SECONDS) as connection:
-            local_socket.send(connection, ["secure", label, False], payload, [block.descriptor])
+            local_socket.send(connection, ["secure", label, False], payload, [block.segment.descriptor])
             local_socket.receive(connection)
 
     def stand_by(self, rescue: Callable[[], None]) -> None:
@@ -109,6 +112,10 @@ class NodeStore(Store, Source):
         with local_socket.connect(self._name, seconds) as connection:
             local_socket.send(connection, request)
             return local_socket.receive(connection)
+
+
+def _mapped(descriptor: int) -> torch.Tensor:
+    return torch.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
 
 
 def _is_readable(connection: socket.socket) -> bool:

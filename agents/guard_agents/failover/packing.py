@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from guard.errors import CheckpointError
-from guard_agents.checkpoints.flat_state import plain
+from guard_agents.checkpoints.flat_state import plain, raw_bytes
 from guard_agents.checkpoints.scalars import dtype_name
 from guard_agents.checkpoints.values import ABSENT, Decoder, Encoder, is_dense
 from guard_agents.restore.host_copy import aligned_size, bytes_of
@@ -56,8 +56,7 @@ class Packer(pickle.Pickler):
         return [dtype_name(tensor.dtype), tuple(tensor.shape), shard, self._place(tensor)]
 
     def _place(self, tensor: torch.Tensor) -> Any:
-        flat = plain(tensor).cpu().contiguous().as_strided((tensor.numel(),), (1,))
-        return flat.view(torch.uint8).numpy().tobytes()
+        return raw_bytes(plain(tensor)).tobytes()
 
 
 class ModelPacker(Packer):

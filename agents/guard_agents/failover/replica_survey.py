@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from guard.config import GuardConfig
+from guard_agents.checkpoints.replicas import find_holders
 from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.state_parts import StateParts
 from guard_agents.model.state_tree import Tree
@@ -59,11 +60,12 @@ class ReplicaSurvey:
         self._due_at = min(self._due_at * _GROWTH, self._due_at + _LONGEST_INTERVAL)
         mine = self._holding(size_of)
         found = [_Holding(*fields) for fields in self._ranks.gather(mine)]
-        host_of = {rank: holding.host for rank, holding in enumerate(found) if holding.bits == mine.bits}
+        replicas = find_holders([holding.bits] for holding in found)[mine.bits]
+        on_this_host = [rank for rank in replicas if found[rank].host == mine.host]
         self.size = mine.size
-        self.has_replicas = len(host_of) > 1
-        self.holds_model = self._ranks.rank == min(rank for rank in host_of if host_of[rank] == mine.host)
-        self.is_on_one_host = set(host_of.values()) == {mine.host}
+        self.has_replicas = len(replicas) > 1
+        self.holds_model = self._ranks.rank == on_this_host[0]
+        self.is_on_one_host = on_this_host == replicas
         self.may_copy = all(holding.may_copy for holding in found)
         self.bytes_on_host = _bytes_on(mine.host, found)
         return is_first

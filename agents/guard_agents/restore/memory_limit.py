@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import psutil
 
-
 _M_ARENA_MAX = -8
 
 

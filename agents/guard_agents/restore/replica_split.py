@@ -1,14 +1,11 @@
-"""Lets the ranks of a node keep one copy of what they hold alike. Each copies a share, and all can read it.
+"""Lets the ranks of a node keep one copy of what they hold alike. Each copies a share that all can read."""
 
-Replicas are told by their bits, so this needs no knowledge of the layout, and never hides a rank's drift.
-"""
-
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
 
+from guard_agents.checkpoints.replicas import find_holders, share_out
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Round
 from guard_agents.restore.host_copy import Copies, aligned_size, copy_all, is_strided, view_like
@@ -59,7 +56,9 @@ class ReplicaSplit:
         spare = spare if spare is not None and len(spare.bytes) == self._size else None
         try:
             if self._is_maker and self._size:
-                self.segment = spare if spare is not None and spare.is_ours else Segment.create(self._size)
+                self.segment = (
+                    spare if spare is not None and spare.is_ours else Segment.create(self._size, "snapshot")
+                )
         finally:
             address = self._ranks.reduce([self._maker, self.segment and self.segment.address], _FromMaker())
         if not self.slots:
@@ -73,6 +72,12 @@ class ReplicaSplit:
         }
         copy_all((copies[key], tensors[key]) for key, slot in self.slots.items() if slot.is_ours_to_copy)
         return copies
+
+
+class _Piece(NamedTuple):
+    maker: int
+    name: str
+    length: int
 
 
 class _InNode(Round):
@@ -93,23 +98,25 @@ class _Layout(_InNode):
     def for_node(self, answer: None, size: int) -> list[Any]:
         domains = [domain for domain, _ in self._values]
         makers = [place if domain is None else domains.index(domain) for place, domain in enumerate(domains)]
-        holders = defaultdict(list)
-        for place, (_, tensors) in enumerate(self._values):
-            for name, length in tensors:
-                holders[makers[place], name, length].append(place)
-        ends, loads, slots = [0] * size, [0] * size, dict[tuple[int, str], Slot]()
-        for (maker, name, length), places in sorted(holders.items(), key=lambda item: -item[0][2]):
-            if len(places) > 1:
-                copier = min(places, key=loads.__getitem__)
-                slots |= {(place, name): Slot(ends[maker], len(places), place == copier) for place in places}
-                ends[maker] += length
-                loads[copier] += length
+        # Ranks that cannot open each other's memory have different makers, and so hold nothing in common.
+        pieces = [
+            [_Piece(maker, name, length) for name, length in tensors]
+            for maker, (_, tensors) in zip(makers, self._values, strict=True)
+        ]
+        holders = {piece: places for piece, places in find_holders(pieces).items() if len(places) > 1}
+        copiers = share_out(holders, {piece: piece.length for piece in holders})
+        ends = [0] * size
+        offsets = {}
+        for piece in holders:
+            offsets[piece] = ends[piece.maker]
+            ends[piece.maker] += piece.length
+
+        def slot_of(piece: _Piece, place: int) -> Slot | None:
+            if piece not in holders:
+                return None
+            return Slot(offsets[piece], len(holders[piece]), copiers[piece] == place)
+
         return [
-            [
-                maker,
-                maker == place,
-                ends[maker],
-                [slots.get((place, name)) for name, _ in self._values[place][1]],
-            ]
+            [maker, maker == place, ends[maker], [slot_of(piece, place) for piece in pieces[place]]]
             for place, maker in enumerate(makers)
         ]

@@ -22,9 +22,11 @@ def memory_domain() -> str | None:
 
 
 class Segment:
-    """Its memory is freed when no process has a tensor in it any more, however the processes end."""
+    """Its memory is freed when no process has a tensor in it or its descriptor, however the processes end."""
 
     def __init__(self, descriptor: int, size: int, address: list[str]) -> None:
+        self.descriptor = descriptor
+        """Valid only in the process that made the segment, which may send it to another."""
         self.address = address
         """The path at which others can open it while its maker holds it, and its name."""
         self.bytes = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
@@ -34,8 +36,8 @@ class Segment:
         return self.address[0].startswith(f"/proc/{os.getpid()}/")
 
     @classmethod
-    def create(cls, size: int) -> Self:
-        name = f"guard-snapshot-{new_id()}"
+    def create(cls, size: int, purpose: str) -> Self:
+        name = f"guard-{purpose}-{new_id()}"
         descriptor = memory_file(name)
         try:
             os.ftruncate(descriptor, size)
