@@ -48,7 +48,7 @@ def wait_until(condition):
 
 
 def held():
-    return sum(holder.held_bytes for holder in memory_budget.MEMORY._largest_first())
+    return memory_budget.MEMORY._held()
 
 
 def resident():
@@ -81,6 +81,7 @@ def test_snapshots_go_back_to_the_system_in_the_middle_of_a_step_and_return_late
                 leave_free(MIB)
                 wait_until(lambda: held() == 0 and resident() < before - 20 * MIB)
                 memory_budget.limits = limits
+                wait_until(lambda: memory_budget.MEMORY.room() > 0)
             if index == 75:
                 assert held() >= 12 * MIB
 
@@ -148,6 +149,7 @@ def test_under_an_rlimit_the_job_can_take_nearly_all_in_one_allocation(tmp_path,
             if index == 2:
                 used = getattr(psutil.Process().memory_info(), field)
                 resource.setrlimit(kind, (used + 100 * MIB, resource.getrlimit(kind)[1]))
+                wait_until(lambda: memory_budget.MEMORY.room() < 8 * MIB)
             if index == 52:
                 torch.empty(85 * MIB, dtype=torch.uint8)
 
@@ -175,15 +177,17 @@ def test_failover_copies_leave_the_nodes_store_and_return(tmp_path):
                 leave_free(0)
                 wait_until(lambda: not (copies() or mapped()))
                 memory_budget.limits = limits
-            if index == 12:
-                wait_until(copies)
+            if index > 5 and copies():
+                returned.append(index)
 
+        returned = []
         name = f"test/{new_id()}"
         store = NodeService(name, "a")
         assignment = Assignment(default_name="a", job="a", host="a", service=name)
         os.environ[ASSIGNMENT_VARIABLE] = assignment.model_dump_json()
         job = Job(mlp)
-        job.guarded(tmp_path, batches(14), {"failover.time_share": 1}, body)
+        job.guarded(tmp_path, batches(35), {"failover.time_share": 1}, body)
+        assert returned
         return job.incidents
 
     assert on_ranks(1, train) == [[]]

@@ -8,8 +8,9 @@ import contextlib
 import logging
 import os
 import threading
+import time
 import weakref
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from guard_agents.restore.memory_limit import Limit, limits
 
@@ -20,9 +21,9 @@ _SHARE_OF_ADDRESSES = 1 / 16
 """An allocation past an rlimit fails on the spot, with no time to give way, so little is taken there."""
 _RESERVE_SHARE = 1 / 8
 _MOST_RESERVED = 512 << 20
-_FASTEST_GROWTH = 32 << 30
+_FASTEST_GROWTH = 16 << 30
 """In bytes a second. The thread looks again before a job that grows this fast could reach a limit."""
-_SHORTEST_PAUSE = 0.01
+_SHORTEST_PAUSE = 0.02
 _LONGEST_PAUSE = 1.0
 
 
@@ -37,6 +38,12 @@ class Holder(Protocol):
         """Free the copy that is needed least, without waiting for anything. Return whether there was one."""
 
 
+class _Reading(NamedTuple):
+    allowance: int
+    """What all copies on this node may take."""
+    expires_at: float
+
+
 class MemoryBudget:
     """Tells holders how much more they may keep, and has them give way when that is less than nothing."""
 
@@ -49,10 +56,16 @@ class MemoryBudget:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._is_watching = False
+        self._is_idle = False
+        """Nothing is held, so the thread has put off its next look."""
+        self._reading = _Reading(0, expires_at=0.0)
 
     def room(self) -> int:
         """Return how many more bytes the copies on this node may take. Below 0, they take too many."""
-        return self._room_under(limits())
+        reading = self._reading
+        if time.monotonic() >= reading.expires_at:
+            reading = self._read()
+        return reading.allowance - self._held()
 
     def add(self, holder: Holder) -> None:
         """Count the holder's copies from now on. Call it when the holder has made one."""
@@ -62,6 +75,8 @@ class MemoryBudget:
                 with contextlib.suppress(RuntimeError):  # with no thread to spare, each copy still asks first
                     threading.Thread(target=self._watch, name="guard-memory", daemon=True).start()
                     self._is_watching = True
+        if self._is_idle:
+            self._wake.set()
 
     def remove(self, holder: Holder) -> None:
         """Stop counting a holder that has freed its copies. The thread ends with the last one."""
@@ -74,9 +89,16 @@ class MemoryBudget:
             holders = list(self._holders)
         return sorted(holders, key=lambda holder: holder.held_bytes, reverse=True)
 
-    def _room_under(self, found: list[Limit]) -> int:
-        held = sum(holder.held_bytes for holder in self._largest_first())
-        return min(_allowance(limit, held) for limit in found) - held
+    def _held(self) -> int:
+        return sum(holder.held_bytes for holder in self._largest_first())
+
+    def _read(self) -> _Reading:
+        held = self._held()
+        found = limits()
+        seconds = min(limit.free for limit in found) / _FASTEST_GROWTH
+        pause = min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        self._reading = _Reading(min(_allowance(limit, held) for limit in found), time.monotonic() + pause)
+        return self._reading
 
     def _watch(self) -> None:
         while True:
@@ -94,11 +116,14 @@ class MemoryBudget:
 
     def _look(self) -> float:
         """Drop one copy if they take too much, and return the seconds until the next look."""
-        found = limits()
-        if self._room_under(found) < 0 and any(holder.give_way() for holder in self._largest_first()):
+        self._is_idle = True  # first, so that a copy which is added meanwhile wakes the thread
+        if not self._held():
+            return _LONGEST_PAUSE
+        self._is_idle = False
+        reading = self._read()
+        if reading.allowance < self._held() and any(holder.give_way() for holder in self._largest_first()):
             return 0.0
-        seconds = min(limit.free for limit in found) / _FASTEST_GROWTH
-        return min(max(seconds, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        return reading.expires_at - time.monotonic()
 
 
 def _allowance(limit: Limit, held: int) -> int:
