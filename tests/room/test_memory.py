@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import os
 import resource
 import threading
@@ -70,6 +71,22 @@ def test_by_default_a_large_state_has_only_the_snapshots_that_a_rollback_needs(m
         steps = [snapshot.step for snapshot in snapshotter.tier.kept]
         assert len(steps) <= 3 and steps[-1] == step
         assert settled - 100 <= steps[0] <= settled
+    for step in (1000, 1025, 1050):
+        snapshotter.take(
+            step, {"models": {}, "moments": torch.zeros(8)}, Reach(0, 675, 875, rising_since=980)
+        )
+    assert [snapshot.step for snapshot in snapshotter.tier.kept][1:] == [975, 1050]
+
+
+def test_with_three_snapshots_a_divergence_is_not_rolled_back_to_a_far_checkpoint(tmp_path, monkeypatch):
+    def too_steep(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < 260 else 22)
+
+    monkeypatch.setattr(snapshotter_module, "_AMPLE_BYTES", 0)
+    job = Job(lambda: nn.Linear(6, 1), lambda weights: torch.optim.SGD(weights, 0.05), schedule=too_steep)
+    job.guarded(tmp_path, batches(300), {"lr_trial_steps": 0})
+    went_back_to = [later for earlier, later in itertools.pairwise(job.indices) if later <= earlier]
+    assert "lower_lr" in job.actions and 135 <= min(went_back_to) <= 260
 
 
 def test_snapshots_go_back_to_the_system_in_the_middle_of_a_step_and_return_later(tmp_path):

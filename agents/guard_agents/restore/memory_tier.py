@@ -41,6 +41,8 @@ class Reach(NamedTuple):
     """It may go back to here, if a fault keeps coming back."""
     settled_before: int = 0
     """No fault is expected to have begun before this one."""
+    rising_since: int | None = None
+    """The onset of a rise of the loss that has had no verdict yet."""
 
 
 @dataclass(frozen=True)
@@ -197,8 +199,12 @@ class MemoryTier(Tier):
         return _bytes_of([*(snapshot.cost for snapshot in self._with_lent(kept)), cost])
 
     def _needed_steps(self, steps: list[int]) -> list[int]:
-        settled = sum(step <= self._reach.settled_before for step in steps)
-        return needed(steps[:settled], steps[settled:])
+        reach = self._reach
+        settled = sum(step <= reach.settled_before for step in steps)
+        next_in_line = settled
+        if reach.rising_since is not None:  # the last before the onset is the one to compare with and go to
+            next_in_line = max(settled, sum(step <= reach.rising_since for step in steps) - 1)
+        return needed(steps[:settled], steps[next_in_line:])
 
     def _dispensable(self, step: int, cost: Cost) -> Snapshot | None:
         """Prefer to keep the oldest that a rollback could need, and the rest ever denser towards now."""

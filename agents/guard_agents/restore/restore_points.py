@@ -111,7 +111,8 @@ class RestorePoints:
 
     def _snapshot(self, is_timed: bool) -> Tree | None:
         started, step = time.monotonic(), self._progress.index
-        reach = Reach(self._progress.floor, self._horizon, self._detectors.settled_before)
+        detectors = self._detectors
+        reach = Reach(self._progress.floor, self._horizon, detectors.settled_before, detectors.rising_since)
         try:
             snapshot = self._snapshotter.take(step, self._state.capture(), reach, is_timed=is_timed)
         except SnapshotFailed as problem:
