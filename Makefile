@@ -23,11 +23,12 @@ test-slow: .venv/.models .venv/.wheels .venv/.ray-default
 	.ci/tools
 	$(SLOW) -m "slow and not extra and not gpu"
 
-test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch
+test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch .venv/.oldest-ray
 	.ci/slurm
 	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
+	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/launch tests/cluster/test_trainer.py tests/cluster/test_faults.py
 	$(UNDER) .tools/oldest-torch/bin/python -m pytest -q $(QUICK)
 
 lint: .venv/.development
@@ -82,6 +83,12 @@ gpu: .venv/.development
 
 .venv/.oldest-torch: .venv/.development .ci/oldest-torch
 	.ci/oldest-torch
+	touch $@
+
+# The oldest Ray that pyproject.toml allows.
+.venv/.oldest-ray: .venv/.development
+	$(PIP) --upgrade --no-deps --target .tools/oldest-ray \
+		"ray==$$(sed -n 's/^ *"ray\[train\]>=\([0-9.]*\)",$$/\1/p' pyproject.toml)"
 	touch $@
 
 .venv/.image-base: .venv/.development .ci/image-base deploy/Dockerfile

@@ -8,7 +8,7 @@ import ray
 
 from guard.launch.coordination import Coordination
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, root_cause
-from guard.launch.placement import draining_node_ids
+from guard.launch.ray_internals import draining_node_ids
 from guard.launch.script_process import EXIT_SECONDS
 from guard.launch.worker_group import WorkerGroup
 

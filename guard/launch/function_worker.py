@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 _SLOW_IMPORTS = ("guard.launch.trainer", "torch._dynamo", "guard_agents.frontends.loop")
 
 
-def call_function(function: Callable[[], Any], backend: str, timeout: float, mailbox: Mailbox) -> Any:
+def call_function(function: Callable[[], Any], torch_config: Any, mailbox: Mailbox) -> Any:
+    """Join the other ranks, call the function, and tell the launcher how it ended."""
     on_sigterm(SIGTERM_SEEN.set)
     rendezvous = Rendezvous()
     mailbox.post(rendezvous.ready())
@@ -36,8 +37,9 @@ def call_function(function: Callable[[], Any], backend: str, timeout: float, mai
     listener.start()
     result = None
     try:
-        _join_process_group(rendezvous, start, backend, timeout)
-        result = function()
+        _join_process_group(rendezvous, start, torch_config.backend, torch_config.timeout_s)
+        with torch_config.train_func_context():
+            result = function()
         ended = WorkerExit(rank=rendezvous.rank, kind=ExitKind.FINISHED)
     except BaseException as error:
         ended = exit_of_exception(rendezvous.rank, error)

@@ -36,7 +36,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class LocalRay:
-    """Starts in the background. `address` waits for it."""
+    """Starts Ray in the background. `address` waits for it."""
 
     def __init__(self) -> None:
         # Ray's sockets lie in this folder, and their paths may not pass 107 bytes.
@@ -81,19 +81,10 @@ def _host(folder: str) -> None:
 
 def _start_ray(folder: str) -> str:
     import ray
-    from ray._private.node import Node
-    from ray._private.utils import get_num_cpus
 
-    # Even without a dashboard and with usage stats off, the API server asks cloud metadata addresses where
-    # it runs, and no setting turns it off. The monitor is the autoscaler.
-    for unwanted in (Node.start_api_server, Node.start_monitor):
-        setattr(Node, unwanted.__name__, lambda *_, **__: None)
-    ray.init(
-        "local",
-        num_cpus=SLOTS_PER_CORE * max(1, int(get_num_cpus())),
-        include_dashboard=False,
-        _temp_dir=folder,
-    )
+    from guard.launch.ray_internals import start_isolated_ray
+
+    start_isolated_ray(folder, SLOTS_PER_CORE)
     return str(ray.get_runtime_context().gcs_address)
 
 

@@ -5,10 +5,12 @@ Ray Train's own channel, `report`, is a barrier that is polled every few seconds
 
 import asyncio
 import contextlib
+import pickle
 from collections.abc import Iterator
 from typing import Any
 
 import ray
+import ray.cloudpickle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from guard.launch.messages import Event, Order, Shutdown
@@ -17,18 +19,21 @@ _MAX_EVENTS = 1024
 
 
 class _Box:
-    """The actor: a queue of the workers' events, and a log of the launcher's orders."""
+    """Holds a queue of the workers' events, and a log of the launcher's orders.
+
+    Events stay pickled here: reading a worker's actor handle would import Ray Train, which is slow.
+    """
 
     def __init__(self) -> None:
         # Bounded, so that a script which prints faster than the terminal reads waits as it would on a pipe.
-        self._events: asyncio.Queue[Event] = asyncio.Queue(_MAX_EVENTS)
+        self._events: asyncio.Queue[bytes] = asyncio.Queue(_MAX_EVENTS)
         self._orders: list[Order] = []
         self._ordered = asyncio.Condition()
 
-    async def post(self, event: Event) -> None:
+    async def post(self, event: bytes) -> None:
         await self._events.put(event)
 
-    async def collect(self, timeout: float) -> list[Event]:
+    async def collect(self, timeout: float) -> list[bytes]:
         events = []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
@@ -58,11 +63,11 @@ class Mailbox:
         ).remote()
 
     def post(self, event: Event) -> None:
-        ray.get(self._box.post.remote(event))
+        ray.get(self._box.post.remote(ray.cloudpickle.dumps(event)))
 
     def collect(self, timeout: float) -> list[Event]:
-        events: list[Event] = ray.get(self._box.collect.remote(timeout))
-        return events
+        """Return the events posted so far, waiting up to `timeout` seconds for the first."""
+        return [pickle.loads(event) for event in ray.get(self._box.collect.remote(timeout))]
 
     def order(self, order: Order) -> None:
         """Send an order to every worker."""

@@ -20,6 +20,7 @@ class Ready:
     node_rank: int
     gpus: tuple[str, ...]
     actor: Any
+    placement_group: Any
     store: tuple[str, int] | None
     """From rank 0: where the next attempt's ranks meet."""
     python: str
@@ -44,10 +45,10 @@ class Exited:
 
 
 @dataclass(frozen=True)
-class ControllerUp:
-    """Ray Train's controller has started, and can be told to abort."""
+class Unusable:
+    """A worker failed outside the user's code, as when it cannot import what the job needs."""
 
-    actor: Any
+    traceback: str
 
 
 @dataclass(frozen=True)
@@ -95,5 +96,5 @@ class Shutdown:
     """The job is over."""
 
 
-Event = Ready | Output | Exited | ControllerUp | Ending
+Event = Ready | Output | Exited | Unusable | Ending
 Order = Start | Signal | Reset | Release | Shutdown

@@ -1,93 +1,71 @@
-"""Ray Train's trainer as the launcher needs it: with no retries of its own, and in touch with it."""
+"""Runs Ray Train's `fit()` for one group of workers. The launcher calls `fit` as a Ray task.
+
+The controller and the workers inherit the task's runtime environment. Cancelling the task is Ctrl-C to Ray
+Train, which then aborts the run.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import traceback
 from typing import Any
 
 import ray
-from ray._private.worker import get_dashboard_url
-from ray.exceptions import RayError
-from ray.train.v2._internal.constants import get_env_vars_to_propagate
-from ray.train.v2._internal.execution.callback import ControllerCallback, WorkerGroupCallback
-from ray.train.v2._internal.execution.controller.controller import TrainController
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+import ray.data
+import ray.train
+from ray.exceptions import RayActorError, RayError
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
-from ray.train.v2.api.result import Result
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from guard.launch.backend import GuardBackendConfig
+from guard.launch.job_spec import FitFailed, TrainJob
 from guard.launch.mailbox import Mailbox
-from guard.launch.messages import ControllerUp, Ending, Output, Release
+from guard.launch.messages import Unusable
+from guard.launch.placement import Placement
+from guard.launch.ray_internals import drop_idle_callbacks
+
+# `ray.train` picks its classes on import, and type checkers see those of its old API.
+_train: Any = ray.train
 
 
-@dataclass(frozen=True)
-class JobSpec:
-    """What the workers are to do."""
+def fit(job: TrainJob, placement: Placement, mailbox: Mailbox) -> tuple[FitFailed | None, Any]:
+    """Run the job to its end, with no retries. Return why Ray Train gave up, if it did, and its `Result`."""
+    trainer = DataParallelTrainer(
+        functools.partial(_work, job.work, mailbox),
+        backend_config=GuardBackendConfig(mailbox),
+        scaling_config=_scaling_config(job, placement),
+        run_config=_train.RunConfig(**{**job.run_options, "failure_config": _no_retries()}),
+        **job.trainer_options,
+    )
+    drop_idle_callbacks(trainer, reads_data=job.reads_data)
+    try:
+        with ray.data.DataContext.current(job.data_context or ray.data.DataContext.get_current()):
+            return None, trainer.fit()
+    except _train.WorkerGroupError as error:
+        return FitFailed(str(error), failed_ranks=tuple(error.worker_failures)), None
+    except _train.ControllerError as error:
+        return FitFailed(str(error)), None
+    except RayActorError:
+        return FitFailed("Ray Train's controller died", is_controller_dead=True), None
 
-    work: Callable[[Mailbox], Any]
-    scaling: ScalingConfig
-    run_config: RunConfig
-    is_private: bool
-    """The Ray is the launcher's own."""
-    reusable: bool = False
-    """A worker can make another attempt."""
-    on_output: Callable[[Output], None] = lambda _: None
-    trainer_arguments: Mapping[str, Any] = field(default_factory=dict)
 
-
-class _LauncherLink(ControllerCallback, WorkerGroupCallback):
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-
-    def after_controller_start(self, train_run_context: Any) -> None:
-        self._mailbox.post(ControllerUp(ray.get_runtime_context().current_actor))
-
-    def before_worker_group_shutdown(self, worker_group: Any) -> None:
-        """Ray Train ends all workers as soon as one has died, while the others may be saving."""
+def _work(work: Any, mailbox: Mailbox) -> Any:
+    """Tell the launcher of any error, so that it can take a worker that fails in silence for dead."""
+    try:
+        return ray.get(work)(mailbox)
+    except Exception:
         with contextlib.suppress(RayError):
-            self._mailbox.post(Ending())
-            any(isinstance(order, Release) for order in self._mailbox.orders())
+            mailbox.post(Unusable(traceback.format_exc()))
+        raise
 
 
-class RayTrainer(DataParallelTrainer):
-    """`runtime_env` is for its controller, from which the workers inherit it."""
+def _scaling_config(job: TrainJob, placement: Placement) -> Any:
+    selectors = placement.label_selectors(job.scaling_options.get("label_selector"))
+    fixed = {"num_workers": placement.workers, "label_selector": selectors}
+    return _train.ScalingConfig(**{**job.scaling_options, **fixed})
 
-    def __init__(
-        self, spec: JobSpec, scaling: ScalingConfig, mailbox: Mailbox, runtime_env: Mapping[str, Any]
-    ) -> None:
-        self._runtime_env = runtime_env
-        link: Any = _LauncherLink(mailbox)
-        run_config: Any = dataclasses.replace(
-            spec.run_config,
-            failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # restarts are ours
-            callbacks=[*(spec.run_config.callbacks or ()), link],
-        )
-        super().__init__(
-            functools.partial(spec.work, mailbox),
-            backend_config=GuardBackendConfig(),
-            scaling_config=scaling,
-            run_config=run_config,
-            **spec.trainer_arguments,
-        )
 
-    def _create_default_callbacks(self) -> list[Any]:
-        # Each starts a process. The cleaner asks the dashboard, and without one only delays the end.
-        unused = {
-            "PlacementGroupCleanerCallback": not get_dashboard_url(),
-            "DatasetsCallback": not self.datasets,
-        }
-        return [each for each in super()._create_default_callbacks() if not unused.get(type(each).__name__)]
-
-    def _initialize_and_run_controller(self, **arguments: Any) -> Result:
-        variables = {"RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0"} | get_env_vars_to_propagate()
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        actor: Any = ray.remote(TrainController)
-        controller = actor.options(
-            num_cpus=0, scheduling_strategy=here, runtime_env={"env_vars": variables, **self._runtime_env}
-        ).remote(**arguments)
-        ray.get(controller.run.remote())
-        result: Result = ray.get(controller.get_result.remote())
-        return result
+def _no_retries() -> Any:
+    """Restarts are the launcher's. Newer releases of Ray count preemptions apart from other failures."""
+    known = {field.name for field in dataclasses.fields(_train.FailureConfig)}
+    limits = known & {"max_failures", "max_preemption_failures"}
+    return _train.FailureConfig(**dict.fromkeys(limits, 0))

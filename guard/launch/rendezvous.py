@@ -41,6 +41,7 @@ class Rendezvous:
             node_rank=self._context.get_node_rank(),
             gpus=tuple(map(str, ray.get_gpu_ids())),
             actor=ray.get_runtime_context().current_actor,
+            placement_group=ray.util.get_current_placement_group(),
             store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
             python=sys.executable,
             public_key=self._recipient.public_key,

@@ -53,23 +53,25 @@ def launch_script(
         tempfile.TemporaryDirectory() as scratch,
     ):
         # Imported late, so that wrong input is refused at once and Ray starts meanwhile.
-        from ray.train.v2.api.config import RunConfig, ScalingConfig
+        import ray
 
-        from guard.launch.ray_trainer import JobSpec
+        from guard.launch.job_spec import JobSpec, TrainJob
+        from guard.launch.placement import Demand
         from guard.launch.script_worker import Script, run_script
         from guard.launch.supervision import supervise
 
         gpus = _default_gpus(is_private) if gpus_per_worker is None else gpus_per_worker
         command = (os.fspath(script), *arguments)
         work = Script(command, str(Path.cwd()), environment if is_private else None, auto)
+        resources = {"GPU": gpus} if gpus else {"CPU": 1}
+        train_job = TrainJob(
+            work=ray.put(functools.partial(run_script, work)),
+            scaling_options={"use_gpu": gpus > 0, "resources_per_worker": resources},
+            run_options={"name": assignment.job, "storage_path": scratch},
+        )
         spec = JobSpec(
-            work=functools.partial(run_script, work),
-            scaling=ScalingConfig(
-                num_workers=workers,
-                use_gpu=gpus > 0,
-                resources_per_worker={"GPU": gpus} if gpus else {"CPU": 1},
-            ),
-            run_config=RunConfig(name=assignment.job, storage_path=scratch),
+            train_job=train_job,
+            demand=Demand(workers, workers, resources),
             is_private=is_private,
             reusable=True,
             on_output=by_line(on_line) if on_line else terminal or TerminalOutput(),
@@ -83,7 +85,7 @@ def launch_script(
 def _default_gpus(is_private: bool) -> int:
     from guard.launch.placement import offers_gpus
 
-    if not offers_gpus():
+    if not offers_gpus(is_private=is_private):
         return 0
     if is_private and (problem := why_torch_sees_no_gpu(os.environ)):
         logger.warning("training on the CPU: this machine has a GPU, but %s", problem)

@@ -14,6 +14,7 @@ import time
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import NoReturn
 
 from wrapt import register_post_import_hook
 
@@ -21,7 +22,7 @@ from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.device_errors import device_error
 from guard.errors import Interrupted
 from guard.exec.bootstrapping import has_bootstrap
-from guard.launch.lone_worker import withhold_rank_variables
+from guard.launch.lone_worker import WithheldVariables, without_withholding
 from guard.launch.spare_client import prepare_spare
 
 _AFTER_TORCH = ("torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
@@ -30,7 +31,10 @@ _IMPORT_SECONDS = 120.0
 
 
 def main(*, is_forked: bool = False) -> None:
-    descriptor, script, environment = int(sys.argv[1]), sys.argv[2], dict(os.environ)
+    descriptor = int(sys.argv[1])
+    script = sys.argv[2]
+    environment = dict(os.environ)
+    folder = Path.cwd()
     if not is_forked:
         _prepare_spare_after_torch()
     os.set_inheritable(descriptor, False)
@@ -38,8 +42,9 @@ def main(*, is_forked: bool = False) -> None:
     report = _Report(descriptor)
     atexit.register(report.at_exit)  # the first to be registered runs last
     _restore_signals()
+    withheld = WithheldVariables()
     if os.environ.get("WORLD_SIZE") == "1" and has_bootstrap(os.environ):
-        withhold_rank_variables()
+        withheld.withhold()
     try:
         _run_as_main(script)
     except Interrupted as error:
@@ -47,21 +52,31 @@ def main(*, is_forked: bool = False) -> None:
         raise
     except SystemExit as error:
         report.is_success = error.code in (None, 0)
+        if not report.is_success and withheld.explain(error) and report.is_at_its_start:
+            _start_again(descriptor, folder, without_withholding(environment))
         if not report.is_success and device_error(error):  # Hydra, for one, turns exceptions into exit(1)
             report.exception(error)
         raise
     except BaseException as error:
         # Some libraries insist on coming before torch.
         if is_forked and isinstance(error, ImportError) and report.is_at_its_start:
-            os.set_inheritable(descriptor, True)
-            os.execve(sys.executable, sys.orig_argv, environment)
+            _start_again(descriptor, folder, environment)
+        if withheld.explain(error) and report.is_at_its_start:
+            _start_again(descriptor, folder, without_withholding(environment))
         report.exception(error)
         sys.exit(1)
     report.is_success = True
 
 
+def _start_again(descriptor: int, folder: Path, environment: dict[str, str]) -> NoReturn:
+    """Replace this process by a new Python that runs the script from its first line."""
+    os.chdir(folder)
+    os.set_inheritable(descriptor, True)
+    os.execve(sys.executable, sys.orig_argv, environment)
+
+
 def _prepare_spare_after_torch() -> None:
-    """Only then is it known which variables the script sets for torch, and for its compiler."""
+    """Prepare the spare once it is known which variables the script sets for torch and its compiler."""
     service = json.loads(os.environ.get(ASSIGNMENT_VARIABLE, "{}")).get("service")
     usual_places = {Path(entry) for entry in sys.path}
 
@@ -84,13 +99,15 @@ class _Report:
     def __init__(self, descriptor: int) -> None:
         self.is_success = False
         self._descriptor = descriptor
-        self._rank, self._pid = int(os.environ["RANK"]), os.getpid()
+        self._rank = int(os.environ["RANK"])
+        self._pid = os.getpid()
         self._began = time.monotonic()
 
     @property
     def is_at_its_start(self) -> bool:
         """The script can begin again with nothing lost, and with no other rank noticing."""
-        has_joined = (dist := sys.modules.get("torch.distributed")) and dist.is_initialized()
+        dist = sys.modules.get("torch.distributed")
+        has_joined = dist is not None and dist.is_initialized()
         is_early = time.monotonic() - self._began < _IMPORT_SECONDS
         return os.getpid() == self._pid and is_early and not has_joined
 

@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 import ray
-from ray.train.v2.api.result import Result
 
 from guard.assignment import Assignment
 from guard.config import GuardConfig, load_config
@@ -15,19 +14,19 @@ from guard.errors import Halted, Preempted, UsageError
 from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, WorkerFailed, root_cause
+from guard.launch.job_spec import JobSpec
 from guard.launch.node_services import NodeServices
 from guard.launch.placement import (
     Node,
     can_grow,
     check_room,
-    draining_node_ids,
     has_queue,
     place,
     preferred_nodes,
     room,
     usable_nodes,
 )
-from guard.launch.ray_trainer import JobSpec
+from guard.launch.ray_internals import draining_node_ids
 from guard.launch.stop_requests import stop_requests
 from guard.launch.worker_group import WorkerGroup
 from guard.records import Action, Kind
@@ -41,9 +40,9 @@ _REMINDER_SECONDS = 600.0
 _HOST_FAULTS = (ExitKind.DEVICE_FAILED, ExitKind.LINK_FAILED, ExitKind.TIMED_OUT)
 
 
-def supervise(spec: JobSpec, assignment: Assignment) -> Result:
-    reads_data = bool(spec.trainer_arguments.get("datasets"))
-    check_room(spec.scaling, is_private=spec.is_private, spare_cpus=int(reads_data))
+def supervise(spec: JobSpec, assignment: Assignment) -> Any:
+    """Run the job to its end, and return Ray's reference to Ray Train's `Result`."""
+    check_room(spec.demand, is_private=spec.is_private, spare_cpus=int(spec.train_job.reads_data))
     config = load_config(assignment.config)
     host = None if spec.is_private else ray.util.get_node_ip_address()
     with (
@@ -52,7 +51,7 @@ def supervise(spec: JobSpec, assignment: Assignment) -> Result:
         contextlib.closing(NodeServices(assignment.job, enabled=config.failover.enabled)) as services,
         contextlib.closing(_Job(spec, config, coordination, services, stops)) as job,
     ):
-        return job.run(assignment.replace(gpus=spec.scaling.num_gpus_per_worker))
+        return job.run(assignment.replace(gpus=spec.demand.per_worker.get("GPU", 0)))
 
 
 class _Job:
@@ -78,7 +77,7 @@ class _Job:
         self._suspects: set[str] = set()
         """Hosts that the next attempt leaves if it can, although they have too few strikes to be faulty."""
 
-    def run(self, assignment: Assignment) -> Result:
+    def run(self, assignment: Assignment) -> Any:
         while True:
             group = self._group or self._start_group(self._hosts_to_avoid())
             if group.is_broken:  # a node went away during the start
@@ -140,7 +139,7 @@ class _Job:
             self._services.leave(draining_node_ids())
         if not self._spec.reusable:  # else the spares hold what a script imports, and not Ray
             self._runtime_env = self._services.runtime_env(
-                group.pythons, self._spec.run_config.worker_runtime_env or {}
+                group.pythons, self._spec.train_job.run_options.get("worker_runtime_env") or {}
             )
 
     def _make_ready_again(self, group: WorkerGroup) -> bool:
@@ -154,7 +153,7 @@ class _Job:
         while not (group.is_ready or group.is_broken) and time.monotonic() < deadline:
             group.poll()
         self._suspects |= group.lost_hosts or group.unready_hosts
-        preferred = preferred_nodes(self._spec.scaling, self._nodes(), self._hosts_to_avoid())
+        preferred = preferred_nodes(self._spec.demand, self._nodes(), self._hosts_to_avoid())
         is_well_placed = {node.id for node in group.nodes.values()} <= {node.id for node in preferred}
         return group.is_ready and not group.is_broken and is_well_placed
 
@@ -165,20 +164,23 @@ class _Job:
         return [node for node in usable_nodes() if node.host not in self._convicted]
 
     def _start_group(self, avoid: set[str]) -> WorkerGroup:
-        """Like Ray Train, it waits as long as other jobs hold the cluster or an autoscaler may add to it."""
+        """Start workers, waiting as long as other jobs hold the cluster or an autoscaler may add to it."""
         self._await_room()
-        scaling, nodes = self._spec.scaling, self._nodes()
+        demand = self._spec.demand
+        nodes = self._nodes()
         barred = [node for node in usable_nodes() if node.host in self._convicted]
-        leaves_hosts_out = len(preferred_nodes(scaling, nodes, avoid)) < len(nodes)
-        group = self._group = WorkerGroup(self._spec, place(scaling, nodes, avoid, barred), self._runtime_env)
-        began, next_count, next_warning = time.monotonic(), _RECOUNT_SECONDS, _SLOW_START_SECONDS
+        leaves_hosts_out = len(preferred_nodes(demand, nodes, avoid)) < len(nodes)
+        group = self._group = WorkerGroup(self._spec, place(demand, nodes, avoid, barred), self._runtime_env)
+        began = time.monotonic()
+        next_count = _RECOUNT_SECONDS
+        next_warning = _SLOW_START_SECONDS
         while not (group.is_ready or group.is_broken):
             group.poll()
             self._obey_stop()
             waited = time.monotonic() - began
             if waited > next_count:  # Ray lists a dead node as alive for a while
                 next_count = waited + _RECOUNT_SECONDS
-                if room(scaling, self._nodes()) < group.size and not can_grow(scaling):
+                if room(demand, self._nodes()) < group.size and not can_grow(demand):
                     self.close()
                     return self._start_group(avoid)
             if waited > next_warning and leaves_hosts_out and has_queue():
@@ -193,11 +195,14 @@ class _Job:
         return group
 
     def _await_room(self) -> None:
-        scaling, patience = self._spec.scaling, self._config.node_timeout or self._config.hang_timeout
-        patience = 0 if self._spec.is_private and self._convicted else patience
-        deadline, has_warned = time.monotonic() + patience, False
-        while (fitting := room(scaling, self._nodes())) < scaling.min_workers and not can_grow(scaling):
-            shortage = f"cluster has room for {fitting} of {scaling.min_workers} workers"
+        demand = self._spec.demand
+        patience = self._config.node_timeout or self._config.hang_timeout
+        if self._spec.is_private and self._convicted:
+            patience = 0
+        deadline = time.monotonic() + patience
+        has_warned = False
+        while (fitting := room(demand, self._nodes())) < demand.min_workers and not can_grow(demand):
+            shortage = f"cluster has room for {fitting} of {demand.min_workers} workers"
             shortage += f" without {', '.join(sorted(self._convicted))}" if self._convicted else ""
             if time.monotonic() > deadline:
                 raise Halted(

@@ -1,23 +1,21 @@
 """One group of Ray Train workers, from `fit()` until it ends."""
 
 import contextlib
-import threading
+import os
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future, wait
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
-from ray.train.v2.api.config import ScalingConfig
-from ray.train.v2.api.result import Result
+from ray.exceptions import RayActorError, RayError, WorkerCrashedError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from guard.assignment import Assignment
 from guard.errors import GuardError
 from guard.launch.exits import ExitKind, WorkerExit
+from guard.launch.job_spec import FitFailed, JobSpec
 from guard.launch.mailbox import Mailbox
 from guard.launch.messages import (
-    ControllerUp,
     Ending,
     Exited,
     Order,
@@ -28,23 +26,30 @@ from guard.launch.messages import (
     Shutdown,
     Signal,
     Start,
+    Unusable,
 )
 from guard.launch.node_services import NodeServices
-from guard.launch.placement import Node, usable_nodes
-from guard.launch.ray_trainer import JobSpec, RayTrainer
+from guard.launch.placement import Node, Placement, usable_nodes
+from guard.launch.ray_trainer import fit
 from guard.launch.sealing import seal
 
 _ABORT_SECONDS = 10.0
 _PING_SECONDS = 3.0
 _POLL_SECONDS = 0.1
+_TRAIN_DEFAULTS = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the launcher watches for drained nodes itself
+}
+_TRAIN_PREFIXES = ("RAY_TRAIN_", "RAY_CHDIR_", "RAY_WARN_", "TRAIN_ENABLE_")
+"""Ray Train reads these variables in the process that calls `fit()`."""
 
 
 class WorkerGroup:
     """The launcher's handle on one set of Ray Train workers, which may serve several attempts."""
 
-    def __init__(self, spec: JobSpec, scaling: ScalingConfig, runtime_env: dict[str, Any]) -> None:
+    def __init__(self, spec: JobSpec, placement: Placement, runtime_env: dict[str, Any]) -> None:
         """`runtime_env` is for all of the group's processes."""
-        self.size: int = scaling.max_workers
+        self.size = placement.workers
         self.exits: dict[int, WorkerExit] = {}
         self.nodes: dict[int, Node] = {}
         self._spec = spec
@@ -53,12 +58,19 @@ class WorkerGroup:
         self._lost: set[int] = set()
         self._is_cut_off = False
         self.pythons: set[str] = set()
-        self._controller: Any = None
+        self._placement_group: Any = None
         self._mailbox = Mailbox(self.size, runtime_env)
-        self._fit: Future[Result] = Future()
-        # On a thread, because `fit` blocks, and on the main one it would turn Ctrl-C into exit code 0.
-        trainer = RayTrainer(spec, scaling, self._mailbox, runtime_env)
-        threading.Thread(target=self._run, args=(trainer,), daemon=True).start()
+        task = ray.remote(max_calls=1)(fit).options(
+            num_cpus=0,
+            num_returns=2,
+            max_retries=0,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=False
+            ),
+            runtime_env={"env_vars": _train_variables(), **runtime_env},
+        )
+        outputs: Any = task.remote(spec.train_job, placement, self._mailbox)
+        self._failure, self._result = outputs
 
     @property
     def is_ready(self) -> bool:
@@ -80,7 +92,10 @@ class WorkerGroup:
     def poll(self) -> None:
         """Take in what has happened, waiting a moment if nothing has."""
         self._collect()
-        if self._fit.done() and not self._is_cut_off and (failure := self._fit.exception()):
+        if self._is_cut_off or not self._has_fit_ended():
+            return
+        failure = self._await_failure()
+        if failure:
             self._note_failure(failure)
 
     def start(self, assignment: Assignment, variables: Mapping[str, str], services: NodeServices) -> None:
@@ -121,24 +136,47 @@ class WorkerGroup:
         for rank in pings.values():
             self._note_lost(rank, "its Ray worker or its node stopped answering")
 
-    def finish(self) -> Result:
+    def finish(self) -> Any:
+        """Let the workers return, and return Ray's reference to Ray Train's `Result`."""
         self._mailbox.order(Shutdown())
-        return self._fit.result()
+        failure = self._await_failure()
+        if failure:
+            raise GuardError(f"Ray Train failed: {failure.reason}")
+        return self._result
 
     def shutdown(self) -> None:
         """End the group, whatever state it is in, and free its resources."""
-        while not self._fit.done() and self._controller is None:
-            self._collect()
-        if not self._fit.done():
-            self._order(Release())
-            self._controller.abort.remote()
-            for actor in self._actors.values():
-                ray.kill(actor)  # or Ray Train waits for a frozen one
-            # A controller that still waits for its workers cannot answer.
-            if wait([self._fit], timeout=_ABORT_SECONDS if self._actors else 1).not_done:
-                ray.kill(self._controller)
-                wait([self._fit], timeout=_ABORT_SECONDS)
+        if not self._has_fit_ended():
+            self._abort()
+        if self._placement_group:  # a controller that died has left it behind
+            ray.util.remove_placement_group(self._placement_group)
         self._mailbox.close()
+
+    def _abort(self) -> None:
+        self._order(Release())
+        ray.cancel(self._failure, recursive=False)
+        for rank, actor in self._actors.items():
+            if rank in self._lost or rank not in self.exits:
+                ray.kill(actor)  # it may be frozen, and Ray Train would wait for it
+        # A controller that still waits for its workers cannot answer. It is left to end by itself, since
+        # nobody else could withdraw its request for resources.
+        if self._actors and not self._has_fit_ended(within=_ABORT_SECONDS):
+            ray.cancel(self._failure, force=True)
+            self._has_fit_ended(within=_ABORT_SECONDS)
+
+    def _has_fit_ended(self, within: float = 0) -> bool:
+        ended, _ = ray.wait([self._failure], timeout=within)
+        return bool(ended)
+
+    def _await_failure(self) -> FitFailed | None:
+        """Wait for `fit()` to end, and return why it failed, if it did."""
+        try:
+            failure: FitFailed | None = ray.get(self._failure)
+        except WorkerCrashedError:
+            return FitFailed("the process that holds Ray Train's controller died", is_controller_dead=True)
+        except RayError as error:
+            return FitFailed(str(error))
+        return failure
 
     def _order(self, order: Order) -> None:
         with contextlib.suppress(RayActorError):  # the next poll finds that out
@@ -161,18 +199,13 @@ class WorkerGroup:
                     self._ready[event.rank] = event
                     self._actors[event.rank] = event.actor
                     self.pythons.add(event.python)
-                case ControllerUp():
-                    self._controller = event.actor
+                    self._placement_group = event.placement_group
+                case Unusable():
+                    raise GuardError(f"a Ray Train worker failed:\n{event.traceback}")
                 case Ending():
                     self.check_health()
                     if not self._lost:
                         self._order(Release())
-
-    def _run(self, trainer: Any) -> None:
-        try:
-            self._fit.set_result(trainer.fit())
-        except BaseException as error:
-            self._fit.set_exception(error)
 
     def _note_lost(self, rank: int, reason: str) -> None:
         self._lost.add(rank)
@@ -183,16 +216,20 @@ class WorkerGroup:
         for rank in range(self.size):
             self.exits.setdefault(rank, WorkerExit(rank=rank, kind=ExitKind.DISCONNECTED, reason=reason))
 
-    def _note_failure(self, failure: BaseException) -> None:
-        """Workers catch the user's errors, so Ray Train gives a group up only for its own reasons."""
-        if isinstance(failure, RayActorError):
-            self._note_cut_off("Ray Train's controller died")
+    def _note_failure(self, failure: FitFailed) -> None:
+        """Workers report their errors themselves, so one that only Ray Train saw fail has died."""
+        if failure.is_controller_dead:
+            self._note_cut_off(failure.reason)
             return
-        errors = getattr(failure, "worker_failures", {})
-        dead = [rank for rank, error in errors.items() if hasattr(error, "health_check_failure")]
-        if not dead:
-            self._collect()  # a dead mailbox fails every worker
-        if not (dead or self._is_cut_off):
-            raise GuardError(f"Ray Train failed: {failure}") from failure
-        for rank in dead:
+        self._collect()  # a dead mailbox fails every worker
+        if self._is_cut_off:
+            return
+        if not failure.failed_ranks:
+            raise GuardError(f"Ray Train failed: {failure.reason}")
+        for rank in failure.failed_ranks:
             self._note_lost(rank, "its Ray worker or its node died")
+
+
+def _train_variables() -> dict[str, str]:
+    users = {name: value for name, value in os.environ.items() if name.startswith(_TRAIN_PREFIXES)}
+    return _TRAIN_DEFAULTS | users | {"RAY_TRAIN_V2_ENABLED": "1"}

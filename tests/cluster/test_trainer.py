@@ -1,7 +1,10 @@
 """GuardedTrainer on a cluster, in the user's own Ray session."""
 
+import importlib
+import json
 import os
 import sys
+import tempfile
 
 import pytest
 import ray
@@ -53,12 +56,12 @@ def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_dige
         batches = [faulty_job.batch_at(index, rank) for index in range(faulty_job.STEPS)]
         for _ in run.train(train_step, batches, epochs=1):
             pass
-        return faulty_job.digest(model)
+        (tmp_path / f"digest-{rank}").write_text(faulty_job.digest(model))
 
     faults = ["0:1:17:freeze", "1:0:25:sigterm", "1:0:25:slow"]
     config = faulty_job.CONFIG | {"hang_timeout": faulty_job.HANG_TIMEOUT, "failover.time_share": 1}
-    result = fit(train, train_loop_config={"faults": faults}, guard_config=config)
-    assert result.return_value == plain_digest(2)
+    fit(train, train_loop_config={"faults": faults}, guard_config=config)
+    assert (tmp_path / "digest-0").read_text() == plain_digest(2)
     incidents = incidents_of(tmp_path)
     assert incidents[0]["rank"] == 1
     assert (tmp_path / "began at 17").exists()
@@ -66,7 +69,7 @@ def test_a_frozen_worker_and_a_preempted_one_leave_the_same_bits(fit, plain_dige
 
 
 @pytest.mark.extra
-def test_a_rollback_reads_ray_data_shards_again_up_to_the_same_count(fit):
+def test_a_rollback_reads_ray_data_shards_again_up_to_the_same_count(fit, tmp_path):
     def train():
         model = guard.prepare(torch.nn.Linear(1, 1))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -85,11 +88,35 @@ def test_a_rollback_reads_ray_data_shards_again_up_to_the_same_count(fit):
             steps.append(step.index)
             if len(steps) == 60:
                 next(model.parameters()).data.fill_(float("nan"))
-        return steps, [incident.actions for incident in run.incidents]
+        actions = [incident.actions for incident in run.incidents]
+        (tmp_path / f"seen-{ray.train.get_context().get_world_rank()}").write_text(
+            json.dumps([steps, actions])
+        )
 
-    steps, actions = fit(train, datasets={"train": ray.data.range(640, override_num_blocks=8)}).return_value
+    fit(train, datasets={"train": ray.data.range(640, override_num_blocks=8)})
+    steps, actions = json.loads((tmp_path / "seen-0").read_text())
     assert any("rollback" in each for each in actions)
     assert sorted(set(steps)) == list(range(80))
+
+
+@pytest.mark.extra
+def test_the_result_holds_what_was_reported_and_workers_get_the_settings_of_ray_data(fit, monkeypatch):
+    def train():
+        metrics = {"block_size": ray.data.DataContext.get_current().target_min_block_size}
+        with tempfile.TemporaryDirectory() as folder:
+            ray.train.report(metrics, ray.train.Checkpoint.from_directory(folder))
+
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "target_min_block_size", 12345)
+    result = fit(train, workers=1, datasets={"train": ray.data.range(8)})
+    assert result.metrics == {"block_size": 12345}
+
+
+@pytest.mark.extra
+def test_a_function_that_the_workers_cannot_import_is_no_lost_worker(fit, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("def train(): ...")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(guard.GuardError, match="No module named 'only_here'"):
+        fit(importlib.import_module("only_here").train, workers=1)
 
 
 def test_a_halt_is_raised_with_its_incident(fit):
@@ -136,3 +163,4 @@ def test_an_error_in_the_function_is_not_retried(fit, tmp_path):
         fit(train)
     assert list(failure.value.worker_failures) == [1]
     assert len(list(tmp_path.glob("tried-*"))) == 1
+    assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}

@@ -112,15 +112,15 @@ def test_a_job_outlives_the_ray_actors_that_run_it(tmp_path):
     source = """
         import os, time
         print("training")
-        time.sleep(500 * (int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 2))
+        time.sleep(500 * (int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 3))
     """
     with guard_run(write(tmp_path / "train.py", source), cwd=tmp_path) as launch:
-        for actor in ("ray::_Box", "ray::TrainController"):
+        for actor in ("ray::_Box", "ray::TrainController", "ray::fit"):
             launch.await_line("training")
             (process,) = (each for each in launch.descendants() if actor in str(each.as_dict(["cmdline"])))
             process.kill()
         assert launch.finish() == 0
-    assert launch.output.count("restarting the workers") == 2
+    assert launch.output.count("restarting the workers") == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

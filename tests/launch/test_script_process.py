@@ -16,11 +16,11 @@ from tests.support.launching import assert_all_end
 
 
 class Child:
-    def __init__(self, folder, source, *arguments, spare=None):
+    def __init__(self, folder, source, *arguments, spare=None, **variables):
         (folder / "code").mkdir(exist_ok=True)
         (folder / "code" / "train.py").write_text(textwrap.dedent(source))
         self.events = queue.Queue()
-        environment = dict(os.environ, RANK="3")
+        environment = dict(os.environ, RANK="3") | variables
         self.process = ScriptProcess(
             3, ["code/train.py", *arguments], str(folder), environment, self.events.put, spare
         )

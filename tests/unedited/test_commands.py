@@ -107,19 +107,6 @@ def test_signals_reach_the_command(tmp_path, number, code):
     assert_all_end([child])
 
 
-@pytest.mark.parametrize(
-    ("asking", "seen"),
-    [
-        ("os.getenv('RANK'), 'RANK' in os.environ, os.environ.get('WORLD_SIZE')", "None False None"),
-        ("os.environ['WORLD_SIZE'], os.getenv('RANK')", "1 0"),
-    ],
-)
-def test_a_lone_worker_gets_a_rank_only_if_it_insists(asking, seen):
-    code = f"import os, guard.launch.lone_worker as w; w.withhold_rank_variables(); print({asking})"
-    environment = {**os.environ, "RANK": "0", "WORLD_SIZE": "1"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == seen
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "arguments", "printed"),
