@@ -1,7 +1,11 @@
-"""Turns records into protobuf bytes and back, by the names of their classes and fields."""
+"""Turns records into protobuf bytes and back, by the names of their classes and fields.
+
+It walks the fields itself, since protobuf's `json_format` takes twice as long to read a heartbeat and six
+times as long to write one.
+"""
 
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
@@ -32,23 +36,29 @@ def decode(kind: type[R], data: bytes) -> R:
 
 
 def clip(text: str, limit: int = limits.TEXT_CHARS) -> str:
-    """Valid Unicode within the limit. Both ends stay: a message starts with its point, a stack ends in it."""
+    """Return valid Unicode within the limit. Both ends stay, since a stack's point is at its end."""
     if len(text) > limit:
         half = (limit - 5) // 2
         text = f"{text[:half]} ... {text[-half:]}"
     return text.encode(errors="replace").decode()
 
 
+class _Field(NamedTuple):
+    name: str
+    is_repeated: bool
+    is_message: bool
+    is_optional: bool
+
+
 @cache
-def _layout(descriptor: Descriptor) -> list[tuple[str, bool, bool, bool]]:
-    """For each field: its name, and whether it is repeated, is a message, and can be absent."""
+def _fields_of(descriptor: Descriptor) -> list[_Field]:
     empty = getattr(coordinator_pb2, descriptor.name)()
     return [
-        (
-            field.name,
-            hasattr(getattr(empty, field.name), "extend"),
-            bool(field.message_type),
-            field.has_presence,
+        _Field(
+            name=field.name,
+            is_repeated=hasattr(getattr(empty, field.name), "extend"),
+            is_message=bool(field.message_type),
+            is_optional=field.has_presence,
         )
         for field in descriptor.fields
     ]
@@ -56,16 +66,16 @@ def _layout(descriptor: Descriptor) -> list[tuple[str, bool, bool, bool]]:
 
 def _fill(message: Any, record: object) -> None:
     message.SetInParent()
-    for name, repeated, nested, _ in _layout(message.DESCRIPTOR):
+    for name, is_repeated, is_message, _ in _fields_of(message.DESCRIPTOR):
         value = getattr(record, name)
         if value is None:
             continue
-        if repeated and nested:
+        if is_repeated and is_message:
             for item in value:
                 _fill(getattr(message, name).add(), item)
-        elif repeated:
+        elif is_repeated:
             getattr(message, name).extend(_scalar(name, item) for item in value)
-        elif nested:
+        elif is_message:
             _fill(getattr(message, name), value)
         else:
             setattr(message, name, _scalar(name, value))
@@ -77,11 +87,15 @@ def _scalar(name: str, value: Any) -> Any:
 
 def _read(message: Any) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    for name, repeated, nested, optional in _layout(message.DESCRIPTOR):
-        if optional and not message.HasField(name):
+    for name, is_repeated, is_message, is_optional in _fields_of(message.DESCRIPTOR):
+        if is_optional and not message.HasField(name):
             fields[name] = None
-        elif repeated:
-            fields[name] = [_read(item) if nested else item for item in getattr(message, name)]
+        elif is_repeated and is_message:
+            fields[name] = [_read(item) for item in getattr(message, name)]
+        elif is_repeated:
+            fields[name] = list(getattr(message, name))
+        elif is_message:
+            fields[name] = _read(getattr(message, name))
         else:
-            fields[name] = _read(getattr(message, name)) if nested else getattr(message, name)
+            fields[name] = getattr(message, name)
     return fields
