@@ -11,7 +11,7 @@ from guard.display import without_password
 from guard.errors import GuardError, UsageError
 from guard.records import CheckpointReport, Incident
 from guard.run_folder import RunFolder, RunRecord, check_run_name
-from guard.wire.messages import History, RunQuery, RunStatus, merge_incidents
+from guard.wire.messages import History, RunQuery, RunStatus, Totals, merge_incidents
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def load_history(
     incidents_only: bool = False,
     ask_coordinator: bool = True,
 ) -> History:
-    """What run.json, history.sqlite, a journal at `dir/name` or `dir`, and GUARD_ADDRESS know, merged."""
+    """Merge what run.json, history.sqlite, a journal at `dir/name` or `dir`, and GUARD_ADDRESS know."""
     folder = RunFolder(dir, name)
     problems: list[GuardError] = []
     found: list[History] = []
@@ -55,7 +55,7 @@ def load_history(
 
 
 def recover_record(folder: RunFolder, *, shared_journal: bool) -> RunRecord | None:
-    """What run.json held, by the other copies. A `shared_journal` may know an older run of that name."""
+    """Rebuild run.json from the journals. A `shared_journal` may know an older run of that name."""
     found: list[History] = []
     for journal in _journals(folder, shared=shared_journal):
         query = RunQuery(name=folder.name, run_id=found[0].run_id if found else None, incidents_only=True)
@@ -69,20 +69,34 @@ def recover_record(folder: RunFolder, *, shared_journal: bool) -> RunRecord | No
 
 
 def _merge(found: list[History]) -> History:
-    """The sources go from the run's own files to the coordinator, which alone hears from the launcher."""
+    """Merge sources, ordered from the run's files to the coordinator, which alone hears the launcher."""
     latest = max(reversed(found), key=lambda history: max((step.time for step in history.steps), default=0))
     ranked = [*(history for history in found if history is not latest), latest]
     steps = {(each.revision, each.step): each for history in ranked for each in history.steps}
     return latest.replace(
         incidents=merge_incidents(*(history.incidents for history in reversed(found))),
         overrides=max((history.overrides for history in found), key=lambda overrides: overrides.revision),
-        totals=max((history.totals for history in reversed(found)), key=lambda totals: totals.steps),
+        totals=_totals(found),
         steps=tuple(steps[key] for key in sorted(steps)),
         faults=_each_once((history.faults for history in ranked), "incident.id"),
         directives=_each_once((history.directives for history in ranked), "id"),
         checkpoints=_each_once((history.checkpoints for history in ranked), "name"),
         orders=_each_once((history.orders for history in ranked), "command.id"),
     )
+
+
+def _totals(found: list[History]) -> Totals:
+    """Add up the sources that cover different starts of the run. Of those that overlap, take the longest."""
+    longest, *others = sorted(found, key=lambda history: history.totals.steps)[::-1]
+    sums = longest.totals.model_dump()
+    counted = {step.time for step in longest.steps}
+    for history in others:
+        times = {step.time for step in history.steps}
+        if times and times.isdisjoint(counted):
+            counted |= times
+            for name, amount in history.totals.model_dump().items():
+                sums[name] += amount
+    return Totals(**sums)
 
 
 def _each_once(sources: Iterable[Iterable[stored.R]], key: str) -> tuple[stored.R, ...]:
@@ -118,9 +132,10 @@ def _ask(address: str, query: RunQuery) -> History | None:
 
 
 def last_status(folder: RunFolder) -> RunStatus | None:
-    """How a run was left, for when no coordinator answers for it."""
+    """Return how a run was left, for when no coordinator answers for it."""
     problems: list[GuardError] = []
-    record, found = None, []
+    record = None
+    found = []
     with _noting(problems):
         record = folder.read_record()
     if record:
@@ -136,7 +151,9 @@ def last_status(folder: RunFolder) -> RunStatus | None:
         )
     for place, journal in enumerate(_journals(folder)):
         with _noting(problems), journal as reader:
-            if reader and (entry := reader.find(folder.name, found[0].run_id if found else None)):
+            run_id = found[0].run_id if found else None
+            entry = reader.find(folder.name, run_id) if reader else None
+            if reader and entry:
                 run, header = entry
                 incidents = merge_incidents(reader.entries(run, Incident), record.incidents if record else ())
                 checkpoints = reader.entries(run, CheckpointReport)
@@ -149,7 +166,7 @@ def last_status(folder: RunFolder) -> RunStatus | None:
 
 
 def run_names(dir: str | os.PathLike[str] | None) -> list[str]:
-    """The runs that have a folder in `dir`, or a place in a journal there."""
+    """List the runs that have a folder in `dir`, or a place in a journal there."""
     any_run = RunFolder(dir, "run")
     parent = any_run.path.rpartition("/")[0] or "/"
     try:
@@ -184,10 +201,10 @@ def _is_run_name(name: str) -> bool:
 def _journals(
     folder: RunFolder, *, shared: bool = True
 ) -> Iterator[contextlib.AbstractContextManager[stored.Reader | None]]:
-    """The history file first, then an embedded coordinator's journal, then that of a `guard serve`."""
+    """Yield the history file, then an embedded coordinator's journal, then that of a `guard serve`."""
     yield _reading_history_file(folder)
     if folder.local_path:
-        yield stored.reading(folder.local_path / stored.FILE_NAME)
+        yield stored.reading(folder.local_path / stored.FILE_NAME, home=folder.name)
         if shared:
             yield stored.reading(folder.local_path.parent / stored.FILE_NAME)
 

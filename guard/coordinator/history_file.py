@@ -1,4 +1,4 @@
-"""Rank 0's own copy of what it reports, which makes a run's folder whole wherever the coordinator is."""
+"""Rank 0's copy of what it reports, which makes a run's folder whole when the journal is elsewhere."""
 
 import time
 from contextlib import ExitStack
@@ -27,9 +27,8 @@ class HistoryFile:
         except DamagedFile as damage:
             folder.set_aside(stored.HISTORY_FILE, damage)
             self._db = stored.load_history_file(None, folder.name, path)
-        self._journal = journal = Journal(
-            Database(Path(stored.HISTORY_FILE), self._db, self._db, ExitStack())
-        )
+        journal = Journal(Database(Path(stored.HISTORY_FILE), self._db, stored.Reader(self._db), ExitStack()))
+        self._journal = journal
         budget = RestartBudget(limit=config.max_restarts)
         fresh = stored.RunHeader(leader=leader, config=config, budget=budget, started=time.time(), updated=0)
         key, header = journal.reader.find(folder.name, leader.run_id) or (journal.new_key(), fresh)
@@ -49,7 +48,8 @@ class HistoryFile:
                     run.record(incident)
             elif isinstance(report, Outcome):
                 run.end(report)
-        if steps := [report for report in reports if isinstance(report, StepReport)]:
+        steps = [report for report in reports if isinstance(report, StepReport)]
+        if steps:
             run.note_steps(steps)
         self._journal.commit()
 

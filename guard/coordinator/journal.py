@@ -60,17 +60,20 @@ class Database:
     """A journal's open connections, apart from the `Journal` so that another thread can open them."""
 
     def __init__(
-        self, path: Path, writer: sqlite3.Connection, reader: sqlite3.Connection, resources: ExitStack
+        self, path: Path, writer: sqlite3.Connection, reader: stored.Reader, resources: ExitStack
     ) -> None:
-        self.path, self.writer, self.reader = path, writer, stored.Reader(reader)
+        self.path = path
+        self.writer = writer
+        self.reader = reader
         self.last_key: int = writer.execute("SELECT coalesce(max(run), 0) FROM runs").fetchone()[0]
         self.close = resources.pop_all().close
 
     @classmethod
     def open(cls, dir: Path, *, embedded: bool = False) -> Self:
-        """An `embedded` one may be on a shared file system, where SQLite's write-ahead log does not work.
+        """Lock and open the journal in `dir`, making one if there is none.
 
-        It is also small, so it is checked, and replaced with a new one if it is damaged.
+        An `embedded` one may be on a shared file system, where SQLite's write-ahead log does not work. It is
+        also small, so it is checked, and replaced with a new one if it is damaged.
         """
         path = dir / stored.FILE_NAME
         with stored.explained("open", path), ExitStack() as stack:
@@ -85,7 +88,7 @@ class Database:
             if is_new:
                 db.executescript(stored.SCHEMA)
             reader = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
-            return cls(path, db, reader, stack)
+            return cls(path, db, stored.Reader(reader, home=dir.name if embedded else None), stack)
 
 
 def _set_aside_if_damaged(path: Path) -> None:
@@ -119,13 +122,16 @@ class Journal:
         self._use(Database.open(place) if isinstance(place, Path) else place)
 
     def move_to(self, database: Database) -> None:
-        """Only while no run is in memory."""
+        """Go on in another database. Call it only while no run is in memory."""
         self.close()
         self._use(database)
 
     def _use(self, database: Database) -> None:
-        self.path, self._db, self.reader = database.path, database.writer, database.reader
-        self._last_key, self._close = database.last_key, database.close
+        self.path = database.path
+        self.reader = database.reader
+        self._db = database.writer
+        self._last_key = database.last_key
+        self._close = database.close
 
     def new_key(self) -> int:
         self._last_key += 1
@@ -141,7 +147,7 @@ class Journal:
         self._open.steps.extend((run, step) for step in steps)
 
     def get(self, run: int, kind: type[R], id: str) -> R | None:
-        """An entry, committed or not."""
+        """Return an entry, committed or not."""
         key = (run, stored.KINDS[kind], id)
         record = self._open.entries.get(key) or self._sealed.entries.get(key)
         return record if isinstance(record, kind) else self.reader.entry(run, kind, id)
@@ -180,7 +186,7 @@ class Journal:
         self._sealed = _Changes()
 
     def close(self) -> None:
-        """What was not committed is lost, as in a crash."""
+        """Close the database. What was not committed is lost, as in a crash."""
         with self._writing:
             self._close()
 

@@ -132,8 +132,8 @@ def explained(action: str, path: Path | str) -> Iterator[None]:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator["Reader | None"]:
-    """A consistent view of a journal, live or not; None if there is none. It changes no file."""
+def reading(path: Path, home: str | None = None) -> Iterator["Reader | None"]:
+    """Yield a consistent view of a journal, live or not, or None if there is none. It changes no file."""
     with explained("read", path), ExitStack() as stack:
         if not path.is_file():
             yield None
@@ -151,7 +151,7 @@ def reading(path: Path) -> Iterator["Reader | None"]:
                 shutil.copyfile(path.with_name(name), scratch / name)
             db = stack.enter_context(closing(sqlite3.connect(scratch / path.name)))
             version = check_version(db, path)
-        yield Reader(db) if version else None
+        yield Reader(db, home) if version else None
 
 
 def _connect_read_only(path: Path) -> sqlite3.Connection:
@@ -181,16 +181,23 @@ def load_history_file(content: bytes | None, name: str, path: str) -> sqlite3.Co
 class Reader:
     """The queries on a journal."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, home: str | None = None) -> None:
+        """`home` names the run in whose folder the journal lies. That folder may have been renamed."""
         self._db = db
+        self._home = home
 
     def find(self, name: str, run_id: str | None = None) -> tuple[int, RunHeader] | None:
-        """The key and the header of that run; without an id, of the latest under the name."""
-        query = (
-            "SELECT run, body FROM runs WHERE name = ? AND run_id = coalesce(?, run_id) ORDER BY updated DESC"
-        )
-        row = self._db.execute(query, (name, run_id)).fetchone()
-        return (row[0], RunHeader.model_validate_json(row[1])) if row else None
+        """Return the key and the header of that run, or without an id, of the latest under the name."""
+        query = "SELECT run, body FROM runs WHERE name = ? AND run_id = coalesce(?, run_id)"
+        row = self._db.execute(f"{query} ORDER BY updated DESC", (name, run_id)).fetchone()
+        if row is None and run_id is not None and name == self._home:
+            query = "SELECT run, body FROM runs WHERE run_id = ?"
+            row = self._db.execute(f"{query} ORDER BY updated DESC", (run_id,)).fetchone()
+        if row is None:
+            return None
+        key, body = row
+        header = RunHeader.model_validate_json(body)
+        return key, header.replace(leader=header.leader.replace(run=name))
 
     def names(self, since: float = 0.0) -> list[str]:
         query = "SELECT name FROM runs WHERE updated >= ? GROUP BY name ORDER BY max(updated)"

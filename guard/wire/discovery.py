@@ -30,12 +30,15 @@ class AddressFile(Record):
     ca: str | None = None
     home: str | None = None
     """The folder of a launcher's coordinator, where the journal and the token are."""
+    has_journal: bool = False
+    """The coordinator keeps its journal in the folder that this file is in."""
 
 
 def announce(dir: Path, endpoint: Endpoint) -> None:
     """Leave a coordinator's address in its own folder. With a token, only the owner can read it."""
-    content = AddressFile(address=endpoint.address, token=endpoint.token, ca=endpoint.ca)
-    draft, mode = dir / draft_name(FILE_NAME), 0o600 if endpoint.token else 0o666
+    content = AddressFile(address=endpoint.address, token=endpoint.token, ca=endpoint.ca, has_journal=True)
+    draft = dir / draft_name(FILE_NAME)
+    mode = 0o600 if endpoint.token else 0o666
 
     def write() -> None:
         with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w") as file:
@@ -69,6 +72,12 @@ def publish(folder: RunFolder, address: str, *, home: Path | None = None) -> Non
     _write_or_warn(write, folder.url)
 
 
+def journals_in(folder: RunFolder, address: str) -> bool:
+    """Return whether the coordinator at that address keeps its journal in the run's own folder."""
+    found = read_address_file(folder)
+    return found is not None and found.has_journal and found.address == address
+
+
 def _write_or_warn(write: Callable[[], None], place: Path | str) -> None:
     try:
         call_with_timeout(write, _WRITE_SECONDS, "the write")
@@ -77,7 +86,7 @@ def _write_or_warn(write: Callable[[], None], place: Path | str) -> None:
 
 
 def read_address_file(folder: RunFolder | Path) -> AddressFile | None:
-    """None for a damaged one too: the run's next start replaces it."""
+    """Return None if the file is missing or damaged: the run's next start replaces it."""
     try:
         content = (
             (folder / FILE_NAME).read_bytes() if isinstance(folder, Path) else folder.read_file(FILE_NAME)
@@ -88,7 +97,7 @@ def read_address_file(folder: RunFolder | Path) -> AddressFile | None:
 
 
 def find(folder: RunFolder | Path) -> Endpoint | None:
-    """The coordinator that last served the folder, with an operator's credentials. It may be gone."""
+    """Return the folder's last coordinator, with an operator's credentials. It may be gone."""
     found = read_address_file(folder)
     if found is None:
         return None

@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -71,9 +72,8 @@ DAMAGES = {
         (["run.json"], "other"),
         (["journal.sqlite"], "schema"),
         (["journal.sqlite"], "folder"),
-        (["history.sqlite"], "entry"),
-        (["run.json", "journal.sqlite"], "entry"),
-        (["run.json", "history.sqlite", "lease.json"], "zeroed"),
+        (["journal.sqlite"], "entry"),
+        (["run.json", "lease.json"], "zeroed"),
     ],
 )
 def test_damaged_records_are_set_aside_and_the_rest_is_kept(saved, tmp_path, caplog, names, damage):
@@ -89,7 +89,8 @@ def test_damaged_records_are_set_aside_and_the_rest_is_kept(saved, tmp_path, cap
     record = RunFolder(dir, "job").read_record()
     assert (record.run_id, record.overrides.latest.lr_factor) == (before.run_id, 0.25)
     assert {each.id for each in before.incidents} <= {each.id for each in job.incidents}
-    assert load_history(dir, "job").steps[0].step == before.steps[0].step
+    first_step = saved[1] if "journal.sqlite" in names else before.steps[0].step
+    assert load_history(dir, "job").steps[0].step == first_step
     for name in names:
         [kept] = (dir / "job").glob(f"{name}.damaged-*")
         assert kept.name in caplog.text
@@ -98,8 +99,7 @@ def test_damaged_records_are_set_aside_and_the_rest_is_kept(saved, tmp_path, cap
 def test_with_no_readable_copy_the_error_names_the_file(saved, tmp_path):
     dir = shutil.copytree(saved[0], tmp_path / "runs")
     make_a_folder(dir / "job/run.json")
-    for name in (stored.FILE_NAME, stored.HISTORY_FILE):
-        DAMAGES["schema"](dir / "job" / name)
+    DAMAGES["schema"](dir / "job" / stored.FILE_NAME)
     for read in (lambda: load_history(dir, "job"), lambda: last_status(RunFolder(dir, "job"))):
         with pytest.raises(GuardError, match=r"job/run\.json is a folder"):
             read()
@@ -110,7 +110,6 @@ def test_absurd_times_are_read_as_unknown(saved, tmp_path):
     record = json.loads((dir / "job/run.json").read_text())
     record["incidents"][0]["time"] = 1e300
     (dir / "job/run.json").write_text(json.dumps(record))
-    (dir / "job" / stored.HISTORY_FILE).unlink()
     with closing(sqlite3.connect(dir / "job" / stored.FILE_NAME)) as db, db:
         db.execute("UPDATE steps SET time = -1e300")
     history = load_history(dir, "job")
@@ -119,7 +118,6 @@ def test_absurd_times_are_read_as_unknown(saved, tmp_path):
 
 def test_a_journal_whose_writer_died_in_a_commit_is_read_and_left_alone(saved, tmp_path):
     dir = shutil.copytree(saved[0], tmp_path / "runs")
-    (dir / "job" / stored.HISTORY_FILE).unlink()
     script = """if True:
         import os, sqlite3, sys
         db = sqlite3.connect(sys.argv[1])
@@ -132,6 +130,54 @@ def test_a_journal_whose_writer_died_in_a_commit_is_read_and_left_alone(saved, t
     subprocess.run([sys.executable, "-c", script, dir / "job" / stored.FILE_NAME], check=True)
     assert load_history(dir, "job").steps == load_history(saved[0], "job").steps
     assert (dir / "job/journal.sqlite-journal").exists()
+
+
+def databases(folder):
+    return sorted(path.name for path in folder.glob("*.sqlite"))
+
+
+def test_an_embedded_journal_is_the_only_history_and_follows_a_renamed_folder(tmp_path):
+    Job(mlp).guarded(tmp_path, batches(50), steps=10)
+    assert databases(tmp_path / "job") == [stored.FILE_NAME]
+    (tmp_path / "job").rename(tmp_path / "renamed")
+    assert len(load_history(tmp_path, "renamed").steps) == 10
+    job = Job(mlp)
+    list(job.watch(tmp_path, name="renamed").train(job.step, batches(50), steps=15))
+    history = load_history(tmp_path, "renamed")
+    assert [step.step for step in history.steps] == list(range(15))
+    assert history.totals.steps == 15
+
+
+def test_a_run_that_changes_its_coordinator_keeps_its_whole_history(tmp_path, monkeypatch):
+    Job(mlp).guarded(tmp_path / "runs", batches(50), steps=10)
+    with Served(tmp_path / "served") as served, monkeypatch.context() as patch:
+        patch.setenv("GUARD_ADDRESS", served.address)
+        Job(mlp).guarded(tmp_path / "runs", batches(50), steps=15)
+    assert databases(tmp_path / "runs/job") == [stored.HISTORY_FILE, stored.FILE_NAME]
+    Job(mlp).guarded(tmp_path / "runs", batches(50), steps=18)
+    history = load_history(tmp_path / "runs", "job")
+    assert [step.step for step in history.steps] == list(range(18))
+    assert history.totals.steps == 18
+
+
+def test_a_damaged_history_file_is_set_aside(tmp_path, caplog):
+    (tmp_path / "job/journal.lock").mkdir(parents=True)
+    Job(mlp).guarded(tmp_path, batches(50), steps=10)
+    DAMAGES["schema"](tmp_path / "job" / stored.HISTORY_FILE)
+    Job(mlp).guarded(tmp_path, batches(50), steps=12)
+    [kept] = (tmp_path / "job").glob(f"{stored.HISTORY_FILE}.damaged-*")
+    assert kept.name in caplog.text
+    assert [step.step for step in load_history(tmp_path, "job").steps] == [10, 11]
+
+
+def test_a_folder_with_the_same_steps_in_both_files_counts_them_once(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/two_histories_v1", tmp_path, dirs_exist_ok=True)
+    assert databases(tmp_path / "job") == [stored.HISTORY_FILE, stored.FILE_NAME]
+    history = load_history(tmp_path, "job")
+    assert [step.step for step in history.steps] == [0, 1, 2, *range(4, 10)]
+    assert (history.totals.steps, len(history.incidents)) == (9, 1)
+    (tmp_path / "job" / stored.FILE_NAME).unlink()
+    assert load_history(tmp_path, "job").steps == history.steps
 
 
 def halts(job, dir):

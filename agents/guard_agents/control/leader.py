@@ -13,6 +13,7 @@ from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import CheckpointReport, Directive, Fault, Incident, Outcome, Overrides, StepReport, Worker
 from guard.run_folder import STORAGE_SECONDS, RunFolder, RunRecord, StorageError
+from guard.wire import discovery
 from guard.wire.link import Link
 from guard.wire.messages import Decision, merge_incidents
 from guard.wire.methods import Fenced, NameTaken
@@ -41,7 +42,8 @@ class Leader:
         remembered: RunRecord | None,
     ) -> None:
         """Raises if another job has the run. `remembered` is from an earlier opening in this process."""
-        self._folder, self._config = folder, config
+        self._folder = folder
+        self._config = config
         self._lease = Lease(folder, worker.job, worker.attempt)
         self._was_alone = False
         self.link: Link | None = None
@@ -50,12 +52,14 @@ class Leader:
             stack.callback(self._lease.release)
             self.record = self._read_record(remembered)
             worker = worker.replace(run_id=self.record.run_id)
-            if address := os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack, worker.job):
+            is_journalled_here = False
+            address = os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack, worker.job)
+            if address:
                 self.link = connect(address, worker)
                 stack.callback(self.link.close, Outcome.FAILED)
-                self._register(self.link)
+                is_journalled_here = self._register(self.link) and discovery.journals_in(folder, address)
             self._lease.acquire()  # last, so that a job which the coordinator refuses displaces nobody
-            self._writer = RecordWriter(folder, worker, config)
+            self._writer = RecordWriter(folder, worker, config, keeps_history=not is_journalled_here)
             self._writer.start(self.record)
             self._resources = stack.pop_all()
 
@@ -96,13 +100,16 @@ class Leader:
         self.embedded_address = stack.enter_context(coordinator).address
         return self.embedded_address
 
-    def _register(self, link: Link) -> None:
+    def _register(self, link: Link) -> bool:
+        """Return whether the coordinator has taken the run. Raises only if another job has it."""
         try:
             self.record = link.register(self._config, self.record, _REGISTER_SECONDS, folder=self._folder)
         except (NameTaken, Fenced):
             raise
         except GuardError as error:
             log.warning("starting without the coordinator: %s", error)
+            return False
+        return True
 
     def close(self, outcome: Outcome) -> None:
         with self._resources:
@@ -136,7 +143,7 @@ class Leader:
         return directive
 
     def hand_over(self, decision: Decision) -> None:
-        """Records a decision that the coordinator did not make."""
+        """Record a decision that the coordinator did not make."""
         self._writer.add(decision)
         if self.link:
             self.link.hand_over(decision)

@@ -1,4 +1,4 @@
-"""Keeps run.json and history.sqlite current, without making the step wait for storage."""
+"""Keeps run.json current, and history.sqlite where it is needed, without making the step wait."""
 
 import logging
 import threading
@@ -27,7 +27,11 @@ _UNWRITTEN_SHARE = 0.05
 class RecordWriter:
     """Rank 0's thread that writes the run's records, and tries again for as long as storage fails."""
 
-    def __init__(self, folder: RunFolder, leader: Worker, config: GuardConfig) -> None:
+    def __init__(
+        self, folder: RunFolder, leader: Worker, config: GuardConfig, *, keeps_history: bool
+    ) -> None:
+        """`keeps_history` is False when the coordinator's journal in the folder is the run's history."""
+        self._keeps_history = keeps_history
         self._folder = folder
         self._open_history = partial(HistoryFile, folder, leader, config)
         self._history: HistoryFile | None = None
@@ -44,21 +48,23 @@ class RecordWriter:
         self._thread = threading.Thread(target=self._run, name="guard-record", daemon=True)
 
     def start(self, record: RunRecord) -> None:
-        """Waits a while for run.json, by which commands find the run."""
+        """Start the thread, and wait a while for run.json, by which commands find the run."""
         self._record = record
         self._thread.start()
         if not self._tried.wait(FLUSH_SECONDS):
             self._warn_of_stall()
 
     def write(self, record: RunRecord) -> None:
-        self._record, written = record, self._written
+        self._record = record
+        written = self._written
         is_routine = written is not None and written.overrides.revision == record.overrides.revision
         known = len(written.incidents) if written else 0
         if not is_routine or len(record.incidents) - known >= int(_UNWRITTEN_SHARE * known):
             self.wake()
 
     def add(self, report: Report) -> None:
-        self._reports.append(report)
+        if self._keeps_history:
+            self._reports.append(report)
 
     def wake(self) -> None:
         self._wake.set()
@@ -81,7 +87,7 @@ class RecordWriter:
             is_last = self._closing
             self._try(RECORD_FILE, self._write_record)
             self._tried.set()
-            if is_last or time.monotonic() >= next_round:
+            if self._keeps_history and (is_last or time.monotonic() >= next_round):
                 self._try(HISTORY_FILE, self._write_history)
                 next_round = time.monotonic() + _ROUND_SECONDS
             if is_last:
@@ -102,14 +108,16 @@ class RecordWriter:
             self._failing.add(name)
 
     def _write_record(self) -> None:
-        if (record := self._record) and record is not self._written:
+        record = self._record
+        if record and record is not self._written:
             self._folder.write_record(record)
             self._written = record
 
     def _write_history(self) -> None:
         self._history = self._history or self._open_history()
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
-        if (record := self._record) and record is not self._in_history:
+        record = self._record
+        if record and record is not self._in_history:
             known = set(map(id, self._in_history.incidents if self._in_history else ()))
             news = tuple(incident for incident in record.incidents if id(incident) not in known)
             reports.append(record.replace(incidents=news))
@@ -118,4 +126,5 @@ class RecordWriter:
         self._history.add(reports)
         if self._history_has_news or time.monotonic() - self._history_saved > _HISTORY_SECONDS:
             self._history.save()
-            self._history_has_news, self._history_saved = False, time.monotonic()
+            self._history_has_news = False
+            self._history_saved = time.monotonic()
