@@ -44,7 +44,7 @@ def new_run_name() -> str:
 
 
 def plausible_time(seconds: float) -> float:
-    """A stored Unix time, or 0 in place of one that no calendar can show."""
+    """Return a stored Unix time, or 0 in place of one that no calendar can show."""
     return seconds if 0 <= seconds < _YEAR_9999 else 0.0
 
 
@@ -53,7 +53,7 @@ def set_aside_name(name: str) -> str:
 
 
 def draft_name(name: str) -> str:
-    """Each write has a draft of its own, so that a job which thaws cannot write into another job's."""
+    """Name a draft for one write alone, so that a job which thaws cannot write into another job's."""
     return f".{name}.{new_id()[:8]}{_DRAFT_SUFFIX}"
 
 
@@ -96,7 +96,7 @@ class RunFolder:
         self.fence: Fence | None = None
 
     def fence_for(self, job: str, attempt: int | None = None) -> Fence:
-        """From now on the folder takes no write once that job has lost the run."""
+        """Refuse every write from now on once that job has lost the run."""
         self.fence = Fence(self.fs, self.path, job, attempt)
         return self.fence
 
@@ -105,17 +105,20 @@ class RunFolder:
         return f"{self.url}/checkpoints"
 
     def read_record(self) -> RunRecord | None:
-        if (content := self.read_file(RECORD_FILE)) is None:
+        content = self.read_file(RECORD_FILE)
+        if content is None:
             return None
         path = f"{self.url}/{RECORD_FILE}"
         try:
-            if (version := _Versioned.model_validate_json(content).version) > RECORD_VERSION:
+            version = _Versioned.model_validate_json(content).version
+            if version > RECORD_VERSION:
                 raise GuardError(f"{path} has version {version}: upgrade training-guard")
             record = RunRecord.model_validate_json(content)
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise DamagedFile(f"{path} is damaged or from a newer release: {problem}") from None
-        if missing := sorted({"run_id", "overrides"} - record.model_fields_set):
+        missing = sorted({"run_id", "overrides"} - record.model_fields_set)
+        if missing:
             raise DamagedFile(f"{path} is damaged: it has no {missing[0]}")
         return record.replace(
             incidents=tuple(each.replace(time=plausible_time(each.time)) for each in record.incidents)
@@ -125,7 +128,7 @@ class RunFolder:
         self.replace_file(RECORD_FILE, record.model_dump_json(indent=1).encode())
 
     def read_file(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return the file's content, or None if there is no such file."""
         try:
             return call_with_timeout(
                 lambda: bytes(self.fs.cat_file(f"{self.path}/{name}")), STORAGE_SECONDS, "the read"
@@ -145,7 +148,7 @@ class RunFolder:
             self.replace_file(name, content)
 
     def replace_file(self, name: str, content: bytes) -> None:
-        """As `write_file`, for a file at the top of the folder that a successor will write too.
+        """Write whole a file at the top of the folder that a successor will write too.
 
         It goes through a draft. A successor removes all drafts, so a write that passed the fence just before
         its job froze has nothing left to rename.

@@ -25,12 +25,14 @@ _CALL_SECONDS = 5.0
 
 
 def statuses(dir: str | None, name: str | None) -> list[RunStatus]:
-    """From GUARD_ADDRESS if it is set, else from the run folders and the coordinators that they name."""
-    if endpoint := _configured():
+    """Ask GUARD_ADDRESS if it is set, or else the run folders and the coordinators that they name."""
+    endpoint = _configured()
+    if endpoint:
         return _ask(endpoint, name)
     if name is None:
         return list(_statuses_in(dir))
-    if status := _status_in(RunFolder(dir, name)):
+    status = _status_in(RunFolder(dir, name))
+    if status:
         return [status]
     raise no_such_run(RunFolder(dir, name))
 
@@ -38,7 +40,8 @@ def statuses(dir: str | None, name: str | None) -> list[RunStatus]:
 def _statuses_in(dir: str | None) -> Iterator[RunStatus]:
     for name in run_names(dir):
         try:
-            if status := _status_in(RunFolder(dir, name)):
+            status = _status_in(RunFolder(dir, name))
+            if status:
                 yield status.replace(ranks=())
         except GuardError as error:  # one damaged folder must not hide the other runs
             log.warning("%s: %s", name, error)
@@ -83,8 +86,10 @@ class LiveRun:
     def __init__(self, dir: str | None, name: str) -> None:
         self._dir = dir
         folder = RunFolder(dir, name)
-        if endpoint := _configured():
-            self._endpoint, [self.status] = endpoint, _ask(endpoint, name)
+        endpoint = _configured()
+        if endpoint:
+            self._endpoint = endpoint
+            [self.status] = _ask(endpoint, name)
         elif live := _find_in(folder):
             self._endpoint, self.status = live
         elif left := last_status(folder):

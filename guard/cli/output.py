@@ -21,7 +21,7 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def to_json(records: Record | Sequence[Record], indent: int | None = None) -> str:
-    """In ASCII, because pydantic's own JSON leaves the control characters above 127 as they are."""
+    """Write JSON in ASCII, because pydantic's own leaves the control characters above 127 as they are."""
     if isinstance(records, Record):
         return json.dumps(json.loads(records.model_dump_json()), indent=indent)
     return json.dumps([json.loads(record.model_dump_json()) for record in records], indent=indent)

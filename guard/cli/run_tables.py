@@ -20,7 +20,7 @@ _RANKS_SHOWN = 16
 
 
 def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]], as_json: bool) -> None:
-    """Until Ctrl-C, and through the coordinator's outages. A pipe gets one view after another."""
+    """Refresh the view until Ctrl-C, through any outage. A pipe gets one view after another."""
     console = terminal()
     live = Live(console=console, auto_refresh=False) if console.is_terminal and not as_json else None
     problem = ""
@@ -36,7 +36,8 @@ def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]],
                 console.print(runs_view(runs))
             time.sleep(1.0)
             try:
-                runs, problem = refresh(), ""
+                runs = refresh()
+                problem = ""
             except GuardError as error:
                 problem = str(error)
 
@@ -46,7 +47,8 @@ def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
         return Text("No runs. Name their folder with --dir, or their coordinator with GUARD_ADDRESS.")
     table = _table("run", "state", "ranks", "step", "loss", "overrides", "healthy checkpoint", "incidents")
     for run in runs:
-        step, checkpoint = run.last_step, run.healthy_checkpoint
+        step = run.last_step
+        checkpoint = run.healthy_checkpoint
         table.add_row(
             plain(run.name, "bold"),
             plain(run.state, _STATE_STYLES.get(run.state, "")),
@@ -69,10 +71,12 @@ def _details(run: RunStatus) -> list[RenderableType]:
             ranks.sort(key=lambda rank: (rank.step, -rank.silence))
             table.caption = f"the {_RANKS_SHOWN} furthest behind; --json has all {len(ranks)}"
         for rank in ranks[:_RANKS_SHOWN]:
-            doing, heard = f"{rank.activity} for {rank.seconds:.1f} s", f"{rank.silence:.1f} s ago"
+            doing = f"{rank.activity} for {rank.seconds:.1f} s"
+            heard = f"{rank.silence:.1f} s ago"
             table.add_row(*map(plain, (rank.rank, rank.host, rank.pid, rank.step, doing, heard)))
         parts += ["", table]
-    if incident := run.last_incident:
+    incident = run.last_incident
+    if incident:
         parts += ["", plain(f"Last incident, {_ago(incident.time)}, {incident}")]
     return parts
 

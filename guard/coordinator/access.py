@@ -60,9 +60,11 @@ class Access:
 
 
 def self_signed(host: str, common_name: str = "guard") -> Certificate:
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
-    name = x509.IPAddress(address) if (address := as_ip(host)) else x509.DNSName(host)
+    address = as_ip(host)
+    name = x509.IPAddress(address) if address else x509.DNSName(host)
     certificate = (
         x509.CertificateBuilder()
         .subject_name(subject)

@@ -42,8 +42,9 @@ def check_registration(request: RegisterRequest) -> GuardConfig:
 
 
 def must_wait(holder: Run, request: RegisterRequest, now: float) -> bool:
-    """Whether it is too early to tell if the job that has the name is alive. Raises if it is."""
-    header, worker = holder.header, request.worker
+    """Return whether it is too early to tell if the name's holder is alive. Raises if it is alive."""
+    header = holder.header
+    worker = request.worker
     if request.training or header.leader.job == worker.job:
         check_current(header, worker)
     if header.leader.job == worker.job or header.outcome not in (None, Outcome.RESTARTING):

@@ -38,7 +38,8 @@ class Committer:
         if self._next and not self._writing:
             self._journal.seal()
             self._jobs.put(self._next)
-            self._next, self._writing = [], True
+            self._next = []
+            self._writing = True
 
     def _write(self) -> None:
         while (waiting := self._jobs.get()) is not None:
@@ -52,7 +53,8 @@ class Committer:
     def _finish(self, waiting: list[asyncio.Future[None]], failure: Exception | None) -> None:
         if failure and not self.failing:
             log.warning("%s; until it can be written, jobs decide for themselves", failure)
-        self.failing, self._writing = failure is not None, False
+        self.failing = failure is not None
+        self._writing = False
         for done in waiting:
             if done.cancelled():
                 continue

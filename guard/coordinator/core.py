@@ -60,13 +60,15 @@ class Coordinator:
         self._agents = 0
 
     def load_recent_runs(self) -> None:
-        """After a restart, so that the jobs which trained on meanwhile keep their names."""
+        """Reopen runs after a restart, so that the jobs which trained on meanwhile keep their names."""
         for name in self.journal.reader.names(since=time.time() - EXPIRY_SECONDS)[-limits.LIVE_RUNS :]:
-            if found := self.journal.reader.find(name):
+            found = self.journal.reader.find(name)
+            if found:
                 self._open(*found)
 
     def register(self, request: RegisterRequest) -> RegisterReply:
-        worker, now = request.worker, self.clock.now()
+        worker = request.worker
+        now = self.clock.now()
         config = admission.check_registration(request)
         holder = self.runs.get(worker.run)
         if holder and admission.must_wait(holder, request, now):
@@ -84,7 +86,8 @@ class Coordinator:
                 admission.check_current(found[1], worker)
             run = self._open(*found or (self.journal.new_key(), fresh))
         self._hand_over(run, fresh, holder, training=request.training)
-        run.folder, mirror = request.folder, request.record
+        run.folder = request.folder
+        mirror = request.record
         if request.training or mirror.overrides.revision >= run.overrides.revision:
             run.set_overrides(mirror.overrides)
         for incident in mirror.incidents:
@@ -102,7 +105,9 @@ class Coordinator:
 
     def _hand_over(self, run: Run, fresh: RunHeader, holder: Run | None, *, training: bool) -> None:
         """Make the registering attempt the one that speaks for the run."""
-        before, worker, now = run.header, fresh.leader, self.clock.now()
+        before = run.header
+        worker = fresh.leader
+        now = self.clock.now()
         budget = before.budget.replace(limit=fresh.config.max_restarts)
         last = holder.header if holder else before
         if last.leader.job != worker.job:
@@ -118,7 +123,8 @@ class Coordinator:
         run.leader_heard = now
 
     def sync(self, request: SyncRequest) -> SyncReply:
-        worker, now = request.worker, self.clock.now()
+        worker = request.worker
+        now = self.clock.now()
         run = self._run_of(worker)
         if run is None:
             return SyncReply(registered=False)
@@ -145,14 +151,16 @@ class Coordinator:
         return SyncReply(commands=run.orders.waiting(), notices=tuple(run.notices))
 
     def decide(self, request: DecideRequest) -> Directive:
-        worker, fault = request.worker, request.fault
+        worker = request.worker
+        fault = request.fault
         run = self._run_of(worker)
         if run is None:
             raise UnknownRun(f"the run {worker.run!r} is not registered")
         if worker.rank != 0:
             raise Malformed("only rank 0 asks for decisions")
         admission.check_incident(fault.incident)
-        if directive := self.journal.get(run.key, Directive, fault.incident.id):
+        directive = self.journal.get(run.key, Directive, fault.incident.id)
+        if directive:
             return directive
         if run.verdict(worker.attempt):
             raise Fenced(f"attempt {worker.attempt} of {run.name!r} was declared lost")
@@ -190,10 +198,12 @@ class Coordinator:
 
     def order(self, request: OrderRequest) -> Order:
         run = self.named(request.name)
-        if order := run.orders.get(request.command.id):
+        order = run.orders.get(request.command.id)
+        if order:
             return order
         admission.check_command(request.command)
-        if (state := self.state(run)) != "running":
+        state = self.state(run)
+        if state != "running":
             raise Refused(f"the run {run.name!r} is not live: its state is {state}")
         return run.orders.place(request.command, run.header.leader.world_size)
 
@@ -235,7 +245,7 @@ class Coordinator:
         return str(run.header.outcome or "running")
 
     def _run_of(self, worker: Worker) -> Run | None:
-        """The run that the worker's attempt speaks for; None until its rank 0 has registered."""
+        """Return the run that the worker's attempt speaks for, or None until its rank 0 has registered."""
         run = self.runs.get(worker.run)
         if run is None:
             return None
@@ -258,7 +268,8 @@ class Coordinator:
     def _on_incident(self, run: Run, incident: Incident) -> None:
         if self._listener:
             self._listener(run, incident)
-        if warning := self._hosts.note(incident):
+        warning = self._hosts.note(incident)
+        if warning:
             self._warn_once(run, warning)
 
     def _warn_once(self, run: Run, warning: Incident) -> None:

@@ -81,7 +81,8 @@ class EmbeddedCoordinator:
         folder = Path(request.folder) if request.folder and "://" not in request.folder else None
         if not folder or self._server.coordinator.runs or not folder.is_dir() or folder.samefile(self._dir):
             return
-        if database := _open_in_time(folder, _MOVE_SECONDS):
+        database = _open_in_time(folder, _MOVE_SECONDS)
+        if database:
             self._journal.move_to(database)
             self._fence_journal()
             self._announced.append(folder)
@@ -127,7 +128,7 @@ class EmbeddedCoordinator:
 
 
 def _open_in_time(dir: Path, seconds: float) -> Database | None:
-    """None, with a warning, if the folder cannot hold a journal. Raises if another coordinator has it."""
+    """Open the folder's journal, or warn and return None. Raises if another coordinator has it."""
     opening = deadline.start(lambda: Database.open(dir, embedded=True))
     try:
         return opening.result(seconds)
@@ -160,7 +161,7 @@ def _wait_for(work: Coroutine[Any, Any, object], seconds: float) -> None:
 
 @cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """One for the whole process: grpc.aio logs errors when loops on several threads share its poller."""
+    """Return the process's one loop: grpc.aio logs errors when several loops share its poller."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="guard-coordinator", daemon=True).start()
     return loop

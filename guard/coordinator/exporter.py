@@ -26,7 +26,7 @@ class _QuietHandler(WSGIRequestHandler):
     timeout = _PATIENCE_SECONDS
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A line for every scrape would bury the training log."""
+        """Log nothing: a line for every scrape would bury the training log."""
 
 
 class _HttpServer(ThreadingMixIn, WSGIServer):

@@ -30,7 +30,8 @@ def load_history(
     problems: list[GuardError] = []
     found: list[History] = []
     with _noting(problems):
-        if record := folder.read_record():
+        record = folder.read_record()
+        if record:
             found.append(
                 History(
                     name=name, run_id=record.run_id, overrides=record.overrides, incidents=record.incidents
@@ -46,7 +47,8 @@ def load_history(
                 found.append(history)
     if ask_coordinator and (address := os.environ.get("GUARD_ADDRESS")):
         with _noting(problems):
-            if history := _ask(address, query()):
+            history = _ask(address, query())
+            if history:
                 found.append(history)
     _tell(problems, fatal=not found)
     if not found:

@@ -15,7 +15,7 @@ class FaultyHosts:
         self._strikes: defaultdict[str, dict[str, float]] = defaultdict(dict)
 
     def note(self, incident: Incident) -> Incident | None:
-        """A warning, if this incident makes its host a faulty one."""
+        """Count the incident against its host, and return a warning if that makes the host faulty."""
         # An exception that passes on a retry is a want of memory, which is the job's doing.
         was_glitch = Action.RETRY in incident.actions and incident.kind is not Kind.STEP_ERROR
         is_strike = was_glitch or incident.kind in (Kind.WORKER_LOST, Kind.HANG)

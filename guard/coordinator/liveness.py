@@ -28,7 +28,8 @@ class UptimeClock:
         self._awake = 0.0
 
     def now(self) -> float:
-        previous, self._last = self._last, self._monotonic()
+        previous = self._last
+        self._last = self._monotonic()
         self._awake += min(self._last - previous, self.LONGEST_TICK)
         return self._awake
 
@@ -158,7 +159,7 @@ class Liveness:
         return rank.pulse.activity in _STUCK_IN and seconds > self._timeout
 
     def find_stragglers(self, now: float) -> list[Incident]:
-        """The ranks that have been slower than the typical one at every look, for a good while."""
+        """Find the ranks that have been slower than the typical one at every look, for a good while."""
         timed = [rank for rank in self.live(now) if 0 < rank.pulse.own_seconds < math.inf]
         if len(timed) < 2:
             return []
@@ -193,7 +194,8 @@ def _progress(rank: Rank) -> tuple[int, ...]:
 
 
 def _blame(rank: Rank, kind: Kind, problem: str) -> Incident:
-    worker, pulse = rank.worker, rank.pulse
+    worker = rank.worker
+    pulse = rank.pulse
     stack = f"\nIts stack:\n{clip(pulse.stack, 6000)}" if pulse.stack and kind is Kind.HANG else ""
     message = f"Rank {worker.rank} on {worker.host} {problem}.{stack}"
     return Incident(step=pulse.step, kind=kind, message=message, rank=worker.rank, host=worker.host)

@@ -121,7 +121,8 @@ def _plain(run: Run, status: RunStatus) -> dict[str, float | None]:
         "agents_live": status.live_ranks,
         "agents_expected": status.world_size,
     }
-    if step := status.last_step:
+    step = status.last_step
+    if step:
         values |= {
             "step": step.step,
             "last_step_timestamp_seconds": step.time,
@@ -131,12 +132,14 @@ def _plain(run: Run, status: RunStatus) -> dict[str, float | None]:
             "loss_scale": step.loss_scale,
             "sparsity_ratio": step.sparsity,
         }
-    if healthy := status.healthy_checkpoint:
+    healthy = status.healthy_checkpoint
+    if healthy:
         values |= {
             "healthy_checkpoint_step": healthy.step,
             "healthy_checkpoint_timestamp_seconds": healthy.time,
         }
-    if newest := max(run.checkpoints.values(), key=lambda checkpoint: checkpoint.time, default=None):
+    newest = max(run.checkpoints.values(), key=lambda checkpoint: checkpoint.time, default=None)
+    if newest:
         values |= {"checkpoint_duration_seconds": newest.seconds, "checkpoint_size_bytes": newest.size}
     return values
 

@@ -32,7 +32,8 @@ class Orders:
         return self._save(Order(command=command, world_size=world_size))
 
     def decided(self, directive: Directive, before: Overrides) -> None:
-        if (order := self._open.get(directive.id)) and order.state is OrderState.WAITING:
+        order = self._open.get(directive.id)
+        if order and order.state is OrderState.WAITING:
             refused = not directive.incident.actions and directive.overrides == before
             state = OrderState.REFUSED if refused else OrderState.DECIDED
             self._save(order.replace(state=state, message=directive.incident.message))
@@ -46,7 +47,7 @@ class Orders:
             self._save(order.replace(state=OrderState.APPLIED, step=confirmation.step, confirmed=confirmed))
 
     def expire(self, why: str) -> None:
-        """An order must not lie in wait for other workers than those it was meant for."""
+        """Close the open orders, lest they reach other workers than those they were meant for."""
         for order in list(self._open.values()):
             if order.state is OrderState.WAITING:
                 self._save(order.replace(state=OrderState.EXPIRED, message=why))

@@ -43,7 +43,7 @@ class LocalPeers:
         self._known_pids: set[int] = set()
 
     def is_own(self, peer: str) -> bool:
-        """Whether `peer`, as gRPC names it, is this account or root. A caller that is not found is not.
+        """Return whether `peer`, as gRPC names it, is this account or root. An unknown caller is not.
 
         The answer is never kept, since another account could connect from the same port a moment later.
         """
@@ -58,7 +58,7 @@ class LocalPeers:
         return user in (os.geteuid(), _ROOT)
 
     def _is_in_own_process(self, caller: _End, server: _End) -> bool:
-        """The slow way, for macOS and for sandboxes that have no socket diagnostics."""
+        """Search this account's processes, for macOS and for sandboxes with no socket diagnostics."""
         pids = set(psutil.pids())
         self._known_pids &= pids
         for pid in [*self._known_pids, *(pids - self._known_pids)]:

@@ -111,7 +111,7 @@ class Run:
             del self.incidents[next(iter(self.incidents))]
 
     def note_decision(self, decision: Decision) -> None:
-        """It may come late, or twice."""
+        """Record a decision. It may come late, or twice."""
         directive = decision.directive
         self._journal.put(self.key, directive.id, decision.fault)
         self._journal.put(self.key, directive.id, directive)
@@ -120,7 +120,7 @@ class Run:
         self.orders.decided(directive, decision.overrides)
 
     def note_rank(self, news: SyncRequest | RelayedHeartbeat) -> None:
-        """What any rank may say: which directives it has carried out, and that it has ended."""
+        """Record which directives a rank has carried out, and whether it has ended."""
         for confirmation in news.confirmations:
             self.orders.confirm(news.worker.rank, confirmation)
         if news.outcome:
@@ -137,7 +137,8 @@ class Run:
 
     def note_steps(self, steps: Sequence[StepReport]) -> None:
         self._journal.put_steps(self.key, steps)
-        last, furthest = self.header.last_step, self.header.furthest_step
+        last = self.header.last_step
+        furthest = self.header.furthest_step
         if last and (last.step, last.time) == (steps[-1].step, steps[-1].time):
             return  # the same batch again
         sums = self.header.totals.model_dump()
@@ -150,7 +151,8 @@ class Run:
                 sums["recoveries"] += 1
                 sums["recovery_seconds"] += max(0.0, step.time - step.seconds - last.time)
                 self._disrupted = -math.inf
-            last, furthest = step, max(furthest, step.step)
+            last = step
+            furthest = max(furthest, step.step)
         self.update(last_step=last, furthest_step=furthest, totals=self.header.totals.replace(**sums))
 
     def verdict(self, attempt: int) -> Incident | None:
@@ -159,7 +161,8 @@ class Run:
 
     def lose(self, loss: LostWorker) -> None:
         """End an attempt whose worker is dead or hung, with a restart or a halt."""
-        incident, last = loss.incident, self.header.last_loss
+        incident = loss.incident
+        last = self.header.last_loss
         if last and loss.attempt <= last.attempt:
             if not (incident.actions and incident.id == last.incident.id):
                 return

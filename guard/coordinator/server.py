@@ -123,7 +123,8 @@ class Server:
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(methods.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         try:
-            if certificate := self._options.access.certificate:
+            certificate = self._options.access.certificate
+            if certificate:
                 credentials = grpc.ssl_server_credentials(
                     [(certificate.key.encode(), certificate.chain.encode())]
                 )

@@ -68,7 +68,8 @@ class Service:
         self, method: Method[Request, Reply], answer: Callable[[Request], Awaitable[Reply]]
     ) -> "tuple[str, grpc.RpcMethodHandler[Any, Any]]":
         async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
-            began, code = time.perf_counter(), grpc.StatusCode.OK
+            began = time.perf_counter()
+            code = grpc.StatusCode.OK
             try:
                 self._admit(method.role, context)
                 return codec.encode(await answer(codec.decode(method.request, data)))
@@ -125,7 +126,8 @@ class Service:
             with stored.reading(self._coordinator.journal.path) as reader:
                 return reader.history(query) if reader else None
 
-        if history := await asyncio.to_thread(read):
+        history = await asyncio.to_thread(read)
+        if history:
             return history
         raise UnknownRun(f"the coordinator's journal has no run named {query.name!r:.120}")
 

@@ -80,7 +80,7 @@ def _certificate(cert: Path | None, key: Path | None) -> Certificate | None:
 
 
 def serve(dir: Path, listen: str, metrics: str | None, access: Access) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Serve until SIGTERM or SIGINT."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     _allow_a_socket_per_agent()
     options = ServerOptions(listen, metrics, access, os.environ.get("GUARD_WEBHOOK"))
@@ -88,7 +88,8 @@ def serve(dir: Path, listen: str, metrics: str | None, access: Access) -> None:
 
 
 async def _serve(dir: Path, options: ServerOptions) -> None:
-    stop, access = asyncio.Event(), options.access
+    stop = asyncio.Event()
+    access = options.access
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with Server(Journal(dir), options) as server:

@@ -10,7 +10,8 @@ def status(coordinator: Coordinator, query: RunQuery) -> StatusReply:
         return StatusReply(
             runs=tuple(summary(coordinator, run) for _, run in sorted(coordinator.runs.items()))
         )
-    run, now = coordinator.named(query.name), coordinator.clock.now()
+    run = coordinator.named(query.name)
+    now = coordinator.clock.now()
     ranks = tuple(
         RankStatus(
             rank=number,

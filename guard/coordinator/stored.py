@@ -89,7 +89,7 @@ class RunHeader(Record):
     def status(
         self, overrides: Overrides, incidents: Iterable[Incident], checkpoints: Iterable[CheckpointReport]
     ) -> RunStatus:
-        """As far as the journal tells it: only a live coordinator knows that a run is running."""
+        """Return the status as the journal tells it. Only a live coordinator knows that a run is running."""
         incidents = list(incidents)
         healthy = (checkpoint for checkpoint in checkpoints if checkpoint.state is CheckpointState.HEALTHY)
         return RunStatus(
@@ -108,7 +108,7 @@ class RunHeader(Record):
 
 
 def check_version(db: sqlite3.Connection, path: Path | str) -> int:
-    """0 for a journal that is still empty."""
+    """Return the format's version, or 0 for an empty journal. Raises if it is too new."""
     version: int = db.execute("PRAGMA user_version").fetchone()[0]
     if version > VERSION:
         raise GuardError(f"{path} has format version {version}: upgrade training-guard")
@@ -164,7 +164,7 @@ def _connect_read_only(path: Path) -> sqlite3.Connection:
 
 
 def load_history_file(content: bytes | None, name: str, path: str) -> sqlite3.Connection:
-    """A database in memory with that content. Its run gets the `name`, as the folder may be renamed."""
+    """Load the content into memory. Its run gets the `name`, as the folder may have been renamed."""
     with explained("read", path), ExitStack() as stack:
         db = stack.enter_context(closing(sqlite3.connect(":memory:", check_same_thread=False)))
         if content:
@@ -221,7 +221,8 @@ class Reader:
 
     def verify(self) -> None:
         """Read every page and record, so that damage shows now and not in the middle of a run."""
-        if (verdict := self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
+        verdict = self._db.execute("PRAGMA integrity_check(1)").fetchone()[0]
+        if verdict != "ok":
             raise ValueError(verdict)
         self._db.execute(f"SELECT run, {STEP_COLUMNS} FROM steps LIMIT 1").fetchall()
         for run, header, *_ in self._db.execute(

@@ -55,7 +55,8 @@ class Webhook:
     def _run(self) -> None:
         while self._halts or self._others or not self._closing.is_set():
             self._wake.clear()
-            if text := self._next_message():
+            text = self._next_message()
+            if text:
                 self._deliver(text)
                 self._closing.wait(_PAUSE_SECONDS)
             elif not self._closing.is_set():

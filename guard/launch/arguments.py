@@ -10,7 +10,8 @@ from guard.run_folder import RunFolder, new_run_name
 
 
 def new_assignment(name: str | None, dir: str | os.PathLike[str] | None, config: ConfigSource) -> Assignment:
-    if (outer := Assignment.from_environment()) and outer.repro:  # it would resume the run for real
+    outer = Assignment.from_environment()
+    if outer and outer.repro:  # it would resume the run for real
         raise UsageError("give `guard repro` the script's own command, such as python or torchrun")
     load_config(config)
     default_name = new_run_name()

@@ -41,7 +41,8 @@ class Attempt:
 
     def _check(self) -> WorkerExit | None:
         """Look for what the workers cannot say themselves."""
-        if hang := self._coordination.hang():
+        hang = self._coordination.hang()
+        if hang:
             return WorkerExit(rank=hang.rank or 0, kind=ExitKind.HUNG, incident=hang)
         draining = draining_node_ids()
         if ray.get_runtime_context().get_node_id() in draining:  # as SIGTERM to the launcher's pod makes it
@@ -60,7 +61,7 @@ class Attempt:
         return self._root_cause()
 
     def _settle(self) -> WorkerExit:
-        """One rank's end takes the others with it, and their errors can arrive first."""
+        """Return the real cause of the end: one rank takes the others with it, and they may report first."""
         if self._root_cause().kind in COLLECTIVE_FAILURES:
             self._find_lost_rank()
         ended = self._root_cause()
@@ -86,8 +87,9 @@ class Attempt:
             self._group.check_health()
 
     def _wait(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        """A further Ctrl-C cuts the wait short. SIGTERM does not: schedulers and wrappers repeat it."""
-        deadline, seen = time.monotonic() + seconds, len(self._stops)
+        """Poll until the condition holds. A further Ctrl-C ends the wait, and a repeated SIGTERM does not."""
+        deadline = time.monotonic() + seconds
+        seen = len(self._stops)
         while not condition() and time.monotonic() < deadline and signal.SIGINT not in self._stops[seen:]:
             self._group.poll()
         return condition()

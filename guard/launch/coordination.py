@@ -79,18 +79,21 @@ class Coordination:
             return
         folder = RunFolder(run[1], run[0])
         folder.fence_for(self._job)
-        if record := folder.read_record():
+        record = folder.read_record()
+        if record:
             known = {incident.id for incident in record.incidents}
-            if missing := [incident for incident in self._verdicts.values() if incident.id not in known]:
+            missing = [incident for incident in self._verdicts.values() if incident.id not in known]
+            if missing:
                 incidents = sorted([*record.incidents, *missing], key=lambda incident: incident.time)
                 folder.write_record(record.replace(incidents=tuple(incidents)))
 
 
 @contextlib.contextmanager
 def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) -> Iterator[Coordination]:
-    """`host` is this machine's address in a cluster. With one, a hosted coordinator gets a token and TLS."""
+    """Reach or host a coordinator. With `host`, this machine's cluster address, it gets a token and TLS."""
     with contextlib.ExitStack() as stack:
-        if address := os.environ.get(ADDRESS_VARIABLE):
+        address = os.environ.get(ADDRESS_VARIABLE)
+        if address:
             endpoint = Endpoint.from_environment(address)
             variables = {
                 ADDRESS_VARIABLE: address,
@@ -100,9 +103,11 @@ def coordinate(assignment: Assignment, config: GuardConfig, host: str | None) ->
             }
         elif coordinator := _embed(assignment, config, host):
             stack.enter_context(coordinator)
-            endpoint, variables = coordinator.endpoint, dict(coordinator.environment)
+            endpoint = coordinator.endpoint
+            variables = dict(coordinator.environment)
         else:
-            endpoint, variables = None, {}
+            endpoint = None
+            variables = {}
         supervisor = Supervisor(endpoint, assignment.job, max_restarts=config.max_restarts)
         for_workers = {name: value or "" for name, value in variables.items()}
         coordination = Coordination(supervisor, for_workers, assignment.job)
@@ -128,7 +133,7 @@ def _embed(assignment: Assignment, config: GuardConfig, host: str | None) -> Emb
 
 
 def _run_folder(assignment: Assignment) -> Path | None:
-    """The run's folder on this machine, unless the script has a say in it."""
+    """Return the run's folder on this machine, unless the script has a say in it."""
     if assignment.name is None or assignment.dir is None:
         return None
     folder = RunFolder(assignment.dir, assignment.name).local_path

@@ -95,7 +95,7 @@ def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
 
 
 def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
-    """`status` is an exit code, or a signal's number with a minus. `stderr` is the end of that stream."""
+    """Judge a process by its exit code, or negated signal number, and the end of its stderr."""
     # NCCL's watchdog throws on its own thread, also for the script's CUDA errors, and C++ then aborts.
     _, mark, thrown = stderr.rpartition("terminate called after throwing")
     if status == -signal.SIGABRT and mark and (found := device_error_in(thrown)):
@@ -112,7 +112,7 @@ def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
 
 
 def root_cause(exits: Collection[WorkerExit]) -> WorkerExit:
-    """The exit that explains the others."""
+    """Return the exit that explains the others."""
     first = min(exits, key=lambda ended: (list(ExitKind).index(ended.kind), ended.is_echo, ended.time))
     if first.kind in COLLECTIVE_FAILURES:
         for early in exits:

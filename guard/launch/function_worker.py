@@ -31,7 +31,8 @@ def call_function(function: Callable[[], Any], torch_config: Any, mailbox: Mailb
     mailbox.post(rendezvous.ready())
     orders = mailbox.orders()
     start = next(order for order in orders if isinstance(order, Start))
-    if service := rendezvous.service(start):
+    service = rendezvous.service(start)
+    if service:
         prepare_spare(service, _SLOW_IMPORTS)
     listener = threading.Thread(target=_pass_on_signals, args=(orders,), daemon=True)
     listener.start()

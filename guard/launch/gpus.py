@@ -9,7 +9,7 @@ _PROBE_SECONDS = 120
 
 
 def visible_gpus(gpus_by_rank: Iterable[Sequence[str]]) -> list[str]:
-    """The GPUs of one node's ranks, so that with G each, local rank r has those from r * G on.
+    """Order one node's GPUs so that, with G for each rank, local rank r has those from r * G on.
 
     Ray sorts them as text, whichever rank holds them.
     """

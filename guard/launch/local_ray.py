@@ -54,7 +54,8 @@ class LocalRay:
 
     def address(self) -> str:
         assert self._host.stdout
-        if address := self._host.stdout.readline().decode().strip():
+        address = self._host.stdout.readline().decode().strip()
+        if address:
             return address
         raise GuardError(
             f"Ray did not start:\n{(self._folder / 'host.log').read_text(errors='replace')[-2000:]}"

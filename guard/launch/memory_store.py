@@ -41,7 +41,7 @@ class Copy:
                 yield offset, os.pread(self.descriptor, _CHUNK_BYTES, offset)
 
     def checksum(self) -> int:
-        """A CRC-32 of the sums of each page, which is quicker than one of the bytes."""
+        """Return a CRC-32 of the sums of each page, which is quicker than one of the bytes."""
         crc = zlib.crc32(self.payload)
         if self.descriptor is None:
             return crc
@@ -65,8 +65,9 @@ class MemoryStore:
         threading.Thread(target=self._send_small_copies, name="guard-forward", daemon=True).start()
 
     def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
-        """Before each start. `directory` has what this node's ranks may resume from, and where."""
-        self._peers, self._directory = peers, directory
+        """Learn, before each start, what this node's ranks may resume from and where it is held."""
+        self._peers = peers
+        self._directory = directory
         self._neighbour = None if neighbour is None else peers[neighbour]
 
     def labels(self) -> list[Label]:
@@ -76,7 +77,7 @@ class MemoryStore:
         return [label for label in self._directory if label.rank == rank or label.has_model]
 
     def put(self, copy: Copy) -> None:
-        """A small one, which goes on to the neighbour in the background."""
+        """Keep a small copy, and send it on to the neighbour in the background."""
         self._copies[copy.label.place] = copy
         if self._neighbour is not None:
             self._unsent[copy.label.place] = copy
@@ -86,14 +87,15 @@ class MemoryStore:
         """Returns once it has a checksum and, with `forward`, the neighbour has it too."""
         self._copies[copy.label.place] = copy
         copy.crc = copy.checksum()
-        if (neighbour := self._neighbour) is None:
+        neighbour = self._neighbour
+        if neighbour is None:
             return
         with contextlib.suppress(Exception):  # a lost neighbour ends the attempt anyway
             if forward or not copy.label.has_model:
                 _transfer(copy, neighbour)
 
     def drop(self, place: tuple[str, int, str]) -> None:
-        """Its memory is about to be written to."""
+        """Forget a copy whose memory is about to be written to."""
         self._copies.pop(place, None)
 
     def release(self, run_id: str, *, but_start: str | None = None, but_moment: Moment | None = None) -> None:
@@ -103,7 +105,7 @@ class MemoryStore:
                 self._copies.pop(label.place, None)
 
     def get(self, label: Label, node: str) -> Copy | None:
-        """From this node, which is `node`, or else from the one that has it. None unless it is whole."""
+        """Return a whole copy from this node, which is `node`, or from the one that has it, or else None."""
         if self._held(label) is None and (holder := self._peers.get(self._directory.get(label, ""))):
             with contextlib.suppress(Exception):
                 holder("send_to", label, node)
@@ -111,7 +113,8 @@ class MemoryStore:
         return copy if copy and copy.crc in (None, copy.checksum()) else None
 
     def send_to(self, label: Label, node: str) -> None:
-        if copy := self._held(label):
+        copy = self._held(label)
+        if copy:
             _transfer(copy, self._peers[node])
 
     def take_small(self, copies: list[tuple[Label, bytes]]) -> None:
@@ -128,7 +131,8 @@ class MemoryStore:
 
     def take_rest(self, label: Label, payload: bytes, crc: int | None) -> None:
         copy = self._arriving.pop(label, None) or Copy(label, b"")
-        copy.payload, copy.crc = payload, crc
+        copy.payload = payload
+        copy.crc = crc
         self._copies[label.place] = copy
 
     def _held(self, label: Label) -> Copy | None:
@@ -151,7 +155,7 @@ def _transfer(copy: Copy, peer: Peer) -> None:
 
 
 def directory_for(ranks: set[int], node: str, held: Mapping[str, list[Label]]) -> dict[Label, str]:
-    """What these ranks may resume from: their own copies, and the nearest holder of each model that fits."""
+    """List what these ranks may resume from: their own copies, and the nearest model that fits."""
     nearest_last = sorted(held, key=lambda holder: holder == node)
     found = {label: holder for holder in nearest_last for label in held[holder]}
     own = {label: holder for label, holder in found.items() if label.rank in ranks}

@@ -27,7 +27,8 @@ class NodeService:
     """Serves the node's ranks on a local socket. The launcher and the other nodes call its methods."""
 
     def __init__(self, name: str, node: str) -> None:
-        self._name, self._node = name, node
+        self._name = name
+        self._node = node
         self._store = MemoryStore()
         self._lock = threading.Lock()
         self._writers: set[threading.Thread] = set()
@@ -39,7 +40,7 @@ class NodeService:
         threading.Thread(target=self._accept, args=(local_socket.listen(name),), daemon=True).start()
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """For another node's store."""
+        """Call a method of the store, on behalf of another node's store."""
         return getattr(self._store, method)(*arguments)
 
     def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
@@ -48,7 +49,7 @@ class NodeService:
         self._fetching.clear()
 
     def labels(self) -> list[Label]:
-        """After the ranks have ended, whose last copies may still be on their way."""
+        """List what is held. Call it after the ranks have ended, whose last copies may still be arriving."""
         deadline = time.monotonic() + _DRAIN_SECONDS
         for writer in list(self._writers):
             writer.join(max(0.0, deadline - time.monotonic()))
@@ -56,8 +57,10 @@ class NodeService:
 
     def rescue(self, lost: int | None, is_hung: bool, seconds: float) -> None:
         """Have the ranks save, and wait for them. To end a hung one frees those that wait for it."""
-        deadline, asked = time.monotonic() + seconds, []
-        standing_by, self._standing_by = self._standing_by, {}
+        deadline = time.monotonic() + seconds
+        asked = []
+        standing_by = self._standing_by
+        self._standing_by = {}
         with contextlib.ExitStack() as connections:
             for (rank, pid), connection in standing_by.items():
                 connections.enter_context(connection)
@@ -114,7 +117,9 @@ class NodeService:
                     self._donors.add((label.moment, label.replica))
                 local_socket.send(connection, is_first)
             case ["stand by", rank]:
-                if earlier := self._standing_by.get(key := (rank, local_socket.peer_of(connection))):
+                key = (rank, local_socket.peer_of(connection))
+                earlier = self._standing_by.get(key)
+                if earlier:
                     earlier.close()
                 self._standing_by[key] = connection.dup()
                 raise ConnectionError  # `rescue` reads from it from now on

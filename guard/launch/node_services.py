@@ -40,7 +40,7 @@ class NodeServices:
         self._in_use: list[str] = []
 
     def prepare(self, nodes: Mapping[int, str]) -> None:
-        """Before a start, with each rank's node: tells each where its ranks' state is, and its neighbour."""
+        """Tell each node where its ranks' state is, and who its neighbour is. Call it before a start."""
         if not self.is_available:
             return
         alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
@@ -75,14 +75,14 @@ class NodeServices:
         _answers({node: call for node, call in calls.items() if node in self._actors}, seconds + 1)
 
     def runtime_env(self, pythons: set[str], workers_own: Mapping[str, Any]) -> dict[str, Any]:
-        """With it, Ray's next processes are forked from the spares. They need the same Python everywhere."""
+        """Return what forks Ray's next processes from the spares, if all use the same Python."""
         keys = {*ray.get_runtime_context().runtime_env, *workers_own}
         if not (self._in_use and pythons == {sys.executable} and keys <= _KEYS_OF_THE_SAME_PYTHON):
             return {}
         return {"py_executable": shlex.join(through_spare(self._job))}
 
     def leave(self, nodes: set[str]) -> None:
-        """A node that is being drained stays up for as long as it has an actor."""
+        """End the services on these nodes: a drained node stays up for as long as it has an actor."""
         for node in self._actors.keys() & nodes:
             ray.kill(self._actors.pop(node))
 

@@ -55,7 +55,7 @@ def _runs(process: psutil.Process, program: str, command: str) -> bool:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """A container has no init that would reap an orphan."""
+    """Count a zombie as dead: a container has no init that would reap an orphan."""
     return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 

@@ -105,7 +105,7 @@ class Rendezvous:
 
 
 def _listen(ip: str) -> tuple[str, socket.socket]:
-    """A socket for the store, and the name that leads to it."""
+    """Return the name that leads to the store, and a socket for it."""
     # torch dials 127.0.0.1 as ::ffff:127.0.0.1, and then asks the name server who that is.
     if ipaddress.ip_address(ip).is_loopback:
         with contextlib.suppress(OSError):

@@ -61,7 +61,8 @@ def _start(script: Script, start: Start, rendezvous: Rendezvous, mailbox: Mailbo
         )
         mailbox.post(Exited(WorkerExit(rank=rendezvous.rank, kind=ExitKind.USAGE_ERROR, reason=reason)))
         return None
-    rank, host = rendezvous.rank, start.hosts[rendezvous.rank]
+    rank = rendezvous.rank
+    host = start.hosts[rendezvous.rank]
     visible = visible_gpus(gpus for gpus, at in zip(start.gpus, start.hosts, strict=True) if at == host)
     variables = rendezvous.variables(start, visible.index(start.gpus[rank][0]) if visible else None)
     environment = rendezvous.defaults() | (script.environment or dict(os.environ)) | variables

@@ -47,7 +47,8 @@ def _fork_worker(connection: socket.socket) -> Message:
     os.setpgid(0, 0)
     local_socket.peer_of(connection)
     request = local_socket.receive(connection)
-    if (pid := os.fork()) == 0:
+    pid = os.fork()
+    if pid == 0:
         os.setpgid(0, 0)
         connection.close()
         return request
@@ -75,7 +76,7 @@ def _fork_worker(connection: socket.socket) -> Message:
 
 
 def _become(request: Message) -> None:
-    """As `python ARGUMENT ...` would run, in the client's place."""
+    """Run in the client's place, as `python ARGUMENT ...` would."""
     moved = [fcntl.fcntl(each, fcntl.F_DUPFD, _ABOVE_THOSE_PASSED) for each in request.descriptors]
     for descriptor in request.descriptors:
         os.close(descriptor)
@@ -83,15 +84,18 @@ def _become(request: Message) -> None:
         os.dup2(descriptor, number)
         os.close(descriptor)
     for number, name in ((1, "stdout"), (2, "stderr")):  # the old ones remember that they could seek
-        old, file = getattr(sys, name), io.FileIO(number, "w", closefd=False)
+        old = getattr(sys, name)
+        file = io.FileIO(number, "w", closefd=False)
         stream = io.TextIOWrapper(file, old.encoding, old.errors, write_through=True)
         vars(sys).update({name: stream, f"__{name}__": stream})
     os.chdir(request.header["cwd"])
     os.environ.clear()
     os.environ.update(request.header["environment"])
-    if numpy := sys.modules.get("numpy"):  # or every rank would draw the same numbers
+    numpy = sys.modules.get("numpy")
+    if numpy:  # or every rank would draw the same numbers
         numpy.random.seed()
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.seed()
     arguments = request.header["arguments"]
     sys.orig_argv = [sys.executable, *arguments]

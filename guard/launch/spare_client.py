@@ -30,7 +30,7 @@ def spare_name(service: str) -> str:
 
 
 def through_spare(job: str, node: str = "-", descriptors: Sequence[int] = ()) -> list[str]:
-    """The command to put in place of `python`."""
+    """Return the command to put in place of `python`."""
     return [sys.executable, "-P", "-m", "guard.launch.spare_client", job, node, json.dumps(descriptors)]
 
 

@@ -101,7 +101,8 @@ class _Job:
                 self.close()
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         if group:
             group.shutdown()
 

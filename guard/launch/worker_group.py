@@ -111,10 +111,12 @@ class WorkerGroup:
         assert store is not None
         public = dict(variables)
         sealed: tuple[bytes, ...] = ()
-        if token := public.get("GUARD_TOKEN"):
+        token = public.get("GUARD_TOKEN")
+        if token:
             del public["GUARD_TOKEN"]
             sealed = tuple(seal(token, self._ready[rank].public_key) for rank in range(self.size))
-        self.exits, self._ready = {}, {}
+        self.exits = {}
+        self._ready = {}
         services.prepare({rank: node.id for rank, node in self.nodes.items()})
         self._order(Start(assignment, public, store, hosts, gpus, node_count, services.is_available, sealed))
 

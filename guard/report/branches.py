@@ -17,7 +17,7 @@ class Branch(Record):
 
 
 def branches_of(steps: Sequence[StepReport], overrides: Overrides) -> tuple[Branch, ...]:
-    """The branch that lives, if it has any step, and then one for each rollback that discarded some."""
+    """List the branch that lives, if it has a step, then one for each rollback that discarded some."""
     rollbacks = [
         (number, each.from_step) for number, each in enumerate(overrides.remedies) if each.rolled_back
     ]

@@ -18,7 +18,7 @@ _LARGEST_STEP = 2**63
 
 
 def draw_curves(report: Report) -> str | None:
-    """An `<svg>` element with all its text escaped; None if no step is known."""
+    """Return an `<svg>` element with all its text escaped, or None if no step is known."""
     if not report.branches:
         return None
     markers = _markers(report)

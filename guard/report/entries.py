@@ -51,7 +51,7 @@ def entries_of(incidents: Sequence[ExplainedIncident]) -> list[Entry]:
 
 
 def halting_incident(report: Report) -> ExplainedIncident | None:
-    """Why the run is down now. A halt that the run was resumed after is history."""
+    """Return why the run is down now. A halt that the run was resumed after does not count."""
     halts = [incident for incident in report.incidents if gravity_of(incident) == "halt"]
     if halts and (
         report.state == "halted" or (report.state == "unknown" and halts[-1] is report.incidents[-1])

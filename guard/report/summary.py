@@ -52,7 +52,7 @@ class Report(Record):
 
 
 def summarise(history: History, state: str | None = None) -> Report:
-    """`state` is the coordinator's word, which alone can tell a running job from a lost one."""
+    """Build the report. `state` is from the coordinator, which alone tells a running job from a lost one."""
     healthy = (each for each in history.checkpoints if each.state is CheckpointState.HEALTHY)
     return Report(
         name=history.name,

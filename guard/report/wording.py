@@ -33,22 +33,25 @@ _LISTED = 6
 
 
 def headline(report: Report) -> str:
-    if halt := halting_incident(report):
+    halt = halting_incident(report)
+    if halt:
         return f"Halted at step {halt.step:,}"
     state = "State unknown" if report.state == "unknown" else report.state.capitalize()
     return f"{state} at step {report.last_step.step:,}" if report.last_step else state
 
 
 def explanation(report: Report) -> Iterator[str]:
-    """What the state means, and the one incident to know of."""
-    if halt := halting_incident(report):
+    """Yield what the state means, and the one incident to know of."""
+    halt = halting_incident(report)
+    if halt:
         yield _gist(halt)
         return
     if report.state in _NOTES:
         yield _NOTES[report.state]
     faults = [each for each in report.incidents if each.kind is not Kind.COMMAND]
     for gravity, name in (("remedy", "remedy"), ("warning", "warning"), ("routine", "incident")):
-        if found := [each for each in faults if gravity_of(each) == gravity]:
+        found = [each for each in faults if gravity_of(each) == gravity]
+        if found:
             yield f"The last {name} was at step {found[-1].step:,}. {_gist(found[-1])}"
             return
 
@@ -90,7 +93,8 @@ def overrides(settings: Settings) -> Iterator[str]:
         yield "fp32 master weights"
     if settings.clip_norm is not None:
         yield f"gradients clipped at {settings.clip_norm:.3g}"
-    if pruning := settings.pruning:
+    pruning = settings.pruning
+    if pruning:
         yield f"pruning to {pruning.final_sparsity:.0%} by step {pruning.end_step:,}"
     if settings.live_channels:
         yield "a weight kept in every channel"
@@ -154,7 +158,8 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
         yield "loss rose by", number(evidence.level)
     if evidence.grad_norm is not None:
         yield "usual gradient norm", number(evidence.grad_norm)
-    if found := evidence.comparison:
+    found = evidence.comparison
+    if found:
         yield (
             f"on the weights of step {found.step:,}",
             f"{number(found.earlier)}, now {number(found.present)}",
@@ -168,7 +173,7 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
 
 
 def trials(evidence: Evidence | None) -> list[tuple[str, bool]]:
-    """Each way in which the failed step was run again, and whether it then passed."""
+    """List each way in which the failed step was run again, and whether it then passed."""
     if evidence is None:
         return []
     tried = dict.fromkeys(trial.experiment for trial in evidence.trials)

@@ -48,7 +48,7 @@ class Client:
             self._channel = grpc.insecure_channel(self.address, _OPTIONS)
 
     def call(self, method: Method[Request, Reply], request: Request, timeout: float) -> Reply:
-        """One try. Raises a `Refused` or `CoordinatorUnavailable`."""
+        """Call once. Raises a `Refused` or `CoordinatorUnavailable`."""
         if self._exposes_token:
             raise Refused(
                 f"the token would reach {self.address} unencrypted, so it is not sent: set GUARD_TLS_CA to "
@@ -59,7 +59,8 @@ class Client:
             stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method.path)
             reply = stub(data, timeout, self._metadata)
         except grpc.RpcError as error:
-            if refusal := REFUSALS.get(error.code()):
+            refusal = REFUSALS.get(error.code())
+            if refusal:
                 raise refusal(error.details()) from None
             raise CoordinatorUnavailable(
                 f"no answer from the coordinator at {self.address}: {error.details()}"

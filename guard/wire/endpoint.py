@@ -18,7 +18,7 @@ _ADDRESS = re.compile(r"(\[[\w:.%]+\]|[\w.-]*):(\d{1,5})", re.ASCII)
 
 
 def split_address(address: str) -> tuple[str, int]:
-    """The host, without an IPv6 address's brackets, and the port."""
+    """Return the host, without an IPv6 address's brackets, and the port."""
     match = _ADDRESS.fullmatch(address.strip())
     if not match or int(match[2]) > 65535:
         raise UsageError(f"bad address {address!r:.100}: write HOST:PORT, such as 127.0.0.1:7450")

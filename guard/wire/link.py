@@ -62,7 +62,7 @@ class Link:
         """While `is_carried` says that another rank speaks for this one, it neither calls nor connects."""
         self._is_carried = is_carried or (lambda: False)
         self.can_carry = True
-        """False once the coordinator has refused the heartbeats of others, as earlier releases do."""
+        """It turns False once the coordinator refuses carried heartbeats, so that each rank sends its own."""
         self._client = Client(Endpoint.from_environment(address))
         self._worker = worker
         self._pulse = pulse
@@ -97,7 +97,8 @@ class Link:
         except (NameTaken, Fenced):
             raise
         except GuardError as error:
-            self._registration, self._trouble = registration, type(error)
+            self._registration = registration
+            self._trouble = type(error)
             raise
         self._registration = registration
         self._wake.set()
@@ -113,7 +114,8 @@ class Link:
 
     def decide(self, fault: Fault, overrides: Overrides, timeout: float) -> Directive:
         """Ask, on rank 0, what a fault leads to. The same incident always gets the same answer."""
-        registration, deadline = self._registration, time.monotonic() + timeout
+        registration = self._registration
+        deadline = time.monotonic() + timeout
         if registration is None:
             raise GuardError("only a registered rank 0 can ask for a decision")
         registration.follow(overrides)
@@ -150,7 +152,7 @@ class Link:
         return self._commands.popleft() if self._commands else None
 
     def take_notices(self) -> list[Incident]:
-        """On rank 0, the warnings that the coordinator has raised since the last call: hangs and the like."""
+        """Return the warnings that the coordinator has raised since the last call. Only rank 0 has any."""
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
     def close(self, outcome: Outcome) -> None:

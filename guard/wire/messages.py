@@ -274,7 +274,7 @@ def job_digest(job: str) -> str:
 
 
 def merge_incidents(*sources: Iterable[Incident]) -> tuple[Incident, ...]:
-    """Each incident once, oldest first. Of two versions the fuller wins, else the later source's."""
+    """List each incident once, oldest first. Of two versions the fuller wins, else the later source's."""
     united: dict[str, Incident] = {}
     for source in sources:
         for incident in source:

@@ -80,7 +80,7 @@ class Outbox:
         return not (self.backlog or self.steps or self._steps_in_flight)
 
     def batch(self, worker: Worker) -> SyncRequest:
-        """The next things to send. They stay here until `delivered`."""
+        """Return the next things to send. They stay here until `delivered`."""
         if not self._steps_in_flight:
             count = min(len(self.steps), _STEPS_PER_BATCH)
             self._steps_in_flight = tuple(self.steps.popleft() for _ in range(count))
@@ -112,7 +112,7 @@ class Outbox:
         self.delivered(SyncRequest(worker=batch.worker) if batch.steps else batch)
 
     def send_again(self) -> None:
-        """For a coordinator that has lost its journal."""
+        """Queue all records again, for a coordinator that has lost its journal."""
         self._incidents.send_again()
         self._checkpoints.send_again()
         self._decisions.send_again()

@@ -65,7 +65,7 @@ class Registration:
 
 
 def _to_fit(record: RunRecord) -> RunRecord:
-    """Without its oldest incidents, if they would make the request too large. The run folder keeps them."""
+    """Drop the oldest incidents while they make the request too large. The run folder keeps them."""
     while record.incidents and len(codec.encode(record)) > limits.REQUEST_BYTES // 2:
         record = record.replace(incidents=record.incidents[(len(record.incidents) + 1) // 2 :])
     return record

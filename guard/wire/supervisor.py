@@ -37,12 +37,12 @@ class Supervisor:
         self._run: tuple[str, str] | None = None
 
     def poll(self, attempt: int) -> Incident | None:
-        """The incident that ends this attempt, once a rank of it is found hung or silent."""
+        """Return the incident that ends this attempt, once a rank of it is found hung or silent."""
         self._exchange(SuperviseRequest(job=self._job, attempt=attempt), _POLL_SECONDS)
         return self._verdicts.get(attempt)
 
     def worker_lost(self, attempt: int, rank: int | None, host: str | None, reason: str) -> Incident:
-        """Whether to restart. An attempt has one verdict, however many of its workers are lost."""
+        """Return the verdict on a restart. An attempt has one, however many of its workers are lost."""
         if attempt in self._verdicts:
             return self._verdicts[attempt]
         who = "A worker" if rank is None else f"Rank {rank}"
@@ -61,11 +61,11 @@ class Supervisor:
         self.poll(self._attempt)
 
     def run(self) -> tuple[str, str] | None:
-        """The `name` and the `dir` of the job's run, as of the last answer."""
+        """Return the `name` and the `dir` of the job's run, as of the last answer."""
         return self._run
 
     def hosts_to_avoid(self) -> list[str]:
-        """As of the last answer."""
+        """Return the faulty hosts, as of the last answer."""
         return list(self._faulty_hosts)
 
     def close(self, outcome: Outcome) -> None:
@@ -84,10 +84,12 @@ class Supervisor:
             log.debug("supervising without the coordinator: %s", error)
             return
         if reply.registered:
-            self._unsent, self._incidents = (), ()
+            self._unsent = ()
+            self._incidents = ()
             if reply.folder:
                 self._run = reply.name, reply.folder.removesuffix(f"/{reply.name}")
-            self._step, self._faulty_hosts = reply.step, reply.faulty_hosts
+            self._step = reply.step
+            self._faulty_hosts = reply.faulty_hosts
             self._budget = reply.budget or self._budget
             if reply.verdict:
                 self._verdicts.setdefault(request.attempt, reply.verdict)

@@ -86,7 +86,8 @@ class CoordinatorClient:
         """Claim the run, and learn what was decided for it so far."""
         try:
             record = self._ranks.from_first(RunRecord, self._lead)
-            self._log, self._was_opened = IncidentLog(record), True
+            self._log = IncidentLog(record)
+            self._was_opened = True
             self._start_heartbeats(self._worker.replace(run_id=record.run_id))
         except BaseException:
             self.close(Outcome.FAILED)
@@ -111,13 +112,15 @@ class CoordinatorClient:
         )
 
     def _start_heartbeats(self, worker: Worker) -> None:
-        """A rank that another carries keeps a link in reserve, if it can reach the coordinator."""
+        """Route the heartbeats. A rank that another carries keeps a link in reserve, if it can."""
         embedded = self._leader.embedded_address if self._leader else None
         gathered = self._ranks.gather([worker.host, embedded, f"guard/heartbeats/{new_id()}"])
         host, embedded, channel = gathered[0]
-        if not (address := embedded or os.environ.get(ADDRESS_VARIABLE)):
+        address = embedded or os.environ.get(ADDRESS_VARIABLE)
+        if not address:
             return
-        rank, routes = worker.rank, carriers([each for each, *_ in gathered], embedded=bool(embedded))
+        rank = worker.rank
+        routes = carriers([each for each, *_ in gathered], embedded=bool(embedded))
         # Two more hops, each half as long as a heartbeat may be, keep a carried one well within the timeout.
         interval = min(self._config.hang_timeout / 16, _MOST_HEARTBEAT_SECONDS)
         if routes[rank] != rank:
@@ -129,8 +132,10 @@ class CoordinatorClient:
             self._forwarder = HeartbeatForwarder(channel, rank, carried, self._link, interval)
 
     def close(self, outcome: Outcome) -> None:
-        """No collective, and it does not wait long for other ranks, storage or the coordinator."""
-        forwarder, sender, last = self._forwarder, self._sender, self._leader or self._link
+        """End this rank's part. It is no collective, and waits only briefly for anything."""
+        forwarder = self._forwarder
+        sender = self._sender
+        last = self._leader or self._link
         self._forwarder = self._leader = self._sender = self._link = None
         if forwarder:
             forwarder.close()
@@ -159,7 +164,8 @@ class CoordinatorClient:
 
     def take_command(self) -> Command | None:
         """Raises `RunLost` on every rank if the run has passed to another job."""
-        if loss := self._ranks.gather(str(self._fence.loss or ""))[0]:
+        loss = self._ranks.gather(str(self._fence.loss or ""))[0]
+        if loss:
             raise RunLost(loss)
         command = self._link.take_command() if self._link else None
         return next(iter(self._ranks.share(Command, [command] if command else [])), None)
@@ -170,7 +176,7 @@ class CoordinatorClient:
             self.note(incident, topic=incident.id)
 
     def decide(self, fault: Fault, overrides: Overrides, *, essential: bool = True) -> Directive:
-        """With no answer from the coordinator, rank 0 decides by the same policy.
+        """Return the fault's directive on every rank. Without a coordinator, rank 0 uses the same policy.
 
         It first waits `decision_timeout` for an `essential` decision, and a moment for any other.
         """

@@ -19,7 +19,8 @@ from guard_agents.torch_internals.distributed import unfinished_collective
 _SMOOTHING = 0.1
 _LEAST_CPU_SHARE = 0.005
 _CLOCK_TICKS = 0.015
-_STACK_DEPTH, _SCRIPT_FRAMES = 12, 4
+_STACK_DEPTH = 12
+_SCRIPT_FRAMES = 4
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 _COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
 
@@ -49,7 +50,8 @@ class Heartbeat:
         self._thread = threading.current_thread()
 
     def enter(self, activity: Activity) -> None:
-        (left, since), now = self._now, time.monotonic()
+        left, since = self._now
+        now = time.monotonic()
         if left is Activity.FETCHING:
             self.fetch_seconds = now - since
         self._now = (activity, now)
@@ -68,11 +70,12 @@ class Heartbeat:
         activity, since = self._now
         is_long = self.is_opaque and time.monotonic() - since > self._suspicious_after
         if is_long and activity is Activity.STEPPING and self._is_computing():
-            activity, self._progressed = Activity.USER_CODE, time.monotonic()
+            activity = Activity.USER_CODE
+            self._progressed = time.monotonic()
         seconds = time.monotonic() - max(since, self._progressed)
-        frame = (
-            sys._current_frames().get(self._thread.ident or 0) if seconds > self._suspicious_after else None
-        )
+        frame = None
+        if seconds > self._suspicious_after:
+            frame = sys._current_frames().get(self._thread.ident or 0)
         return Pulse(
             step=self.step,
             activity=activity,
@@ -87,19 +90,20 @@ class Heartbeat:
         )
 
     def _is_computing(self) -> bool:
-        """Whether the training thread or a child process has used the CPU since the last look."""
+        """Return whether the training thread or a child process has used the CPU since the last look."""
         process = psutil.Process()
         own = (each for each in process.threads() if each.id == self._thread.native_id)
         seconds = sum(each.user_time + each.system_time for each in own)
         for child in process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 seconds += sum(child.cpu_times()[:2])
-        (before, then), self._cpu_sample = self._cpu_sample, (seconds, time.monotonic())
+        before, then = self._cpu_sample
+        self._cpu_sample = (seconds, time.monotonic())
         return abs(seconds - before) > _CLOCK_TICKS + _LEAST_CPU_SHARE * (time.monotonic() - then)
 
 
 def _stack_of(frame: FrameType) -> str:
-    """The innermost frames, and the script's own that lead there, however deep in a library that is."""
+    """Format the innermost frames, and the script's own that lead there, however deep they lie."""
     stack = traceback.extract_stack(frame)
     scripts = [each for each in stack[:-_STACK_DEPTH] if not each.filename.startswith(_LIBRARIES)]
     return "".join(traceback.format_list(scripts[-_SCRIPT_FRAMES:] + stack[-_STACK_DEPTH:]))

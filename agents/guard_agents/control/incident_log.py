@@ -17,11 +17,13 @@ class IncidentLog:
         self._place_of = {incident.id: place for place, incident in enumerate(record.incidents)}
 
     def add(self, incident: Incident, overrides: Overrides | None, topic: str | None) -> Incident:
-        key, earlier = (incident.kind, topic) if topic else _topic_of(incident), self.record.incidents
+        key = (incident.kind, topic) if topic else _topic_of(incident)
+        earlier = self.record.incidents
         if key in self._first_of:
             first = earlier[self._first_of[key]]
             incident = first.replace(count=first.count + 1)
-        place = self._first_of[key] = self._place_of.setdefault(incident.id, len(earlier))
+        place = self._place_of.setdefault(incident.id, len(earlier))
+        self._first_of[key] = place
         self.record = self.record.replace(
             incidents=(*earlier[:place], incident, *earlier[place + 1 :]),
             overrides=overrides or self.record.overrides,

@@ -83,7 +83,8 @@ class Leader:
         )
 
     def _make_folder(self) -> None:
-        if path := self._folder.local_path:
+        path = self._folder.local_path
+        if path:
             try:
                 call_with_timeout(lambda: path.mkdir(parents=True, exist_ok=True), STORAGE_SECONDS, "mkdir")
             except (OSError, ValueError) as error:
@@ -131,7 +132,8 @@ class Leader:
         self._writer.wake()
 
     def decide(self, fault: Fault, overrides: Overrides, *, patient: bool) -> Directive:
-        if directive := policy.decide_locally(fault, overrides, self._config):
+        directive = policy.decide_locally(fault, overrides, self._config)
+        if directive:
             return directive
         answer = self._ask(fault, overrides, patient)
         directive = answer or policy.decide(fault, overrides, self._config)
@@ -149,7 +151,7 @@ class Leader:
             self.link.hand_over(decision)
 
     def _ask(self, fault: Fault, overrides: Overrides, patient: bool) -> Directive | None:
-        """One outage costs one full wait, however many faults fall in it."""
+        """Ask the coordinator. One outage costs one full wait, however many faults fall in it."""
         if self.link is None:
             return None
         timeout = self._config.decision_timeout

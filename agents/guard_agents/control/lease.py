@@ -89,7 +89,8 @@ class Lease:
         # Polls are counted, not seconds: a stall of the storage keeps the holder from renewing too.
         for _ in range(round(EXPIRY_SECONDS / _POLL_SECONDS)):
             time.sleep(_POLL_SECONDS)
-            if (latest := self._rival()) is None:
+            latest = self._rival()
+            if latest is None:
                 return
             if latest != holder:
                 raise self._refusal(latest)
@@ -104,7 +105,8 @@ class Lease:
             call_with_timeout(self._write, STORAGE_SECONDS, "the write")
             # Of two jobs that found it free together the later writer wins, so let the other's write land.
             time.sleep(min(0.02 + 2 * (time.monotonic() - began), 2.0))
-            if rival := self._rival():
+            rival = self._rival()
+            if rival:
                 raise self._refusal(rival)
             call_with_timeout(self._become_owner, STORAGE_SECONDS, "the write")
         except (NameTaken, RunLost):
@@ -170,7 +172,7 @@ class Lease:
         return None if self._is_live(holder) is False else holder
 
     def _is_live(self, holder: Holder) -> bool | None:
-        """None if only time can tell."""
+        """Return whether the holder is alive, or None if only time can tell."""
         me = self._me
         if holder.job == me.job:  # a launcher's latest attempt has the run
             return holder.attempt > me.attempt
@@ -200,7 +202,7 @@ def _describe(holder: Holder) -> str:
 
 
 def _pid_space() -> str:
-    """On Linux, where containers may share a host name and yet number their processes apart."""
+    """Identify this pid namespace. Linux containers may share a host name and yet number apart."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

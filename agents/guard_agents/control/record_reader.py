@@ -16,7 +16,8 @@ def read_or_recover(folder: RunFolder) -> RunRecord:
     """run.json; for a damaged or missing one, what the other copies know; else a new run's record."""
     is_damaged = False
     try:
-        if record := folder.read_record():
+        record = folder.read_record()
+        if record:
             return record
     except DamagedFile as damage:
         folder.set_aside(RECORD_FILE, damage)
@@ -35,8 +36,9 @@ def read_or_recover(folder: RunFolder) -> RunRecord:
 
 
 def peek_overrides(folder: RunFolder) -> Overrides:
-    """For any rank, before the run is open. It changes nothing, and leaves any trouble to the opening."""
+    """Read the overrides on any rank, before the run is open. Trouble is left to the opening."""
     with contextlib.suppress(GuardError):
-        if record := folder.read_record():
+        record = folder.read_record()
+        if record:
             return record.overrides
     return Overrides()

@@ -31,12 +31,18 @@ _GONE = -(2**40)
 
 
 def carriers(hosts: Sequence[str], *, embedded: bool) -> list[int]:
-    """For each rank, the one that takes its heartbeats to the coordinator."""
-    is_large, first = len(hosts) > MOST_DIRECT_RANKS, dict[str, int]()
-    return [
-        0 if embedded and host != hosts[0] else first.setdefault(host, rank) if is_large else rank
-        for rank, host in enumerate(hosts)
-    ]
+    """Return, for each rank, the one that takes its heartbeats to the coordinator."""
+    is_large = len(hosts) > MOST_DIRECT_RANKS
+    first_on_host: dict[str, int] = {}
+    routes = []
+    for rank, host in enumerate(hosts):
+        if embedded and host != hosts[0]:  # an embedded coordinator listens on loopback
+            routes.append(0)
+        elif is_large:
+            routes.append(first_on_host.setdefault(host, rank))
+        else:
+            routes.append(rank)
+    return routes
 
 
 class _Repeater:
@@ -71,9 +77,12 @@ class HeartbeatSender:
     def __init__(
         self, channel: str, worker: Worker, carrier: int, pulse: Callable[[], Pulse], interval: float
     ) -> None:
-        self._store, self._key = default_store(), f"{channel}/{worker.rank}"
-        self._rounds_key, self._rounds = f"{channel}/rounds/{carrier}", 0
-        self._worker, self._pulse = worker, pulse
+        self._store = default_store()
+        self._key = f"{channel}/{worker.rank}"
+        self._rounds_key = f"{channel}/rounds/{carrier}"
+        self._rounds = 0
+        self._worker = worker
+        self._pulse = pulse
         self._patience = _MISSED_ROUNDS * interval
         self._trusted_until = time.monotonic() + self._patience
         self._confirmations: deque[Confirmation] = deque(maxlen=limits.WAITING_COMMANDS)
@@ -81,7 +90,7 @@ class HeartbeatSender:
         self._repeater = _Repeater(self._send, self._send, interval)
 
     def is_carried(self) -> bool:
-        """False once the carrier has left or seems frozen, or the store does not answer. It never waits."""
+        """Return False once the carrier has left or seems frozen, or the store is silent. It never waits."""
         return time.monotonic() < self._trusted_until
 
     def confirm(self, directive_id: str, step: int) -> None:
@@ -99,7 +108,8 @@ class HeartbeatSender:
             outcome=self._outcome,
         )
         self._store.set(self._key, heartbeat.model_dump_json())
-        before, self._rounds = self._rounds, self._store.add(self._rounds_key, 0)
+        before = self._rounds
+        self._rounds = self._store.add(self._rounds_key, 0)
         if self._rounds != before:
             self._trusted_until = time.monotonic() + self._patience if self._rounds > 0 else -math.inf
 
@@ -111,7 +121,8 @@ class HeartbeatForwarder:
     """
 
     def __init__(self, channel: str, carrier: int, ranks: list[int], link: Link, interval: float) -> None:
-        self._store, self._link = default_store(), link
+        self._store = default_store()
+        self._link = link
         self._rounds_key = f"{channel}/rounds/{carrier}"
         self._awaited = [f"{channel}/{rank}" for rank in ranks]
         self._running = set(ranks)
@@ -145,7 +156,8 @@ class HeartbeatForwarder:
             some = keys[start : start + _KEYS_PER_READ]
             for key, value in zip(some, self._store.multi_get(some), strict=True):
                 if value != self._latest[key]:
-                    self._latest[key], heartbeat = value, RelayedHeartbeat.model_validate_json(value)
+                    self._latest[key] = value
+                    heartbeat = RelayedHeartbeat.model_validate_json(value)
                     self._link.carry(heartbeat)
                     if heartbeat.outcome:
                         self._running.discard(heartbeat.worker.rank)

@@ -18,7 +18,7 @@ def _hint(text: str, metavar: str = "NAME") -> object:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A log makes millions of objects and no cycles, and scanning them takes a sixth of the time."""
+    """Pause the collector: a log makes millions of objects and no cycles, and scanning them is slow."""
     gc.disable()
     try:
         yield

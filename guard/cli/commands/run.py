@@ -35,7 +35,8 @@ def run(
     from guard.launch.output import TerminalOutput
     from guard.launch.script import launch_script
 
-    logger, terminal = log_to_stderr(), TerminalOutput()
+    logger = log_to_stderr()
+    terminal = TerminalOutput()
     try:
         launch_script(
             script,
