@@ -3,6 +3,8 @@
 Run: python examples/ray_data.py
 """
 
+import tempfile
+
 import numpy as np
 import ray.data
 import ray.train
@@ -20,7 +22,7 @@ def load_rows() -> ray.data.Dataset:
     return ray.data.from_items(rows, override_num_blocks=8)
 
 
-def train(config: dict) -> dict:
+def train(config: dict) -> None:
     torch.manual_seed(0)
     model = guard.prepare(nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 1)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=config["lr"])
@@ -35,7 +37,13 @@ def train(config: dict) -> dict:
     batches = ray.train.get_dataset_shard("train").iter_torch_batches(batch_size=32)
     run = guard.watch(model, optimizer)
     losses = [step.loss for step in run.train(train_step, batches, epochs=config["epochs"])]
-    return {"first": losses[0], "last": losses[-1], "incidents": [str(each) for each in run.incidents]}
+    summary = {"first": losses[0], "last": losses[-1], "incidents": [str(each) for each in run.incidents]}
+    with tempfile.TemporaryDirectory() as folder:  # Ray keeps only metrics that come with a checkpoint
+        checkpoint = None
+        if ray.train.get_context().get_world_rank() == 0:
+            torch.save(model.state_dict(), f"{folder}/model.pt")
+            checkpoint = ray.train.Checkpoint.from_directory(folder)
+        ray.train.report(summary, checkpoint)
 
 
 if __name__ == "__main__":
@@ -48,6 +56,6 @@ if __name__ == "__main__":
         datasets={"train": load_rows},
         guard_config={"checkpoint": {"every": 50}},
     )
-    summary = trainer.fit().return_value
+    summary = trainer.fit().metrics
     print(*summary["incidents"], sep="\n")
     print(f"the loss went from {summary['first']:.3f} to {summary['last']:.3f}")
