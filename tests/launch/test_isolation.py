@@ -49,3 +49,4 @@ def test_guarded_trainer_in_the_ray_data_example(tmp_path):
     first, last = map(float, re.search(r"the loss went from (\S+) to (\S+)", output).groups())
     assert last < first / 3
     assert "features" in output and "skip" in output.lower()
+    assert "Logging error" not in output

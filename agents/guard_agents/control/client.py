@@ -213,7 +213,7 @@ class CoordinatorClient:
         """Add an incident that all ranks hold. A repeat is counted on the first of its kind."""
         incident = self._log.add(incident, overrides, topic)
         if self._ranks.rank == 0 and incident.count == 1:
-            log.warning("%s", incident, extra={"incident": incident})
+            log.warning("%s", incident)
         if self._leader:
             self._leader.publish(incident, self._log.record)
         if incident.count == 1:
