@@ -3,8 +3,11 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import tempfile
+import threading
+import time
 
 import pytest
 import ray
@@ -164,3 +167,24 @@ def test_an_error_in_the_function_is_not_retried(fit, tmp_path):
     assert list(failure.value.worker_failures) == [1]
     assert len(list(tmp_path.glob("tried-*"))) == 1
     assert {group["state"] for group in ray.util.placement_group_table().values()} == {"REMOVED"}
+
+
+@pytest.mark.extra
+def test_ctrl_c_while_other_jobs_hold_the_cluster_leaves_no_claim_on_it(fit, monkeypatch):
+    def states():
+        return [group["state"] for group in ray.util.placement_group_table().values()]
+
+    def interrupt_once_queued():
+        while "PENDING" not in states():
+            time.sleep(0.1)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "5")
+    other_job = ray.util.placement_group([{"CPU": 2}] * 2)
+    ray.get(other_job.ready())
+    threading.Thread(target=interrupt_once_queued, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        fit(lambda: None, workers=1)
+    ray.util.remove_placement_group(other_job)
+    while set(states()) != {"REMOVED"}:  # the test's time limit bounds this
+        time.sleep(0.1)
