@@ -24,20 +24,23 @@ logger = logging.getLogger(__name__)
 _SLOW_IMPORTS = ("guard.launch.trainer", "torch._dynamo", "guard_agents.frontends.loop")
 
 
-def call_function(function: Callable[[], Any], backend: str, timeout: float, mailbox: Mailbox) -> Any:
+def call_function(function: Callable[[], Any], torch_config: Any, mailbox: Mailbox) -> Any:
+    """Join the other ranks, call the function, and tell the launcher how it ended."""
     on_sigterm(SIGTERM_SEEN.set)
     rendezvous = Rendezvous()
     mailbox.post(rendezvous.ready())
     orders = mailbox.orders()
     start = next(order for order in orders if isinstance(order, Start))
-    if service := rendezvous.service(start):
+    service = rendezvous.service(start)
+    if service:
         prepare_spare(service, _SLOW_IMPORTS)
     listener = threading.Thread(target=_pass_on_signals, args=(orders,), daemon=True)
     listener.start()
     result = None
     try:
-        _join_process_group(rendezvous, start, backend, timeout)
-        result = function()
+        _join_process_group(rendezvous, start, torch_config.backend, torch_config.timeout_s)
+        with torch_config.train_func_context():
+            result = function()
         ended = WorkerExit(rank=rendezvous.rank, kind=ExitKind.FINISHED)
     except BaseException as error:
         ended = exit_of_exception(rendezvous.rank, error)

@@ -41,6 +41,7 @@ class Rendezvous:
             node_rank=self._context.get_node_rank(),
             gpus=tuple(map(str, ray.get_gpu_ids())),
             actor=ray.get_runtime_context().current_actor,
+            placement_group=ray.util.get_current_placement_group(),
             store=(self._name, self._listener.getsockname()[1]) if self._listener else None,
             python=sys.executable,
             public_key=self._recipient.public_key,
@@ -104,7 +105,7 @@ class Rendezvous:
 
 
 def _listen(ip: str) -> tuple[str, socket.socket]:
-    """A socket for the store, and the name that leads to it."""
+    """Return the name that leads to the store, and a socket for it."""
     # torch dials 127.0.0.1 as ::ffff:127.0.0.1, and then asks the name server who that is.
     if ipaddress.ip_address(ip).is_loopback:
         with contextlib.suppress(OSError):
