@@ -12,6 +12,7 @@ from rich.text import Text
 from guard.cli.output import plain, terminal, to_json
 from guard.display import date_and_time, is_date, one_line
 from guard.errors import GuardError
+from guard.policy import remedies
 from guard.records import Action, Incident
 from guard.wire.messages import RunStatus
 
@@ -114,19 +115,7 @@ def _table(*headings: str) -> Table:
 
 
 def _overrides(run: RunStatus) -> str:
-    settings = run.settings
-    phrases = [
-        f"lr x{settings.lr_factor:g}" if settings.lr_factor != 1 else None,
-        settings.precision,
-        "master weights" if settings.master_weights else None,
-        f"clip at {settings.clip_norm:.3g}" if settings.clip_norm else None,
-        f"sparsity {settings.pruning.final_sparsity:.0%} by step {settings.pruning.end_step}"
-        if settings.pruning
-        else None,
-        "live channels" if settings.live_channels else None,
-        f"{len(settings.dense)} kept dense" if settings.dense else None,
-    ]
-    return ", ".join(filter(None, phrases)) or "none"
+    return ", ".join(remedy.abbreviate(value) for remedy, value in remedies.in_force(run.settings)) or "none"
 
 
 def _ago(then: float) -> str:

@@ -5,21 +5,15 @@ from collections.abc import Iterator
 
 from guard.display import date_and_time
 from guard.display import duration as duration  # for the template
+from guard.policy import remedies
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
 
-_EXPERIMENTS = {
+_EXPERIMENTS: dict[str, str] = {
     Experiment.SAME_BATCH: "same batch",
     Experiment.NEXT_BATCH: "later batches",
     Experiment.EARLIER_BATCH: "the batch before",
-    Experiment.BF16: "in bf16",
-    Experiment.FP32: "in fp32",
-    Experiment.MASTER_WEIGHTS: "with fp32 weights",
-    Experiment.FRESH_OPTIMIZER: "with a fresh optimizer",
-    Experiment.LIVE_CHANNELS: "with a weight in every channel",
-    Experiment.DENSE_LAYERS: "with those layers dense",
-    Experiment.PREVIOUS_MASKS: "with the previous masks",
 }
 _NOTES = {
     "lost": "The job went silent and left no outcome. It may be dead, frozen or cut off.",
@@ -85,21 +79,8 @@ def tally(report: Report) -> str:
 
 
 def overrides(settings: Settings) -> Iterator[str]:
-    if settings.lr_factor != 1:
-        yield f"learning rate \N{MULTIPLICATION SIGN}{settings.lr_factor:.3g}"
-    if settings.precision:
-        yield f"precision {settings.precision}"
-    if settings.master_weights:
-        yield "fp32 master weights"
-    if settings.clip_norm is not None:
-        yield f"gradients clipped at {settings.clip_norm:.3g}"
-    pruning = settings.pruning
-    if pruning:
-        yield f"pruning to {pruning.final_sparsity:.0%} by step {pruning.end_step:,}"
-    if settings.live_channels:
-        yield "a weight kept in every channel"
-    if settings.dense:
-        yield f"dense: {_some(list(settings.dense))}"
+    for remedy, value in remedies.in_force(settings):
+        yield remedy.describe(value)
 
 
 def kind_name(incident: ExplainedIncident) -> str:
@@ -177,7 +158,8 @@ def trials(evidence: Evidence | None) -> list[tuple[str, bool]]:
     if evidence is None:
         return []
     tried = dict.fromkeys(trial.experiment for trial in evidence.trials)
-    return [(_EXPERIMENTS.get(each, each), bool(evidence.passed(each))) for each in tried]
+    labels = _EXPERIMENTS | {name: wording.condition for name, wording in remedies.experiments().items()}
+    return [(labels.get(each, each), bool(evidence.passed(each))) for each in tried]
 
 
 def sentence(text: str) -> str:

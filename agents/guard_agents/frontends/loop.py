@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
+from guard.assignment import Assignment
 from guard.config import ConfigSource
 from guard.errors import Halted, RestartRequested, UsageError
 from guard.records import Activity, Step
@@ -17,10 +18,11 @@ from guard_agents.data.cursor import Cursor, SavedPosition
 from guard_agents.data.feed import Feed
 from guard_agents.data.fetcher import Fetcher
 from guard_agents.diagnosis.replayer import Rerun
-from guard_agents.engine.assembly import Parts, assemble
+from guard_agents.engine.assembly import Parts
 from guard_agents.engine.outcomes import Committed, Stopped
 from guard_agents.frontends import accelerate
 from guard_agents.frontends.leftovers import expect_leftovers, free_leftovers
+from guard_agents.frontends.repro.entry import assemble_or_reproduce
 from guard_agents.frontends.run import Run, note_call_by_script
 from guard_agents.frontends.saving import watch_saves
 from guard_agents.frontends.stages import Limits, Stages
@@ -45,7 +47,8 @@ def watch(
     note_call_by_script()
     free_leftovers()  # a model that was copied or unpickled has registered no parameter
     watch_saves()
-    return WatchedRun(assemble(accelerate.watchable(objects), name, dir, config))
+    assignment = Assignment.from_environment()
+    return WatchedRun(assemble_or_reproduce(accelerate.watchable(objects), name, dir, config, assignment))
 
 
 class WatchedRun(Run):
@@ -140,7 +143,7 @@ class WatchedRun(Run):
                 stages.last_epoch = epochs
             feed = Feed(cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._after_epoch_end)
             fetcher = Fetcher(self._barrier, feed, cursor, epochs, on_epoch_end)
-            with self._session.guarding(Rerun(step_fn, feed, steps)), contextlib.closing(cursor):
+            with self._session.replaying(Rerun(step_fn, feed, steps)), contextlib.closing(cursor):
                 try:
                     yield from self._steps(fetcher, steps, save_again=on_epoch_end is not None)
                 except GeneratorExit:

@@ -25,7 +25,7 @@ from guard_agents.step.device_veto import keeps_its_state, takes_device_veto, ve
 from guard_agents.step.foresight import Foresight
 from guard_agents.step.update_bound import LARGEST, UpdateBound
 from guard_agents.step.verdict import agree_on_update
-from guard_agents.tensors.norms import norms, plain_values, total_norm
+from guard_agents.tensors.norms import norms, total_norm
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.torch_internals.optimizers import takes_hooks
 from guard_agents.torch_internals.step_calls import (
@@ -36,7 +36,6 @@ from guard_agents.torch_internals.step_calls import (
     is_nested_step,
     listen,
 )
-from guard_agents.torch_internals.tensors import foreach_scale
 
 T = TypeVar("T")
 
@@ -176,9 +175,8 @@ class Gate:
         if admission is _Admission.VETOED:
             update.weights_before = spot_sample(adapter.weights())
             adapter.give_order(optimizer, Order.LEAVE_OUT)
-        elif admission is _Admission.ADMITTED and self._applier.uses_masters(context.settings):
-            for part in adapter.parts():
-                self._afterwards.append(self._applier.swap_in_masters(part))
+        elif admission is _Admission.ADMITTED:
+            self._applier.on_admission(context.settings, adapter)
         return None
 
     def _writes_after_update(self, context: StepContext) -> bool:
@@ -229,6 +227,7 @@ class Gate:
             self._update.adapter.withdraw_order(self._update.called)
             self._update.rate.leave_all()
             self._update = None
+            self._applier.end_update()
         while self._afterwards:
             self._afterwards.pop()()
 
@@ -254,7 +253,7 @@ class Gate:
     def _measure_remedies(self, context: StepContext, update: _Update) -> None:
         if self._barrier.is_on(SUPERVISION) and (self._ranks.size == 1 or self._agrees_before_update):
             closure = (lambda: update.loss) if update.has_closure else None
-            self._applier.effects.measure(update.adapter, update.rate.entered, context.settings, closure)
+            self._applier.measure_effects(update.adapter, update.rate.entered, context.settings, closure)
 
     @property
     def _agrees_before_update(self) -> bool:
@@ -292,8 +291,7 @@ class Gate:
             self._judge(context, optimizer, read, gradients)
         self._look_ahead(context, later, foreseen)
         norm = self._agreed_norm(context, place, foreseen)
-        if norm is not None and context.settings.clip_norm is not None:
-            _clip(gradients, known.clipped if known else norm, context.settings.clip_norm)
+        self._applier.on_gradients(context.settings, update.adapter, known.clipped if known else norm)
         if context.vetoed or context.veto_all:
             return _Admission.VETOED
         is_idle = read is None and keeps_its_state(optimizer, parameters)
@@ -303,9 +301,9 @@ class Gate:
         """On a CPU there is no wait to save. Whatever else happens at an update has to know the verdict."""
         if self.device.type == "cpu" or self.optimizer_count > 1 or context.limits is None:
             return False
-        topology, settings = self._topology, context.settings
+        topology = self._topology
         is_plain = not (topology.agrees_before_update or topology.splits_gradients or topology.owns_weights)
-        has_remedy = settings.clip_norm or self._writes_after_update(context)
+        has_remedy = self._applier.acts_on_updates(context.settings)
         is_first = not (context.gradients or context.vetoed or context.veto_all)
         fits_the_device = context.limits[0] < LARGEST or context.limits[0] == ANY_FINITE
         return is_plain and is_first and not has_remedy and fits_the_device
@@ -427,9 +425,3 @@ def _has_moved(update: _Update) -> bool:
 
 def _fed(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-
-
-@torch.no_grad()
-def _clip(gradients: list[Any], norm: float, limit: float) -> None:
-    if gradients and limit < norm < math.inf:
-        foreach_scale([plain_values(gradient) for gradient in gradients], limit / norm)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from guard.policy import remedies
 from guard.records import Action
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.verdict import Verdict
@@ -46,12 +47,7 @@ class OptimizerUse:
         """On this rank, the remedies that would change nothing."""
         is_by_hand = len(self._steps) >= _STEPS_AS_PROOF and not self._has_updated
         adapters = [] if is_by_hand else self._watched.adapters
-        works = {
-            Action.LOWER_LR: any(adapter.has_rate() for adapter in adapters),
-            Action.CLIP_GRADIENTS: bool(adapters),
-            Action.RESET_OPTIMIZER: any(adapter.has_state() for adapter in adapters),
-        }
-        return [action for action, has_effect in works.items() if not has_effect]
+        return remedies.inert_actions(adapters)
 
     @contextmanager
     def attached(self) -> Iterator[None]:

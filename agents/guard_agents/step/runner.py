@@ -163,7 +163,7 @@ class StepRunner:
         is_replay: bool = False,
     ) -> None:
         """With no `limits`, any finite gradient passes."""
-        if limits is None or settings.clip_norm is not None:
+        if limits is None or self._applier.tames_spikes(settings):
             limits = self._no_limits
         self._context = StepContext(index, settings, None if self._observes_only() else limits, veto_all)
         if not is_replay:

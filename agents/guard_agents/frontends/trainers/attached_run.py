@@ -10,8 +10,8 @@ from guard.config import ConfigSource
 from guard.errors import Halted, UsageError
 from guard.records import Incident
 from guard_agents.data.cursor import SavedPosition
-from guard_agents.engine.assembly import assemble
 from guard_agents.frontends.leftovers import expect_leftovers
+from guard_agents.frontends.repro.entry import assemble_or_reproduce
 from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.driver import Driver
@@ -40,10 +40,9 @@ class AttachedRun(Run):
     @contextmanager
     def training(self, adapter: Adapter) -> Iterator[Driver]:
         """One call of `train()` or `fit()`. After one that finished, the next is a run of its own."""
-        parts, position = (
-            assemble(adapter.objects(), self._next_name(), self._dir, self._config, self._assignment),
-            SavedPosition(),
-        )
+        name = self._next_name()
+        parts = assemble_or_reproduce(adapter.objects(), name, self._dir, self._config, self._assignment)
+        position = SavedPosition()
         controls = parts.controls
         if self._controls is not None and self.name != controls.name:
             self._earlier_incidents = self.incidents

@@ -77,7 +77,7 @@ class Driver:
         stride = self._subclass.stride if self._subclass else 1
         rerun = Rerun(self._step, self._feed, self._adapter.max_steps, self._adapter.unseen, stride=stride)
         first = self._session.index
-        with self._session.guarding(rerun), closing(self._cursor):
+        with self._session.replaying(rerun), closing(self._cursor):
             try:
                 while self._train_to_the_end():
                     self._follow_rollback()

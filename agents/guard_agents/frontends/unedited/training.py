@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from guard.assignment import Assignment
 from guard.records import Outcome
-from guard_agents.engine.assembly import assemble
+from guard_agents.engine.assembly import assemble_live
 from guard_agents.engine.outcomes import RolledBack, Stopped
 from guard_agents.frontends.leftovers import expect_leftovers
+from guard_agents.frontends.repro.entry import refuse_hand_written_loop
 from guard_agents.frontends.saving import watch_saves
 from guard_agents.frontends.unedited import discovery, notices
 from guard_agents.frontends.unedited.losses import Losses
@@ -37,7 +38,8 @@ class Training:
         objects = found.as_watched()
         watched = Watched(objects)
         self._averages = Averages(watched)
-        parts = assemble(objects, None, None, None, assignment, can_replay=False)
+        refuse_hand_written_loop(assignment)
+        parts = assemble_live(objects, assignment)
         self._session, self._claim, self._controls = parts.session, parts.claim, parts.controls
         self._between, state = parts.between, parts.state
         state.register("copies", self._averages.state_dict, self._averages.load_state_dict)
@@ -56,7 +58,7 @@ class Training:
         # The optimizers hold this object, so that it lives as long as the script's model, and no longer.
         weakref.finalize(self, self._claim.abandon, Outcome.FINISHED).atexit = False
         try:
-            self._open.enter_context(self._session.guarding(None))
+            self._open.enter_context(self._session.guarding())
             self._announce(found)
             self._session.start_over(discovery.updates_so_far(found))
             self._begin_step()
