@@ -7,6 +7,7 @@ from guard.records import Comparison
 
 _SHARE_OF_THE_RISE = 1 / 3
 _SHARE_LEFT_NOW = 1 / 10
+_CLEARLY_WORSE = 2
 _FAR_WORSE = 10
 _RUNAWAY = 1000
 
@@ -23,13 +24,12 @@ class Blame(Enum):
 
 def blame_for(found: Comparison, rise: float) -> Blame:
     # The present weights are the control, for a schedule that has just taken the rise back.
-    earlier_do_better = _is_worse(found.logged, found.earlier, _SHARE_OF_THE_RISE * rise) and _is_worse(
-        found.present, found.earlier, _SHARE_LEFT_NOW * rise
-    )
+    is_still_worse = _is_worse(found.present, found.earlier, _SHARE_LEFT_NOW * rise, _CLEARLY_WORSE)
+    was_worse = _is_worse(found.logged, found.earlier, _SHARE_OF_THE_RISE * rise, _FAR_WORSE)
     # A blow-up that has reached the teacher spoils the loss of any student.
     if found.all_earlier is not None and 0 < _RUNAWAY * found.all_earlier < min(found.logged, found.present):
         return Blame.WEIGHTS
-    if not earlier_do_better:
+    if not (was_worse and is_still_worse):
         return Blame.OBJECTIVE
     return Blame.OWN_TARGETS if _gradient_leads_uphill(found) else Blame.WEIGHTS
 
@@ -38,7 +38,8 @@ def describe(found: Comparison, blame: Blame) -> str:
     weights = f"the weights of step {found.step}"
     numbers = f"on the latest batches ({found.earlier:.3g} against {min(found.present, found.logged):.3g})"
     if blame is Blame.OBJECTIVE:
-        return f"{weights} explain too little of it {numbers}, so it belongs to the data or the objective"
+        verdict = "it belongs to the data or the objective, or has passed"
+        return f"{weights} explain too little of it {numbers}, so {verdict}"
     if blame is Blame.OWN_TARGETS:
         return (
             f"{weights} have a lower loss {numbers}, but the gradient leads from them to the present ones, "
@@ -48,9 +49,9 @@ def describe(found: Comparison, blame: Blame) -> str:
     return f"{weights} do better on the latest batches ({lowest:.3g} against {found.present:.3g})"
 
 
-def _is_worse(loss: float, other: float, margin: float) -> bool:
+def _is_worse(loss: float, other: float, margin: float, times: float) -> bool:
     """An explosion's height is that of its last step, and so is no margin for a mean."""
-    return loss - other > max(margin, 0) or 0 < _FAR_WORSE * other < loss
+    return loss - other > max(margin, 0) or 0 < times * other < loss
 
 
 def _gradient_leads_uphill(found: Comparison) -> bool:

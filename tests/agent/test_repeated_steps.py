@@ -76,6 +76,16 @@ def test_a_large_gradient_repeats_no_step_that_leaves_a_trace(tmp_path, trace):
     assert_same_bits(bits, Job(mlp).plain(data))
 
 
+def test_a_step_whose_optimizer_hook_keeps_a_count_is_not_repeated(tmp_path):
+    data = batches(45)
+    data[40][1].mul_(1e4)
+    job = Job(mlp)
+    spent = []
+    job.optimizer.register_step_post_hook(lambda *_: spent.append(1))
+    job.guarded(tmp_path, data, {"recompute_every": 10})
+    assert len(spent) == 45
+
+
 @pytest.mark.slow
 def test_a_resume_on_three_ranks_is_exact_with_no_throwaway_step(tmp_path):
     def train(rank):

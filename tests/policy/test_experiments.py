@@ -6,6 +6,7 @@ import pytest
 
 from guard import policy
 from guard.config import GuardConfig
+from guard.policy.blame import Blame, blame_for
 from guard.policy.requests import next_rate_trial, wants_comparison
 from guard.records import Action, Command, Comparison, Evidence, Fault, Incident, Kind, Overrides, RateTrial
 from guard.wire.codec import decode, encode
@@ -46,6 +47,11 @@ def test_only_weights_that_got_worse_are_a_fault(measured, is_a_fault):
     assert decided(fault).incident.actions == (("rollback", "lower_lr") if is_a_fault else ())
     assert (Action.HALT in decided(fault, mode="halt").incident.actions) == is_a_fault
     assert "The weights of step 60" in decided(fault, mode="halt").incident.message
+
+
+def test_weights_that_an_explosion_has_left_at_chance_are_a_fault():
+    found = Comparison(step=200, logged=90.0, present=1.6, earlier=0.34)
+    assert blame_for(found, rise=258.0) is Blame.WEIGHTS
 
 
 @pytest.mark.parametrize("kind", [Kind.DIVERGENCE, Kind.METRIC_COLLAPSE])

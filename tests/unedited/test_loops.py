@@ -185,6 +185,7 @@ def test_an_optimizer_that_never_steps_is_not_waited_for(tmp_path):
 
     ended = exec_script(script, tmp_path, plain=lambda: (mlp(), loop(left_out={20}))[1])
     assert_same_bits(ended.result[0], ended.plain)
+    assert [incident.step for incident in ended.incidents if incident.actions] == [20]
 
 
 def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp_path):
@@ -272,6 +273,59 @@ def test_a_wrappers_average_goes_back_while_its_step_counter_goes_on(tmp_path):
     assert ended.actions[:2] == ["skip", "rollback"], ended.stderr
     assert steps == 260
     assert loss < 0.1
+
+
+def test_a_file_saved_just_before_a_blow_up_stays(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        for step, batch in enumerate(batches(130)):
+            if step in (50, 100):
+                torch.save({"model": model.state_dict(), "step": step}, "best.pt")
+            optimizer.param_groups[0]["lr"] = 20.0 if 100 <= step < 104 else 0.01
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        return torch.load("best.pt")["step"]
+
+    ended = exec_script(script, tmp_path)
+    assert "rollback" in ended.actions, ended.stderr
+    assert ended.result == 100
+    assert [path.name for path in tmp_path.glob("best*")] == ["best.pt"]
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Like those of several libraries, it never calls `Optimizer.__init__`, so no hook ever sees it."""
+
+    def __init__(self, inner):
+        self.inner = inner
+        self.param_groups = inner.param_groups
+        self.state = {weight: {"slow": weight.detach().clone()} for weight in inner.param_groups[0]["params"]}
+        self.steps = 0
+
+    def step(self):
+        self.inner.step()
+        self.steps += 1
+        if self.steps % 5 == 0:
+            for weight, slots in self.state.items():
+                weight.data.copy_(slots["slow"].lerp_(weight.data, 0.5))
+
+
+def test_a_rollback_takes_back_the_slow_weights_of_a_wrapper(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = Lookahead(torch.optim.Adam(model.parameters(), 0.01))
+        data = batches(200)
+        for step, batch in enumerate(data):
+            optimizer.param_groups[0]["lr"] = 20.0 if 150 <= step < 155 else 0.01
+            model.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        return mse(model, data[0]).item()
+
+    ended = exec_script(script, tmp_path)
+    assert ended.actions == ["rollback", "lower_lr"], ended.stderr
+    assert ended.result < 0.1
 
 
 def test_a_fault_on_every_step_ends_in_an_explained_halt(tmp_path):

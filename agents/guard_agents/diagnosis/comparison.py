@@ -15,6 +15,8 @@ class Losses(Protocol):
     step: int
     """Of the earlier weights."""
     logged: float
+    may_stop_gradient: bool
+    """Only then can the model be making its own targets."""
 
     def present(self) -> float: ...
 
@@ -35,7 +37,7 @@ def compare(losses: Losses, rise: float, credit: float) -> Comparison:
     """
     earlier = losses.earlier()
     found = Comparison(step=losses.step, logged=losses.logged, present=losses.present(), earlier=earlier)
-    if blame_for(found, rise) is Blame.WEIGHTS:
+    if blame_for(found, rise) is Blame.WEIGHTS and losses.may_stop_gradient:
         found = _with_path(found, losses)
     if blame_for(found, rise) is not Blame.WEIGHTS:
         found = found.replace(all_earlier=losses.all_earlier())

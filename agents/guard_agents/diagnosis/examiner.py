@@ -139,9 +139,10 @@ class Examiner:
             return fault.replace(evidence=evidence.replace(unstable=True))
         if evidence.level is None or not wants_comparison(fault, self._progress.overrides, self._config):
             return fault
+        rise = self._present_rise(evidence.onset, incident.step, evidence.level)
         try:
-            found = self._compare(evidence.onset, evidence.level)
-            self._require_weights_from_before_the_rise(found, evidence.level)
+            found = self._compare(evidence.onset, rise)
+            self._require_weights_from_before_the_rise(found, rise)
         except Interrupted as obstacle:  # the next start takes it up
             self._hold(Alarm(incident.kind, incident.step, evidence.onset, evidence.level, incident.message))
             return not_compared(fault, obstacle)
@@ -149,9 +150,18 @@ class Examiner:
             return not_compared(fault, obstacle)
         finally:
             self._forget_steps()
-        if blame_for(found, evidence.level) is not Blame.WEIGHTS:
+        if blame_for(found, rise) is not Blame.WEIGHTS:
             self._detectors.accept_rise()
-        return fault.replace(evidence=evidence.replace(comparison=found))
+        return fault.replace(evidence=evidence.replace(comparison=found, level=rise))
+
+    def _present_rise(self, onset: int, step: int, level: float) -> float:
+        """The loss may be far below the alarm's peak by now, and no weights take back more than is left."""
+        before = self._detectors.loss_near(onset)
+        latest = self._detectors.losses(step + 1 - _RECORDED_STEPS, step + 1)
+        if before is None or not latest:
+            return level
+        left = max(fmean(latest) - before, abs(before))
+        return left if 0 < left < level / 2 else level
 
     def _require_weights_from_before_the_rise(self, found: Comparison, rise: float) -> None:
         """Weights from within a rise may convict the present ones, but they cannot clear them."""

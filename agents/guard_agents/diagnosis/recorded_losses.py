@@ -84,6 +84,7 @@ class RecordedLosses:
         self._live = watched.parameters | watched.buffers()
         self.step = weights.step
         self.logged = ranks.sum([fmean(step.loss for step in steps)])[0] / ranks.size
+        self.may_stop_gradient = ranks.any(any(step.recording.may_stop_gradient for step in steps))
 
     def present(self) -> float:
         return self._mean(partial(self._loss, share=1.0))

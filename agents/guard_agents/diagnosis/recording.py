@@ -34,6 +34,7 @@ class _Call(NamedTuple):
     writes: list[Slot]
     grad_mode: bool
     autocast: torch.dtype | None
+    stops_gradient: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,11 @@ class Recording:
         """Whether a part of the loss is held constant, such as features gathered from other ranks."""
         return any(not self._cut_off.isdisjoint(call.writes) for call in self._calls)
 
+    @property
+    def may_stop_gradient(self) -> bool:
+        """Whether the loss depends on the model in a way that its gradient may leave out."""
+        return any(call.stops_gradient for call in self._calls)
+
     def is_source(self, tensor: torch.Tensor) -> bool:
         return self._slot_of(tensor) in self._sources
 
@@ -112,7 +118,10 @@ class Recording:
         if torch.is_autocast_enabled(self._device_type):
             autocast = torch.get_autocast_dtype(self._device_type)
         writes = [self._new_slot(tensor) for tensor in outputs]
-        self._calls.append(_Call(function, operands, writes, torch.is_grad_enabled(), autocast))
+        stops_gradient = isinstance(function, BlackBox) or not all(each.requires_grad for each in outputs)
+        self._calls.append(
+            _Call(function, operands, writes, torch.is_grad_enabled(), autocast, stops_gradient)
+        )
 
     def add_roots(self, roots: Any) -> None:
         """`backward` is called on these."""

@@ -56,6 +56,8 @@ class ReplayedLosses:
     Each step runs at its own position with its own random numbers, and with the present schedules and state.
     """
 
+    may_stop_gradient = True
+
     def __init__(
         self,
         steps: Sequence[PastStep],

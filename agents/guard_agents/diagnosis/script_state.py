@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import types
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,8 @@ def script_state(
     restored += [each for optimizer in watched.optimizers.values() for each in parameters_of(optimizer)]
     restored += [each for each in watched.buffers().values() if in_sandbox or each.numel() <= SMALL_ELEMENTS]
     pending = [*roots, *watched.models.values()]
+    for thing in (*watched.optimizers.values(), *watched.others.values()):
+        pending += _hooks_of(thing)
     for module in watched.modules.values():
         if in_sandbox:
             restored.append(module)
@@ -99,6 +101,18 @@ def script_state(
         return [values, fingerprints(tensors), _bytes_written() if with_output else None]
     except Exception:  # the script's objects may raise anything
         return None
+
+
+def _hooks_of(thing: Any) -> list[Any]:
+    """Return the functions that a watched object holds. What they change is not restored with that object."""
+    attributes = list(getattr(thing, "__dict__", {}).values())
+    tables = [value for value in attributes if isinstance(value, OrderedDict)]
+    held = [*attributes, *(hook for table in tables for hook in table.values())]
+    return [
+        value
+        for value in held
+        if isinstance(value, types.FunctionType | types.MethodType | functools.partial)
+    ]
 
 
 def _bytes_written() -> int | None:

@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from guard.detectors.rise import SHARE_OF_BASELINE
+from guard.detectors.robust import noise
 from guard.errors import UsageError
 from guard.records import Action, Incident, Kind
 from guard_agents.control.client import CoordinatorClient
@@ -16,6 +17,12 @@ from guard_agents.restore.verification import Verifier
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
+
+_NOT_SHOWN_BY_THE_LOSS = (Kind.COMMAND, Kind.REPLICA_MISMATCH, Kind.FAULTY_HOST, Kind.METRIC_COLLAPSE)
+_STEPS_FOR_NOISE = 30
+_STEPS_FOR_A_LEVEL = 9
+_SIGMAS_OF_A_JUMP = 6
+_SIGMAS_OF_A_LEVEL = 2
 
 
 class Controls:
@@ -70,16 +77,33 @@ class Controls:
         return remedy.from_step if remedy.kind is Kind.COMMAND else remedy.onset
 
     def may_be_spoilt(self, step: int) -> bool:
-        """Whether the fault of the latest remedy had reached the weights before this step.
-
-        A rise of the loss is dated only roughly, so there the loss at that very step decides.
-        """
+        """Tell whether the fault of the latest remedy had reached the weights before this step."""
         remedy = self._progress.overrides.remedies[-1]
-        losses = self._detectors.losses(step - 1, step + 2)
-        sound = self._detectors.loss_near(self._progress.floor or remedy.from_step)
-        if remedy.kind is not Kind.DIVERGENCE or not losses or sound is None:
+        if remedy.kind in _NOT_SHOWN_BY_THE_LOSS:
             return True
-        return median(losses) > sound + SHARE_OF_BASELINE * abs(sound)
+        return self.may_have_risen(self._progress.floor or remedy.from_step, step)
+
+    def may_have_risen(self, sound_at: int, step: int) -> bool:
+        """Tell whether the loss was up by this step, or nothing is known of it.
+
+        A rise is dated only roughly, so the losses up to this very step decide. Later ones are those of later
+        weights.
+        """
+        sound = self._detectors.loss_near(sound_at)
+        own = self._detectors.losses(step, step + 1)
+        if not own or sound is None or not self._detectors.judges_loss:
+            return True
+        least_rise = SHARE_OF_BASELINE * abs(sound)
+        sigma = noise(self._detectors.losses(sound_at - _STEPS_FOR_NOISE, sound_at + 1))
+        latest = self._detectors.losses(step + 1 - _STEPS_FOR_A_LEVEL, step + 1)
+        has_jumped = own[0] - sound > max(least_rise, _SIGMAS_OF_A_JUMP * sigma)
+        has_crept_up = median(latest) - sound > max(least_rise, _SIGMAS_OF_A_LEVEL * sigma)
+        return has_jumped or has_crept_up
+
+    def count_steps(self, steps: int) -> None:
+        """Move on by so many steps, which a script made inside what was taken for one."""
+        self._progress.index += steps
+        self._progress.updates += steps
 
     @property
     def incidents(self) -> Sequence[Incident]:

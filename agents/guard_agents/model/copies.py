@@ -11,9 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard_agents.model.heap import alive, everything
+from guard_agents.model.optimizer_adapter import optimizers_in
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import local
+from guard_agents.tensors.spot_samples import spot_sample
 
 _LEAST_SHARE = 0.25
 """Of the trained weights, for a part of the model to be worth averaging."""
@@ -74,6 +76,20 @@ class _HeldWeakly:
         return _tensors_of(self._container)
 
 
+class _Slots:
+    """Reads one entry for each weight from an optimizer's state, for as long as the optimizer lives."""
+
+    def __init__(self, optimizer: Optimizer, weights: list[torch.Tensor], name: str) -> None:
+        self._optimizer = weakref.ref(optimizer)
+        self._weights = weights
+        self._name = name
+
+    def __call__(self) -> list[torch.Tensor]:
+        state = getattr(self._optimizer(), "state", {})
+        slots = [state.get(weight, {}).get(self._name) for weight in self._weights]
+        return slots if all(slot is not None for slot in slots) else []
+
+
 def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
     whole = [module for module in modules if "training" in vars(module)]
     inner = {id(child) for module in whole for child in module.children()}
@@ -90,6 +106,7 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     modules = [
         copy for root in outermost(alive(nn.Module, heap)) for copy in _inside(root, originals, trained)
     ]
+    modules += [copy for wrapper in alive(Optimizer, heap) for copy in _slow_weights(wrapper, watched)]
     if not in_containers:
         return modules
     taken = {0, *(_address(tensor) for copy in modules for tensor in copy.tensors())}  # 0 is a compiler's
@@ -108,6 +125,31 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
                 copy.is_optimizer_state = id(thing) in in_optimizers
                 copies.append(copy)
     return copies
+
+
+def _slow_weights(wrapper: Optimizer, watched: Watched) -> list[Copy]:
+    """Return the copies in the state of an optimizer that wraps a watched one, and is not watched itself."""
+    known = watched.optimizers_and_parts()
+    state = vars(wrapper).get("state")
+    if wrapper in known or not any(inner in known for inner in optimizers_in(wrapper)):
+        return []
+    if not isinstance(state, dict) or any(state is getattr(inner, "state", None) for inner in known):
+        return []
+    weights = [weight for weight in state if id(weight) in watched.key_of and isinstance(state[weight], dict)]
+    names = [name for name in state[weights[0]] if _lie_near(state, weights, name)] if weights else []
+    copies = [Copy(f"the `{name}` of a wrapper", _Slots(wrapper, weights, name), weights) for name in names]
+    for copy in copies:
+        copy.is_optimizer_state = True
+    return copies
+
+
+def _lie_near(state: dict[Any, Any], weights: list[torch.Tensor], name: str) -> bool:
+    """Tell copies of the weights from moments, which must not start again from the weights."""
+    slots = [state[weight].get(name) for weight in weights]
+    if not all(isinstance(slot, torch.Tensor) for slot in slots) or _shapes(slots) != _shapes(weights):
+        return False
+    own = spot_sample(weights).cpu()
+    return bool((spot_sample(slots).cpu() - own).norm() < own.norm() / 2)
 
 
 def _originals(watched: Watched) -> dict[_Shapes, list[torch.Tensor]]:

@@ -21,6 +21,7 @@ from guard_agents.tensors.rng import preserved_rng
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.tensors.subclasses import leaves
 from guard_agents.tensors.trees import tensors_in
+from guard_agents.torch_internals.hooks import unseen_by_autograd
 from guard_agents.torch_internals.step_calls import without_step_hooks
 
 MOST_MEASURED_WEIGHTS = 2**26
@@ -87,10 +88,12 @@ class Effects:
     def _taken_back(self, parts: list[Optimizer]) -> Iterator[None]:
         with preserved_rng(self._watched.device), without_step_hooks(parts):
             image = _Image(parts)
-            try:
-                yield
-            finally:
-                image.restore()
+            # Version counters that moved would pass for a write of the script's.
+            with unseen_by_autograd(image.tensors):
+                try:
+                    yield
+                finally:
+                    image.restore()
 
 
 class _Rehearsal(AdaptedUpdate):
@@ -112,6 +115,7 @@ class _Image:
     """A copy of all that optimizers hold: weights, gradients, state, counters and schedulers of their own."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
+        self.tensors: list[torch.Tensor] = []
         self._seen: set[int] = set()
         self._restorers: list[Callable[[], object]] = []
         self._add(optimizers)
@@ -127,6 +131,7 @@ class _Image:
         self._seen.add(id(thing))
         held: Any = ()
         if isinstance(thing, torch.Tensor):
+            self.tensors.append(thing)
             values = [leaf.to("cpu", copy=True) for leaf in _memory_of(thing)]
             gradient = thing.grad if thing.is_leaf else None
             self._restorers.append(partial(_restore_tensor, thing, values, gradient))

@@ -8,19 +8,19 @@ from guard_agents.model.heap import alive
 
 _SET_FOR_A_TRIAL = ("WANDB_SWEEP_ID", "TUNE_ORIG_WORKING_DIR")
 """A W&B agent exports the first for each run of a sweep, and Ray Tune the second in each trial's process."""
+_CALLING_A_TRIAL = ("optuna.", "sklearn.model_selection._search")
+"""Modules that call the training in this process. Of scikit-learn, a cross-validation is no search."""
 
 
 def is_in_a_search() -> bool:
-    return any(map(os.environ.get, _SET_FOR_A_TRIAL)) or _is_in_an_optuna_trial()
-
-
-def _is_in_an_optuna_trial() -> bool:
-    if "optuna" not in sys.modules:
-        return False
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
-    if any(str(module).partition(".")[0] == "optuna" for module in callers):
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    if any(module.startswith(_CALLING_A_TRIAL) for module in callers):
         return True
-    # With `study.ask`, the script runs the trial itself. One that it has told the result of is over.
+    return any(map(os.environ.get, _SET_FOR_A_TRIAL)) or _has_asked_optuna_for_a_trial()
+
+
+def _has_asked_optuna_for_a_trial() -> bool:
+    """With `study.ask`, the script runs the trial itself. One that it has told the result of is over."""
     module = sys.modules.get("optuna.trial")
     if module is None:
         return False

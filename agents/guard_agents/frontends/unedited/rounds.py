@@ -24,5 +24,12 @@ class Rounds:
         self._awaited.add(optimizer)
         self.is_complete = has_returned or self._awaited <= self._updates.keys()
 
+    @property
+    def steps(self) -> int:
+        """How many of the script's steps the round holds. That is several if it has waited in vain."""
+        counts = list(self._updates.values())
+        return counts[0] if counts == [_MOST_UPDATES_ALONE] else 1
+
     def begin(self) -> None:
-        self._updates, self.is_complete = {}, False
+        self._updates = {}
+        self.is_complete = False

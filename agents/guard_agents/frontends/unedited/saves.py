@@ -154,14 +154,20 @@ class ScriptCheckpoints:
 
     def close(self) -> None:
         since = self._controls.high_since
-        for path, file in self._saved_after(since) if since is not None else ():
-            if (good := self._newest_before(file, since or 0)) is not None:
-                good.link.replace(target := _beside(path, "last-good"))
+        if since is not None:
+            self._keep_those_before_rise(since)
+        self._files.clear()
+        self._tidy_up()
+
+    def _keep_those_before_rise(self, onset: int) -> None:
+        for path, file in self._saved_after(onset):
+            good = self._newest_before(file, onset)
+            if good is not None and self._controls.may_have_risen(onset, file.step):
+                target = _beside(path, "last-good")
+                good.link.replace(target)
                 self._warn(
                     path, f"{path} was saved in a rise of the loss, so {target.name} keeps the one before"
                 )
-        self._files.clear()
-        self._tidy_up()
 
     def _weights_in(self, value: Any) -> dict[str, torch.Tensor]:
         """Tensors in the shapes of the model's. Others, such as metrics, may well hold NaN."""

@@ -1,5 +1,6 @@
 """One training of an unedited script, as calls of a `Session`."""
 
+import math
 import sys
 import weakref
 from contextlib import ExitStack
@@ -95,14 +96,17 @@ class Training:
         """Ends the step and begins the next, once every optimizer has had its turn."""
         if not self._rounds.is_complete:
             return
+        steps = self._rounds.steps
         self._rounds.begin()
-        self._is_in_round, self.steps = False, self.steps + 1
+        self._is_in_round = False
+        self.steps += 1
         loss, terms = losses.take()
-        self._usual_terms = self._usual_terms or terms
+        self._usual_terms = self._usual_terms or math.ceil(terms / steps)
         if terms not in (0, self._usual_terms):  # as in the short last step of an epoch
             loss = loss * (self._usual_terms / terms)
         self._averages.after_update()
         self._follow(self._session.end_step(loss))
+        self._controls.count_steps(steps - 1)
         if self.steps.bit_count() == 1:  # nothing tells of the last step, and a collection takes a while
             expect_leftovers()
         if self.steps in _LOOK_FOR_COPIES_AT:
