@@ -755,6 +755,27 @@ AVERAGE = {
         tags="copies",
         excludes="sharded grows",
     ),
+    "wrapper": Option(
+        definitions="""
+        class WithAverage(nn.Module):
+            def __init__(self, model):
+                super().__init__()
+                self.online = model
+                self.average = copy.deepcopy(model).requires_grad_(False)
+                self.register_buffer("count", torch.tensor(0))
+
+            def update(self):
+                self.count += 1
+                if self.count % 10 == 0:
+                    for mean, weight in zip(self.average.parameters(), self.online.parameters()):
+                        mean.lerp_(weight.detach(), 0.3)
+        """,
+        setup="average = WithAverage(model)",
+        after_update="average.update()",
+        watch="average",
+        tags="copies",
+        excludes="sharded grows",
+    ),
     "dict": Option(
         state=f'state.setdefault("average", {_CLONES})',
         after_update=_DICT_AVERAGE.format('state["average"]'),

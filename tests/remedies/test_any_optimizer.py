@@ -17,6 +17,7 @@ from guard.records import Action, Settings
 from guard_agents.model.optimizer_adapters import KNOWN_TORCH_OPTIMIZERS, adapter_for
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.effects import Effects
+from guard_agents.trackers.searches import is_in_a_search
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, mlp, mse, seed_everything
 
@@ -280,3 +281,20 @@ def test_a_trial_of_a_search_keeps_its_settings_and_fails_as_it_would(tmp_path, 
             assert_same_bits(weights, expected)
         else:
             assert not weights["weight"].abs().max() < 1e6
+
+
+def test_a_grid_search_is_a_search_and_a_cross_validation_is_none():
+    from sklearn.dummy import DummyRegressor
+    from sklearn.model_selection import GridSearchCV, cross_val_score
+
+    answers = []
+
+    class Asking(DummyRegressor):
+        def fit(self, x, y):
+            answers.append(is_in_a_search())
+            return super().fit(x, y)
+
+    x, y = [[0.0]] * 4, [0.0, 1.0, 2.0, 3.0]
+    GridSearchCV(Asking(), {"strategy": ["mean"]}, cv=2, refit=False).fit(x, y)
+    cross_val_score(Asking(), x, y, cv=2)
+    assert answers == [True, True, False, False]
