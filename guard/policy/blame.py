@@ -6,7 +6,6 @@ from itertools import pairwise
 from guard.records import Comparison
 
 _SHARE_OF_THE_RISE = 1 / 3
-_SHARE_LEFT_NOW = 1 / 10
 _CLEARLY_WORSE = 2
 _FAR_WORSE = 10
 _RUNAWAY = 1000
@@ -23,8 +22,8 @@ class Blame(Enum):
 
 
 def blame_for(found: Comparison, rise: float) -> Blame:
-    # The present weights are the control, for a schedule that has just taken the rise back.
-    is_still_worse = _is_worse(found.present, found.earlier, _SHARE_LEFT_NOW * rise, _CLEARLY_WORSE)
+    # The present weights are the control, for a few unlucky steps or a schedule that took the rise back.
+    is_still_worse = _is_worse(found.present, found.earlier, _SHARE_OF_THE_RISE * rise, _CLEARLY_WORSE)
     was_worse = _is_worse(found.logged, found.earlier, _SHARE_OF_THE_RISE * rise, _FAR_WORSE)
     # A blow-up that has reached the teacher spoils the loss of any student.
     if found.all_earlier is not None and 0 < _RUNAWAY * found.all_earlier < min(found.logged, found.present):

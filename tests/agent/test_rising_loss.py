@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
+from guard_agents.restore.memory_tier import MemoryTier
 from tests.support.ranks import on_ranks
 from tests.support.training import (
     Augmented,
@@ -45,8 +46,17 @@ def assert_only_warned(job, says="belongs to the data or the objective"):
     assert says in job.incidents[0].message and job.indices == list(range(len(job.indices)))
 
 
-@pytest.mark.parametrize("config", [{"checkpoint.every": 20}, NO_SNAPSHOTS], ids=["near", "far"])
-def test_the_experiment_leaves_no_trace_however_old_the_restore_point(tmp_path, config):
+@pytest.mark.parametrize(
+    ("config", "snapshots"),
+    [({"checkpoint.every": 20}, 8), ({"checkpoint.every": 20}, 3), (NO_SNAPSHOTS, 0)],
+    ids=["near", "thinned", "far"],
+)
+def test_the_experiment_leaves_no_trace_however_old_the_restore_point(
+    tmp_path, monkeypatch, config, snapshots
+):
+    if snapshots:
+        monkeypatch.setattr(MemoryTier, "most_kept", lambda *_: snapshots)
+
     def loader():
         return DataLoader(Augmented(), batch_size=8, shuffle=True)
 

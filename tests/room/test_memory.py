@@ -238,7 +238,7 @@ def test_an_unedited_training_is_freed_before_the_next_model_is_built(tmp_path):
         def trial():
             model = mlp()
             optimizer = torch.optim.Adam(model.parameters())
-            for batch in batches(30):
+            for batch in batches(12):  # it ends while the audits are listening
                 optimizer.zero_grad()
                 mse(model, batch).backward()
                 optimizer.step()

@@ -7,6 +7,7 @@ their fast path, which changes their bits.
 import functools
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -30,7 +31,9 @@ class Taps:
         self._watched = watched
         self._key_of = {id(module): key for key, module in watched.modules.items()}
         self._installed = ExitStack()
-        self._is_listening = True
+        self._listeners: list[Listener] = []
+        # A script may drop its training in mid-step, so nothing that is installed may keep this alive.
+        weakref.finalize(self, self._installed.close).atexit = False
         self._may_be_traced = has_compiled_code()
 
     def on_function(self, owner: Any, name: str, listener: Listener) -> None:
@@ -56,7 +59,7 @@ class Taps:
         return next(filter(None, keys), None)
 
     def remove(self) -> None:
-        self._is_listening = False
+        self._listeners = []
         self._installed.close()
 
     def _is_called_eagerly(self, model: nn.Module) -> bool:
@@ -64,21 +67,29 @@ class Taps:
         return not self._may_be_traced or is_compiled_wrapper(inner)
 
     def _stand_in(self, owner: Any, name: str, listener: Listener) -> None:
-        original, tell = getattr(owner, name), self._tell
-        if getattr(original, "taps", self) is not self:  # another run's, which may be removed before ours
-            return
+        original = getattr(owner, name)
+        if getattr(original, "taps", self._installed) is not self._installed:
+            return  # it is another run's, which may be removed before ours
+        weak_tell = weakref.WeakMethod(self._tell)
+        place = len(self._listeners)
+        self._listeners.append(listener)
+
+        def tell(*call: Any) -> None:
+            method = weak_tell()
+            if method is not None:
+                method(place, *call)
 
         @functools.wraps(original)
         def tapped(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            if not torch.compiler.is_compiling() and self._is_listening:
-                tell(listener, args, kwargs, result)
+            if not torch.compiler.is_compiling():
+                tell(args, kwargs, result)
             return result
 
         if self._may_be_traced:  # compiled code may itself call a module of the wrapper's class
             tapped, tell = torch.compiler.disable(tapped, recursive=False), torch.compiler.disable(tell)
         vars(tapped).update(
-            taps=self, __prepare_scriptable__=lambda: original
+            taps=self._installed, __prepare_scriptable__=lambda: original
         )  # TorchScript cannot take ours
         if name in vars(owner):
             self._installed.callback(setattr, owner, name, vars(owner)[name])
@@ -86,8 +97,8 @@ class Taps:
             self._installed.callback(delattr, owner, name)
         setattr(owner, name, tapped)
 
-    def _tell(self, listener: Listener, *call: Any) -> None:
-        if not torch.is_grad_enabled() or is_under_a_transform() or is_capturing():
+    def _tell(self, place: int, *call: Any) -> None:
+        if not self._listeners or not torch.is_grad_enabled() or is_under_a_transform() or is_capturing():
             return
         with torch.no_grad(), torch.autocast(self._watched.device.type, enabled=False):
-            listener(*call)
+            self._listeners[place](*call)

@@ -155,12 +155,15 @@ class Examiner:
         return fault.replace(evidence=evidence.replace(comparison=found, level=rise))
 
     def _present_rise(self, onset: int, step: int, level: float) -> float:
-        """The loss may be far below the alarm's peak by now, and no weights take back more than is left."""
+        """Since the alarm the loss may have climbed on, or have come far down from a peak."""
         before = self._detectors.loss_near(onset)
         latest = self._detectors.losses(step + 1 - _RECORDED_STEPS, step + 1)
         if before is None or not latest:
             return level
-        left = max(fmean(latest) - before, abs(before))
+        now = fmean(latest) - before
+        if now > level:
+            return now
+        left = max(now, abs(before))  # so that noise does not pass for a large share of nothing
         return left if 0 < left < level / 2 else level
 
     def _require_weights_from_before_the_rise(self, found: Comparison, rise: float) -> None:

@@ -12,15 +12,13 @@ from guard_agents.diagnosis.obstacles import Inconclusive, attempt
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import host_copy, size_of
-from guard_agents.restore.memory_limit import host_memory
+from guard_agents.restore.memory_budget import MEMORY
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.step.undo import Undo
 from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.shards import local
 from guard_agents.torch_internals.modules import own_buffers
-
-_SHARE_OF_FREE_MEMORY = 0.8
 
 
 class _ModuleAsItWas(NamedTuple):
@@ -118,7 +116,7 @@ def takes_writes(tensor: torch.Tensor) -> bool:
 def copy_if_room(tree: Tree, ranks: Collectives) -> Tree:
     """A copy on the host. The room is checked first, since a process past its limit is killed."""
     sharing = ranks.gather(ranks.host).count(ranks.host)
-    if ranks.any(sharing * size_of(tree) > _SHARE_OF_FREE_MEMORY * host_memory().free):
+    if ranks.any(sharing * size_of(tree) > MEMORY.room()):
         raise Inconclusive("the host has no room for a copy of the state")
     return attempt(partial(host_copy, tree), ranks)
 
