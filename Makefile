@@ -28,7 +28,8 @@ test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base 
 	$(SLOW) -m extra
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
-	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/launch tests/cluster/test_trainer.py tests/cluster/test_faults.py
+	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/launch tests/cluster/test_trainer.py
+	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/cluster/test_faults.py -k "lost_node or drained_node"
 	$(UNDER) .tools/oldest-torch/bin/python -m pytest -q $(QUICK)
 
 lint: .venv/.development

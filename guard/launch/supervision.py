@@ -36,6 +36,7 @@ logger = logging.getLogger(__name__)
 _RESET_SECONDS = 30.0  # a large process takes a while to die
 _SLOW_START_SECONDS = 60.0
 _RECOUNT_SECONDS = 2.0
+_START_RETRIES = 2
 _REMINDER_SECONDS = 600.0
 _HOST_FAULTS = (ExitKind.DEVICE_FAILED, ExitKind.LINK_FAILED, ExitKind.TIMED_OUT)
 
@@ -164,7 +165,7 @@ class _Job:
     def _nodes(self) -> list[Node]:
         return [node for node in usable_nodes() if node.host not in self._convicted]
 
-    def _start_group(self, avoid: set[str]) -> WorkerGroup:
+    def _start_group(self, avoid: set[str], retries: int = _START_RETRIES) -> WorkerGroup:
         """Start workers, waiting as long as other jobs hold the cluster or an autoscaler may add to it."""
         self._await_room()
         demand = self._spec.demand
@@ -193,6 +194,10 @@ class _Job:
             if waited > next_warning:
                 logger.warning("still waiting for Ray to start the workers; other jobs may hold the cluster")
                 next_warning = waited + (_SLOW_START_SECONDS if leaves_hosts_out else _REMINDER_SECONDS)
+        # Ray may pass a new actor through a dead node that it still lists. That uses up no restart.
+        if group.failed_to_start and retries:
+            self.close()
+            return self._start_group(avoid, retries - 1)
         return group
 
     def _await_room(self) -> None:

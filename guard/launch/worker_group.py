@@ -82,6 +82,11 @@ class WorkerGroup:
         return bool(self._lost) or self._is_cut_off
 
     @property
+    def failed_to_start(self) -> bool:
+        """The mailbox or the controller died before any worker had come up."""
+        return self._is_cut_off and not self._actors
+
+    @property
     def lost_hosts(self) -> set[str]:
         return {node.host for rank, node in self.nodes.items() if rank in self._lost}
 

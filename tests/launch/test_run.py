@@ -1,12 +1,15 @@
 """`guard run` on its private Ray, with scripts that know nothing of the guard."""
 
+import contextlib
 import io
 import os
 import signal
 import socket
 import sys
 import textwrap
+import time
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -47,6 +50,17 @@ def write(path, source):
     path.parent.mkdir(exist_ok=True)
     path.write_text(textwrap.dedent(source))
     return path
+
+
+def kill(launch, title):
+    """Wait for one of the launcher's processes to have this title, and kill it."""
+    while launch.process.poll() is None:
+        for process in launch.descendants():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if title in str(process.cmdline()):
+                    return process.kill()
+        time.sleep(0.05)
+    raise AssertionError(f"the launcher ended with no {title}")
 
 
 def test_a_torchrun_script_runs_unchanged_and_only_its_own_output_is_shown(tmp_path):
@@ -115,10 +129,10 @@ def test_a_job_outlives_the_ray_actors_that_run_it(tmp_path):
         time.sleep(500 * (int(os.environ["TORCHELASTIC_RESTART_COUNT"]) < 3))
     """
     with guard_run(write(tmp_path / "train.py", source), cwd=tmp_path) as launch:
+        kill(launch, "ray::_Box")  # before there are workers, which costs no restart
         for actor in ("ray::_Box", "ray::TrainController", "ray::fit"):
             launch.await_line("training")
-            (process,) = (each for each in launch.descendants() if actor in str(each.as_dict(["cmdline"])))
-            process.kill()
+            kill(launch, actor)
         assert launch.finish() == 0
     assert launch.output.count("restarting the workers") == 3
 
