@@ -27,7 +27,7 @@ from guard.coordinator import core, server
 from guard.coordinator.history import load_history
 from guard.coordinator.journal import Journal
 from guard.records import Activity, Evidence, Fault, Incident, Kind, Overrides, Pulse, StepReport, Worker
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire import codec, methods
 from guard.wire.messages import DecideRequest, RegisterRequest, RelayedHeartbeat, SyncRequest
 

@@ -38,9 +38,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import guard
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.demo.gpt import GPT, load_text
 from guard.launch.node_service import NodeService
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard_agents.frontends.run import CALLED_BY_SCRIPT
 from guard_agents.frontends.unedited import hooks
 

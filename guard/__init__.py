@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from guard.errors import CheckpointError, ConfigError, GuardError, Halted, UsageError
+from guard.endings import Halted
+from guard.errors import CheckpointError, ConfigError, GuardError, UsageError
 
 if TYPE_CHECKING:
     from guard.config import GuardConfig

@@ -1,13 +1,6 @@
-"""The exceptions that the guard raises."""
+"""The errors that the guard raises."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from guard.display import printable
-
-if TYPE_CHECKING:
-    from guard.records import Incident
+from guard.text.display import printable
 
 
 class GuardError(Exception):
@@ -35,32 +28,3 @@ class CoordinatorUnavailable(GuardError):
 
 class RaisedElsewhere(GuardError):
     """The step raised on another rank, which this error quotes."""
-
-
-class Halted(GuardError):
-    """No remedy is left. The watched objects hold the last healthy state."""
-
-    def __init__(self, incident: Incident) -> None:
-        super().__init__(incident)
-        self.incident = incident
-
-
-class Interrupted(SystemExit):
-    """Ends a worker on purpose, after trying to save. It is a SystemExit so `except Exception` lets it by."""
-
-    def __init__(self, code: int, reason: str) -> None:
-        super().__init__(code)
-        self.reason = reason
-
-    def __reduce__(self) -> tuple[type[Interrupted], tuple[object, str]]:
-        return type(self), (self.code, self.reason)
-
-
-class RestartRequested(Interrupted):
-    """A remedy needs new workers. The launcher starts them."""
-
-    incident: Incident | None = None
-
-
-class Preempted(Interrupted):
-    """A worker got SIGTERM, and all ranks end at the same step. `reason` says whether they saved it."""

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from guard.deadline import call_with_timeout
+from guard.system.deadline import call_with_timeout
 
 
 def test_the_result_or_the_error_of_the_call_comes_back():
@@ -14,7 +14,7 @@ def test_the_result_or_the_error_of_the_call_comes_back():
 
 def test_a_call_that_never_returns_times_out_and_lets_the_process_exit():
     script = (
-        "import threading; from guard.deadline import call_with_timeout;"
+        "import threading; from guard.system.deadline import call_with_timeout;"
         "call_with_timeout(threading.Event().wait, 0.01, 'reading run.json')"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)

@@ -1,7 +1,7 @@
 import pytest
 import torch.distributed as dist
 
-from guard.device_errors import Cause, device_error
+from guard.system.device_errors import Cause, device_error
 
 ADVICE = (
     "\nCUDA kernel errors might be asynchronously reported at some other API call."

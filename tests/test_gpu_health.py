@@ -5,8 +5,8 @@ import types
 import pynvml
 import pytest
 
-from guard import gpu_health
 from guard.launch.exits import exit_of_exception
+from guard.system import gpu_health
 
 
 @pytest.fixture(autouse=True)

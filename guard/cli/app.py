@@ -22,8 +22,8 @@ from guard.cli.commands.serve import serve
 from guard.cli.commands.set import set_
 from guard.cli.commands.status import status
 from guard.cli.commands.stop import stop
-from guard.display import printable
 from guard.errors import GuardError, UsageError
+from guard.text.display import printable
 
 
 def build_app() -> typer.Typer:

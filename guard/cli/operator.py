@@ -12,7 +12,7 @@ from guard.cli.output import plain, terminal, to_json
 from guard.coordinator.history import last_status, load_history, no_such_run, run_names
 from guard.errors import CoordinatorUnavailable, GuardError
 from guard.records import Command, Outcome
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard.wire import discovery
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from guard.display import printable
 from guard.records import Record
+from guard.text.display import printable
 
 
 def terminal() -> Console:

@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from guard.cli.output import plain, terminal, to_json
-from guard.display import date_and_time, is_date, one_line
 from guard.errors import GuardError
 from guard.policy import remedies
 from guard.records import Action, Incident
+from guard.text.display import date_and_time, is_date, one_line
 from guard.wire.messages import RunStatus
 
 _STATE_STYLES = {"running": "green", "restarting": "yellow", "lost": "red", "halted": "red", "failed": "red"}

@@ -15,8 +15,8 @@ from pydantic_core import ErrorDetails
 
 from guard.config.schema import GuardConfig, Section
 from guard.errors import ConfigError
-from guard.paths import user_path
-from guard.text_files import decode_text, without_preamble
+from guard.system.paths import user_path
+from guard.text.text_files import decode_text, without_preamble
 
 ConfigSource = GuardConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 

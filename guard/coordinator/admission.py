@@ -8,7 +8,7 @@ from guard.config import GuardConfig
 from guard.coordinator.run import Run
 from guard.coordinator.stored import RunHeader
 from guard.records import Command, Incident, Outcome, Worker
-from guard.run_folder import check_run_name
+from guard.runs.run_folder import check_run_name
 from guard.wire import limits
 from guard.wire.messages import RegisterRequest, RelayedHeartbeat, SyncRequest, job_digest
 from guard.wire.methods import Fenced, Malformed, NameTaken

@@ -15,7 +15,7 @@ from guard.coordinator.run import Listener, Run
 from guard.coordinator.stored import RunHeader
 from guard.policy.restarts import RestartBudget
 from guard.records import Directive, Incident, Outcome, Worker
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire import limits
 from guard.wire.messages import (
     DecideRequest,

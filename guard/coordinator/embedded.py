@@ -15,12 +15,12 @@ from typing import Any, Self
 
 from fsspec.implementations.local import LocalFileSystem
 
-from guard import deadline
 from guard.coordinator.access import Access
 from guard.coordinator.journal import Database, Journal
 from guard.coordinator.server import Server, ServerOptions
 from guard.errors import GuardError
-from guard.fence import Fence
+from guard.runs.fence import Fence
+from guard.system import deadline
 from guard.wire import discovery
 from guard.wire.endpoint import Endpoint, join_address
 from guard.wire.messages import RegisterRequest

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
 from guard.coordinator import stored
-from guard.display import without_password
 from guard.errors import GuardError, UsageError
 from guard.records import CheckpointReport, Incident
-from guard.run_folder import RunFolder, RunRecord, check_run_name
+from guard.runs.run_folder import RunFolder, RunRecord, check_run_name
+from guard.text.display import without_password
 from guard.wire.messages import History, RunQuery, RunStatus, Totals, merge_incidents
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from guard.coordinator.journal import Database, Journal
 from guard.coordinator.run import Run
 from guard.policy.restarts import RestartBudget
 from guard.records import CheckpointReport, Outcome, StepReport, Worker
-from guard.run_folder import DamagedFile, RunFolder, RunRecord
+from guard.runs.run_folder import DamagedFile, RunFolder, RunRecord
 from guard.wire.messages import Decision
 
 Report = StepReport | CheckpointReport | Decision | RunRecord | Outcome

@@ -14,9 +14,9 @@ from typing import Self
 from guard.coordinator import stored
 from guard.coordinator.lock import FolderLock
 from guard.coordinator.stored import JournalError, R, RunHeader
-from guard.fence import RunLost
 from guard.records import Record, StepReport
-from guard.run_folder import DamagedFile, set_aside_name
+from guard.runs.fence import RunLost
+from guard.runs.run_folder import DamagedFile, set_aside_name
 from guard.wire import limits
 
 log = logging.getLogger(__name__)

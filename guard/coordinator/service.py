@@ -16,7 +16,7 @@ from guard.coordinator.peers import LocalPeers
 from guard.coordinator.status import status
 from guard.coordinator.stored import JournalError
 from guard.errors import UsageError
-from guard.run_folder import DamagedFile
+from guard.runs.run_folder import DamagedFile
 from guard.wire import codec, methods
 from guard.wire.messages import (
     History,

@@ -26,7 +26,7 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.run_folder import DamagedFile, plausible_time
+from guard.runs.run_folder import DamagedFile, plausible_time
 from guard.wire.messages import History, LostWorker, Order, RunQuery, RunStatus, Totals
 
 R = TypeVar("R", bound=Record)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from guard.detectors.history import BLOCK, OPENING, SMALL_LOSS, History
+from guard.detectors.horizons import SAME_EPISODE_POINTS, UNSTABLE_POINTS
 from guard.detectors.robust import median, noise, quantile
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import SAME_EPISODE_POINTS, UNSTABLE_POINTS
 from guard.records import Kind
 
 EXPLOSION = 100.0

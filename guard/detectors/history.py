@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from guard.detectors.horizons import HISTORY_POINTS
 from guard.detectors.robust import median
 from guard.detectors.state import Stateful
-from guard.horizons import HISTORY_POINTS
 
 BLOCK = 5
 """The loss is judged once per this many points."""

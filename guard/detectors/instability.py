@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from guard.detectors.history import BLOCK, OPENING, History
+from guard.detectors.horizons import HISTORY_POINTS, RISE_POINTS, UNSTABLE_POINTS
 from guard.detectors.rise import least_margin, planned_margin
 from guard.detectors.robust import median, quantile
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import HISTORY_POINTS, RISE_POINTS, UNSTABLE_POINTS
 from guard.records import Kind
 
 OVER_CEILING = 2.5

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
+from guard.detectors.horizons import HISTORY_POINTS
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import HISTORY_POINTS
 from guard.records import Kind
 
 SHARE_OF_GAIN = 0.5

@@ -8,6 +8,7 @@ from typing import Any
 from guard.detectors.blowup import Explosion, climbing_since, review_start
 from guard.detectors.detector import Detector
 from guard.detectors.history import BLOCK, History
+from guard.detectors.horizons import PROBATION_POINTS, SAME_EPISODE_POINTS
 from guard.detectors.instability import Instability
 from guard.detectors.rise import Rise
 from guard.detectors.schedule import Schedule
@@ -15,7 +16,6 @@ from guard.detectors.signals import Alarm, Sample
 from guard.detectors.stalls import DeadRun, NonFiniteLoss, ScaleCollapse
 from guard.detectors.state import Stateful
 from guard.errors import GuardError
-from guard.horizons import PROBATION_POINTS, SAME_EPISODE_POINTS
 from guard.records import Kind
 
 STATE_VERSION = 1

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from guard.detectors.history import BLOCK, History
+from guard.detectors.horizons import RECOVERY_POINTS, RISE_POINTS, SHOCK_POINTS
 from guard.detectors.robust import median, swing
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
-from guard.horizons import RECOVERY_POINTS, RISE_POINTS, SHOCK_POINTS
 from guard.records import Kind
 
 SIGMAS = 4.0

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from guard.detectors.horizons import PLANNED_CHANGE_POINTS
 from guard.detectors.signals import Sample
 from guard.detectors.state import Stateful
-from guard.horizons import PLANNED_CHANGE_POINTS
 
 _SPARSITY_STEP = 1e-3
 

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.errors import UsageError
 from guard.exec.bootstrapping import with_bootstrap
 from guard.exec.scratch import NOTHING_GUARDED, scratch_folder
 from guard.exec.slurm import Task, place
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
 
 log = logging.getLogger("guard")
 

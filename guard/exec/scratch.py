@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from guard.assignment import Assignment
-from guard.run_folder import RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder
 
 NOTHING_GUARDED = (
     "nothing was guarded: no process stepped a torch.optim.Optimizer, "

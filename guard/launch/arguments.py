@@ -2,11 +2,11 @@
 
 import os
 
-from guard.assignment import Assignment
 from guard.config import ConfigSource, load_config, read_keys
 from guard.errors import UsageError
 from guard.records.base import new_id
-from guard.run_folder import RunFolder, new_run_name
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder, new_run_name
 
 
 def new_assignment(name: str | None, dir: str | os.PathLike[str] | None, config: ConfigSource) -> Assignment:

@@ -7,12 +7,13 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from guard.assignment import ADDRESS_VARIABLE, Assignment
 from guard.config import GuardConfig
 from guard.coordinator.embedded import EmbeddedCoordinator
-from guard.errors import GuardError, Halted, Preempted, UsageError
+from guard.endings import Halted, Preempted
+from guard.errors import GuardError, UsageError
 from guard.records import Action, Incident, Kind, Outcome
-from guard.run_folder import RunFolder
+from guard.runs.assignment import ADDRESS_VARIABLE, Assignment
+from guard.runs.run_folder import RunFolder
 from guard.wire.endpoint import PLAINTEXT_VARIABLE, Endpoint
 from guard.wire.methods import NameTaken
 from guard.wire.supervisor import Supervisor

@@ -8,11 +8,12 @@ from time import time as now
 
 from pydantic import Field
 
-from guard.assignment import Assignment
-from guard.device_errors import Cause, DeviceError, device_error, device_error_in
-from guard.errors import GuardError, Halted, Preempted, RaisedElsewhere, RestartRequested, UsageError
-from guard.gpu_health import with_gpu_health
+from guard.endings import Halted, Preempted, RestartRequested
+from guard.errors import GuardError, RaisedElsewhere, UsageError
 from guard.records import Incident, Record
+from guard.runs.assignment import Assignment
+from guard.system.device_errors import Cause, DeviceError, device_error, device_error_in
+from guard.system.gpu_health import with_gpu_health
 
 
 class ExitKind(StrEnum):

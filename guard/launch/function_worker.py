@@ -11,13 +11,13 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 
-from guard.assignment import SIGTERM_SEEN
 from guard.launch.backend import on_sigterm
 from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception
 from guard.launch.mailbox import Mailbox
 from guard.launch.messages import Exited, Order, Signal, Start
 from guard.launch.rendezvous import Rendezvous
 from guard.launch.spare_client import prepare_spare
+from guard.runs.assignment import SIGTERM_SEEN
 
 logger = logging.getLogger(__name__)
 

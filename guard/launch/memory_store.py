@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from guard.copies import Label, Moment
-from guard.memory_file import memory_file
+from guard.runs.copies import Label, Moment
+from guard.system.memory_file import memory_file
 
 Peer = Callable[..., Any]
 """Calls a method of another node's store, given its name and arguments."""

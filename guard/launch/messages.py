@@ -7,8 +7,8 @@ A worker says `Ready` and is told to `Start`. It sends `Output` until it has `Ex
 from dataclasses import dataclass
 from typing import Any
 
-from guard.assignment import Assignment
 from guard.launch.exits import WorkerExit
+from guard.runs.assignment import Assignment
 
 
 @dataclass(frozen=True)

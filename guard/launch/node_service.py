@@ -12,11 +12,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from guard import local_socket
-from guard.copies import Label, Moment
 from guard.launch.memory_store import Copy, MemoryStore, Peer
 from guard.launch.spare_client import spare_name
-from guard.local_socket import Message
+from guard.runs.copies import Label, Moment
+from guard.system import local_socket
+from guard.system.local_socket import Message
 
 _ANSWER_SECONDS = 2.0
 """A rank that takes longer to acknowledge an order is frozen."""

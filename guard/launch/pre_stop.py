@@ -15,7 +15,7 @@ from pathlib import PurePath
 
 import psutil
 
-from guard.assignment import ASSIGNMENT_VARIABLE
+from guard.runs.assignment import ASSIGNMENT_VARIABLE
 
 _POD_VARIABLE = "RAY_CLOUD_INSTANCE_ID"
 """KubeRay sets it to the pod's name. It tells this pod's Ray from any other that the hook can see."""

@@ -10,10 +10,10 @@ from pathlib import Path
 import ray
 import ray.train
 
-from guard.assignment import ASSIGNMENT_VARIABLE
 from guard.launch.messages import Ready, Start
 from guard.launch.sealing import Recipient
 from guard.launch.spare_client import service_name
+from guard.runs.assignment import ASSIGNMENT_VARIABLE
 
 _BACKLOG = 4096
 

@@ -18,12 +18,12 @@ from typing import NoReturn
 
 from wrapt import register_post_import_hook
 
-from guard.assignment import ASSIGNMENT_VARIABLE
-from guard.device_errors import device_error
-from guard.errors import Interrupted
+from guard.endings import Interrupted
 from guard.exec.bootstrapping import has_bootstrap
 from guard.launch.lone_worker import WithheldVariables, without_withholding
 from guard.launch.spare_client import prepare_spare
+from guard.runs.assignment import ASSIGNMENT_VARIABLE
+from guard.system.device_errors import device_error
 
 _AFTER_TORCH = ("torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
 """None of them starts CUDA, or reads a rank's variables. Making an optimizer imports the first."""

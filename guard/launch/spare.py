@@ -17,8 +17,8 @@ import socket
 import sys
 import threading
 
-from guard import local_socket
-from guard.local_socket import Message
+from guard.system import local_socket
+from guard.system.local_socket import Message
 
 _ABOVE_THOSE_PASSED = 512
 

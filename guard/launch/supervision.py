@@ -8,9 +8,9 @@ from typing import Any
 
 import ray
 
-from guard.assignment import Assignment
 from guard.config import GuardConfig, load_config
-from guard.errors import Halted, Preempted, UsageError
+from guard.endings import Halted, Preempted
+from guard.errors import UsageError
 from guard.launch.attempt import Attempt
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, WorkerFailed, root_cause
@@ -30,6 +30,7 @@ from guard.launch.ray_internals import draining_node_ids
 from guard.launch.stop_requests import stop_requests
 from guard.launch.worker_group import WorkerGroup
 from guard.records import Action, Kind
+from guard.runs.assignment import Assignment
 
 logger = logging.getLogger(__name__)
 

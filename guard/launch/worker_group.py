@@ -10,7 +10,6 @@ import ray
 from ray.exceptions import RayActorError, RayError, WorkerCrashedError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from guard.assignment import Assignment
 from guard.errors import GuardError
 from guard.launch.exits import ExitKind, WorkerExit
 from guard.launch.job_spec import FitFailed, JobSpec
@@ -32,6 +31,7 @@ from guard.launch.node_services import NodeServices
 from guard.launch.placement import Node, Placement, usable_nodes
 from guard.launch.ray_trainer import fit
 from guard.launch.sealing import seal
+from guard.runs.assignment import Assignment
 
 _ABORT_SECONDS = 10.0
 _PING_SECONDS = 3.0

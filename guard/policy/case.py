@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from guard.causes import CAUSES, Cause
 from guard.config import GuardConfig, PruningConfig
-from guard.horizons import PROGRESS_STEPS, RECENT_STEPS, SAME_FAULT_STEPS
+from guard.detectors.horizons import PROGRESS_STEPS, RECENT_STEPS, SAME_FAULT_STEPS
+from guard.policy.causes import CAUSES, Cause
 from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides, Remedy, Settings
 
 _LEAST_SKIP_ALLOWANCE = 5

@@ -6,7 +6,7 @@ from typing import Any
 
 from guard.config import GuardConfig
 from guard.detectors import Alarm
-from guard.horizons import RECENT_STEPS
+from guard.detectors.horizons import RECENT_STEPS
 from guard.policy import (
     command_rules,
     effect_rules,

@@ -4,12 +4,12 @@ from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, Protocol
 
-from guard.causes import CAUSES
 from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.detectors.rise import SHARE_OF_BASELINE
 from guard.policy import plans
 from guard.policy.case import Case, Plan
+from guard.policy.causes import CAUSES
 from guard.policy.remedies import lower_rate
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
 from guard.records import Action, Evidence, Kind, Overrides, Settings, Update

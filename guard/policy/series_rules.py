@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from guard.horizons import NO_BASELINE_STEPS, PROGRESS_STEPS, PRUNING_LAG_STEPS
+from guard.detectors.horizons import NO_BASELINE_STEPS, PROGRESS_STEPS, PRUNING_LAG_STEPS
 from guard.policy import blame, plans
 from guard.policy.case import Case, Plan
 from guard.policy.remedies import clipping, gentler_pruning, lower_rate, optimizer_reset

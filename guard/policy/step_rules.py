@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from guard.horizons import NO_TREND_STEPS
+from guard.detectors.horizons import NO_TREND_STEPS
 from guard.policy import plans, remedies
 from guard.policy.case import Case, Plan
 from guard.policy.remedies import clipping, lower_rate

@@ -71,7 +71,7 @@ class Evidence(Record):
     """The first step that may be affected. The state before it is sound."""
     trials: tuple[Trial, ...] = ()
     cause: str | None = None
-    """A key of `guard.causes.CAUSES`."""
+    """A key of `guard.policy.causes.CAUSES`."""
     unstable: bool = False
     """The loss or the gradients were already climbing. For a rise: it blew up, and needs no comparison."""
     level: float | None = None

@@ -5,8 +5,8 @@ from time import time as now
 
 from pydantic import Field, field_serializer
 
-from guard.display import printable
 from guard.records.base import Record, new_id
+from guard.text.display import printable
 
 
 class Phase(StrEnum):

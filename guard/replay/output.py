@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from guard.charts import Chart, Marker, Series, render_svg
-from guard.display import one_line
 from guard.replay.logs import Log
 from guard.replay.replayer import Finding
+from guard.text.charts import Chart, Marker, Series, render_svg
+from guard.text.display import one_line
 
 
 def as_json(log: Log, findings: Sequence[Finding]) -> str:

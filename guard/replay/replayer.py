@@ -12,9 +12,9 @@ from typing import Any
 
 from guard.config import GuardConfig
 from guard.detectors import Alarm, GradientBaseline, Sample, SeriesMonitor
+from guard.detectors.horizons import RECENT_STEPS
 from guard.detectors.robust import median
 from guard.detectors.stalls import NON_FINITE_STREAK
-from guard.horizons import RECENT_STEPS
 from guard.policy import decide, fault_from_alarm
 from guard.records import Action, Experiment, Incident, Kind, Overrides, Trial
 from guard.replay.logs import Log

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from guard.charts import Chart, Marker, Series, render_svg
 from guard.report import wording
 from guard.report.branches import Branch
 from guard.report.entries import gravity_of
 from guard.report.summary import ExplainedIncident, Report
+from guard.text.charts import Chart, Marker, Series, render_svg
 
 _PLACES_FOR_MINOR_MARKERS = 60
 _MOST_GRAVE_MARKERS = 200

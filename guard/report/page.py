@@ -2,12 +2,12 @@
 
 import jinja2
 
-from guard.display import printable
 from guard.records import CheckpointState
 from guard.report import wording
 from guard.report.curves import draw_curves
 from guard.report.entries import Entry, entries_of, halting_incident
 from guard.report.summary import Report
+from guard.text.display import printable
 
 MOST_ROWS = 200
 """Of incidents, and of checkpoints. The JSON has them all."""

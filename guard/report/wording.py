@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from guard.display import date_and_time
-from guard.display import duration as duration  # for the template
 from guard.policy import remedies
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
+from guard.text.display import date_and_time
+from guard.text.display import duration as duration  # for the template
 
 _EXPERIMENTS: dict[str, str] = {
     Experiment.SAME_BATCH: "same batch",

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from pydantic import Field
 
-from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Record
-from guard.run_folder import RunFolder, draft_name
+from guard.runs.run_folder import RunFolder, draft_name
+from guard.system.deadline import call_with_timeout
 from guard.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)

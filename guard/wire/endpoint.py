@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from guard.errors import UsageError
-from guard.paths import user_path
+from guard.system.paths import user_path
 from guard.wire.methods import Role
 
 PLAINTEXT_VARIABLE = "GUARD_ALLOW_PLAINTEXT"

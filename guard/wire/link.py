@@ -21,7 +21,7 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import discovery
 from guard.wire.client import Client, jittered
 from guard.wire.endpoint import Endpoint

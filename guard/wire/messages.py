@@ -23,7 +23,7 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 
 
 class RegisterRequest(Record):

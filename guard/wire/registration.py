@@ -7,7 +7,7 @@ import psutil
 from guard.config import GuardConfig
 from guard.errors import CoordinatorUnavailable
 from guard.records import Overrides, Worker
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire import codec, limits
 from guard.wire.client import Client
 from guard.wire.messages import RegisterRequest, merge_incidents

@@ -8,7 +8,7 @@ import torch
 from torch.optim import lr_scheduler
 
 import guard
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard_agents.checkpoints.store import CheckpointStore
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, FaultySGD, Job, assert_same_bits, batches, mlp

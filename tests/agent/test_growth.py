@@ -5,7 +5,7 @@ import sys
 import torch
 from torch import nn
 
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard_agents.diagnosis import probe, repro_files
 from guard_agents.model.watched import Watched
 from tests.support.training import NAN, Job, batches, mlp

@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
-from guard.errors import Preempted
-from guard.run_folder import RunFolder
+from guard.endings import Preempted
+from guard.runs.run_folder import RunFolder
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, layers, mlp, mse
 

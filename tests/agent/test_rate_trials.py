@@ -6,7 +6,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 
 import guard
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from tests.support.training import NAN, Job, assert_same_bits, batches, mse
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 
-from guard.errors import Preempted
+from guard.endings import Preempted
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, Job, assert_same_bits, batches, mlp
 

@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Rando
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import guard
-from guard.errors import Preempted
+from guard.endings import Preempted
 from tests.support.ranks import Killed, on_ranks
 from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, mlp, mse
 

@@ -16,7 +16,7 @@ import pytest
 from guard.config import load_config
 from guard.errors import UsageError
 from guard.records import Incident
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 READERS = [["status"], ["incidents"], ["report", "-o", "-"]]

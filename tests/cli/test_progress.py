@@ -32,7 +32,7 @@ def held_up(monkeypatch):
             return function(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, slow)
-        monkeypatch.setattr("guard.progress.FIRST_SECONDS", 0.02)
+        monkeypatch.setattr("guard.text.progress.FIRST_SECONDS", 0.02)
         monkeypatch.setattr(sys, "stderr", stderr)
         return stderr
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 from guard import attach
-from guard.assignment import ASSIGNMENT_VARIABLE
+from guard.runs.assignment import ASSIGNMENT_VARIABLE
 from tests.support.cli import guard  # noqa: F401
 from tests.support.trainers import Samples
 from tests.support.training import NAN, Augmented, Job, assert_same_bits, batches, mlp, mse

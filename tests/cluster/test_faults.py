@@ -9,7 +9,7 @@ from ray._raylet import GcsClient
 from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
 from guard.errors import GuardError
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import SuperviseRequest

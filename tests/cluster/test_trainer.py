@@ -15,7 +15,7 @@ import ray.train
 import torch
 
 import guard
-from guard.assignment import Assignment
+from guard.runs.assignment import Assignment
 from tests.support import faulty_job
 from tests.support.launching import incidents_of
 

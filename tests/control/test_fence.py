@@ -8,8 +8,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from guard.errors import CheckpointError
-from guard.fence import RunLost
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.fence import RunLost
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard_agents.checkpoints.store import CheckpointStore
 from guard_agents.control import lease
 from guard_agents.control.lease import Lease

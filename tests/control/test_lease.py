@@ -10,11 +10,11 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from guard import run_folder
 from guard.coordinator.history import load_history
 from guard.errors import GuardError
-from guard.fence import RunLost
-from guard.run_folder import RunFolder
+from guard.runs import run_folder
+from guard.runs.fence import RunLost
+from guard.runs.run_folder import RunFolder
 from guard_agents.control import lease, record_writer
 from guard_agents.control.lease import Lease
 from tests.support.coordinators import eventually
@@ -87,7 +87,7 @@ def test_a_restarted_worker_replaces_its_earlier_attempt_and_never_the_reverse(u
 
 
 def test_a_killed_job_on_this_host_is_not_waited_for(tmp_path, monkeypatch):
-    script = "import os, guard.run_folder as f, guard_agents.control.lease as l\n"
+    script = "import os, guard.runs.run_folder as f, guard_agents.control.lease as l\n"
     script += f"l.Lease(f.RunFolder({str(tmp_path)!r}, 'job'), 'killed', 0).acquire(); os._exit(9)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 9
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 10**6)

@@ -14,7 +14,7 @@ import pytest
 from guard.coordinator import stored
 from guard.coordinator.history import last_status, load_history
 from guard.errors import GuardError
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from tests.support.coordinators import Served, eventually
 from tests.support.training import NAN, Job, batches, mlp
 

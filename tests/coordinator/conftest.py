@@ -3,7 +3,7 @@ import pytest
 from guard.config import load_config
 from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.records import Outcome
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire.link import Link
 from tests.support.coordinators import Bench, pulse, worker
 

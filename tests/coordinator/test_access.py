@@ -16,7 +16,7 @@ from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.errors import CoordinatorUnavailable, GuardError, UsageError
 from guard.launch.sealing import Recipient, seal
 from guard.records import Overrides
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import codec, coordinator_pb2, discovery, limits, methods
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint, split_address

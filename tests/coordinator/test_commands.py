@@ -13,7 +13,7 @@ from guard.cli.app import main
 from guard.config import load_config
 from guard.coordinator.history import load_history
 from guard.records import Action, Evidence, Fault, Kind, Outcome, Overrides
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from tests.support.coordinators import checkpoint, eventually, free_address, incident, step_report
 
 PRUNING = {"final_sparsity": 0.8, "end_step": 500, "exclude": ["head"]}

@@ -13,7 +13,7 @@ from guard.coordinator.history import load_history
 from guard.coordinator.journal import Journal
 from guard.errors import CoordinatorUnavailable, GuardError
 from guard.records import Action, Outcome, Overrides
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import limits, methods
 from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint

@@ -15,7 +15,7 @@ from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.coordinator.history import load_history, run_names
 from guard.errors import CoordinatorUnavailable, GuardError
 from guard.records import Action, Activity, Kind, Outcome, Overrides
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import discovery, outbox
 from guard.wire.supervisor import Supervisor
 from tests.support.coordinators import (
@@ -151,7 +151,7 @@ def test_forked_children_are_quiet_and_do_not_keep_the_lock(tmp_path):
         from guard.coordinator.embedded import EmbeddedCoordinator
         from guard.config import GuardConfig
         from guard.records import Overrides
-        from guard.run_folder import RunRecord
+        from guard.runs.run_folder import RunRecord
         from guard.wire.link import Link
         from tests.support.coordinators import divergence, pulse, worker
 

@@ -4,7 +4,7 @@ import pytest
 
 from guard.coordinator import admission, core
 from guard.records import Action, Command, Kind, Outcome, Overrides
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire import limits
 from guard.wire.messages import (
     DecideRequest,

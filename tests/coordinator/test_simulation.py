@@ -16,7 +16,7 @@ from guard import policy
 from guard.config import GuardConfig
 from guard.errors import CoordinatorUnavailable
 from guard.records import Action, Command, Evidence, Experiment, Fault, Kind, Trial
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire.messages import (
     DecideRequest,
     Decision,

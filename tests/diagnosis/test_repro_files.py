@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from tests.support.training import NAN, Job, batches, mlp
 
 

@@ -27,7 +27,7 @@ import guard_agents
 from guard.cli.commands.exec import exec_
 from guard.exec import command
 from guard.exec.bootstrapping import has_bootstrap
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from tests.generator.library import observe, plain_watch
 
 _PRELOADED = (

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import guard
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
-from guard.device_errors import GpuUnavailable
 from guard.errors import UsageError
 from guard.launch.gpus import visible_gpus
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.system.device_errors import GpuUnavailable
 from guard_agents.comm.devices import local_device
 
 

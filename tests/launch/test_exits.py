@@ -4,10 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
-from guard.errors import ConfigError, Halted, Preempted, RaisedElsewhere, RestartRequested
+from guard.endings import Halted, Preempted, RestartRequested
+from guard.errors import ConfigError, RaisedElsewhere
 from guard.launch.exits import ExitKind, WorkerExit, exit_of_exception, exit_of_status, root_cause
 from guard.records import Incident, Kind
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
 
 PEER_GONE = "[../third_party/gloo/gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4321"
 

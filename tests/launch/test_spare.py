@@ -6,11 +6,11 @@ import time
 import psutil
 import pytest
 
-from guard import local_socket
 from guard.launch.exits import ExitKind
 from guard.launch.node_service import NodeService
 from guard.launch.spare_client import prepare_spare, service_name, spare_name
 from guard.records.base import new_id
+from guard.system import local_socket
 from tests.launch.test_script_process import Child
 from tests.support.launching import assert_all_end
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import guard
-from guard.errors import Preempted
+from guard.endings import Preempted
 from guard.records import CheckpointState
 from guard_agents.loading.check import check
 from tests.support import checkpoints

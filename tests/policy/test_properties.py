@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guard import policy
-from guard.causes import CAUSES
 from guard.config import GuardConfig, PruningConfig
-from guard.horizons import RECENT_STEPS
+from guard.detectors.horizons import RECENT_STEPS
+from guard.policy.causes import CAUSES
 from guard.policy.remedies import experiments
 from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Overrides, Phase, Trial
 

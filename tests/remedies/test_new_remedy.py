@@ -13,7 +13,7 @@ from guard.policy.case import Plan
 from guard.policy.remedies.contract import MeasuredRemedy, UpdateRemedy, Variant, Wording
 from guard.records import Action, Settings
 from guard.report import wording
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard.wire import codec, coordinator_pb2
 from tests.support.training import Job, assert_same_bits, batches, mlp
 

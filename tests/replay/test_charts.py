@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guard.charts import Chart, Marker, Series, render_svg
+from guard.text.charts import Chart, Marker, Series, render_svg
 
 
 def lines_of(svg):

@@ -13,7 +13,7 @@ from torch import nn
 
 import guard
 from guard.records import CheckpointReport, CheckpointState
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard_agents.checkpoints import disk_budget
 from guard_agents.checkpoints.disk_budget import Worth
 from guard_agents.checkpoints.retention import by_worth

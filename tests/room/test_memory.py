@@ -14,10 +14,10 @@ import pytest
 import torch
 from torch import nn
 
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.config.schema import SnapshotConfig
 from guard.launch.node_service import NodeService
 from guard.records.base import new_id
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.restore import memory_budget

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from tests.support.slurm import ROOT, UNPACKED, cluster, wait_for
 
 pytestmark = [

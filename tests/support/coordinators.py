@@ -22,7 +22,7 @@ from guard.records import (
     StepReport,
     Worker,
 )
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 from guard.wire.messages import RegisterRequest, SyncRequest
 
 

@@ -147,7 +147,7 @@ def starts(launch):
 
 def main():
     import guard
-    from guard.assignment import Assignment
+    from guard.runs.assignment import Assignment
 
     model, optimizer = build()
     model = guard.prepare(model)

@@ -5,10 +5,10 @@ import sys
 
 import cloudpickle
 
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
 from guard.launch.memory_store import directory_for
 from guard.launch.node_service import NodeService
 from guard.records.base import new_id
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
 from tests.support.ranks import on_ranks
 
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from wrapt import register_post_import_hook
 
 import guard
-from guard.assignment import ASSIGNMENT_VARIABLE, Assignment
-from guard.run_folder import RunFolder
+from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.runs.run_folder import RunFolder
 from tests.support.ranks import on_ranks
 from tests.support.training import seed_everything
 

@@ -12,9 +12,9 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.errors import CheckpointError, UsageError
-from guard.fence import Fence
-from guard.paths import user_path
-from guard.run_folder import draft_name
+from guard.runs.fence import Fence
+from guard.runs.run_folder import draft_name
+from guard.system.paths import user_path
 from guard_agents.checkpoints.worker import storage_call
 from guard_agents.comm.exchange import CheckpointUnreachable
 

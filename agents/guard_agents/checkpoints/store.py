@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from torch.distributed import ProcessGroup
 
 from guard.errors import CheckpointError
-from guard.fence import Fence
 from guard.records import CheckpointReport, CheckpointState
+from guard.runs.fence import Fence
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.commit import Commit
 from guard_agents.checkpoints.disk_budget import DISK, Worth

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from guard.device_errors import device_error, is_loss_of_peer
 from guard.errors import GuardError
+from guard.system.device_errors import device_error, is_loss_of_peer
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.exchange import CheckpointUnreachable
 

@@ -8,10 +8,10 @@ import sys
 import torch
 import torch.distributed as dist
 
-from guard.assignment import Assignment
-from guard.device_errors import GpuUnavailable
 from guard.errors import UsageError
 from guard.exec.slurm import Task, place
+from guard.runs.assignment import Assignment
+from guard.system.device_errors import GpuUnavailable
 
 _ROLL_CALL_SECONDS = 300.0
 """The tasks come to it only after their imports, and perhaps after loading a model."""

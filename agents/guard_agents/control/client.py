@@ -5,9 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from guard.assignment import ADDRESS_VARIABLE, Assignment
 from guard.config import GuardConfig
-from guard.fence import RunLost
 from guard.records import (
     CheckpointReport,
     Command,
@@ -21,7 +19,9 @@ from guard.records import (
     Worker,
 )
 from guard.records.base import new_id
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.assignment import ADDRESS_VARIABLE, Assignment
+from guard.runs.fence import RunLost
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire.link import Link
 from guard.wire.messages import Decision
 from guard_agents.comm.collectives import Collectives

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 
 from guard.records import Incident, Kind, Overrides
-from guard.run_folder import RunRecord
+from guard.runs.run_folder import RunRecord
 
 _NEVER_MERGED = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.RESIZED)
 

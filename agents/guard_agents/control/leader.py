@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable
 
 from guard import policy
-from guard.assignment import ADDRESS_VARIABLE
 from guard.config import GuardConfig
 from guard.coordinator.embedded import EmbeddedCoordinator
-from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import CheckpointReport, Directive, Fault, Incident, Outcome, Overrides, StepReport, Worker
-from guard.run_folder import STORAGE_SECONDS, RunFolder, RunRecord, StorageError
+from guard.runs.assignment import ADDRESS_VARIABLE
+from guard.runs.run_folder import STORAGE_SECONDS, RunFolder, RunRecord, StorageError
+from guard.system.deadline import call_with_timeout
 from guard.wire import discovery
 from guard.wire.link import Link
 from guard.wire.messages import Decision, merge_incidents

@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 from pydantic import ValidationError
 
-from guard.deadline import call_with_timeout
-from guard.fence import Fence, RunLost
 from guard.records import Record
 from guard.records.base import new_id
-from guard.run_folder import STORAGE_SECONDS, DamagedFile, RunFolder
+from guard.runs.fence import Fence, RunLost
+from guard.runs.run_folder import STORAGE_SECONDS, DamagedFile, RunFolder
+from guard.system.deadline import call_with_timeout
 from guard.wire.messages import job_digest
 from guard.wire.methods import NameTaken
 

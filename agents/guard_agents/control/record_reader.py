@@ -4,10 +4,17 @@ import contextlib
 import logging
 
 from guard.coordinator.history import recover_record
-from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Overrides
-from guard.run_folder import RECORD_FILE, STORAGE_SECONDS, DamagedFile, RunFolder, RunRecord, StorageError
+from guard.runs.run_folder import (
+    RECORD_FILE,
+    STORAGE_SECONDS,
+    DamagedFile,
+    RunFolder,
+    RunRecord,
+    StorageError,
+)
+from guard.system.deadline import call_with_timeout
 
 log = logging.getLogger("guard")
 

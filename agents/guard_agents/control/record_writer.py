@@ -10,9 +10,9 @@ from functools import partial
 from guard.config import GuardConfig
 from guard.coordinator.history_file import HistoryFile, Report
 from guard.coordinator.stored import HISTORY_FILE
-from guard.fence import RunLost
 from guard.records import Outcome, StepReport, Worker
-from guard.run_folder import RECORD_FILE, RunFolder, RunRecord
+from guard.runs.fence import RunLost
+from guard.runs.run_folder import RECORD_FILE, RunFolder, RunRecord
 from guard.wire.outbox import QUEUED_STEPS
 
 log = logging.getLogger("guard")

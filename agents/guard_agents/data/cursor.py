@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from guard.assignment import SIGTERM_SEEN
 from guard.errors import UsageError
+from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch

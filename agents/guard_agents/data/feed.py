@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
-from guard.device_errors import device_error
 from guard.errors import GuardError, UsageError
 from guard.records import Activity
+from guard.system.device_errors import device_error
 from guard_agents.comm.barrier import call_script
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch

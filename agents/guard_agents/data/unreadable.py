@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from guard.device_errors import device_error
+from guard.system.device_errors import device_error
 from guard_agents.comm.barrier import ScriptsIterator, call_script
 from guard_agents.data.indices import IndexLog, can_be_tapped
 from guard_agents.torch_internals.loaders import is_loader_iterator, was_raised_by_samples

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from guard.detectors import Alarm
-from guard.horizons import PROGRESS_STEPS
-from guard.progress import SlowWork
+from guard.detectors.horizons import PROGRESS_STEPS
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
+from guard.text.progress import SlowWork
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives

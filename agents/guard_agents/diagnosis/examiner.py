@@ -10,7 +10,7 @@ from typing import Any
 
 from guard.config import GuardConfig
 from guard.detectors import Alarm
-from guard.horizons import NO_BASELINE_STEPS
+from guard.detectors.horizons import NO_BASELINE_STEPS
 from guard.policy.blame import Blame, blame_for
 from guard.policy.requests import wants_comparison
 from guard.records import Comparison, Fault, Kind

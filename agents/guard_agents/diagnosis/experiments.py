@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from guard.horizons import RECENT_STEPS
+from guard.detectors.horizons import RECENT_STEPS
 from guard.policy import remedies
 from guard.policy.remedies.contract import Clues, Variant
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from guard.config import GuardConfig
 from guard.detectors import Alarm
-from guard.horizons import RECENT_STEPS
+from guard.detectors.horizons import RECENT_STEPS
 from guard.policy import live_rules
 from guard.records import Evidence, Fault, Kind, Phase, Update
 from guard_agents.comm.collectives import Collectives

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from guard.assignment import SIGTERM_SEEN
-from guard.device_errors import device_error
+from guard.runs.assignment import SIGTERM_SEEN
+from guard.system.device_errors import device_error
 from guard_agents.comm.barrier import Agreed
 from guard_agents.comm.collectives import Collectives
 from guard_agents.step.errors import quoted

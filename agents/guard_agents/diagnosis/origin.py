@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from guard.causes import CAUSES
+from guard.policy.causes import CAUSES
 from guard.records import Phase, Record
 from guard_agents.tensors.infinities import worst_value
 from guard_agents.tensors.norms import plain_values

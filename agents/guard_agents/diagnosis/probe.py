@@ -15,8 +15,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from guard.device_errors import device_error
 from guard.records import Phase
+from guard.system.device_errors import device_error
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin, bad_rows, explain, operation_name
 from guard_agents.diagnosis.sites import Site, Sites
 from guard_agents.model.watched import Watched

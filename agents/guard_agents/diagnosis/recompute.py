@@ -5,8 +5,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 
-from guard.gpu_health import with_gpu_health
 from guard.records import Evidence, Fault, Incident, Kind
+from guard.system.gpu_health import with_gpu_health
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch

@@ -8,7 +8,7 @@ import torch
 
 from guard.config.schema import ReproConfig
 from guard.records import Incident, Kind, Phase
-from guard.reproductions import file_name, stem_of
+from guard.runs.reproductions import file_name, stem_of
 from guard_agents.checkpoints.flat_state import digest_of
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 
-from guard import deadline, reproductions
-from guard.run_folder import RunFolder
+from guard.runs import reproductions
+from guard.runs.run_folder import RunFolder
+from guard.system import deadline
 
 log = logging.getLogger("guard")
 

@@ -11,7 +11,7 @@ import torch
 from guard.errors import UsageError
 from guard.records import Incident, Overrides, Record, Settings
 from guard.records.directives import Remedy
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard_agents.checkpoints.values import ABSENT, Decoder, Encoder, TreePath
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.shards import Shard, local

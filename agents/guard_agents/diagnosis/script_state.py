@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from guard.code_names import names_in
 from guard_agents.libraries import ADAPTED
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
@@ -195,7 +194,7 @@ def _reached_by(function: types.FunctionType) -> list[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
     if function.__code__.co_filename.startswith(_INSTALLED):
         return cells
-    names = names_in(function)
+    names = _names_in(function)
     reached = [*cells, function.__defaults__, vars(function), *map(function.__globals__.get, names)]
     modules: list[Any] = []
     for each in reached:  # as in `settings.steps += 1`, where it grows
@@ -203,6 +202,14 @@ def _reached_by(function: types.FunctionType) -> list[Any]:
             modules.append(each)
             reached += map(vars(each).get, names)
     return reached
+
+
+def _names_in(function: types.FunctionType) -> list[str]:
+    """Return its globals and attributes, with those of the functions and comprehensions inside it."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return list(dict.fromkeys(name for code in codes for name in code.co_names))
 
 
 def _is_the_scripts_module(thing: Any) -> bool:

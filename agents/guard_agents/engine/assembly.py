@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from guard import policy
-from guard.assignment import Assignment
 from guard.config import ConfigSource, GuardConfig, load_config
 from guard.errors import ConfigError
-from guard.gpu_health import watch_gpus
 from guard.records import Incident
-from guard.run_folder import RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder
+from guard.system.gpu_health import watch_gpus
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.audits.state import StateAudit

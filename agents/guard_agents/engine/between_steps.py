@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NoReturn
 
-from guard.assignment import SIGTERM_SEEN
 from guard.config import GuardConfig
-from guard.errors import Preempted
+from guard.endings import Preempted
 from guard.records import Command, Evidence, Fault, Incident, Kind, Overrides
+from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives

@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from guard.errors import Halted, Preempted, RestartRequested
+from guard.endings import Halted, Preempted, RestartRequested
 from guard.records import Outcome
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.diagnosis.repro_files import ReproFiles
 from guard_agents.engine.run_summary import RunSummary

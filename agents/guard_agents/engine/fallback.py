@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from guard import policy
 from guard.config import GuardConfig
-from guard.errors import Halted, Preempted
+from guard.endings import Halted, Preempted
 from guard.records import Action, Activity, Incident, Kind, Step
 from guard_agents.comm.barrier import Barrier, Part, PartFailure, message_of
 from guard_agents.comm.collectives import Collectives

@@ -5,7 +5,7 @@ from typing import NamedTuple, NoReturn
 
 from guard import policy
 from guard.config import GuardConfig
-from guard.errors import Halted, RestartRequested
+from guard.endings import Halted, RestartRequested
 from guard.records import Action, Activity, Directive, Evidence, Fault, Incident, Kind
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient

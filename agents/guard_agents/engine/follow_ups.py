@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from guard.config import GuardConfig
-from guard.horizons import PROGRESS_STEPS
+from guard.detectors.horizons import PROGRESS_STEPS
 from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides
 from guard_agents.step.detectors import Detectors
 

@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from guard.assignment import Assignment
 from guard.exec.slurm import Task
-from guard.run_folder import RunFolder, new_run_name
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder, new_run_name
 from guard_agents.comm.collectives import Collectives
 
 _unnamed_runs: dict[str, int] = {}

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from guard.assignment import SIGTERM_SEEN
 from guard.config import Precision
 from guard.records import Fault
+from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.comm.barrier import Barrier
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.diagnosis import DiagnosisByReplay

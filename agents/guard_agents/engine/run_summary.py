@@ -6,9 +6,9 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from guard.display import duration, without_password
 from guard.records import Action, Incident, Outcome
-from guard.run_folder import RunFolder
+from guard.runs.run_folder import RunFolder
+from guard.text.display import duration, without_password
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.step.progress import Progress
 

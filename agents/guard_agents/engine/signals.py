@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping
 
-from guard.assignment import SIGTERM_SEEN
 from guard.records import Kind
+from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.comm.barrier import Barrier
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.failover.failover import Failover

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from guard.assignment import SIGTERM_SEEN
-from guard.errors import Preempted
+from guard.endings import Preempted
+from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.torch_internals.loaders import excusing_terminated_workers
 
 

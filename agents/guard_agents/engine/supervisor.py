@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from guard import policy
 from guard.detectors import Alarm
-from guard.device_errors import is_loss_of_peer
 from guard.errors import GuardError
 from guard.records import Action, Fault, Kind
+from guard.system.device_errors import is_loss_of_peer
 from guard_agents.audits.auditor import Auditor
 from guard_agents.comm.barrier import Barrier
 from guard_agents.data.batch import Batch

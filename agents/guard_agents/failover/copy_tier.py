@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from guard.copies import Label, Moment
 from guard.records import Overrides
+from guard.runs.copies import Label, Moment
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Reduction
 from guard_agents.failover.packing import load_plain, unpack

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 from guard.config import GuardConfig
-from guard.copies import Label, Moment
-from guard.device_errors import is_loss_of_peer
 from guard.records import Activity
+from guard.runs.copies import Label, Moment
+from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat

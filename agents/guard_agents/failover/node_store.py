@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from guard import local_socket
-from guard.copies import Label, Moment
-from guard.local_socket import Message
+from guard.runs.copies import Label, Moment
+from guard.system import local_socket
+from guard.system.local_socket import Message
 from guard_agents.failover.model_copy import Block
 from guard_agents.failover.store import Content, Source, Store
 

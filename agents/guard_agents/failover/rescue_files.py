@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from guard.copies import Label, Moment
-from guard.deadline import call_with_timeout
-from guard.run_folder import STORAGE_SECONDS, RunFolder
+from guard.runs.copies import Label, Moment
+from guard.runs.run_folder import STORAGE_SECONDS, RunFolder
+from guard.system.deadline import call_with_timeout
 from guard_agents.failover.model_copy import Block
 from guard_agents.failover.store import Content, Source, Store
 from guard_agents.torch_internals.distributed import default_store

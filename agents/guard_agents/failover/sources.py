@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable
 
-from guard.assignment import Assignment
 from guard.config import GuardConfig
 from guard.records.base import new_id
-from guard.run_folder import RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder
 from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.copy_tier import CopyTier
 from guard_agents.failover.node_store import NodeStore

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from guard.copies import Label, Moment
+from guard.runs.copies import Label, Moment
 from guard_agents.failover.model_copy import Block
 
 Content = tuple[bytes, torch.Tensor | None]

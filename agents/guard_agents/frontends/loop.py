@@ -9,10 +9,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from numbers import Integral
 from typing import Any
 
-from guard.assignment import Assignment
 from guard.config import ConfigSource
-from guard.errors import Halted, RestartRequested, UsageError
+from guard.endings import Halted, RestartRequested
+from guard.errors import UsageError
 from guard.records import Activity, Step
+from guard.runs.assignment import Assignment
 from guard_agents.comm.barrier import SUPERVISION
 from guard_agents.data.cursor import Cursor, SavedPosition
 from guard_agents.data.feed import Feed

@@ -6,9 +6,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from guard.assignment import Assignment
 from guard.config import Precision
-from guard.run_folder import RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder
 from guard_agents.comm.devices import join_process_group, local_device
 from guard_agents.control.record_reader import peek_overrides
 from guard_agents.remedies.half_weights import cast_half_weights

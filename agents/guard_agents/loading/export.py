@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from guard.errors import CheckpointError, UsageError
-from guard.paths import user_path
-from guard.progress import SlowWork
 from guard.records.base import new_id
+from guard.system.paths import user_path
+from guard.text.progress import SlowWork
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.contents import CheckpointContents
 from guard_agents.loading.findings import Severity, some

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from guard.display import printable
+from guard.text.display import printable
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from guard.horizons import RECENT_STEPS
+from guard.detectors.horizons import RECENT_STEPS
 from guard.records import Kind
 from guard_agents.checkpoints.disk_budget import Worth
 from guard_agents.checkpoints.store import CheckpointUnreachable

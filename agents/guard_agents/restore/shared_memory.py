@@ -8,8 +8,8 @@ from typing import Self
 
 import torch
 
-from guard.memory_file import memory_file
 from guard.records.base import new_id
+from guard.system.memory_file import memory_file
 
 
 def memory_domain() -> str | None:

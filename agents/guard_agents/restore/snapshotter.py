@@ -9,7 +9,7 @@ import torch
 from pydantic import ByteSize
 
 from guard.config.schema import SnapshotConfig
-from guard.device_errors import device_error
+from guard.system.device_errors import device_error
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Reduction
 from guard_agents.model.state_tree import Tree

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from guard import reproductions
 from guard.config.schema import CheckpointConfig
 from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Incident, Kind, Overrides
-from guard.run_folder import RunFolder
+from guard.runs import reproductions
+from guard.runs.run_folder import RunFolder
 from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
 from guard_agents.checkpoints.stage_ends import mark_of, stage_end_at
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from guard.deadline import call_with_timeout
 from guard.errors import GuardError
 from guard.records import Kind
+from guard.system.deadline import call_with_timeout
 from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
 from guard_agents.checkpoints.retention import needed
 from guard_agents.comm.collectives import Collectives

@@ -4,11 +4,11 @@ import logging
 import re
 from collections.abc import Callable
 
-from guard.causes import CAUSES
 from guard.config import GuardConfig
-from guard.device_errors import device_error
 from guard.errors import GuardError
+from guard.policy.causes import CAUSES
 from guard.records import Kind, Phase
+from guard.system.device_errors import device_error
 from guard_agents.comm.collectives import Collectives
 from guard_agents.parallel.topology import Topology
 from guard_agents.step.context import Symptom

@@ -6,8 +6,8 @@ from typing import Any
 
 from guard.config.schema import MonitorConfig
 from guard.detectors import Alarm
+from guard.detectors.horizons import PROGRESS_STEPS
 from guard.detectors.metric import WARNING_WAIT_STEPS, EntropyCollapse, MetricCollapse
-from guard.horizons import PROGRESS_STEPS
 from guard.records import Kind
 from guard_agents.step.context import StepContext
 

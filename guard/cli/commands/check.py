@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from guard.display import one_line
-from guard.paths import user_path_or_url
-from guard.progress import SlowWork
+from guard.system.paths import user_path_or_url
+from guard.text.display import one_line
+from guard.text.progress import SlowWork
 
 if TYPE_CHECKING:
     from rich.console import Console

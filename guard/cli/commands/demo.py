@@ -11,7 +11,7 @@ from rich.console import Console
 def demo(dir: Annotated[str, typer.Option(help="The folder that holds runs.")] = "runs") -> None:
     """Train a small GPT through four faults on two Ray workers, with the guard and without."""
     from guard.demo.terminal import run_demo
-    from guard.run_folder import RunFolder
+    from guard.runs.run_folder import RunFolder
 
     console = Console(highlight=False)
     try:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from guard.display import one_line
-from guard.paths import user_path_or_url
+from guard.system.paths import user_path_or_url
+from guard.text.display import one_line
 
 
 def export(

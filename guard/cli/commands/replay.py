@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from guard.display import one_line
-from guard.paths import user_path
+from guard.system.paths import user_path
+from guard.text.display import one_line
 
 
 def _hint(text: str, metavar: str = "NAME") -> object:
@@ -47,8 +47,8 @@ def replay(
     from guard import replay as replaying
     from guard.config import load_config
     from guard.errors import UsageError
-    from guard.progress import SlowWork
     from guard.replay import output
+    from guard.text.progress import SlowWork
 
     if plot is not None and plot.suffix.lower() != ".svg":
         raise UsageError(f"the plot is an SVG image, so {plot} should end in .svg")

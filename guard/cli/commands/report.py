@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from guard.cli.run_options import AsJson, Dir, Name
-from guard.display import one_line
 from guard.errors import GuardError, UsageError
-from guard.paths import user_path
+from guard.system.paths import user_path
+from guard.text.display import one_line
 
 _STDOUT = Path("-")
 

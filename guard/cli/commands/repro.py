@@ -26,14 +26,14 @@ def repro(
     ] = False,
 ) -> None:
     """Run a failed step again, and change nothing. Exits 0 if the fault comes back, and 1 if not."""
-    from guard import reproductions
-    from guard.assignment import ADDRESS_VARIABLE, Assignment, ReproOrder
     from guard.coordinator.history import load_history
     from guard.errors import UsageError
     from guard.exec import sandbox
     from guard.exec.command import run_guarded
     from guard.records.base import new_id
-    from guard.run_folder import RunFolder
+    from guard.runs import reproductions
+    from guard.runs.assignment import ADDRESS_VARIABLE, Assignment, ReproOrder
+    from guard.runs.run_folder import RunFolder
 
     folder = RunFolder(dir, name)
     incident = reproductions.choose(folder, load_history(dir, name, incidents_only=True).incidents, step)

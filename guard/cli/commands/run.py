@@ -31,7 +31,8 @@ def run(
     auto: Annotated[bool, typer.Option(help="Guard a script that never calls guard.watch or attach.")] = True,
 ) -> None:
     """Run a training script on Ray workers, and restart them when one dies or hangs."""
-    from guard.errors import GuardError, Halted, Preempted
+    from guard.endings import Halted, Preempted
+    from guard.errors import GuardError
     from guard.launch.output import TerminalOutput
     from guard.launch.script import launch_script
 

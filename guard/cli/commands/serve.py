@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from guard.paths import user_path
+from guard.system.paths import user_path
 
 
 def serve(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from guard.horizons import NO_BASELINE_STEPS, ROLLBACK_MARGIN_STEPS, SAME_FAULT_STEPS
+from guard.detectors.horizons import NO_BASELINE_STEPS, ROLLBACK_MARGIN_STEPS, SAME_FAULT_STEPS
 from guard.policy import plans
 from guard.policy.case import Case, Plan
 from guard.policy.remedies.contract import MeasuredRemedy, OptimizerFacts, Rehearsal

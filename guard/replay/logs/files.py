@@ -12,7 +12,7 @@ from guard.replay.logs.delimited import Layout, find_layout, has_losses, read_de
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
 from guard.replay.logs.table import Table
-from guard.text_files import decode_text, without_preamble
+from guard.text.text_files import decode_text, without_preamble
 
 MAX_BYTES = 2**30
 _HEAD_LINES = 200

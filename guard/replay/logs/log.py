@@ -9,7 +9,6 @@ from pathlib import Path
 
 from guard.detectors import Sample
 from guard.errors import UsageError
-from guard.paths import user_path
 from guard.replay.logs.blank_losses import blank_nan_rows
 from guard.replay.logs.columns import Selection, candidates, choose_columns, listed
 from guard.replay.logs.files import read_table
@@ -17,6 +16,7 @@ from guard.replay.logs.names import RUN_SEPARATOR, TRAINING_FLAGS, Role, is_adve
 from guard.replay.logs.numbers import BadCell, parse_numbers, parse_steps
 from guard.replay.logs.stretches import Stretch, number_points, split_into_stretches
 from guard.replay.logs.table import Column, Table
+from guard.system.paths import user_path
 
 _MEASURES = (Role.GRAD_NORM, Role.LR, Role.LOSS_SCALE, Role.SPARSITY)
 _LARGEST_STEP = 2**62

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from guard.assignment import Assignment
 from guard.config import ConfigSource
 from guard.errors import UsageError
+from guard.runs.assignment import Assignment
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.train_forward import TrainForward
 from guard_agents.engine.assembly import Core, Parts, assemble, assemble_around, core_for_replays, diagnoses

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
-from guard.causes import CAUSES
-from guard.display import printable
 from guard.errors import UsageError
-from guard.progress import SlowWork
+from guard.policy.causes import CAUSES
 from guard.records import Evidence, Kind
+from guard.text.display import printable
+from guard.text.progress import SlowWork
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.window import Window

@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from guard.assignment import Assignment
-from guard.display import printable
 from guard.errors import CheckpointError, GuardError, UsageError
 from guard.records import CheckpointReport, Overrides
-from guard.reproductions import file_name
-from guard.run_folder import RECORD_FILE, RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.reproductions import file_name
+from guard.runs.run_folder import RECORD_FILE, RunFolder
+from guard.text.display import printable
 from guard_agents.checkpoints.catalog import Catalog
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.stage_ends import stage_end_at

@@ -1,7 +1,7 @@
 """Under `guard repro`, has the script resume from a failed step, in a run folder that is thrown away."""
 
 from guard.errors import CheckpointError, UsageError
-from guard.run_folder import RunFolder, RunRecord
+from guard.runs.run_folder import RunFolder, RunRecord
 from guard_agents.comm.collectives import Collectives
 from guard_agents.frontends.repro.saved_step import SavedStep
 from guard_agents.model.state_tree import Tree

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from guard.assignment import Assignment
 from guard.config import ConfigSource
-from guard.errors import Halted, UsageError
+from guard.endings import Halted
+from guard.errors import UsageError
 from guard.records import Incident
+from guard.runs.assignment import Assignment
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.frontends.leftovers import expect_leftovers
 from guard_agents.frontends.repro.entry import assemble_or_reproduce

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from typing import Any
 
-from guard.errors import Halted, RestartRequested
+from guard.endings import Halted, RestartRequested
 from guard.records import Activity
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import SavedPosition

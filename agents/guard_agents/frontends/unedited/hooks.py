@@ -36,7 +36,7 @@ def current_script() -> "Script | None":
     """None in a process that is not to be guarded."""
     global _script
     if _script is None and get_worker_info() is None:
-        from guard.assignment import Assignment
+        from guard.runs.assignment import Assignment
         from guard_agents.frontends.unedited.script import Script
 
         if (assignment := Assignment.from_environment()) is not None:

@@ -6,8 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-from guard.assignment import Assignment
-from guard.display import printable
+from guard.runs.assignment import Assignment
+from guard.text.display import printable
 
 log = logging.getLogger("guard")
 

@@ -2,8 +2,8 @@
 
 import torch.distributed as dist
 
-from guard.assignment import Assignment
-from guard.run_folder import RunFolder
+from guard.runs.assignment import Assignment
+from guard.runs.run_folder import RunFolder
 from guard_agents.comm.collectives import meet
 from guard_agents.frontends.unedited import notices
 

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from guard.assignment import Assignment
-from guard.errors import Halted
+from guard.endings import Halted
 from guard.records import Action, Outcome
+from guard.runs.assignment import Assignment
 from guard_agents.comm.barrier import is_held_back
 from guard_agents.comm.collectives import meet
 from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT

@@ -38,7 +38,8 @@ def _train(method: str, original: Callable[..., Any], trainer: Any, *args: Any, 
 
 
 def _attach(script: Any, trainer: Any, method: str) -> bool:
-    from guard.errors import GuardError, Halted
+    from guard.endings import Halted
+    from guard.errors import GuardError
     from guard_agents.frontends.attach import attach_run
     from guard_agents.frontends.trainers.attached_run import AttachedRun
     from guard_agents.frontends.unedited import notices

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from guard.assignment import Assignment
 from guard.records import Outcome
+from guard.runs.assignment import Assignment
 from guard_agents.engine.assembly import assemble_live
 from guard_agents.engine.outcomes import RolledBack, Stopped
 from guard_agents.frontends.leftovers import expect_leftovers

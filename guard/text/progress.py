@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from guard.display import one_line
+from guard.text.display import one_line
 
 FIRST_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 60.0

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guard.deadline import call_with_timeout
 from guard.errors import UsageError
 from guard.records import Incident
-from guard.run_folder import STORAGE_SECONDS, RunFolder, StorageError
+from guard.runs.run_folder import STORAGE_SECONDS, RunFolder, StorageError
+from guard.system.deadline import call_with_timeout
 
 _FOLDER = "repro"
 _NAME = re.compile(r"(?P<stem>step-\d+-\w+)(\.rank\d+)?(?P<weights>\.weights)?\.pt")

@@ -11,12 +11,12 @@ from typing import IO
 import fsspec
 from pydantic import Field, ValidationError
 
-from guard.deadline import call_with_timeout
 from guard.errors import GuardError, UsageError
-from guard.fence import Fence, RunLost
-from guard.paths import user_path
 from guard.records import Incident, Overrides, Record
 from guard.records.base import new_id
+from guard.runs.fence import Fence, RunLost
+from guard.system.deadline import call_with_timeout
+from guard.system.paths import user_path
 
 log = logging.getLogger(__name__)
 

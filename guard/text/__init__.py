@@ -1,0 +1,1 @@
+"""Text for people, and from them: safe display, progress lines, charts and decoding."""
