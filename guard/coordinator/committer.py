@@ -25,7 +25,7 @@ class Committer:
 
     async def commit(self) -> None:
         """Return once every change made so far is on disk."""
-        if self._journal.dirty:
+        if self._journal.dirty or self._writing:  # the write under way may hold the latest change
             done = self._loop.create_future()
             self._next.append(done)
             self._begin()

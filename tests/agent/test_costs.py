@@ -18,7 +18,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.snapshotter import Snapshotter
-from guard_agents.step import edits
+from guard_agents.step import marks
 from tests.support import accelerator
 from tests.support.device_job import DeviceJob, on_devices
 from tests.support.ranks import on_ranks
@@ -45,7 +45,7 @@ class HostReads(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         # These two read only tensors on a CPU. The next test counts the waits for a device.
-        is_on_host = sys._getframe(1).f_globals["__name__"] in (edits.__name__, digest.__name__)
+        is_on_host = sys._getframe(1).f_globals["__name__"] in (marks.__name__, digest.__name__)
         self.count += getattr(func, "__name__", "") in READS and not is_on_host
         return func(*args, **(kwargs or {}))
 

@@ -82,7 +82,7 @@ def test_a_step_whose_optimizer_hook_keeps_a_count_is_not_repeated(tmp_path):
     job = Job(mlp)
     spent = []
     job.optimizer.register_step_post_hook(lambda *_: spent.append(1))
-    job.guarded(tmp_path, data, {"recompute_every": 10})
+    job.guarded(tmp_path, data)
     assert len(spent) == 45
 
 

@@ -118,6 +118,40 @@ def test_values_that_are_bootstrapped_may_grow(tmp_path, has_target_network):
     assert_same_bits(bits, Critic().plain(data))
 
 
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, features):
+        return features.view_as(features)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def reverse_by_hook(features):
+    features = features.clone()
+    features.register_hook(torch.neg)
+    return features
+
+
+@pytest.mark.parametrize("reverse", [Reverse.apply, reverse_by_hook], ids=["function", "hook"])
+def test_a_loss_that_a_reversed_gradient_raises_is_left_alone(tmp_path, reverse):
+    def adversarial_job():
+        def loss(model, batch):
+            features = model.fc1(batch[0]).tanh()
+            is_on = job.scheduler.last_epoch >= RAMP
+            return (model.fc2(reverse(features) if is_on else features) - batch[1]).square().mean()
+
+        job = Job(mlp, loss=loss)
+        return job
+
+    job = adversarial_job()
+    bits = job.guarded(tmp_path, batches(STEPS))
+    assert not job.actions
+    assert "a gradient is reversed" in job.incidents[0].message
+    assert_same_bits(bits, adversarial_job().plain(batches(STEPS)))
+
+
 def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
     data = [
         (x, y + (index >= RAMP) * x[:, :1].sign() * x[:, 1:2]) for index, (x, y) in enumerate(batches(200))

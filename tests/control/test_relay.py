@@ -150,7 +150,12 @@ def test_a_long_wait_is_told_with_the_flight_recorders_collective(monkeypatch):
             return None
         heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0)
         work = dist.all_reduce(torch.ones(1), async_op=True) if rank == 0 else None
-        stack = heartbeat.pulse().stack
+        # The recorder marks the heartbeat's own set-up as finished only a little after it has returned.
+        for _ in range(200):
+            stack = heartbeat.pulse().stack
+            if "gloo:all_gather" not in stack:
+                break
+            time.sleep(0.05)
         meet("looked", 2, 30)
         work.wait() if work else dist.all_reduce(torch.ones(1))
         return stack

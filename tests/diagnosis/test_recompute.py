@@ -11,7 +11,7 @@ from torch import nn
 import guard
 from guard_agents.diagnosis import recompute
 from tests.support.ranks import on_ranks
-from tests.support.training import Job, assert_same_bits, batches, layers, mlp, mse
+from tests.support.training import CountsRuns, Job, assert_same_bits, batches, layers, mlp, mse
 
 EVERY_FIVE = {"recompute_every": 5}
 
@@ -183,10 +183,11 @@ def test_by_default_only_a_step_that_changes_nothing_of_the_scripts_is_recompute
             optimizer.step()
             return loss
 
-        calls = []
-        with optimizer.register_step_post_hook(lambda *_: calls.append(0)):
+        counter = CountsRuns()
+        counter.runs = 0
+        with optimizer.register_step_post_hook(lambda *_: setattr(counter, "runs", counter.runs + 1)):
             loop(job, step)
-        return job.bits(), len(calls)
+        return job.bits(), counter.runs
 
     expected, _ = train(lambda job, step: list(map(step, batches(12))))
     bits, calls = train(lambda job, step: list(job.watch(tmp_path).train(step, batches(12))))

@@ -294,6 +294,44 @@ def test_a_file_saved_just_before_a_blow_up_stays(tmp_path):
     assert [path.name for path in tmp_path.glob("best*")] == ["best.pt"]
 
 
+def test_a_metric_that_is_nan_costs_no_checkpoint_whatever_its_shape(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, batch in enumerate(batches(3)):
+            mse(model, batch).backward()
+            optimizer.step()
+            scores = torch.full_like(model.fc1.bias, NAN)
+            torch.save({"model": model.state_dict(), "step": step, "scores": scores}, "nested.pt")
+            torch.save({**model.state_dict(), "step": step, "scores": scores}, "flat.pt")
+        return [torch.load(name)["step"] for name in ("nested.pt", "flat.pt")]
+
+    assert exec_script(script, tmp_path).result == [2, 2]
+
+
+def test_a_buffer_that_the_script_sets_outlasts_a_skip_and_a_rollback(tmp_path):
+    def script():
+        model = stateful_mlp()
+        model.register_buffer("temperature", torch.ones(()))
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        data = batches(140)
+        data[30][0][0, 0] = NAN
+        for step, batch in enumerate(data):
+            if step in (30, 101):
+                model.temperature.mul_(0.5)
+            optimizer.param_groups[0]["lr"] = 50.0 if 100 <= step < 104 else 0.01
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+        return model.temperature.item(), model.norm.running_var.max().item()
+
+    ended = exec_script(script, tmp_path)
+    temperature, variance = ended.result
+    assert ended.actions[:2] == ["skip", "rollback"], ended.stderr
+    assert temperature == 0.25
+    assert variance < 10
+
+
 class Lookahead(torch.optim.Optimizer):
     """Like those of several libraries, it never calls `Optimizer.__init__`, so no hook ever sees it."""
 

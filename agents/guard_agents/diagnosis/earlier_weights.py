@@ -7,7 +7,7 @@ import torch
 from guard.errors import CheckpointError
 from guard_agents.diagnosis.sandbox import takes_writes
 from guard_agents.model.engines import partition_of
-from guard_agents.model.state_tree import Tree
+from guard_agents.model.state_tree import Tree, model_state
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import Shard, local
 
@@ -22,13 +22,20 @@ class EarlierWeights:
         self.step: int = earlier["run"]["index"]
         self._watched = watched
         self._earlier = earlier
+        # A wrapper such as Fabric's has other names in its state dict than in its modules.
+        self._saved_as = {
+            watched.key_of[id(value)]: f"{name}/{entry}"
+            for name, model in watched.models.items()
+            for entry, value in model_state(model)
+            if id(value) in watched.key_of
+        }
         self.trained = {watched.key_of[id(parameter)] for parameter in _trained_parameters(watched)}
-        if missing := sorted(key for key in self.trained if _saved_tensor(earlier, key) is None):
+        if missing := sorted(key for key in self.trained if self._saved(key) is None):
             raise CheckpointError(f"the restore point lacks {watched.label(missing[0])}")
 
     def value(self, key: str, live: torch.Tensor, share: float = 0.0) -> torch.Tensor | None:
         """A new tensor, this share of the way to the `live` one. None if the restore point has no such."""
-        live, saved = local(live).detach(), _saved_tensor(self._earlier, key)
+        live, saved = local(live).detach(), self._saved(key)
         if not isinstance(saved, torch.Tensor):
             return None
         if live.dim() == saved.dim() == 1 and len(saved) < len(live) and key in self._watched.parameters:
@@ -46,6 +53,9 @@ class EarlierWeights:
             if is_wanted and (value := self.value(key, live, share)) is not None:
                 live.data.copy_(value)
         self._watched.reshard()
+
+    def _saved(self, key: str) -> Any:
+        return _saved_tensor(self._earlier, self._saved_as.get(key, key))
 
     def slope(self, key: str, gradient: torch.Tensor, present: torch.Tensor) -> float:
         """This rank's part of the gradient along the line, given the weight's `present` value."""

@@ -141,6 +141,11 @@ class Examiner:
             return fault
         rise = self._present_rise(evidence.onset, incident.step, evidence.level)
         try:
+            if self._ranks.any(any(step.recording.reversals.were_seen for step in self._steps)):
+                self._detectors.accept_rise()
+                raise Inconclusive(
+                    "a gradient is reversed, so the updates climb a part of this loss on purpose"
+                )
             found = self._compare(evidence.onset, rise)
             self._require_weights_from_before_the_rise(found, rise)
         except Interrupted as obstacle:  # the next start takes it up
@@ -168,7 +173,7 @@ class Examiner:
 
     def _require_weights_from_before_the_rise(self, found: Comparison, rise: float) -> None:
         """Weights from within a rise may convict the present ones, but they cannot clear them."""
-        is_from_within = self._rise_began is not None and found.step > self._rise_began
+        is_from_within = self._rise_began is not None and self._progress.floor > self._rise_began
         if is_from_within and blame_for(found, rise) is not Blame.WEIGHTS:
             raise Inconclusive(f"the script has changed its weights since, just before step {found.step}")
 

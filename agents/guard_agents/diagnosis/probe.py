@@ -121,7 +121,7 @@ class Probe(TorchDispatchMode):
             if value := _bad_value_in(tensor):
                 meant = is_meant(value, given=True)
                 self._tag(tensor, Origin(phase=Phase.STATE, key=key, value=value, meant=meant))
-        for path, tensor in tensors_in(batch, "batch"):
+        for path, tensor in _tensors_of_batch(batch, "batch"):
             if value := _bad_value_in(tensor):
                 meant = is_meant(value, given=False)
                 detail = f"`{path}` holds {value} {bad_rows(tensor)}".strip()
@@ -339,3 +339,16 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 def _most_to_blame(tags: list[Origin]) -> Origin:
     return min(tags, key=lambda tag: (tag.meant, tag.foreign))
+
+
+def _tensors_of_batch(batch: Any, path: str, depth: int = 3) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield its tensors, also those in the attributes of a library's batch object, such as a graph."""
+    if isinstance(batch, list | tuple):
+        for place, item in enumerate(batch):
+            if not isinstance(item, int | float | str):
+                yield from _tensors_of_batch(item, f"{path}[{place}]", depth)
+    elif found := list(tensors_in(batch, path)):
+        yield from found
+    elif depth and not isinstance(batch, torch.nn.Module | type):
+        for name, value in getattr(batch, "__dict__", {}).items():
+            yield from _tensors_of_batch(value, path if name.startswith("_") else f"{path}.{name}", depth - 1)

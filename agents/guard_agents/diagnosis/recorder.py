@@ -89,6 +89,8 @@ class Recorder(TorchFunctionMode):
         recording = self._recording
         if recording is None or self._is_inside or threading.get_ident() != self._thread:
             return func(*args, **kwargs)
+        if getattr(func, "__name__", "") == "register_hook" and len(args) == 2 and not args[0].is_leaf:
+            return func(args[0], recording.reversals.listening_to(args[1]))
         operands = _noting(recording, _operands_of, recording, func, args, kwargs)
         self._is_inside = True
         try:
@@ -171,6 +173,7 @@ def _operands_of(recording: Recording, func: Any, args: Any, kwargs: Any) -> Ope
     name = getattr(func, "__name__", "")
     if name == "backward":
         recording.add_roots(args[0])
+        recording.reversals.listen_behind(args[0])
         return None
     if not (recording.is_open and recording.follows((args, kwargs))):
         return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guard_agents.diagnosis.reversal import Reversals
 from guard_agents.tensors.trees import copy_tree, tensors_in
 
 _MOST_CALLS = 200_000
@@ -70,6 +71,7 @@ class Recording:
         self._values: list[torch.Tensor] = []
         self._cut_off: set[Slot] = set()
         """Constants that came from the weights in a way that was not seen."""
+        self.reversals = Reversals()
         self.obstacle: str | None = None
         """Why the loss cannot be computed again."""
 

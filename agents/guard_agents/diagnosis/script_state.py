@@ -35,6 +35,7 @@ _FRAMEWORKS = {
     "pytorch_lightning",
     *ADAPTED,
 }
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _SERVICES = {"builtins", "_io", "logging", "threading"}
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
@@ -104,14 +105,13 @@ def script_state(
 
 def _hooks_of(thing: Any) -> list[Any]:
     """Return the functions that a watched object holds. What they change is not restored with that object."""
-    attributes = list(getattr(thing, "__dict__", {}).values())
+    own = getattr(thing, "__dict__", {})
+    # One that stands in for a method, as a scheduler's does for `step`, is no hook.
+    attributes = [value for name, value in own.items() if not hasattr(type(thing), name)]
     tables = [value for value in attributes if isinstance(value, OrderedDict)]
     held = [*attributes, *(hook for table in tables for hook in table.values())]
-    return [
-        value
-        for value in held
-        if isinstance(value, types.FunctionType | types.MethodType | functools.partial)
-    ]
+    functions = [value for value in held if isinstance(value, _FUNCTIONS)]
+    return [each for each in functions if not str(each.__module__).startswith("guard_agents.")]
 
 
 def _bytes_written() -> int | None:

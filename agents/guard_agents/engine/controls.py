@@ -101,7 +101,7 @@ class Controls:
         return has_jumped or has_crept_up
 
     def count_steps(self, steps: int) -> None:
-        """Move on by so many steps, which a script made inside what was taken for one."""
+        """Move on by so many steps, which a script has made although the session has not counted them."""
         self._progress.index += steps
         self._progress.updates += steps
 

@@ -14,7 +14,7 @@ from guard_agents.model.heap import alive, everything
 from guard_agents.model.optimizer_adapter import optimizers_in
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
-from guard_agents.tensors.shards import local
+from guard_agents.tensors.shards import address_of, local
 from guard_agents.tensors.spot_samples import spot_sample
 
 _LEAST_SHARE = 0.25
@@ -109,18 +109,20 @@ def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     modules += [copy for wrapper in alive(Optimizer, heap) for copy in _slow_weights(wrapper, watched)]
     if not in_containers:
         return modules
-    taken = {0, *(_address(tensor) for copy in modules for tensor in copy.tensors())}  # 0 is a compiler's
-    taken |= {_address(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None}
+    taken = {0, *(address_of(tensor) for copy in modules for tensor in copy.tensors())}  # 0 is a compiler's
+    taken |= {
+        address_of(each) for p in watched.parameters.values() for each in (p, p.grad) if each is not None
+    }
     for optimizer in optimizers:
-        taken |= set(map(_address, parameters_of(optimizer)))
-        taken |= {_address(each) for state in optimizer.state.values() for each in _tensors_of(state)}
+        taken |= set(map(address_of, parameters_of(optimizer)))
+        taken |= {address_of(each) for state in optimizer.state.values() for each in _tensors_of(state)}
     in_optimizers = {id(value) for optimizer in optimizers for value in vars(optimizer).values()}
     lengths, copies = {len(shapes) for shapes in originals}, modules
     for thing in heap:
         if type(thing) in (list, dict, OrderedDict) and len(thing) in lengths:
             tensors = _tensors_of(thing)
-            if (sources := originals.get(_shapes(tensors))) and _address(tensors[0]) not in taken:
-                taken.add(_address(tensors[0]))
+            if (sources := originals.get(_shapes(tensors))) and address_of(tensors[0]) not in taken:
+                taken.add(address_of(tensors[0]))
                 copy = Copy(f"a {type(thing).__name__} of weights", _HeldWeakly(thing), sources)
                 copy.is_optimizer_state = id(thing) in in_optimizers
                 copies.append(copy)
@@ -194,10 +196,3 @@ def _shapes(tensors: Sequence[torch.Tensor]) -> _Shapes:
     return tuple(
         torch.Size() if nn.parameter.is_lazy(each) or each.is_nested else each.shape for each in tensors
     )
-
-
-def _address(tensor: torch.Tensor) -> int:
-    try:
-        return local(tensor).data_ptr()
-    except RuntimeError:  # it has no memory of its own, as a sparse one or a compiler's
-        return 0

@@ -107,13 +107,16 @@ def check_fit(watched: Watched, tree: Tree) -> None:
 def restore(watched: Watched, tree: Tree) -> None:
     """Copy a tree into the watched objects, which share no memory with it afterwards."""
     watched.reshard()
+    left_alone = watched.scripts_buffers()
     for key, (module, name) in watched.buffer_slots.items():
         model_name, _, buffer_name = key.partition("/")
         saved, buffer = tree["models"][model_name].get(buffer_name), own_buffers(module).get(name)
-        if isinstance(saved, torch.Tensor) and buffer is not None and saved.shape != buffer.shape:
+        if buffer is None or id(buffer) in left_alone:
+            continue
+        if isinstance(saved, torch.Tensor) and saved.shape != buffer.shape:
             own_buffers(module)[name] = buffer.new_empty(saved.shape)
     for name, model in watched.models.items():
-        _restore_model(model, tree["models"][name], watched.counters())
+        _restore_model(model, tree["models"][name], left_alone)
     for key, saved in tree["objects"].get("/parameters", {}).items():
         loose = watched.parameters[key]
         copy_into(loose, saved if is_flattened(saved) else placed_like(saved, loose))
@@ -131,8 +134,8 @@ def first_difference(watched: Watched, tree: Tree) -> str | None:
     """The first tensor of the models and optimizers whose live bits are not the tree's."""
     parts = ("models", "optimizers")
     live = dict(tensors_in({part: state for part, state in live_tree(watched).items() if part in parts}))
-    counters = watched.counters()
-    live = {path: tensor for path, tensor in live.items() if id(tensor) not in counters}
+    left_alone = watched.scripts_buffers()
+    live = {path: tensor for path, tensor in live.items() if id(tensor) not in left_alone}
     saved = {
         path: tensor
         for path, tensor in tensors_in({part: tree[part] for part in parts})
@@ -232,15 +235,15 @@ def _saved_state(model: nn.Module) -> dict[str, Any]:
     return {key: shards[id(value)] or value for key, value in state.items()}
 
 
-def _restore_model(model: nn.Module, saved: dict[str, Any], counters: set[int]) -> None:
+def _restore_model(model: nn.Module, saved: dict[str, Any], left_alone: set[int]) -> None:
     model = unwrap(model)
     buffers = dict(model.named_buffers(remove_duplicate=False))
     state = model.state_dict()
     loading = empty_state_like(state)
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for key, now in state.items():
-        is_counter = key in buffers and id(buffers[key]) in counters
-        value = now if is_counter else saved[plain_key(model, key)]
+        is_left_alone = key in buffers and id(buffers[key]) in left_alone
+        value = now if is_left_alone else saved[plain_key(model, key)]
         if shard := flat_shard(parameters.get(key)):
             shard.values.copy_(value.values)
             value = now

@@ -14,6 +14,7 @@ from guard_agents.model.optimizer_adapter import optimizers_in
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.state_adapters import GeneratorState, NestedScheduler, live_parts
 from guard_agents.tensors.names import join, plain_modules
+from guard_agents.tensors.norms import is_finite
 from guard_agents.torch_internals.modules import own_buffers, own_modules, own_parameters
 from guard_agents.torch_internals.optimizers import takes_hooks
 
@@ -26,7 +27,9 @@ class Watched:
 
     def __init__(self, objects: Sequence[Any], *, with_schedule: bool = True) -> None:
         """Without the schedule, a restore leaves the script's schedulers and step counters as they are."""
-        self._with_schedule = with_schedule
+        self.with_schedule = with_schedule
+        self.settings: set[str] = set()
+        """The buffers that steps are seen to leave alone, such as a switch or a temperature."""
         self._prefixed = len(objects) == 1 and isinstance(objects[0], Mapping)
         self.models: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
@@ -102,7 +105,7 @@ class Watched:
         self._counter_slots: list[tuple[nn.Module, str]] = []
         for key, module in self.modules.items():
             for name in own_buffers(module):
-                if not self._with_schedule and _is_step_counter(module, name):
+                if not self.with_schedule and _is_step_counter(module, name):
                     self._counter_slots.append((module, name))
                 else:
                     self.buffer_slots[child_key(key, name)] = (module, name)
@@ -167,9 +170,11 @@ class Watched:
         found = {key: own_buffers(module).get(name) for key, (module, name) in self.buffer_slots.items()}
         return {key: buffer for key, buffer in found.items() if buffer is not None}
 
-    def counters(self) -> set[int]:
-        """Return the ids of the buffers that go on forward with the script's schedule."""
-        return {id(own_buffers(module).get(name)) for module, name in self._counter_slots}
+    def scripts_buffers(self) -> set[int]:
+        """Return the ids of the buffers that go on with the schedule: counters and finite settings."""
+        counters = [own_buffers(module).get(name) for module, name in self._counter_slots]
+        settings = [buffer for key, buffer in self.buffers().items() if key in self.settings]
+        return {id(buffer) for buffer in (*counters, *filter(is_finite, settings)) if buffer is not None}
 
     def owner_key(self, key: str) -> str:
         """Of the module that holds this tensor."""

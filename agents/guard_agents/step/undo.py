@@ -8,6 +8,7 @@ import torch
 from guard_agents.model.carried import CarriedTensors
 from guard_agents.model.state_tree import group_settings, restore_group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
+from guard_agents.step.buffer_habits import BufferHabits
 from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.subclasses import is_wrapper, leaves
@@ -28,6 +29,7 @@ class Undo:
         self._light: dict[str, Any] | None = None
         self._captures = 0
         self._carried = CarriedTensors(watched)
+        self._habits = None if watched.with_schedule else BufferHabits(watched)
 
     def reassess(self) -> None:
         """Decide anew which objects are light enough to copy on every step."""
@@ -37,6 +39,8 @@ class Undo:
     def capture(self) -> None:
         watched = self._watched
         self._captures += 1
+        if self._habits is not None:
+            self._habits.before_step()
         is_surveyed = self._light is None or self._captures.bit_count() == 1  # some state appears with use
         if is_surveyed:
             self._carried.survey(everywhere=self._captures == 1)
@@ -85,10 +89,15 @@ class Undo:
         self._watched.reshard()
         for key, changes in self._carried.changes().items():
             self._carried.put_back(key, list(changes))
+        left_alone = self._watched.scripts_buffers()
         for key, (module, name) in self._slots.items():
+            if id(own_buffers(module).get(name)) in left_alone:
+                continue
             if key in self._buffers or name in own_buffers(module):
                 own_buffers(module)[name] = self._buffers.get(key)
         for buffer, saved in zip(self._small, self._copies, strict=True):
+            if id(buffer) in left_alone:
+                continue
             if buffer.shape != saved.shape or buffer.dtype != saved.dtype or is_overwritten(buffer):
                 buffer.data = saved.clone()
             elif buffer.layout is not torch.strided or not torch.equal(buffer, saved):

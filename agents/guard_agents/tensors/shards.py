@@ -45,3 +45,11 @@ def as_terms(tensor: Any, reductions: list[list[Any]]) -> Any:
     return type(tensor).from_local(
         local(tensor), mesh, placements, shape=tensor.shape, stride=tensor.stride()
     )
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Return where this rank's values lie in memory."""
+    try:
+        return local(tensor).data_ptr()
+    except RuntimeError:  # it has no memory of its own, as a sparse one or a compiler's
+        return 0

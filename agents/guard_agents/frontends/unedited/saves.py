@@ -22,6 +22,8 @@ from guard_agents.frontends.saving import least_size_of, tensors_saved
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.infinities import is_meant, worst_value
 from guard_agents.tensors.norms import is_finite
+from guard_agents.tensors.shards import address_of
+from guard_agents.tensors.trees import tensors_in
 
 
 class _Version(NamedTuple):
@@ -84,7 +86,7 @@ class ScriptCheckpoints:
         bad = None
         with contextlib.suppress(Exception):  # what we cannot look into is saved all the same
             weights = self._weights_in(value) if path is not None else {}
-            bad = next((name for name, tensor in weights.items() if _is_bad(tensor)), None)
+            bad = self._first_bad(weights)
         if path is None or (is_open and not weights):
             write(target)
         elif not weights:
@@ -173,6 +175,27 @@ class ScriptCheckpoints:
         """Tensors in the shapes of the model's. Others, such as metrics, may well hold NaN."""
         shapes = {each.shape for each in self._watched.parameters.values()}
         return {name or "it": tensor for name, tensor in tensors_saved(value) if tensor.shape in shapes}
+
+    def _first_bad(self, weights: dict[str, torch.Tensor]) -> str | None:
+        """Return the name of a non-finite weight or moment. A metric may have a weight's shape by chance."""
+        bad = [name for name, tensor in weights.items() if _is_bad(tensor)]
+        if not bad:
+            return None
+        watched = self._watched
+        states = [list(optimizer.state.values()) for optimizer in watched.optimizers.values()]
+        live = {
+            address_of(tensor) for _, tensor in tensors_in([watched.parameters, watched.buffers(), states])
+        }
+        trained = {weight.shape for weight in watched.parameters.values() if weight.requires_grad}
+        for name in bad:
+            beside = [tensor for other, tensor in weights.items() if _holder(other) == _holder(name)]
+            if any(address_of(tensor) in live for tensor in beside):
+                is_of_the_model = address_of(weights[name]) in live
+            else:  # they are copies, as an average's are
+                is_of_the_model = 2 * len(trained & {tensor.shape for tensor in beside}) > len(trained)
+            if is_of_the_model:
+                return name
+        return None
 
     def _keep(self, path: Path, file: _File) -> None:
         with contextlib.suppress(OSError):  # there is no file yet, or its file system has no hard links
@@ -274,6 +297,11 @@ def _check(draft: Path, path: Path) -> None:
                     raise CheckpointError(
                         f"{path} is left as it was: the new {member} did not read back whole"
                     )
+
+
+def _holder(name: str) -> str:
+    """Return the place of the dict or list that holds the tensor at this place."""
+    return name.rpartition("[")[0]
 
 
 def _is_bad(tensor: torch.Tensor) -> bool:

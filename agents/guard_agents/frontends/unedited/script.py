@@ -252,7 +252,7 @@ class Script:
             is_short = self._loop.steps_since_start < _SHORT_STEPS
             self._short_trainings = self._short_trainings + 1 if is_short else 0
             if self._short_trainings >= _MOST_SHORT_TRAININGS:
-                notices.leave_unguarded("further optimizers", "the script makes one every few steps")
+                notices.leave_unguarded("any further optimizer", "the script makes one every few steps")
                 return
             if not (discovery.ranks_are_in_step(found, birth.collectives) and self._all_ranks_arrive(found)):
                 notices.leave_unguarded(found.describe(), "the ranks do not train it together")

@@ -105,8 +105,9 @@ class Training:
         if terms not in (0, self._usual_terms):  # as in the short last step of an epoch
             loss = loss * (self._usual_terms / terms)
         self._averages.after_update()
+        following = self._controls.index + steps
         self._follow(self._session.end_step(loss))
-        self._controls.count_steps(steps - 1)
+        self._controls.count_steps(following - self._controls.index)
         if self.steps.bit_count() == 1:  # nothing tells of the last step, and a collection takes a while
             expect_leftovers()
         if self.steps in _LOOK_FOR_COPIES_AT:
