@@ -6,7 +6,7 @@ from itertools import pairwise
 from guard.records import Comparison
 
 _SHARE_OF_THE_RISE = 1 / 3
-_CLEARLY_WORSE = 2
+_CLEARLY_WORSE = 1.5
 _FAR_WORSE = 10
 _RUNAWAY = 1000
 

@@ -170,7 +170,7 @@ def test_repeated_rollbacks_give_up_no_sound_weights_and_no_sound_file(tmp_path,
 
     ended = exec_script(script, tmp_path)
     best, in_file = ended.result
-    assert ended.actions.count("rollback") > 2 and in_file == best < 0.53
+    assert ended.actions.count("rollback") > 2 and in_file == best < 0.53, ended.stderr
 
 
 def test_a_range_test_of_the_rate_and_the_training_after_it_are_left_alone(tmp_path):

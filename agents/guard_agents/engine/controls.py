@@ -95,9 +95,13 @@ class Controls:
             return True
         least_rise = SHARE_OF_BASELINE * abs(sound)
         sigma = noise(self._detectors.losses(sound_at - _STEPS_FOR_NOISE, sound_at + 1))
-        latest = self._detectors.losses(step + 1 - _STEPS_FOR_A_LEVEL, step + 1)
+        # The losses up to an earlier rollback are those of weights that were given up.
+        remedies = self._progress.overrides.remedies
+        restarts = [remedy.seen_at + 1 for remedy in remedies if remedy.rolled_back and remedy.seen_at < step]
+        latest = self._detectors.losses(max([step + 1 - _STEPS_FOR_A_LEVEL, *restarts]), step + 1)
         has_jumped = own[0] - sound > max(least_rise, _SIGMAS_OF_A_JUMP * sigma)
-        has_crept_up = median(latest) - sound > max(least_rise, _SIGMAS_OF_A_LEVEL * sigma)
+        has_level = len(latest) == _STEPS_FOR_A_LEVEL
+        has_crept_up = has_level and median(latest) - sound > max(least_rise, _SIGMAS_OF_A_LEVEL * sigma)
         return has_jumped or has_crept_up
 
     def count_steps(self, steps: int) -> None:

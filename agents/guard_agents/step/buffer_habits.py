@@ -15,7 +15,7 @@ class BufferHabits:
 
     def __init__(self, watched: Watched) -> None:
         self._watched = watched
-        self._steps = 0
+        self._steps = -1  # the first step's forward pass came before the guard
         self._looks: list[dict[str, int]] = []
         self._statistics: set[str] = set()
 
