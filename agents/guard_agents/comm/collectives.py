@@ -17,13 +17,13 @@ from guard.records import Record
 from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
 from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
 from guard_agents.comm.rank_tree import RankTree, Round
+from guard_agents.comm.waits import Waiter
 from guard_agents.torch_internals import distributed as distributed_state
 
 R = TypeVar("R", bound=Record)
 
 _LEAST_PATIENCE = timedelta(minutes=30)
 """For the guard's own waits, as for a decision or for storage. The user's timeout may be too short."""
-_FAREWELL_POLL_SECONDS = 5.0
 _UNUSED_TAG = 2**20
 _NO_TIME = timedelta(milliseconds=1)
 
@@ -39,15 +39,12 @@ class Collectives:
         self._interface = reachable_interface() if self.size > 1 else None
         self._timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
         self._gloo_groups: list[Any] = []
-        self._control = self._per_step = self.new_gloo_group()
+        self._control = self.new_gloo_group()
         self._tree = RankTree(self._control)
-        self._device = torch.device("cpu")
+        self.waiter = Waiter()
         self._meetings = 0
         self.have_parted = False
         """After `part_ways`, from when every collective raises."""
-        if self.size > 1 and device.type == "cuda" and "nccl" in dist.get_backend_config():
-            self._per_step, self._device = dist.new_group(backend="nccl", timeout=self._timeout), device
-            self.sum([0])  # NCCL connects on first use, which could deadlock in the middle of a fault
         self._key = self.gather(os.urandom(8).hex())[0]
 
     def new_gloo_group(self) -> Any:
@@ -63,25 +60,12 @@ class Collectives:
         if self.size == 1:
             return values
         self._require_company()
-        vector = torch.tensor(values, dtype=torch.float64, device=self._device)
+        vector = torch.tensor(values, dtype=torch.float64, device="cpu")
         options = dist.AllreduceOptions()
         if ends_step:
             options.timeout = self._timeout
-        work = self._per_step.allreduce([vector], options)
-        if self._per_step is not self._control:
-            self._wait_unless_left(work)
-        work.wait()
+        self.waiter.for_collective(self._control.allreduce([vector], options))
         return vector.tolist()
-
-    def _wait_unless_left(self, work: Any) -> None:
-        """NCCL raises nothing when a rank leaves, so a long wait looks for its farewell."""
-        next_look = time.monotonic() + _FAREWELL_POLL_SECONDS
-        while not work.is_completed():
-            if time.monotonic() > next_look:
-                if self.farewell() is not None:
-                    distributed_state.abort(self._per_step)
-                    raise dist.DistBackendError("a rank has left the guard's process group")
-                next_look += _FAREWELL_POLL_SECONDS
 
     def any(self, flag: bool) -> bool:
         return self.sum([flag])[0] > 0
@@ -89,7 +73,7 @@ class Collectives:
     def gather(self, value: Any) -> list[Any]:
         """Each rank's JSON value."""
         self._require_company()
-        return [value] if self.size == 1 else gather_json(value, self._control)
+        return [value] if self.size == 1 else gather_json(value, self._control, self.waiter)
 
     def reduce(self, value: Any, round: Round | None = None) -> Any:
         """The first JSON value that is not empty, or what `round` makes of them. No rank hears from all."""

@@ -26,11 +26,6 @@ def collectives_started() -> int:
     return int(group._get_sequence_number_for_group())
 
 
-def abort(group: Any) -> None:
-    """End an NCCL group, and the collectives that are stuck in it."""
-    dist.distributed_c10d._abort_process_group(group)
-
-
 def unfinished_collective() -> str | None:
     """The oldest, if the flight recorder is on: NCCL's, or in newer releases gloo's. Safe on any thread."""
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):

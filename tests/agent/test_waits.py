@@ -1,0 +1,42 @@
+"""The training thread can be reached while it waits for a rank that does not come."""
+
+import signal
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from guard.system.device_errors import is_loss_of_peer
+from guard_agents.comm.collectives import Collectives
+from tests.support.ranks import on_ranks
+
+
+def wait_for_a_late_rank(rank):
+    ranks, store = Collectives(torch.device("cpu")), dist.distributed_c10d._get_default_store()
+    if rank == 1:
+        store.wait(["handled"])
+        total = ranks.sum([2])
+        store.wait(["gave up"])
+        return total, True
+
+    heard = []
+
+    def listen(seconds):
+        heard.append(seconds)
+        signal.raise_signal(signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, lambda *_: store.set("handled", ""))
+    with ranks.waiter.listening(listen):
+        total = ranks.sum([1])
+    assert heard
+
+    threading.Timer(0.1, ranks.waiter.give_up, ["rank 1 is silent"]).start()
+    with pytest.raises(RuntimeError, match="rank 1 is silent") as raised:
+        ranks.gather("early")
+    store.set("gave up", "")
+    return total, is_loss_of_peer(raised.value)
+
+
+def test_a_wait_hears_signals_and_can_be_given_up():
+    assert on_ranks(2, wait_for_a_late_rank) == [([3.0], True)] * 2
