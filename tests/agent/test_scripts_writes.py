@@ -80,8 +80,8 @@ def follow(job, share):
         follower.data.lerp_(weight.data, share)
 
 
-def steps_with_an_edit(write, at):
-    job = Job(wide)
+def steps_with_an_edit(write, at, **job_options):
+    job = Job(wide, **job_options)
     job.follower = copy.deepcopy(job.bare)
     watched = Watched([job.model, job.optimizer, job.follower])
     writes = ScriptWrites(watched, has_body=True)
@@ -124,6 +124,16 @@ def test_an_edit_is_noticed_in_the_next_step(write, at):
 )
 def test_a_write_no_larger_than_an_update_is_no_edit(write, at):
     assert steps_with_an_edit(write, at) == []
+
+
+def slow_head(weights):
+    *body, head, bias = weights
+    return torch.optim.Adam([{"params": body, "lr": 0.1}, {"params": [head, bias], "lr": 1e-4}])
+
+
+@pytest.mark.parametrize(("at", "edits"), [({20, 30}, [20, 30]), (range(20, 40), [20])])
+def test_a_new_layer_is_an_edit_although_other_layers_move_further_in_each_update(at, edits):
+    assert steps_with_an_edit(lambda job: job.bare.fc2.reset_parameters(), at, optimizer=slow_head) == edits
 
 
 def test_a_large_write_on_every_step_becomes_a_habit():

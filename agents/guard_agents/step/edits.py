@@ -11,6 +11,8 @@ from guard_agents.step.marks import Gap, Mark, Place, StateSampler
 _TIMES_AN_UPDATE = 4
 """A write that moves no weight further than this many updates do is as harmless to cross as they are."""
 _UPDATES_REMEMBERED = 16
+_REPLACED = 0.5
+"""A value is replaced if it moves by this share of its size, and a tensor if this share of its values is."""
 _STEPS_TO_A_HABIT = 3
 _STEPS_OF_SUSPICION = 16
 """For this long after a write, samples are also taken at the step's ends, to tell where the script writes."""
@@ -59,6 +61,8 @@ class ScriptWrites:
         self._counts = True
         self._expects_unmeasured = True
         """The step before had such a write, or there was none before, so it may well be one of every step."""
+        self._expects_replacement = False
+        """The step before had a write that replaced a tensor, so it may well be one of every step."""
         self._may_begin_a_habit = False
         """The last step had a first write to optimizer state alone. It is an edit unless this one has too."""
 
@@ -161,6 +165,8 @@ class ScriptWrites:
         is_first = has_unmeasured and not (edits or self._expects_unmeasured)
         self._may_begin_a_habit = is_first or (is_undecided and has_failed)
         self._expects_unmeasured = is_first_step or has_unmeasured
+        if edits or self._expects_replacement:
+            self._expects_replacement = any(map(self._replaces_a_tensor, writes))
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
         self._steps_of_suspicion = _STEPS_OF_SUSPICION if writes else self._steps_of_suspicion - 1
         return Writes(
@@ -188,7 +194,20 @@ class ScriptWrites:
         moves = write.longest_moves
         if moves.trained > _TIMES_AN_UPDATE * usual or moves.followers > _TIMES_AN_UPDATE * followers_usual:
             return True
-        return self._prunes(write)
+        return self._prunes(write) or (not self._expects_replacement and self._replaces_a_tensor(write))
+
+    def _replaces_a_tensor(self, write: Gap) -> bool:
+        """Whether one trained tensor gets new values, although the updates move others as far."""
+        if write.changes_form or not write.longest_moves.trained:
+            return False
+        size = torch.maximum(write.before.weights.abs(), write.after.weights.abs())
+        replaced = write.moves > _REPLACED * size
+        for update in self._latest_updates(write):
+            replaced &= write.moves > _TIMES_AN_UPDATE * update.moves
+        spots = write.after.tensors.trained_spots
+        owners = torch.bucketize(replaced.cpu().nonzero().flatten(), spots.cumsum(0), right=True)
+        counts = owners.bincount(minlength=len(spots))[: len(spots)]
+        return bool((counts > _REPLACED * spots).any())
 
     def _prunes(self, write: Gap) -> bool:
         """Whether it sets weights to zero that the updates had not just moved away from zero."""

@@ -53,6 +53,11 @@ class Tensors:
         self.follower_spots = spot_count(self.followers)
         self._mask_slots = [(found.module, f"{found.name}_mask") for found in user_masks(watched)]
 
+    @cached_property
+    def trained_spots(self) -> torch.Tensor:
+        """How many elements of a sample come from each trained weight. They are its first ones."""
+        return torch.tensor([spot_count([weight]) for weight in self.trained], device="cpu")
+
     def sample(self) -> torch.Tensor:
         """Return the spots of the trained weights and their masks, and after them those of the followers."""
         masks = [own_buffers(module).get(name) for module, name in self._mask_slots]
