@@ -441,6 +441,17 @@ def test_a_value_that_is_not_finite_costs_its_whole_save(tmp_path):
     assert torch.load(tmp_path / "optimizer.pt")["state"][0]["step"] == 10
 
 
+def test_a_run_that_ends_in_a_rise_adds_no_file_to_the_scripts_own(tmp_path):
+    def script():
+        with pytest.raises(AssertionError):  # no rollback comes in time
+            train(lambda model, *_: torch.save(model.state_dict(), "last.pt"), steps=ONSET + 20)
+
+    exec_script(script, tmp_path)
+    assert [path.name for path in tmp_path.glob("last*")] == ["last.pt"]
+    (kept,) = tmp_path.glob("runs/job/last-good/*/last.pt")
+    assert step_in(torch.load(kept)) == ONSET
+
+
 def test_a_run_that_ends_in_a_rise_leaves_the_last_sound_save(tmp_path):
     def script():
         with pytest.raises(AssertionError):  # no rollback comes in time

@@ -220,7 +220,10 @@ class ScriptCheckpoints:
         return step <= onset or not self._controls.may_have_risen(onset, step)
 
     def _keep_those_before_rise(self, onset: int) -> None:
-        """Leave the last save from before the rise, if the script has overwritten or removed it."""
+        """Leave the last save from before the rise, if the script has overwritten or removed it.
+
+        The run may be healthy, so that save goes to the run's folder, and not among the script's files.
+        """
         self._shelf.forget_missing()
         saves = self._shelf.saves
         risen = [
@@ -232,7 +235,8 @@ class ScriptCheckpoints:
             is_displaced = any(file.is_stashed for file in save.state_files)
             if is_displaced and series & wanted:
                 files = [file for file in save.files if file.is_stashed and file.now_at is not None]
-                if (place := self._shelf.keep_as_last_good(save, files)) is not None:
+                place = self._shelf.keep_as_last_good(save, files, in_sight=False)
+                if place is not None:
                     self._warn(
                         f"the script last saved in a rise of the loss, so {place} keeps the save before"
                     )
