@@ -99,15 +99,17 @@ def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     """By a scan of the heap, which takes about a tenth of a second."""
-    heap, originals = everything(), _originals(watched)
-    optimizers: list[Optimizer] = [each for each in alive(Optimizer, heap) if "param_groups" in vars(each)]
+    heap = everything()
+    originals = _originals(watched)
+    wrappers: list[Optimizer] = alive(Optimizer, heap)
+    optimizers = [each for each in wrappers if "param_groups" in vars(each)]
     trained = {
         id(each) for optimizer in optimizers for each in parameters_of(optimizer)
     } | watched.key_of.keys()
     modules = [
         copy for root in outermost(alive(nn.Module, heap)) for copy in _inside(root, originals, trained)
     ]
-    modules += [copy for wrapper in alive(Optimizer, heap) for copy in _slow_weights(wrapper, watched)]
+    modules += [copy for wrapper in wrappers for copy in _slow_weights(wrapper, watched)]
     if not in_containers:
         return modules
     taken = {0, *(address_of(tensor) for copy in modules for tensor in copy.tensors())}  # 0 is a compiler's

@@ -5,6 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterable
+from itertools import compress, repeat
 from types import FrameType
 from typing import Any
 
@@ -27,7 +28,9 @@ def is_frozen(objects: list[Any]) -> bool:
 
 def alive(kind: type[Any], heap: Iterable[Any] | None = None) -> list[Any]:
     """Return the objects of this class. It does not use `isinstance`, which would wake lazy proxies."""
-    return [thing for thing in (everything() if heap is None else heap) if issubclass(type(thing), kind)]
+    things = everything() if heap is None else list(heap)
+    # A process has about a million objects, so no line of Python runs for each.
+    return list(compress(things, map(issubclass, map(type, things), repeat(kind))))
 
 
 def variables_of(frame: FrameType) -> list[Any]:

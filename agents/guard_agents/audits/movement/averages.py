@@ -11,6 +11,7 @@ from guard.records import Incident, Kind
 from guard_agents.audits.finding import warning
 from guard_agents.audits.movement.track import Track, look_at
 from guard_agents.model.copies import Copy, find_copies
+from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.shards import local
@@ -39,7 +40,9 @@ class HalfAverages:
 
     def open(self, steps_seen: int) -> None:
         if self._pairs is None and steps_seen >= _SEARCH_FROM:
-            copies = [*self._watched_copies(), *find_copies(self._watched, in_containers=True)]
+            copies = self._watched_copies()
+            if any(tensor.dtype in HALF_TYPES for tensor in alive(torch.Tensor)):  # the cheaper search
+                copies += find_copies(self._watched, in_containers=True)
             self._pairs = [
                 (copy.label, weakref.ref(tensor), weakref.ref(original))
                 for copy in copies
