@@ -54,6 +54,7 @@ from guard_agents.failover.failover import Failover
 from guard_agents.failover.sources import Sources
 from guard_agents.failover.state_parts import StateParts
 from guard_agents.model.extra_state import ExtraState
+from guard_agents.model.gradients import give_zero_gradients, keys_with_gradients
 from guard_agents.model.hyperparameters import Hyperparameters
 from guard_agents.model.state_tree import placed_as_now
 from guard_agents.model.watched import Watched
@@ -233,6 +234,12 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
     state.register("topology", core.topology.state_dict, core.topology.load_state_dict, Scope.HISTORY)
     state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
     state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
+    state.register(
+        "gradients",
+        partial(keys_with_gradients, watched),
+        partial(give_zero_gradients, watched),
+        Scope.HISTORY,
+    )
     state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
     state.register(
         "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION
