@@ -1,7 +1,7 @@
 """Which weights have a `.grad`, which is state in a script that zeroes its gradients in place.
 
-There a weight that a step does not use, such as an expert, still gets momentum and decay. One with no gradient
-gets neither.
+There a weight that a step does not use, such as an expert, still gets momentum and decay. One with no
+gradient gets neither.
 """
 
 import torch
