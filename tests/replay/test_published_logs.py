@@ -137,6 +137,15 @@ def test_memory_does_not_grow_with_the_length_of_a_table(tmp_path, monkeypatch):
     assert peak(16_000) < 1.5 * peak(2000)
 
 
-def test_a_list_of_variables_is_no_curve(read):
+@pytest.mark.parametrize(
+    "line",
+    [
+        "INFO:tensorflow:  name = crf_loss/transitions:0, shape = (10, 10)",
+        "<tf.Variable 'nce_loss/bias:0' shape=(10,) dtype=float32>",
+        'Tensor("total_loss:1", shape=(), dtype=float32)',
+        "fetching output=loss:0",
+    ],
+)
+def test_a_list_of_tensors_is_no_curve(read, line):
     with pytest.raises(UsageError):
-        read("INFO:tensorflow:  name = crf_loss/transitions:0, shape = (10, 10)\n" * 4)
+        read(f"{line}\n" * 4)

@@ -26,6 +26,8 @@ _PAIR = re.compile(
     rf"(?<![A-Za-z0-9_./-])((?:{_NAME} ){{0,2}}?{_NAME}{_SPLIT}){_BETWEEN}({_NUMBER})"
     r"(?![A-Za-z0-9_]|\.\d)(?: ?/ *(\d+))?"
 )
+_INDEXED_NAME = re.compile(r"[\w/.-]+:\d")
+"""TensorFlow names its tensors so. It is a name, and no measurement, where it stands as a value."""
 _TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|\x08+")
 
 # A Windows code page turns the twenty `━` of Keras 3 into `?` or other letters.
@@ -123,8 +125,8 @@ def parse_line(text: str) -> Line:
     may_be_tagged = _MAY_BE_TAGGED.search(text.lower())
     for pair in _PAIR.finditer(text):
         name, role = _name(pair[1])
-        if role is Role.LOSS and text.endswith("= ", 0, pair.start()) and pair[0].endswith(":0"):
-            continue  # the name of a TensorFlow variable, as in `name = crf_loss/weights:0`
+        if role is Role.LOSS and _INDEXED_NAME.fullmatch(pair[0]) and _stands_as_a_value(text, pair.start()):
+            continue
         if role is Role.LOSS and may_be_tagged and (tag := _evaluation_tag(text, pair.end(1))):
             name, role = f"{name} [{tag}]", Role.EVALUATION
         if name in line.values:
@@ -163,6 +165,11 @@ def is_numbered_evaluation_heading(text: str) -> bool:
 
 def is_training_heading(text: str) -> bool:
     return bool(_TRAINING_HEADING.search(text.strip()[-40:]))
+
+
+def _stands_as_a_value(text: str, start: int) -> bool:
+    """Whether what begins here is quoted, or is assigned to something."""
+    return text[:start].rstrip().endswith("=") or text.endswith(("'", '"'), 0, start)
 
 
 def _own_draw(line: Line, text: str) -> Draw | None:
