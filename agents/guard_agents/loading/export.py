@@ -28,6 +28,7 @@ from guard_agents.loading.live_model import LiveModel
 from guard_agents.loading.plain import main_model, plain_weights
 from guard_agents.loading.tensor_stats import stats_of
 from guard_agents.loading.weight_forms import Weight, fold
+from guard_agents.model.engines import partition_of
 from guard_agents.tensors.names import join
 from guard_agents.tensors.shards import is_sharded
 from guard_agents.tensors.subclasses import is_packed, is_wrapper
@@ -48,8 +49,8 @@ def export(
     """
     if not isinstance(source, nn.Module):
         return export_checkpoint(source, path, part)[1]
-    if any(each.numel() != getattr(each, "ds_numel", each.numel()) for each in source.parameters()):
-        raise UsageError("cannot export a model that ZeRO-3 has partitioned: export its run's folder")
+    if any(partition_of(each).numel() != each.numel() for each in source.parameters()):
+        raise UsageError("cannot export a model whose weights are partitioned: export its run's folder")
     file, target = _destination(path), LiveModel(source)
     tensors = _require_sound(
         _from_model(target), {key for key, value in target.state.items() if is_packed(value)}

@@ -20,6 +20,8 @@ class Engine(ABC):
     model: nn.Module
     optimizer: Optimizer
     """The one whose step hooks run. It may hold partitions, and not the model's weights."""
+    scheduler: Any
+    """The one that it steps itself, or None."""
 
     @classmethod
     @abstractmethod

@@ -99,7 +99,7 @@ def check_fit(watched: Watched, tree: Tree) -> None:
     for key, saved in tree["objects"].get("/parameters", {}).items():
         if watched.engines and key in watched.parameters and saved.shape != watched.parameters[key].shape:
             raise CheckpointError(
-                "the engine's partitions were saved by another number of ranks, or ZeRO stage"
+                "the engine's partitions were saved by another number of ranks, or split otherwise"
             )
     for name, state in live["optimizers"].items():
         groups = (state["param_groups"], tree["optimizers"][name]["param_groups"])
@@ -310,7 +310,7 @@ def _restore_optimizer(watched: Watched, optimizer: Optimizer, saved: dict[str, 
     """Not through `load_state_dict`, which would cast fp32 moments to a half-precision parameter's type."""
     restore_group_settings(optimizer, saved["param_groups"])
     groups = optimizer.param_groups
-    if groups and not any(group["params"] for group in groups):  # as under ZeRO-3
+    if groups and not any(group["params"] for group in groups):  # an engine has taken them out
         groups = [{**groups[0], "params": parameters_of(optimizer)}]
     for group in groups:
         counts_on_device = group.get("fused") or group.get("capturable")

@@ -53,6 +53,7 @@ class DeepSpeedEngine(Engine):
         self.wrapper = wrapper
         self.model = wrapper.module
         self.optimizer = wrapper.basic_optimizer
+        self.scheduler = wrapper.lr_scheduler
 
     @classmethod
     def among(cls, things: Iterable[Any] | None) -> list[Self]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
+from guard_agents.model.engines import engines_among
 from guard_agents.tensors.trees import cloned, copy_tree, same
 
 
@@ -57,8 +58,8 @@ class HuggingFaceStep:
         self._move_past(window, trainer.state.global_step)
         self.grad_norm, self.learning_rate = None, trainer._get_learning_rate()
         scheduler = trainer.lr_scheduler
-        if type(scheduler).__name__ == "DeepSpeedSchedulerWrapper":  # whose `step` does nothing
-            scheduler = scheduler.scheduler
+        for engine in engines_among([trainer.model_wrapped]):
+            scheduler = engine.scheduler or scheduler  # the trainer's wrapper of an engine's does not step it
         if "metrics" not in inspect.signature(scheduler.step).parameters:
             scheduler.step()
         trainer.model.zero_grad()
