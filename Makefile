@@ -9,7 +9,7 @@ PYTEST := $(UNDER) $(BIN)/python -m pytest -q
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow test-extra test-stacks lint bench gpu
+.PHONY: demo test test-slow test-imitation test-extra test-stacks lint bench gpu
 
 demo: .venv/.product
 	$(UNDER) $(BIN)/guard demo
@@ -23,9 +23,16 @@ test-slow: .venv/.models .venv/.wheels .venv/.ray-default
 	.ci/tools
 	$(SLOW) -m "slow and not extra and not stack and not gpu"
 
-test-extra: .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch .venv/.oldest-ray
+# Tests marked `gpu`, on torch's CUDA build over tests/imitation.
+IMITATED := $(UNDER) .tools/cuda/bin/python -m tests.imitation python -m pytest -q -n 2
+GPU_TESTS = $(shell grep -rlE 'device_job|mark\.(gpu|imitation)' --include 'test_*.py' tests)
+test-imitation: .tools/cuda/installed
+	$(IMITATED) -m "gpu and not extra" $(GPU_TESTS)
+
+test-extra: .tools/cuda/installed .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch .venv/.oldest-ray
 	.ci/slurm
-	$(SLOW) -m extra
+	$(SLOW) -m "extra and not gpu"
+	$(IMITATED) -m "gpu and extra" $(GPU_TESTS)
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
 	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/launch tests/cluster/test_trainer.py
@@ -90,6 +97,9 @@ gpu: .venv/.development
 
 .tools/stacks/%/installed: tests/stacks/%/requirements.txt .ci/stack .venv/.development
 	.ci/stack $*
+
+.tools/cuda/installed: .ci/cuda .venv/.development
+	.ci/cuda
 
 .venv/.oldest-torch: .venv/.development .ci/oldest-torch
 	.ci/oldest-torch

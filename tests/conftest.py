@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests import imitation
+
 pytest_plugins = ["tests.support.s3"]
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +14,25 @@ os.environ["GUARD_BARRIER"] = "open"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("imitation"):
+            item.add_marker("gpu")
+
+
+@pytest.fixture(autouse=True)
+def required_device(request):
+    """Skips a test whose device is missing, and fails one in which the guard hid an error of the device."""
+    if request.node.get_closest_marker("imitation") and not imitation.IS_ACTIVE:
+        pytest.skip("needs the imitation of CUDA: run `make test-imitation`")
+    if request.node.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU, or `make test-imitation`")
+    imitation.refusals.clear()
+    yield
+    assert not imitation.refusals, imitation.refusals[0]
 
 
 @pytest.fixture(autouse=True)

@@ -19,8 +19,8 @@ from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.snapshotter import Snapshotter
 from guard_agents.step import marks
-from tests.support import accelerator
-from tests.support.device_job import DeviceJob, on_devices
+from tests import imitation
+from tests.support.device_job import DeviceJob
 from tests.support.ranks import on_ranks
 from tests.support.training import Job, batches
 
@@ -69,11 +69,9 @@ def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
 
 
 @pytest.mark.parametrize(("fused", "before"), [(True, 0), (False, 1)])
-@on_devices(pytest.param(accelerator.DEVICE, marks=pytest.mark.slow))
-def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before_it(
-    tmp_path, device, fused, before
-):
-    job, seen = DeviceJob(device, fused=fused, scale=64.0 if fused else None), []
+@pytest.mark.imitation
+def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before_it(tmp_path, fused, before):
+    job, seen = DeviceJob("cuda", fused=fused, scale=64.0 if fused else None), []
     job.optimizer.register_step_post_hook(lambda *_: waits.append("update"))
     # As in many scripts, the result has a scalar that is on the host already.
     job.step = lambda batch: {"loss": DeviceJob.step(job, batch), "rows": torch.tensor(len(batch[0]))}
@@ -82,7 +80,7 @@ def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before
         seen.append(list(waits))
         waits.clear()
 
-    with accelerator.waits() as waits:
+    with imitation.waits() as waits:
         job.guarded(tmp_path, batches(70), body=after_step)
     expected = ["guard_agents.step.gate._read"] * before + [
         "update",

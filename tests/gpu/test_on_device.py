@@ -1,4 +1,4 @@
-"""The promises on the CPU, on the stand-in accelerator and on a CUDA device."""
+"""The promises on the CPU and on a CUDA device."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import guard
 from guard_agents.restore.host_copy import host_copy
 from guard_agents.tensors.fingerprint import fingerprints
-from tests.support.device_job import DeviceJob, on_each_device
+from tests.support.device_job import DeviceJob, on_each_device, on_gpus
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, mlp, once
 
@@ -57,11 +57,8 @@ def test_copies_are_pinned_and_keep_their_fingerprints(device):
     assert device != "cuda" or all(copy.is_pinned() for copy in copies)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 def test_two_ranks_skip_together(tmp_path, device):
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("NCCL needs a GPU for each rank")
-
     def train(rank):
         data, job = batches(20, seed=rank), DeviceJob(device)
         if rank == 1:
@@ -69,4 +66,4 @@ def test_two_ranks_skip_together(tmp_path, device):
         assert_same_bits(job.guarded(tmp_path, data), DeviceJob(device).plain(data, without={9}))
         return [(incident.step, incident.rank) for incident in job.incidents]
 
-    assert on_ranks(2, train, backend="nccl" if device == "cuda" else "gloo") == [[(9, 1)]] * 2
+    assert (on_gpus if device == "cuda" else on_ranks)(2, train) == [[(9, 1)]] * 2

@@ -6,8 +6,7 @@ from torch import nn
 
 import guard
 from guard_agents.frontends.unedited.losses import Losses
-from tests.support import accelerator
-from tests.support.device_job import DeviceJob, on_stand_in
+from tests.support.device_job import DeviceJob, on_accelerators
 from tests.support.training import NAN, Job, assert_same_bits, batches, layers, mse
 
 
@@ -59,6 +58,12 @@ def test_a_hugging_face_trainer_sees_a_bad_loss_of_an_earlier_micro_batch(tmp_pa
     assert [(each.step, each.kind) for each in run.incidents] == [(1, "non_finite")]
 
 
+def overwrite(tensor):
+    """Do what the next run of a compiled CUDA graph does to an output of the last: any use then raises."""
+    if tensor.is_cuda:
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, "overwritten")
+
+
 class KeepsItsSpread(nn.Module):
     """For the script's log. With `every`, only some runs replace it, and it is overwritten all the same."""
 
@@ -70,7 +75,7 @@ class KeepsItsSpread(nn.Module):
 
     def forward(self, x):
         if self.runs:
-            accelerator.overwrite(self.runs[-1]())
+            overwrite(self.runs[-1]())
         if len(self.runs) % self.every == 0:
             self.spread = x.detach().nan_to_num().std()
         self.runs.append(lambda output=self.spread: output)
@@ -78,7 +83,7 @@ class KeepsItsSpread(nn.Module):
 
 
 @pytest.mark.parametrize(("as_buffer", "every"), [(False, 1), (False, 5), (True, 1)])
-@on_stand_in
+@on_accelerators
 def test_an_output_that_a_module_keeps_is_not_read_once_overwritten(tmp_path, device, as_buffer, every):
     def make():
         return DeviceJob(

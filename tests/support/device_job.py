@@ -1,59 +1,24 @@
-"""The small training job on any device, and a way to run one test on each."""
+"""The small training job on any device, and ways to run a test on a GPU or on the imitation of one."""
 
 import functools
-import sys
 
-import cloudpickle
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils import backend_registration
 
-from tests.support import accelerator
-from tests.support.accelerator import DEVICE
 from tests.support.ranks import on_ranks
 from tests.support.training import CountsRuns, Job, stateful_mlp
 
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
-_STAND_IN = pytest.param(DEVICE, marks=[pytest.mark.slow, pytest.mark.extra])
+on_each_device = pytest.mark.parametrize("device", ["cpu", _CUDA])
+on_accelerators = pytest.mark.parametrize("device", [_CUDA])
 
 
-def _on_stand_in(function, **arguments):
-    """Return `function(**arguments)`, from a new process that has the device and no process group."""
-    if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
-        pytest.skip("this torch cannot have a device that is written in Python")
-    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-    return on_ranks(1, _main, function, arguments)[0]
-
-
-def _main(rank, function, arguments):
-    torch.distributed.destroy_process_group()
-    accelerator.install()
-    result = function(**arguments)
-    assert not accelerator.refusals, accelerator.refusals[0]
-    return result
-
-
-def on_devices(*devices):
-    """Gives the test a `device`. For the stand-in, the test runs in a process of its own."""
-
-    def decorate(test):
-        @pytest.mark.parametrize("device", devices)
-        @functools.wraps(test)
-        def run(device, **arguments):
-            if device == DEVICE:
-                _on_stand_in(test, device=device, **arguments)
-            else:
-                test(device=device, **arguments)
-
-        return run
-
-    return decorate
-
-
-on_each_device = on_devices("cpu", _STAND_IN, _CUDA)
-on_accelerators = on_devices(_STAND_IN, _CUDA)
-on_stand_in = on_devices(_STAND_IN)
+def on_gpus(world_size, function, *args, **options):
+    """Return `function(rank, *args)` of each rank of an NCCL group, whose current device is its own GPU."""
+    if torch.cuda.device_count() < world_size:
+        pytest.skip("NCCL needs a GPU for each rank")
+    return on_ranks(world_size, function, *args, backend="nccl", **options)
 
 
 class DeviceJob(CountsRuns, Job):

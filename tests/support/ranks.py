@@ -1,4 +1,4 @@
-"""Runs a function on real gloo ranks, each in a process of its own."""
+"""Runs a function on real gloo or NCCL ranks, each in a process of its own."""
 
 import datetime
 import multiprocessing
@@ -33,7 +33,7 @@ class Killed:
 def on_ranks(world_size, function, *args, timeout=180, may_die=False, backend="gloo"):
     """Return `function(rank, *args)` of each rank. With `may_die`, a rank that fails gives `Killed`."""
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
-    call = cloudpickle.dumps((function, args, backend))
+    call = cloudpickle.dumps((function, args, backend, may_die))
     with tempfile.TemporaryDirectory() as scratch:
         processes = [
             CONTEXT.Process(target=_rank_main, args=(rank, world_size, scratch, call, dict(os.environ)))
@@ -65,7 +65,7 @@ def _rank_main(rank, world_size, scratch, call, environment):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:
-        function, args, backend = cloudpickle.loads(call)
+        function, args, backend, may_die = cloudpickle.loads(call)
         if backend == "nccl":
             torch.cuda.set_device(rank)
         dist.init_process_group(
@@ -77,7 +77,7 @@ def _rank_main(rank, world_size, scratch, call, environment):
         )
         result = function(rank, *args)
         Path(scratch, f"result-{rank}").write_bytes(cloudpickle.dumps(result))
-        if dist.is_initialized():
+        if dist.is_initialized() and not (may_die and backend == "nccl"):  # it would wait for the dead
             dist.barrier()
     except BaseException:
         if not Path(scratch, f"result-{rank}").exists():
