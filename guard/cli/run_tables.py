@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -52,7 +53,7 @@ def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
         checkpoint = run.healthy_checkpoint
         table.add_row(
             plain(run.name, "bold"),
-            plain(run.state, _STATE_STYLES.get(run.state, "")),
+            plain("hanging", "red") if run.hang else plain(run.state, _STATE_STYLES.get(run.state, "")),
             plain(f"{run.live_ranks}/{run.world_size}" if run.world_size else None),
             plain(step.step if step else None),
             plain(f"{step.loss:.4g}" if step else None),
@@ -73,12 +74,15 @@ def _details(run: RunStatus) -> list[RenderableType]:
             table.caption = f"the {_RANKS_SHOWN} furthest behind; --json has all {len(ranks)}"
         for rank in ranks[:_RANKS_SHOWN]:
             doing = f"{rank.activity} for {rank.seconds:.1f} s"
+            if rank.site:
+                doing += f" at {PurePath(rank.site).name}"
             heard = f"{rank.silence:.1f} s ago"
             table.add_row(*map(plain, (rank.rank, rank.host, rank.pid, rank.step, doing, heard)))
         parts += ["", table]
-    incident = run.last_incident
+    incident = run.hang or run.last_incident
     if incident:
-        parts += ["", plain(f"Last incident, {_ago(incident.time)}, {incident}")]
+        label = "Hang" if run.hang else "Last incident"
+        parts += ["", plain(f"{label}, {_ago(incident.time)}, {incident}")]
     return parts
 
 

@@ -69,9 +69,9 @@ def check_current(header: RunHeader, worker: Worker) -> None:
 
 def check_reports(request: SyncRequest, world_size: int) -> None:
     _check_labels(request.worker.host, *(checkpoint.name for checkpoint in request.checkpoints))
-    _check_texts(
-        request.pulse.stack if request.pulse else None, *(each.reason for each in request.checkpoints)
-    )
+    _check_texts(*(checkpoint.reason for checkpoint in request.checkpoints))
+    if request.pulse:
+        _check_texts(request.pulse.stack, request.pulse.site, request.pulse.code)
     for incident in request.incidents:
         check_incident(incident)
     for decision in request.decisions:
@@ -92,7 +92,7 @@ def _check_relayed(heartbeat: RelayedHeartbeat, carrier: Worker, world_size: int
     if not 0 < worker.rank < world_size:
         raise Malformed(f"heartbeats are relayed for ranks 1 to {world_size - 1}, not for {worker.rank}")
     _check_labels(worker.host)
-    _check_texts(heartbeat.pulse.stack)
+    _check_texts(heartbeat.pulse.stack, heartbeat.pulse.site, heartbeat.pulse.code)
 
 
 def attempt_of(worker: Worker) -> tuple[str, str, str, int]:

@@ -121,7 +121,7 @@ class Coordinator:
         if not (training and before.leader == worker):
             run.update(started=fresh.started)
             run.orders.expire("the run was started again before its next step")
-            run.liveness = Liveness(worker.world_size, fresh.config.hang_timeout, now)
+            run.begin_attempt(Liveness(worker.world_size, fresh.config.hang_timeout, now))
         run.update(leader=worker, config=fresh.config, budget=budget, outcome=None)
         run.leader_heard = now
 
@@ -144,14 +144,18 @@ class Coordinator:
         for checkpoint in request.checkpoints:
             run.note_checkpoint(checkpoint)
         run.note_rank(request)
+        announces = run.hang is not None and worker.rank == run.liveness.first_caller
         if worker.rank != 0:
-            return SyncReply(pause=min(heartbeat_pause(self._agents), run.header.config.hang_timeout / 8))
+            pause = min(heartbeat_pause(self._agents), run.header.config.hang_timeout / 8)
+            return SyncReply(pause=pause, hang=run.hang, announces_hang=announces)
         run.leader_heard = now
         if request.steps:
             run.note_steps(request.steps)
         if request.outcome and not run.verdict(worker.attempt):
             run.end(request.outcome)
-        return SyncReply(commands=run.orders.waiting(), notices=tuple(run.notices))
+        return SyncReply(
+            commands=run.orders.waiting(), notices=tuple(run.notices), hang=run.hang, announces_hang=announces
+        )
 
     def decide(self, request: DecideRequest) -> Directive:
         worker = request.worker
@@ -231,12 +235,10 @@ class Coordinator:
     def _inspect(self, run: Run, now: float) -> None:
         leader = run.header.leader
         hang = run.liveness.find_hang(now)
-        if hang and leader.supervised:
-            if now - run.supervisor_heard <= admission.LEASE_SECONDS:  # else nobody would carry a restart out
-                run.lose(LostWorker(attempt=leader.attempt, incident=hang))
-        elif hang and run.hang_reported <= run.liveness.stepped:
-            run.hang_reported = now
-            run.warn(hang)
+        if not (hang and hang.is_certain and leader.supervised):
+            run.note_hang(hang, now)
+        elif now - run.supervisor_heard <= admission.LEASE_SECONDS:  # else nobody would carry a restart out
+            run.lose(LostWorker(attempt=leader.attempt, incident=hang.incident(is_left_running=False)))
         for straggler in run.liveness.find_stragglers(now):
             self._warn_once(run, straggler)
 

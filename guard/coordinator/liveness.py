@@ -2,11 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from guard.coordinator.hang_report import Hang, Sighting, is_deadlock, is_waiting, listed
 from guard.records import Activity, Incident, Kind, Pulse, Worker
-from guard.wire.codec import clip
 
 _ORDER_IN_A_STEP = {Activity.FETCHING: 0, Activity.STEPPING: 1, Activity.AGREEING: 2}
 _STUCK_IN = {Activity.FETCHING: "its data loader", Activity.STEPPING: "the step"}
@@ -59,6 +59,8 @@ class Liveness:
         self._excused = now
         self.stepped = -math.inf
         """When a rank is last known to have finished a step."""
+        self.first_caller: int | None = None
+        """The lowest rank that called the coordinator itself, at the last look for a hang."""
         self._slow: dict[int, tuple[float, int]] = {}
 
     def hear(self, worker: Worker, pulse: Pulse, now: float, carrier: int | None = None) -> None:
@@ -82,13 +84,16 @@ class Liveness:
         patience = min(self._timeout, 60.0)
         return [rank for rank in self.ranks.values() if now - rank.heard <= patience]
 
-    def find_hang(self, now: float) -> Incident | None:
+    def find_hang(self, now: float) -> Hang | None:
         ranks = list(self.ranks.values())
         if self.closed:  # the job is ending, and the others may wait for that rank
             return None
         # Half the timeout is several heartbeats: a rank that froze at an excusable task soon excuses nobody.
         beating = [rank for rank in ranks if now - rank.heard <= self._timeout / 2]
-        if any(rank.pulse.compiling or rank.pulse.activity is Activity.USER_CODE for rank in beating):
+        self.first_caller = min((rank.worker.rank for rank in beating if rank.carrier is None), default=None)
+        if len(beating) == self._world_size and all(self._waits_in_vain(rank.pulse) for rank in beating):
+            return self._find_stuck(beating, now) or _standstill(beating)
+        if any(_is_excused(rank.pulse) for rank in beating):
             self._excused = now
             return None
         if now - self.stepped <= self._timeout / 2:  # a silent rank that keeps up is only cut off from us
@@ -99,27 +104,34 @@ class Liveness:
         everyone = set(range(self._world_size))
         cut_off = {number for number in everyone if self._heard(number) < self.stepped - self._timeout / 2}
         if len(beating) + len(cut_off) < self._world_size:
-            return self._find_silent(everyone - cut_off, now)
+            return self._find_silent(everyone - cut_off, beating, now)
         return self._find_stuck_among_some(beating, cut_off, now)
+
+    def _waits_in_vain(self, pulse: Pulse) -> bool:
+        """If every rank does, nobody is left to end the wait. That holds in the loop's body too."""
+        is_training = pulse.activity in _ORDER_IN_A_STEP or pulse.activity is Activity.USER_CODE
+        is_held_up = pulse.compiling or pulse.debugging
+        return is_training and not is_held_up and is_waiting(pulse) and pulse.still_seconds > self._timeout
 
     def _heard(self, number: int) -> float:
         return self.ranks[number].heard if number in self.ranks else -math.inf
 
-    def _find_stuck_among_some(self, beating: list[Rank], cut_off: set[int], now: float) -> Incident | None:
+    def _find_stuck_among_some(self, beating: list[Rank], cut_off: set[int], now: float) -> Hang | None:
         """A rank in its step may be waiting for an unheard one, so only one in its loader is blamed."""
         found = self._find_stuck(beating, now)
-        if found and found.rank is not None and self.ranks[found.rank].pulse.activity is Activity.FETCHING:
+        if found and found.culprit and found.culprit.pulse.activity is Activity.FETCHING:
             return found
         waited = min(rank.heard for rank in beating) - max(self._excused, *(rank.since for rank in beating))
         if waited <= self._timeout or any(rank.pulse.activity not in _ORDER_IN_A_STEP for rank in beating):
             return None
-        message = (
-            f"No step has ended for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
-            f"had lost touch with the coordinator before: {_listed(cut_off)}."
+        problem = (
+            f"no step has ended for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
+            f"had lost touch with the coordinator before: {listed(cut_off)}"
         )
-        return Incident(step=min(rank.pulse.step for rank in beating), kind=Kind.HANG, message=message)
+        step = min(rank.pulse.step for rank in beating)
+        return Hang(step, problem, _sightings(beating), has_lost_touch=True)
 
-    def _find_silent(self, numbers: set[int], now: float) -> Incident | None:
+    def _find_silent(self, numbers: set[int], beating: list[Rank], now: float) -> Hang | None:
         number = min(sorted(numbers), key=self._heard)
         carrier = self.ranks[number].carrier if number in self.ranks else None
         if carrier is not None and self._heard(carrier) - self._heard(number) <= self._timeout / 2:
@@ -128,16 +140,19 @@ class Liveness:
         silence = now - max(self._heard(number), self._began)
         if silence <= self._timeout:
             return None
-        problem = f"has sent no heartbeat for {silence:.0f} s: it is frozen, cut off or gone"
-        carried = [each for each, rank in self.ranks.items() if rank.carrier == number]
+        silent = self.ranks.get(number)
+        host = silent.worker.host if silent else None
+        who = f"rank {number} on {host}" if host else f"rank {number}"
+        problem = f"{who} has sent no heartbeat for {silence:.0f} s"
+        carried = [other for other, rank in self.ranks.items() if rank.carrier == number]
         if carried:
-            problem += f". Nor is there news of the ranks whose heartbeats it carried: {_listed(carried)}"
-        if number in self.ranks:
-            return _blame(self.ranks[number], Kind.HANG, problem)
-        step = max((rank.pulse.step for rank in self.ranks.values()), default=0)
-        return Incident(step=step, kind=Kind.HANG, rank=number, message=f"Rank {number} {problem}.")
+            problem += f". Nor is there news of the ranks whose heartbeats it carried: {listed(carried)}"
+        step = (
+            silent.pulse.step if silent else max((rank.pulse.step for rank in self.ranks.values()), default=0)
+        )
+        return Hang(step, problem, _sightings(beating), silent_rank=number, silent_host=host)
 
-    def _find_stuck(self, ranks: list[Rank], now: float) -> Incident | None:
+    def _find_stuck(self, ranks: list[Rank], now: float) -> Hang | None:
         in_step = sorted((rank for rank in ranks if rank.pulse.activity in _ORDER_IN_A_STEP), key=_progress)
         last = [rank for rank in in_step if _progress(rank) == _progress(in_step[0])]
         if not last:
@@ -148,11 +163,17 @@ class Liveness:
             self._excused = now  # it may be waiting for a rank that is starting, saving or recovering
         if not all(self._is_stuck(rank) for rank in last):
             return None
-        problem = f"has been stuck in {_STUCK_IN[culprit.pulse.activity]} for {culprit.pulse.seconds:.0f} s"
-        if len(last) == 1:
-            return _blame(culprit, Kind.HANG, problem)
-        incident = _blame(culprit, Kind.HANG, f"{problem}, as one of {len(last)} ranks at the same place")
-        return incident.replace(rank=None, host=None) if len(last) == self._world_size else incident
+        worker = culprit.worker
+        pulse = culprit.pulse
+        if is_deadlock([rank.pulse for rank in ranks]):  # the script is at fault, and no rank or host
+            return Hang(pulse.step, _wait_for_each_other(pulse.seconds), _sightings(ranks))
+        stuck = f"stuck in {_STUCK_IN[pulse.activity]} for {pulse.seconds:.0f} s"
+        if 1 < len(last) == self._world_size:
+            return Hang(pulse.step, f"each of its {len(last)} ranks has been {stuck}", _sightings(ranks))
+        problem = f"rank {worker.rank} on {worker.host} has been {stuck}"
+        if len(last) > 1:
+            problem += f", as one of {len(last)} ranks that are equally far"
+        return Hang(pulse.step, problem, _sightings(ranks), culprit=Sighting(worker, pulse))
 
     def _is_stuck(self, rank: Rank) -> bool:
         seconds = min(rank.pulse.seconds, rank.heard - max(rank.since, self._excused))
@@ -176,12 +197,40 @@ class Liveness:
             if now - since >= _STRAGGLER_SECONDS and rank.pulse.steps_done - steps_then >= _STRAGGLER_STEPS:
                 own = rank.pulse.own_seconds
                 problem = f"holds the others up: it takes {own:.3g} s a step, and they take {typical:.3g} s"
-                found.append(_blame(rank, Kind.STRAGGLER, problem))
+                host = rank.worker.host
+                message = f"Rank {number} on {host} {problem}."
+                found.append(
+                    Incident(
+                        step=rank.pulse.step, kind=Kind.STRAGGLER, message=message, rank=number, host=host
+                    )
+                )
         return found
 
 
-def _listed(numbers: Collection[int]) -> str:
-    return ", ".join(map(str, sorted(numbers)[:8])) + (" and more" if len(numbers) > 8 else "")
+def _is_excused(pulse: Pulse) -> bool:
+    """Return whether the rank is at something that may take any time, for which the others may wait."""
+    return pulse.compiling or pulse.debugging or pulse.activity is Activity.USER_CODE
+
+
+def _standstill(ranks: list[Rank]) -> Hang:
+    """Describe a job whose ranks all wait. Only one whose GPU is behind the others' is to blame."""
+    sightings = _sightings(ranks)
+    seconds = min(rank.pulse.still_seconds for rank in ranks)
+    step = min(rank.pulse.step for rank in ranks)
+    behind = [rank for rank in sightings if rank.pulse.device_behind or len(ranks) == 1]
+    if len(behind) != 1:
+        return Hang(step, _wait_for_each_other(seconds), sightings)
+    worker = behind[0].worker
+    problem = f"rank {worker.rank} on {worker.host} has been stuck at one line for {seconds:.0f} s"
+    return Hang(step, problem, sightings, culprit=behind[0])
+
+
+def _wait_for_each_other(seconds: float) -> str:
+    return f"all ranks have been waiting for {seconds:.0f} s"
+
+
+def _sightings(ranks: Iterable[Rank]) -> list[Sighting]:
+    return [Sighting(rank.worker, rank.pulse) for rank in ranks]
 
 
 def _place(pulse: Pulse) -> tuple[object, ...]:
@@ -191,11 +240,3 @@ def _place(pulse: Pulse) -> tuple[object, ...]:
 def _progress(rank: Rank) -> tuple[int, ...]:
     pulse = rank.pulse
     return pulse.step, _ORDER_IN_A_STEP[pulse.activity], pulse.collectives, not pulse.device_behind
-
-
-def _blame(rank: Rank, kind: Kind, problem: str) -> Incident:
-    worker = rank.worker
-    pulse = rank.pulse
-    stack = f"\nIts stack:\n{clip(pulse.stack, 6000)}" if pulse.stack and kind is Kind.HANG else ""
-    message = f"Rank {worker.rank} on {worker.host} {problem}.{stack}"
-    return Incident(step=pulse.step, kind=kind, message=message, rank=worker.rank, host=worker.host)

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from guard.coordinator.hang_report import Hang
 from guard.coordinator.journal import Journal
 from guard.coordinator.liveness import Liveness
 from guard.coordinator.orders import Orders
@@ -52,7 +53,10 @@ class Run:
         self.supervisor_heard = -math.inf
         self.notices: deque[Incident] = deque(maxlen=8)
         """The coordinator's latest warnings, which rank 0 passes on to the user."""
-        self.hang_reported = -math.inf
+        self.hang: Incident | None = None
+        """The hang that stands now, if no launcher acts on it."""
+        self._last_hang: Incident | None = None
+        self._hang_reported = -math.inf
         self._disrupted = -math.inf
         """The Unix time of the latest remedy that interrupted training."""
 
@@ -101,6 +105,20 @@ class Run:
     def warn(self, warning: Incident) -> None:
         self.notices.append(warning)
         self.record(warning)
+
+    def note_hang(self, hang: Hang | None, now: float) -> None:
+        """Warn of a hang that nobody ends, once until the job has made another step."""
+        if hang and self._hang_reported <= self.liveness.stepped:
+            self._hang_reported = now
+            self._last_hang = hang.incident(is_left_running=True)
+            self.warn(self._last_hang)
+        self.hang = self._last_hang if hang else None
+
+    def begin_attempt(self, liveness: Liveness) -> None:
+        """Forget the heartbeats and the hang of the workers before."""
+        self.liveness = liveness
+        self.hang = None
+        self._hang_reported = -math.inf
 
     def _count(self, incident: Incident) -> None:
         known = self.incidents.get(incident.id)

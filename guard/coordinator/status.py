@@ -21,6 +21,7 @@ def status(coordinator: Coordinator, query: RunQuery) -> StatusReply:
             activity=rank.pulse.activity,
             seconds=rank.pulse.seconds,
             silence=now - rank.heard,
+            site=rank.pulse.site,
         )
         for number, rank in sorted(run.liveness.ranks.items())
         if run.header.outcome is None
@@ -31,4 +32,5 @@ def status(coordinator: Coordinator, query: RunQuery) -> StatusReply:
 def summary(coordinator: Coordinator, run: Run) -> RunStatus:
     live = [] if run.header.outcome else run.liveness.live(coordinator.clock.now())
     journalled = run.header.status(run.overrides, run.incidents.values(), run.checkpoints.values())
-    return journalled.replace(state=coordinator.state(run), live_ranks=len(live))
+    hang = None if run.header.outcome else run.hang
+    return journalled.replace(state=coordinator.state(run), live_ranks=len(live), hang=hang)

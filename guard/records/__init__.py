@@ -8,10 +8,12 @@ from guard.records.progress import (
     Activity,
     CheckpointReport,
     CheckpointState,
+    Motion,
     Outcome,
     Pulse,
     Step,
     StepReport,
+    Wait,
     Worker,
 )
 
@@ -28,6 +30,7 @@ __all__ = [
     "Fault",
     "Incident",
     "Kind",
+    "Motion",
     "Outcome",
     "Overrides",
     "Phase",
@@ -40,5 +43,6 @@ __all__ = [
     "StepReport",
     "Trial",
     "Update",
+    "Wait",
     "Worker",
 ]

@@ -98,6 +98,31 @@ class Activity(StrEnum):
     SAVING = "saving"
 
 
+class Motion(StrEnum):
+    """What a rank has been seen to do between two looks, during an activity that lasts long."""
+
+    WORKING = "working"
+    IDLE = "idle"
+    ON_DEVICE = "on_device"
+    """It stays in one call, and its GPU has unfinished work."""
+    SPINNING = "spinning"
+    """It stays in one native call that uses the CPU, with no sign of getting on."""
+
+
+class Wait(StrEnum):
+    """A kind of call in which a rank may wait."""
+
+    BACKWARD = "backward"
+    COLLECTIVE = "collective"
+    """One that the script or its libraries call."""
+    WRAPPER = "wrapper"
+    """A collective that DDP or FSDP calls in the forward pass."""
+    GUARD = "guard"
+    """A collective of the guard's."""
+    DEVICE = "device"
+    LOADER = "loader"
+
+
 class Pulse(Record):
     """One rank's heartbeat."""
 
@@ -118,6 +143,15 @@ class Pulse(Record):
     """How many steps would be trained again if a worker died now."""
     device_behind: bool = False
     """Its accelerator has yet to end the rank's own backward pass, though the host is past it."""
+    site: str = ""
+    """The user's `file:line` in `stack`."""
+    code: str = ""
+    """The text of that line."""
+    wait: Wait | None = None
+    motion: Motion | None = None
+    still_seconds: float = 0.0
+    """How long it has been at that line with no sign of work."""
+    debugging: bool = False
 
 
 class Outcome(StrEnum):

@@ -73,6 +73,11 @@ class Link:
         self._commands: deque[Command] = deque()
         self._notices: deque[Incident] = deque()
         self._seen: set[str] = set()
+        self.hang: Incident | None = None
+        """The hang that stands, as of the last heartbeat. Any thread may read it."""
+        self._announced: Incident | None = None
+        self.printed_hangs: set[str] = set()
+        """The ids of the hangs that this link has printed."""
         self._outcome: Outcome | None = None
         self._trouble: type[Exception] | None = None
         self._paced = False
@@ -219,10 +224,23 @@ class Link:
         if registration and not reply.registered:
             self._register_again(registration, time.monotonic() + _CALL_SECONDS)
             reply = self._deliver(batch)
+        self._follow_hang(reply)
         self._commands.extend(command for command in reply.commands if command.id not in self._seen)
         self._notices.extend(notice for notice in reply.notices if notice.id not in self._seen)
         self._seen.update([each.id for each in reply.commands], [each.id for each in reply.notices])
         return reply
+
+    def _follow_hang(self, reply: SyncReply) -> None:
+        """Print a hang from this thread, since the training thread may never come back."""
+        self.hang = reply.hang
+        if reply.hang is None:
+            if self._announced and self._outcome is None:
+                log.warning("the job has moved on from the hang at step %d", self._announced.step)
+            self._announced = None
+        elif reply.announces_hang and reply.hang.id not in self.printed_hangs:
+            self._announced = reply.hang
+            self.printed_hangs.add(reply.hang.id)
+            log.warning("%s", reply.hang)
 
     def _deliver(self, batch: SyncRequest) -> SyncReply:
         try:

@@ -104,6 +104,10 @@ class SyncReply(Record):
     """A busy coordinator asks for at least this many seconds between heartbeats."""
     notices: tuple[Incident, ...] = ()
     """For rank 0: the latest warnings that the coordinator itself raised."""
+    hang: Incident | None = None
+    """For every rank, while the job stands still and no launcher acts on that."""
+    announces_hang: bool = False
+    """This rank is the one to print it: the lowest that is heard."""
 
 
 class DecideRequest(Record):
@@ -165,6 +169,8 @@ class RankStatus(Record):
     """At this activity."""
     silence: float
     """Seconds since its last heartbeat."""
+    site: str = ""
+    """The user's `file:line`, once the activity has lasted long."""
 
 
 class RunStatus(Record):
@@ -186,6 +192,8 @@ class RunStatus(Record):
     healthy_checkpoint: CheckpointReport | None = None
     ranks: tuple[RankStatus, ...] = ()
     """Given when one run is asked for."""
+    hang: Incident | None = None
+    """While the job stands still."""
 
 
 class StatusReply(Record):

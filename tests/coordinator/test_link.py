@@ -212,10 +212,11 @@ def test_the_supervisor_hears_of_a_hang_and_counts_it_once(coordinator, connect,
     assert load_history(tmp_path, "gpt").incidents == (hang, halt)
 
 
-def test_without_a_launcher_rank_0_hears_of_the_hang(coordinator, connect):
+def test_without_a_launcher_rank_0_prints_the_hang_and_hears_of_it(coordinator, connect, caplog):
     link = connect(coordinator.address, {"hang_timeout": 0.4}, beat=stuck_since(time.monotonic()))
     [notice] = eventually(link.take_notices)
     assert (notice.kind, notice.actions) == (Kind.HANG, ())
+    assert link.hang == notice and caplog.messages.count(str(notice)) == 1
 
 
 def test_the_supervisor_decides_alone_and_reports_later(coordinator, connect, tmp_path):

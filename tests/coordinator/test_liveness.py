@@ -1,7 +1,11 @@
 import pytest
+from rich.console import Console
 
-from guard.records import Action, Activity, Kind, Outcome
-from guard.wire.messages import RelayedHeartbeat, SuperviseRequest
+from guard.cli.run_tables import runs_view
+from guard.coordinator.admission import check_incident
+from guard.coordinator.status import status
+from guard.records import Action, Activity, Kind, Motion, Outcome, Wait
+from guard.wire.messages import RelayedHeartbeat, RunQuery, SuperviseRequest
 from guard.wire.methods import Malformed
 from tests.support.coordinators import incident, pulse, worker
 
@@ -106,7 +110,13 @@ def test_when_all_are_stuck_alike_no_one_rank_is_blamed(bench):
 
 
 @pytest.mark.parametrize(
-    "busy", [{"activity": Activity.USER_CODE}, {"compiling": True}, {"activity": Activity.SAVING}]
+    "busy",
+    [
+        {"activity": Activity.USER_CODE},
+        {"compiling": True},
+        {"debugging": True},
+        {"activity": Activity.SAVING},
+    ],
 )
 def test_waiting_for_a_busy_rank_is_no_hang(bench, busy):
     job = Job(bench, 2)
@@ -177,6 +187,80 @@ def test_without_a_launcher_each_hang_is_one_warning(bench):
         job.hold(3, training, training)
     assert [(each.kind, each.rank, each.actions) for each in bench.incidents()] == [(Kind.HANG, 1, ())] * 2
     assert bench.sync(job.ranks[0]).notices == tuple(bench.incidents())
+
+
+def waiting(line, wait, motion=Motion.IDLE, **fields):
+    place = {"site": f"train.py:{line}", "wait": wait, "motion": motion} | fields
+    return lambda second: place | {"still_seconds": second}
+
+
+@pytest.mark.parametrize("activity", [STEPPING, Activity.USER_CODE])
+@pytest.mark.parametrize(
+    "others",
+    [waiting(20, Wait.BACKWARD), waiting(20, Wait.WRAPPER), waiting(20, None, Motion.ON_DEVICE)],
+    ids=["backward", "forward", "reading the loss"],
+)
+def test_a_deadlock_is_told_by_line_and_counts_against_no_host(bench, activity, others):
+    job = Job(bench, 5)
+    alone = waiting(30, Wait.COLLECTIVE, activity=activity)
+    job.hold(TIMEOUT + 2, others, others, others, alone, others)
+    assert (job.verdict.kind, job.verdict.rank, job.verdict.host) == (Kind.HANG, None, None)
+    assert "rank 3 at train.py:30" in job.verdict.message
+    assert "ranks 0-2, 4 at train.py:20" in job.verdict.message
+
+
+def test_a_rank_that_sleeps_in_the_loops_body_is_no_deadlock(bench):
+    job = Job(bench, 2)
+    uploading = waiting(9, None, activity=Activity.USER_CODE)
+    job.hold(5 * TIMEOUT, uploading, waiting(30, Wait.COLLECTIVE, activity=Activity.USER_CODE))
+    assert bench.incidents() == []
+
+
+@pytest.mark.parametrize("behind", [None, 1])
+def test_ranks_that_all_wait_for_their_gpus_in_the_guards_check_hang(bench, behind):
+    job = Job(bench, 2)
+    ranks = [
+        waiting(7, Wait.DEVICE, Motion.ON_DEVICE, activity=AGREEING, device_behind=rank == behind)
+        for rank in range(2)
+    ]
+    job.hold(TIMEOUT + 2, *ranks)
+    assert (job.verdict.kind, job.verdict.rank) == (Kind.HANG, behind)
+
+
+def test_a_rank_that_may_be_computing_is_told_and_never_ended(bench):
+    job = Job(bench, 2)
+    job.hold(5 * TIMEOUT, waiting(9, None, Motion.SPINNING), waiting(20, Wait.BACKWARD, collectives=1))
+    [told] = bench.incidents()
+    assert job.verdict is None and (told.kind, told.rank, told.host, told.actions) == (Kind.HANG, 0, None, ())
+
+
+def test_a_hang_is_shown_for_as_long_as_it_stands(bench):
+    def shown():
+        console = Console(width=200, record=True)
+        console.print(runs_view(status(bench.core, RunQuery(name="gpt")).runs))
+        return console.export_text()
+
+    job = Job(bench, 2, supervised=False)
+    job.hold(TIMEOUT + 2, waiting(20, Wait.BACKWARD), waiting(30, Wait.COLLECTIVE))
+    replies = [bench.sync(rank) for rank in job.ranks]
+    assert [reply.hang for reply in replies] == bench.incidents() * 2
+    assert [reply.announces_hang for reply in replies] == [True, False]
+    assert "hanging" in shown() and "train.py:30" in shown()
+    job.hold(3, training, training)
+    assert bench.sync(job.ranks[0]).hang is None and "hanging" not in shown()
+
+
+def test_the_next_rank_prints_the_hang_of_a_frozen_rank_0(bench):
+    job = Job(bench, 3, supervised=False)
+    job.hold(TIMEOUT + 2, None, {}, {})
+    assert [bench.sync(rank).announces_hang for rank in job.ranks[1:]] == [True, False]
+
+
+def test_the_message_of_many_ranks_at_different_lines_can_be_sent(bench):
+    job = Job(bench, 200)
+    places = [waiting("9" * 900 + str(rank % 50), Wait.COLLECTIVE, stack="x" * 8000) for rank in range(200)]
+    job.hold(TIMEOUT + 2, *places)
+    check_incident(job.verdict)
 
 
 def test_no_restart_is_recorded_when_the_launcher_is_gone_too(bench):

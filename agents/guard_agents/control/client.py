@@ -158,6 +158,12 @@ class CoordinatorClient:
         """True on rank 0 when all ranks should call `take_command`."""
         return bool(self._fence.loss or (self._link and self._link.command_waiting))
 
+    @property
+    def hang(self) -> Incident | None:
+        """The hang that stands and that no launcher acts on, if this rank has a link. For any thread."""
+        link = self._link
+        return link.hang if link else None
+
     def raise_if_lost(self) -> None:
         """Raises `RunLost` if a write of this rank has found that the run has passed to another job."""
         if self._fence.loss:
@@ -218,7 +224,9 @@ class CoordinatorClient:
     ) -> Incident:
         """Add an incident that all ranks hold. A repeat is counted on the first of its kind."""
         incident = self._log.add(incident, overrides, topic)
-        if self._ranks.rank == 0 and incident.count == 1 and incident.id not in self.unprinted:
+        is_printed = self._link is not None and incident.id in self._link.printed_hangs
+        is_news = incident.count == 1 and not is_printed
+        if self._ranks.rank == 0 and is_news and incident.id not in self.unprinted:
             self._printer.print(incident)
         if self._leader:
             self._leader.publish(incident, self._log.record)

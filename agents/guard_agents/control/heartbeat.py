@@ -1,42 +1,46 @@
 """What this rank is doing, for the heartbeat that tells a hung rank from those that wait for it."""
 
-import contextlib
 import sys
-import sysconfig
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
-from types import FrameType
+from dataclasses import dataclass
 
-import psutil
+import torch
 
-from guard.records import Activity, Pulse
+from guard.records import Activity, Motion, Pulse
 from guard_agents.comm.collectives import Collectives
+from guard_agents.control.motion import MotionDetector, stream_query
+from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
-_LEAST_CPU_SHARE = 0.005
-_CLOCK_TICKS = 0.015
-_STACK_DEPTH = 12
-_SCRIPT_FRAMES = 4
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
-_COMPILER_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "utils/cpp_extension.py")
+_OWN_WORK = (Activity.FETCHING, Activity.STEPPING)
+
+
+@dataclass(frozen=True)
+class _Stillness:
+    """A stretch of looks that found the training thread at one place, and not at work."""
+
+    place: object
+    since: float
+    motion: Motion
 
 
 class Heartbeat:
     """What this rank is doing, and since when. The training thread writes it, and the link's reads it."""
 
-    def __init__(self, ranks: Collectives, hang_timeout: float) -> None:
+    def __init__(self, ranks: Collectives, hang_timeout: float, device: torch.device | None = None) -> None:
         self._ranks = ranks
         self._suspicious_after = min(hang_timeout / 4, 10.0)
         self._now = (Activity.STARTING, time.monotonic())
         self._progressed = 0.0
         self._thread = threading.current_thread()
-        self._cpu_sample = (0.0, 0.0)
+        self._detector = MotionDetector(ranks.waiter, stream_query(device or torch.device("cpu")))
+        self._looking = threading.Lock()
+        self._stillness: _Stillness | None = None
         self.is_opaque = False
-        """The step holds work of unknown length, such as an evaluation, so only idleness shows a hang."""
+        """The step holds work of unknown length, such as an evaluation, so time alone shows no hang."""
         self.fetch_seconds = 0.0
         self._own_seconds = 0.0
         self._steps_done = 0
@@ -67,52 +71,64 @@ class Heartbeat:
         self.enter(Activity.AGREEING)
 
     def pulse(self) -> Pulse:
+        """Return the heartbeat, on any thread. It looks closer at an activity that has lasted long."""
         activity, since = self._now
-        is_long = self.is_opaque and time.monotonic() - since > self._suspicious_after
-        if is_long and activity is Activity.STEPPING and self._is_computing():
-            activity = Activity.USER_CODE
-            self._progressed = time.monotonic()
-        seconds = time.monotonic() - max(since, self._progressed)
-        frame = None
-        if seconds > self._suspicious_after:
-            frame = sys._current_frames().get(self._thread.ident or 0)
-        return Pulse(
+        pulse = Pulse(
             step=self.step,
             activity=activity,
-            seconds=seconds,
+            seconds=time.monotonic() - max(since, self._progressed),
             steps_done=self._steps_done,
             collectives=self._ranks.collectives_started(),
-            compiling=frame is not None and _is_compiling(frame),
             own_seconds=self._own_seconds,
             steps_at_risk=max(0, self.step - self.safe_step),
-            device_behind=frame is not None and self.is_device_behind(),
-            stack=_stack_of(frame) + _awaited_collective() if frame else "",
+        )
+        if time.monotonic() - since <= self._suspicious_after:
+            return pulse
+        with self._looking:
+            return self._look_closer(pulse, since)
+
+    def _look_closer(self, pulse: Pulse, since: float) -> Pulse:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        found = whereabouts_of(frame) if frame else Whereabouts()
+        del frame
+        motion = Motion.WORKING if found.is_compiling else self._detector.look(self._thread, found.wait)
+        # A first step may tune kernels or fill a shuffle buffer.
+        has_time_limit = pulse.activity in _OWN_WORK and not self.is_opaque and self._steps_done > 0
+        if has_time_limit and motion is Motion.SPINNING:  # it is overdue even if it computes
+            motion = Motion.WORKING
+        stillness = self._follow((since, pulse.collectives, found.site, found.wait), motion)
+        if stillness is None and not has_time_limit and self._is_open_ended(pulse.activity):
+            self.progress()
+            activity = Activity.USER_CODE if self.is_opaque else pulse.activity
+            return pulse.replace(activity=activity, seconds=0.0, site=found.site)
+        is_overdue = pulse.seconds > self._suspicious_after
+        return pulse.replace(
+            compiling=found.is_compiling,
+            debugging=found.is_in_debugger,
+            device_behind=is_overdue and self.is_device_behind(),
+            stack=found.stack + _awaited_collective() if is_overdue else "",
+            site=found.site,
+            code=found.code,
+            wait=found.wait,
+            motion=stillness.motion if stillness else Motion.WORKING,
+            still_seconds=time.monotonic() - max(stillness.since, self._progressed) if stillness else 0.0,
         )
 
-    def _is_computing(self) -> bool:
-        """Return whether the training thread or a child process has used the CPU since the last look."""
-        process = psutil.Process()
-        own = (each for each in process.threads() if each.id == self._thread.native_id)
-        seconds = sum(each.user_time + each.system_time for each in own)
-        for child in process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                seconds += sum(child.cpu_times()[:2])
-        before, then = self._cpu_sample
-        self._cpu_sample = (seconds, time.monotonic())
-        return abs(seconds - before) > _CLOCK_TICKS + _LEAST_CPU_SHARE * (time.monotonic() - then)
+    def _is_open_ended(self, activity: Activity) -> bool:
+        """Return whether signs of work put off the `hang_timeout` of this activity."""
+        return activity is Activity.STEPPING or (activity is Activity.FETCHING and self._steps_done == 0)
 
-
-def _stack_of(frame: FrameType) -> str:
-    """Format the innermost frames, and the script's own that lead there, however deep they lie."""
-    stack = traceback.extract_stack(frame)
-    scripts = [each for each in stack[:-_STACK_DEPTH] if not each.filename.startswith(_LIBRARIES)]
-    return "".join(traceback.format_list(scripts[-_SCRIPT_FRAMES:] + stack[-_STACK_DEPTH:]))
+    def _follow(self, place: object, motion: Motion) -> _Stillness | None:
+        before = self._stillness
+        if motion is Motion.WORKING:
+            self._stillness = None
+        elif before is None or before.place != place:
+            self._stillness = _Stillness(place, time.monotonic(), motion)
+        elif motion is not Motion.IDLE:  # on a busy host, a thread that spins may miss its turn
+            self._stillness = _Stillness(place, before.since, motion)
+        return self._stillness
 
 
 def _awaited_collective() -> str:
     found = unfinished_collective()
     return "" if found is None else f"The flight recorder's oldest unfinished collective: {found}\n"
-
-
-def _is_compiling(frame: FrameType) -> bool:
-    return any(each.f_code.co_filename.endswith(_COMPILER_FILES) for each, _ in traceback.walk_stack(frame))

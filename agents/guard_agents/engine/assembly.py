@@ -303,7 +303,7 @@ def _core(
     if config.search:  # so no experiment is made on a rise that nothing will be done about
         config = config.model_copy(update={"on_loss_rise": "warn"})
     folder = run_folder(name, dir, assignment, ranks)
-    heartbeat = Heartbeat(ranks, config.hang_timeout)
+    heartbeat = Heartbeat(ranks, config.hang_timeout, watched.device)
     heartbeat.is_opaque = not owns_loop
     trackers = TrackerPublisher(
         is_on=config.trackers and ranks.rank == 0,
