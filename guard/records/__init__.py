@@ -2,7 +2,7 @@
 
 from guard.records.base import Record
 from guard.records.directives import Command, Directive, Overrides, Remedy, Settings
-from guard.records.faults import Comparison, Evidence, Experiment, Fault, RateTrial, Trial, Update
+from guard.records.faults import Comparison, Evidence, Experiment, Fault, Lap, RateTrial, Trial, Update
 from guard.records.incidents import Action, Incident, Kind, Phase
 from guard.records.progress import (
     Activity,
@@ -30,6 +30,7 @@ __all__ = [
     "Fault",
     "Incident",
     "Kind",
+    "Lap",
     "Motion",
     "Outcome",
     "Overrides",

@@ -37,7 +37,7 @@ class Trial(Record):
 class Comparison(Record):
     """The mean loss of the latest batches on several sets of weights. One that is not finite is inf.
 
-    For a monitored metric it is that metric, negated if higher is better. So it is in a `RateTrial`.
+    For a monitored metric it is that metric, negated if higher is better. So it is in a `Lap`.
     """
 
     step: int
@@ -56,12 +56,28 @@ class Comparison(Record):
 
 
 class RateTrial(Record):
-    """A stretch of training from before a fault to past it, at a lower learning rate."""
+    """A `Lap` at a lower learning rate, as earlier releases stored it. Only reports read these."""
 
     lr_factor: float
     first_loss: float
     last_loss: float | None
     """None if the fault came back."""
+
+
+class Lap(Record):
+    """One run in a race: training from before a fault to past it, under one entry's settings."""
+
+    entry: str
+    """It completes "training", as "at 0.5 of the rate" does."""
+    end: int
+    """It was to train up to before this step."""
+    steps: int
+    """How many it has trained, which is its cost."""
+    first_loss: float
+    last_loss: float | None
+    """None if it was given up."""
+    sign: str | None = None
+    """The sign of damage that it was given up for, as a key of `guard.policy.causes.CAUSES`."""
 
 
 class Evidence(Record):
@@ -103,6 +119,11 @@ class Evidence(Record):
     """The script's own GradScaler left the update out, so the script would train on without the guard."""
     update: Update | None = None
     """Only for a step that cannot be run again."""
+    laps: tuple[Lap, ...] = ()
+    race_allowance: int = 0
+    """For a sign of damage: how many steps its race may train. 0 where no race can be run."""
+    stretch_end: int | None = None
+    """For a stretch of bad data, which begins at the onset: the first step after it."""
 
     def passed(self, experiment: str) -> bool | None:
         """Whether any trial of this experiment passed; None when none was made."""

@@ -47,6 +47,8 @@ class Kind(StrEnum):
     LOSS_SPIKE = "loss_spike"
     DIVERGENCE = "divergence"
     DEAD_RUN = "dead_run"
+    DAMAGE = "damage"
+    BAD_STRETCH = "bad_stretch"
     SCALE_COLLAPSE = "scale_collapse"
     BAD_METRIC = "bad_metric"
     METRIC_COLLAPSE = "metric_collapse"
