@@ -21,8 +21,9 @@ class Attempt:
     """One start of all ranks, until they finish or one of them stops the others."""
 
     def __init__(
-        self, group: WorkerGroup, coordination: Coordination, stops: list[int], grace: float
+        self, group: WorkerGroup, coordination: Coordination, stops: list[int], grace: Callable[[], float]
     ) -> None:
+        """`grace` gives the seconds that the ranks have for a save."""
         self._group = group
         self._coordination = coordination
         self._stops = stops
@@ -54,7 +55,7 @@ class Attempt:
 
     def _stop(self, number: int) -> WorkerExit:
         self._group.signal(number)
-        self._wait(self._grace if number == signal.SIGTERM else _HANDLER_SECONDS, self._all_ended)
+        self._wait(self._grace() if number == signal.SIGTERM else _HANDLER_SECONDS, self._all_ended)
         if not self._all_ended():
             late = min(self._running_ranks())
             return WorkerExit(rank=late, kind=ExitKind.LOST, reason="it did not end within the grace period")
@@ -75,7 +76,7 @@ class Attempt:
             reason = f"rank {ended.rank} waited for it in vain, and {ended.reason}"
             return WorkerExit(rank=min(self._running_ranks()), kind=ExitKind.LOST, reason=reason)
         if ended.kind in (ExitKind.HALTED, ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):
-            self._wait(self._grace, self._all_ended)
+            self._wait(self._grace(), self._all_ended)
         return ended
 
     def _find_lost_rank(self) -> None:

@@ -8,6 +8,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,8 @@ class MemoryStore:
         self._directory: Mapping[Label, str] = {}
         self._unsent: dict[tuple[str, int, str], Copy] = {}
         self._has_unsent = threading.Event()
+        self.trouble: str | None = None
+        """Why the latest small copies have not reached the neighbour, if they have failed to."""
         threading.Thread(target=self._send_small_copies, name="guard-forward", daemon=True).start()
 
     def route(self, peers: Mapping[str, Peer], neighbour: str | None, directory: Mapping[Label, str]) -> None:
@@ -69,6 +72,7 @@ class MemoryStore:
         self._peers = peers
         self._directory = directory
         self._neighbour = None if neighbour is None else peers[neighbour]
+        self.trouble = None
 
     def labels(self) -> list[Label]:
         return [copy.label for copy in list(self._copies.values())]
@@ -83,16 +87,14 @@ class MemoryStore:
             self._unsent[copy.label.place] = copy
             self._has_unsent.set()
 
-    def secure(self, copy: Copy, *, forward: bool) -> None:
-        """Returns once it has a checksum and, with `forward`, the neighbour has it too."""
+    def secure(self, copy: Copy, *, forward: bool) -> str | None:
+        """Give a model its checksum and, with `forward`, send it on. Return why that failed, if it did."""
         self._copies[copy.label.place] = copy
         copy.crc = copy.checksum()
         neighbour = self._neighbour
-        if neighbour is None:
-            return
-        with contextlib.suppress(Exception):  # a lost neighbour ends the attempt anyway
-            if forward or not copy.label.has_model:
-                _transfer(copy, neighbour)
+        if neighbour is None or not forward:
+            return None
+        return _failure_of(partial(_transfer, copy, neighbour))
 
     def drop(self, place: tuple[str, int, str]) -> None:
         """Forget a copy whose memory is about to be written to."""
@@ -143,9 +145,21 @@ class MemoryStore:
         while self._has_unsent.wait():
             self._has_unsent.clear()
             copies = [self._unsent.pop(place) for place in list(self._unsent)]
-            with contextlib.suppress(Exception):
-                if copies and self._neighbour is not None:
-                    self._neighbour("take_small", [(copy.label, copy.payload) for copy in copies])
+            neighbour = self._neighbour
+            if copies and neighbour is not None:
+                small = [(copy.label, copy.payload) for copy in copies]
+                trouble = _failure_of(partial(neighbour, "take_small", small))
+                if neighbour is self._neighbour:  # else it is news of an earlier start
+                    self.trouble = trouble
+
+
+def _failure_of(send: Callable[[], object]) -> str | None:
+    try:
+        send()
+    except Exception as error:  # Ray's, or whatever the neighbour raised
+        last_line = str(error).strip().rpartition("\n")[2]
+        return f"the neighbouring node did not take them ({type(error).__name__}: {last_line:.200})"
+    return None
 
 
 def _transfer(copy: Copy, peer: Peer) -> None:

@@ -36,6 +36,7 @@ class NodeService:
         """By rank and process id."""
         self._donors: set[tuple[Moment, str]] = set()
         self._fetching: defaultdict[Label, threading.Lock] = defaultdict(threading.Lock)
+        self._largest_state = 0
         self._spare: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._accept, args=(local_socket.listen(name),), daemon=True).start()
 
@@ -54,6 +55,10 @@ class NodeService:
         for writer in list(self._writers):
             writer.join(max(0.0, deadline - time.monotonic()))
         return self._store.labels()
+
+    def largest_state(self) -> int:
+        """Return the most bytes that a rank on this node has had to save."""
+        return self._largest_state
 
     def rescue(self, lost: int | None, is_hung: bool, seconds: float) -> None:
         """Have the ranks save, and wait for them. To end a hung one frees those that wait for it."""
@@ -83,8 +88,13 @@ class NodeService:
     def _serve(self, connection: socket.socket) -> None:
         with connection, contextlib.suppress(OSError):
             local_socket.peer_of(connection)
+            told: str | None = None
             while True:
-                self._answer(connection, local_socket.receive(connection))
+                message = local_socket.receive(connection)
+                self._answer(connection, message)
+                if message.header[0] == "put" and self._store.trouble != told:  # else it has no answer
+                    told = self._store.trouble
+                    local_socket.send(connection, told)
         self._writers.discard(threading.current_thread())
 
     def _answer(self, connection: socket.socket, message: Message) -> None:
@@ -98,8 +108,9 @@ class NodeService:
             case ["secure", label, forward]:
                 self._writers.add(threading.current_thread())
                 copy = Copy(Label.from_json(label), message.payload, next(iter(message.descriptors), None))
-                store.secure(copy, forward=forward)
-                local_socket.send(connection, True)
+                local_socket.send(connection, store.secure(copy, forward=forward))
+            case ["size", size]:
+                self._largest_state = max(self._largest_state, size)
             case ["release", run_id, start, moment]:
                 store.release(run_id, but_start=start, but_moment=moment and Moment(*moment))
                 local_socket.send(connection, True)

@@ -18,7 +18,9 @@ from guard.launch.spare_client import service_name, through_spare
 _CALLS_AT_ONCE = 64
 _ANSWER_SECONDS = 10.0
 _PING_SECONDS = 5.0
-_TRANSFER_SECONDS = 600.0
+_SIZE_SECONDS = 2.0
+_CHUNK_SECONDS = 60.0
+_TRANSFER_SECONDS = 900.0
 _KEYS_OF_THE_SAME_PYTHON = {"env_vars", "working_dir", "py_modules", "config", "excludes"}
 
 
@@ -27,7 +29,8 @@ class _Peer:
     actor: Any
 
     def __call__(self, method: str, *arguments: Any) -> Any:
-        return ray.get(self.actor.call.remote(method, *arguments), timeout=_TRANSFER_SECONDS)
+        seconds = _TRANSFER_SECONDS if method == "send_to" else _CHUNK_SECONDS
+        return ray.get(self.actor.call.remote(method, *arguments), timeout=seconds)
 
 
 class NodeServices:
@@ -38,6 +41,7 @@ class NodeServices:
         self._job = job
         self._actors: dict[str, Any] = {}
         self._in_use: list[str] = []
+        self._largest_state = 0
 
     def prepare(self, nodes: Mapping[int, str]) -> None:
         """Tell each node where its ranks' state is, and who its neighbour is. Call it before a start."""
@@ -64,6 +68,12 @@ class NodeServices:
         }
         if any(held.values()):  # else they can come up while the workers do their imports
             _answers(routed, _ANSWER_SECONDS)
+
+    def largest_state(self) -> int:
+        """Return the most bytes that a rank has had to save, or 0 before the first update."""
+        asked = {node: actor.largest_state.remote() for node, actor in self._actors.items()}
+        self._largest_state = max([self._largest_state, *_answers(asked, _SIZE_SECONDS).values()])
+        return self._largest_state
 
     def rescue(self, lost: int | None, *, is_hung: bool, seconds: float) -> None:
         """Have the surviving ranks save their state. Ray lists a dead node as alive for a while."""

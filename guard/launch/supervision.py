@@ -39,7 +39,15 @@ _SLOW_START_SECONDS = 60.0
 _RECOUNT_SECONDS = 2.0
 _START_RETRIES = 2
 _REMINDER_SECONDS = 600.0
+_LEAST_SAVE_SECONDS = 60.0
+_SAVED_BYTES_PER_SECOND = 50e6
+"""For each rank, on storage that all write to at once."""
 _HOST_FAULTS = (ExitKind.DEVICE_FAILED, ExitKind.LINK_FAILED, ExitKind.TIMED_OUT)
+
+
+def seconds_to_save(state_bytes: int) -> float:
+    """Return the time that a rank is allowed for saving a state of this size."""
+    return _LEAST_SAVE_SECONDS + state_bytes / _SAVED_BYTES_PER_SECOND
 
 
 def supervise(spec: JobSpec, assignment: Assignment) -> Any:
@@ -90,7 +98,7 @@ class _Job:
                     self._coordination.variables,
                     self._services,
                 )
-                ended = Attempt(group, self._coordination, self._stops, self._config.preemption_grace).watch()
+                ended = Attempt(group, self._coordination, self._stops, self._grace).watch()
             if ended.kind is ExitKind.FINISHED:
                 return group.finish()
             self._obey_stop(ended)
@@ -107,6 +115,9 @@ class _Job:
         self._group = None
         if group:
             group.shutdown()
+
+    def _grace(self) -> float:
+        return self._config.preemption_grace or seconds_to_save(self._services.largest_state())
 
     def _allow_restart(self, ended: WorkerExit, group: WorkerGroup) -> None:
         """Raise unless new workers are the answer to this exit."""
@@ -135,9 +146,7 @@ class _Job:
         if ended.kind not in (ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):  # then all have saved
             lost = ended.incident.rank if is_hung and ended.incident else ended.rank
             is_an_echo = ended.kind in COLLECTIVE_FAILURES
-            self._services.rescue(
-                None if is_an_echo else lost, is_hung=is_hung, seconds=self._config.preemption_grace
-            )
+            self._services.rescue(None if is_an_echo else lost, is_hung=is_hung, seconds=self._grace())
         if ended.kind is ExitKind.PREEMPTED:
             self._services.leave(draining_node_ids())
         if not self._spec.reusable:  # else the spares hold what a script imports, and not Ray

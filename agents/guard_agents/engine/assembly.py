@@ -365,16 +365,15 @@ def _core(
     def run_id() -> str:
         return coordinator.run_id
 
-    sources = Sources(config, assignment, folder, run_id, ranks, can_resume=owns_loop)
+    sources = Sources(config, assignment, folder, run_id, ranks, heartbeat, can_resume=owns_loop)
     failover = Failover(
         barrier,
         config,
-        sources.store,
+        sources,
         StateParts(watched, state),
         watched,
         progress,
         run_id,
-        sources.start,
         ranks,
         heartbeat,
     )

@@ -1,6 +1,6 @@
 """What a rank does before every step so that its death, or another's, costs as few steps as possible.
 
-Each rank copies its model to its node as often as a budget allows. A rank with replicas also hands over its
+Each rank copies its model as often as a budget allows. A rank with replicas also hands over its
 own small state before every step, so that a survivor can add the model just in time.
 """
 
@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -23,11 +23,12 @@ from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.failover.model_copy import Block, ModelCopier
-from guard_agents.failover.node_store import NodeStore
+from guard_agents.failover.notice import Notice
 from guard_agents.failover.packing import Packer
 from guard_agents.failover.replica_survey import SLOTS, ReplicaSurvey
+from guard_agents.failover.sources import Sources
 from guard_agents.failover.state_parts import Own, StateParts
-from guard_agents.failover.store import Store
+from guard_agents.failover.store import Alarm, Offer
 from guard_agents.failover.time_share import TimeShare
 from guard_agents.model.watched import Watched
 from guard_agents.restore.memory_budget import MEMORY
@@ -42,12 +43,11 @@ FAILOVER = Part(
     expected=(OSError, EOFError, MemoryError, dist.DistError),
 )
 
-_RETRY_EVERY = 100
-"""A handover that did not fit its budget is timed again after this many steps."""
 _ROOM_SECONDS = 1.0
 """While the host has no room for copies, it is looked at this often."""
 _BOUNDARY_SECONDS = 3.0
 """A rescue waits this long for the training thread to reach the next step."""
+_OFF = "failover is off, so a lost worker sends the job back to a checkpoint or an old copy: %s"
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,11 @@ class _HandedOver:
 
 
 @dataclass(frozen=True)
-class _Rescued:
-    """A rank is lost, and this one has done what it could."""
-
-
-@dataclass(frozen=True)
 class _Off:
     """There is no store, or keeping copies has failed."""
 
 
-_State = _NothingToOffer | _HandedOver | _Rescued | _Off
+_State = _NothingToOffer | _HandedOver | _Off
 
 
 class Failover:
@@ -90,32 +85,40 @@ class Failover:
         self,
         barrier: Barrier,
         config: GuardConfig,
-        store: Store | None,
+        sources: Sources,
         parts: StateParts,
         watched: Watched,
         progress: Progress,
         run_id: Callable[[], str],
-        start: str,
         ranks: Collectives,
         heartbeat: Heartbeat,
     ) -> None:
-        """Make this before any resume. Either all ranks have a `store`, or none has."""
+        """Make this before any resume."""
         self._barrier = barrier
-        self._store = store
+        self._store = sources.store
+        self._why_no_store = sources.why_no_store
         self._parts = parts
         self._watched = watched
         self._progress = progress
         self._run_id = run_id
-        self._start = start
+        self._start = sources.start
         self._ranks = ranks
         self._heartbeat = heartbeat
         self._survey = ReplicaSurvey(config, parts, watched, ranks)
         self._state: _State = _Off()
-        if store is not None:
+        if self._store is not None:
             self._copier = ModelCopier(watched)
             self._state = _NothingToOffer()
         self._handovers = TimeShare(config.failover.time_share)
         self._copies = TimeShare(config.failover.time_share)
+        self._gap = Notice(_OFF, f"failover is on again on rank {ranks.rank}", waits=True)
+        self._trouble = Notice(
+            f"rank {ranks.rank}'s copies of the state would be lost with its host, because %s",
+            f"rank {ranks.rank}'s copies of the state reach another host again",
+            waits=False,
+        )
+        self._has_rescued = False
+        """Since the last boundary. The store then holds what the next start needs."""
         self._serial = 0
         self._copies_made = 0
         self._blocks: dict[int, Block] = {}
@@ -141,8 +144,7 @@ class Failover:
                 with self._lock, self._harmless():
                     if isinstance(self._state, _HandedOver):
                         self._watched.reshard()
-                        self._rescue()
-                    self._enter(_Rescued())
+                    self._rescue(self._offer(), Alarm("a collective has failed"))
             raise
         finally:
             with self._lock:
@@ -155,10 +157,10 @@ class Failover:
     @property
     def holds_up_copy(self) -> bool:
         """Whether this rank objects to a copy of the model before the next step. It takes all to agree."""
-        if not (self._may_copy and isinstance(self._store, NodeStore)):
+        if self._store is None or not self._may_copy:
             return True
         with self._harmless():
-            is_due = not self._store.is_securing and self._copies.covers(self._copies.idle_seconds)
+            is_due = not self._store.is_securing and (self._copies.is_paid_for or self._copies.is_in_doubt)
             return not (is_due and self._claim_room())
         return True
 
@@ -167,11 +169,11 @@ class Failover:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            if not self.held_bytes or isinstance(self._state, _Rescued):
+            if not self.held_bytes or self._has_rescued:
                 return False
-            assert isinstance(self._store, NodeStore)
+            assert self._store is not None
             self._free_blocks()
-            self._store.release(self._run_id())
+            self._store.drop_models(self._run_id())
             return True
         finally:
             self._lock.release()
@@ -180,33 +182,58 @@ class Failover:
         """Hand over this rank's own state. Call it between steps, before anything that waits for a rank."""
         self._serial += 1
         if isinstance(self._state, _Off):
+            self._gap.update(self._why_no_store if self._ranks.rank == 0 else None)
             return
-        with self._lock, self._harmless():
-            self._enter(_NothingToOffer())
+        with self._harmless():
             self._time_the_step()
-            fits = self._handovers.covers(self._step_seconds) or self._serial % _RETRY_EVERY == 0
-            if self._survey.has_replicas and fits:
+            fits = self._handovers.covers(self._step_seconds)
+            with self._lock:
+                self._has_rescued = False
+                self._enter(_NothingToOffer())
+            if self._survey.role.has_replicas and (fits or self._handovers.is_worth_timing):
                 with self._handovers.timing():
-                    label = self._label(f"own {self._serial % 2}")
-                    own = self._parts.own()
-                    self._hand_over(label, own)
-                self._enter(_HandedOver(label, own, self._interruptions()))
+                    self._hand_over_own()
+            assert self._store is not None
+            self._trouble.update(self._store.trouble)
+            self._gap.update(self._why_off(fits))
 
     def before_step(self, *, may_copy: bool) -> None:
         """Copy the model if that is due. All ranks call this after `at_boundary`, in the same state."""
         if self._store is None:
             return
-        is_first_survey = self._survey.before_step(self._progress.updates, self._copier.size_of)
+        is_surveyed = self._survey.before_step(self._progress.updates, self._copier.size_of)
+        if is_surveyed:
+            with self._harmless():
+                self._store.assume(self._survey.role)
+        is_first_survey = is_surveyed and self._survey.count == 1
         if is_first_survey:
             self.at_boundary()  # only now does the rank know that it has replicas
-        if (may_copy or is_first_survey) and self._may_copy and isinstance(self._store, NodeStore):
-            with self._lock, self._harmless():
-                if self._claim_room():
-                    self._copy_model(self._store)
+        if (may_copy or is_first_survey) and self._may_copy:
+            with self._harmless():
+                self._copy_state()
 
     @property
     def _may_copy(self) -> bool:
-        return self._survey.may_copy and not isinstance(self._state, _Off)
+        if self._store is None or isinstance(self._state, _Off):
+            return False
+        return self._survey.may_copy and self._store.keeps_models
+
+    def _why_off(self, handover_fits: bool) -> str | None:
+        """Return why neither survivors nor copies would cover a loss. Only rank 0 tells what all share."""
+        role = self._survey.role
+        if not self._survey.count or (role.has_replicas and handover_fits):
+            return None
+        rank = self._ranks.rank
+        if self._may_copy:
+            lacks_room = role.holds_model and self.held_bytes < self._survey.bytes_on_host
+            return f"{self._ranks.host} has no memory to spare for copies" if lacks_room else None
+        if role.has_replicas:
+            return f"handing over rank {rank}'s state on each step takes more than `failover.time_share`"
+        if rank > 0:
+            return None
+        if self._survey.may_copy:
+            return "the ranks are not replicas, and only `guard run` keeps copies of shards"
+        return "the ranks are not replicas, and `snapshot.memory` is 0 or their state cannot be copied"
 
     def _claim_room(self) -> bool:
         """Return whether the memory budget has granted room for the copies, asking for it if need be."""
@@ -216,8 +243,6 @@ class Failover:
                 self.held_bytes = wanted
                 MEMORY.add(self)
             else:
-                if not self._next_look_at_room:
-                    log.info("%s has no room for copies of the model just now", self._ranks.host)
                 self._next_look_at_room = time.monotonic() + _ROOM_SECONDS
         return wanted <= self.held_bytes
 
@@ -234,28 +259,45 @@ class Failover:
         now = time.monotonic()
         if self._progress.updates != self._updates_at_boundary:
             self._step_seconds = now - self._step_began
+            self._handovers.count_step()
+            self._copies.count_step()
         self._step_began = now
         self._updates_at_boundary = self._progress.updates
 
-    def _copy_model(self, store: NodeStore) -> None:
-        survey = self._survey
+    def _hand_over_own(self) -> None:
+        with self._lock:
+            label = self._label(f"own {self._serial % 2}")
+            own = self._parts.own()
+            self._enter(_HandedOver(label, own, self._interruptions()))
+        self._hand_over(label, own)
+
+    def _copy_state(self) -> None:
+        """Copy the model, or on a rank whose replica does that, only its own state."""
+        role = self._survey.role
         slot = self._copies_made % SLOTS
         self._copies_made += 1
-        if survey.holds_model and (slot not in self._blocks or self._blocks[slot].size < survey.size):
-            self._blocks[slot] = Block(survey.size)
+        with self._lock:
+            if not self._claim_room():
+                return
+            size = self._survey.size
+            if role.holds_model and (slot not in self._blocks or self._blocks[slot].size < size):
+                self._blocks[slot] = Block(size)
         with self._copies.timing():
-            label = self._label(f"model {slot}")._replace(has_model=survey.holds_model)
-            own = self._own_at(label.moment)
-            content: dict[str, Any] = {"own": own}
-            block = None
-            if survey.holds_model:
-                store.vacate(label)
-                content["model"], block = self._copier.copy(self._parts.model(), self._blocks[slot])
-                self._blocks[slot] = block
-                if not survey.is_on_one_host:  # the neighbour lacks only the own part
-                    self._hand_over(label._replace(slot=f"own with model {slot}", has_model=False), own)
-            store.secure(label, Packer().pack(content), block, forward=survey.is_on_one_host)
+            with self._lock:
+                label = self._label(f"own with model {slot}")
+                own = self._own_at(label.moment)
+                if role.holds_model:
+                    self._copy_model(label._replace(slot=f"model {slot}", has_model=True), own, slot)
+            if not (role.holds_model and role.is_on_one_host):  # else it travels with the model
+                self._hand_over(label, own)
         self._heartbeat.safe_step = self._progress.index
+
+    def _copy_model(self, label: Label, own: Own, slot: int) -> None:
+        assert self._store is not None
+        self._store.vacate(label)
+        model, block = self._copier.copy(self._parts.model(), self._blocks.get(slot))
+        self._blocks[slot] = block
+        self._store.secure(label, Packer().pack({"own": own, "model": model}), block)
 
     def _own_at(self, moment: Moment) -> Own:
         state = self._state
@@ -263,39 +305,48 @@ class Failover:
             return state.own
         return self._parts.own()
 
-    def _rescue_from_outside(self) -> None:
+    def _rescue_from_outside(self, alarm: Alarm) -> None:
         """Rescue on another thread, since the training thread may wait in a collective that never fails."""
         deadline = time.monotonic() + _BOUNDARY_SECONDS
         # To read sharded modules runs their hooks, which only the training thread may.
-        may_read = not self._watched.sharded_modules()
-        while self._survey.has_replicas and time.monotonic() < deadline:
-            with self._lock, self._harmless():
-                if may_read:
-                    self._rescue()
-                if isinstance(self._state, _Rescued | _Off):
-                    return
-            time.sleep(0.01)
+        may_read = self._survey.role.has_replicas and not self._watched.sharded_modules()
+        with self._harmless():
+            while True:
+                with self._lock:
+                    offer = self._offer() if may_read else None
+                    if offer or not may_read or time.monotonic() > deadline:
+                        self._rescue(offer, alarm)
+                        return
+                time.sleep(0.05)
 
-    def _rescue(self) -> None:
-        """Save the model if it still has the bits that it had at the handover. The caller holds the lock."""
+    def _rescue(self, offer: Offer | None, alarm: Alarm) -> None:
+        """Have the store save what it can. The caller holds the lock."""
+        if self._store is not None and not isinstance(self._state, _Off):
+            self._has_rescued = True
+            self._store.rescue(offer, alarm)
+
+    def _offer(self) -> Offer | None:
+        """Offer the model if it still has the bits that it had at the handover. The caller holds the lock."""
         state = self._state
         if not isinstance(state, _HandedOver):
-            return
-        assert self._store is not None
-        self._enter(_NothingToOffer())
-        label = state.label._replace(slot="rescue", has_model=True)
+            return None
         with _past_queued_work(self._watched.device):
             if not self._is_unchanged(state):
-                return
-            # This copy is the process's last act, so it may take all that is free. Past that it is killed.
-            if self._survey.size > host_memory().free:
-                raise MemoryError(f"the host has no room for {self._survey.size} bytes more")
-            if self._store.volunteer(label):
-                model, block = self._copier.copy(self._parts.model(), None)
-                if not self._is_unchanged(state):  # the training thread has gone on meanwhile
-                    return
-                self._store.rescue(label, Packer().pack({"model": model, "own": state.own}), block)
-        self._enter(_Rescued())
+                self._enter(_NothingToOffer())
+                return None
+        return Offer(state.label._replace(slot="rescue", has_model=True), partial(self._copy_live, state))
+
+    def _copy_live(self, state: _HandedOver) -> tuple[bytes, Block] | None:
+        # This copy is likely the process's last act, so it may take all that is free. Past that it is killed.
+        if self._survey.size > host_memory().free:
+            text = "rank %d cannot save its model for the next start: %s has no room for %d bytes more"
+            log.warning(text, self._ranks.rank, self._ranks.host, self._survey.size)
+            return None
+        with _past_queued_work(self._watched.device):
+            model, block = self._copier.copy(self._parts.model(), None)
+            if not self._is_unchanged(state):  # the training thread has gone on meanwhile
+                return None
+        return Packer().pack({"model": model, "own": state.own}), block
 
     def _is_unchanged(self, state: _HandedOver) -> bool:
         is_same_step = self._progress.index == state.label.moment.step
@@ -304,6 +355,7 @@ class Failover:
         return self._parts.digest(self._parts.model()) == state.label.replica
 
     def _hand_over(self, label: Label, own: Own) -> None:
+        """Call this without the lock, which a rescue needs while this waits for a lost host."""
         assert self._store is not None
         self._store.hand_over(label, Packer().pack({"own": own}))
 
@@ -318,7 +370,7 @@ class Failover:
             world_size=self._ranks.size,
         )
         replica = f"rank-{self._ranks.rank}"
-        if self._survey.has_replicas:
+        if self._survey.role.has_replicas:
             replica = self._parts.digest(self._parts.model())
         return Label(moment, self._ranks.rank, slot, replica)
 

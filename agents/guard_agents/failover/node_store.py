@@ -16,7 +16,7 @@ from guard.runs.copies import Label, Moment
 from guard.system import local_socket
 from guard.system.local_socket import Message
 from guard_agents.failover.model_copy import Block
-from guard_agents.failover.store import Content, Source, Store
+from guard_agents.failover.store import Alarm, Content, Offer, Role, Source, Store
 
 _START_SECONDS = 10.0
 _SEND_SECONDS = 2.0
@@ -30,6 +30,9 @@ class NodeStore(Store, Source):
         self._name, self._rank = name, rank
         self._connections: dict[str, socket.socket] = {}
         self._is_securing = False
+        self._role = Role()
+        self._troubles: dict[str, str | None] = {}
+        """By connection, the node's last word on why its neighbour lacks those copies."""
         deadline = time.monotonic() + _START_SECONDS
         while not self._connections:
             try:
@@ -55,35 +58,59 @@ class NodeStore(Store, Source):
     def release(self, run_id: str, *, but_start: str | None = None, but_moment: Moment | None = None) -> None:
         self._ask("release", run_id, but_start, but_moment)
 
+    def assume(self, role: Role) -> None:
+        self._role = role
+        local_socket.send(self._connection("models"), ["size", role.state_bytes])
+
+    @property
+    def keeps_models(self) -> bool:
+        return True
+
+    @property
+    def trouble(self) -> str | None:
+        while _is_readable(self._connection("small")):
+            self._troubles["small"] = local_socket.receive(self._connection("small")).header
+        return next(filter(None, self._troubles.values()), None)
+
     def hand_over(self, label: Label, payload: bytes) -> None:
         local_socket.send(self._connection("small"), ["put", label], payload)
 
     def vacate(self, label: Label) -> None:
-        """Before the block of this slot is written to."""
         local_socket.send(self._connection("models"), ["drop", label])
 
-    def secure(self, label: Label, payload: bytes, block: Block | None, *, forward: bool) -> None:
-        """Leave the block alone while `is_securing`."""
-        descriptors = [block.segment.descriptor] if block else []
-        local_socket.send(self._connection("models"), ["secure", label, forward], payload, descriptors)
+    def secure(self, label: Label, payload: bytes, block: Block) -> None:
+        request = ["secure", label, self._role.is_on_one_host]
+        local_socket.send(self._connection("models"), request, payload, [block.segment.descriptor])
         self._is_securing = True
 
     @property
     def is_securing(self) -> bool:
         """The last copy has yet to get its checksum, or to reach the neighbour."""
         if self._is_securing and _is_readable(self._connection("models")):
-            self._is_securing = not local_socket.receive(self._connection("models")).header
+            self._troubles["models"] = local_socket.receive(self._connection("models")).header
+            self._is_securing = False
         return self._is_securing
 
-    def volunteer(self, label: Label) -> bool:
-        return bool(self._ask("volunteer", label).header)
+    def drop_models(self, run_id: str) -> None:
+        self.release(run_id)
 
-    def rescue(self, label: Label, payload: bytes, block: Block) -> None:
+    def rescue(self, offer: Offer | None, alarm: Alarm) -> None:
+        """The copies made before are in the node's memory already."""
+        if offer is None or not self._ask("volunteer", offer.label).header:
+            return
+        model = offer.copy()
+        if model is None:
+            return
+        payload, block = model
         with local_socket.connect(self._name, _FETCH_SECONDS) as connection:
-            local_socket.send(connection, ["secure", label, False], payload, [block.segment.descriptor])
+            local_socket.send(connection, ["secure", offer.label, False], payload, [block.segment.descriptor])
             local_socket.receive(connection)
 
-    def stand_by(self, rescue: Callable[[], None]) -> None:
+    def after_checkpoint(self, run_id: str, *, is_final: bool) -> None:
+        if is_final:
+            self.release(run_id)
+
+    def stand_by(self, rescue: Callable[[Alarm], None]) -> None:
         connection = self._connection("orders")
         local_socket.send(connection, ["stand by", self._rank])
         connection.settimeout(None)
@@ -92,7 +119,7 @@ class NodeStore(Store, Source):
             with contextlib.suppress(OSError):
                 if local_socket.receive(connection).header:
                     local_socket.send(connection, "begun")
-                    rescue()
+                    rescue(Alarm("the launcher has found a rank lost"))
                     local_socket.send(connection, "done")
 
         threading.Thread(target=await_order, name="guard-rescue", daemon=True).start()

@@ -9,8 +9,10 @@ from guard.config import GuardConfig
 from guard_agents.checkpoints.replicas import find_holders
 from guard_agents.comm.collectives import Collectives
 from guard_agents.failover.state_parts import StateParts
+from guard_agents.failover.store import Role
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
+from guard_agents.restore import host_copy
 
 log = logging.getLogger("guard")
 
@@ -40,41 +42,50 @@ class ReplicaSurvey:
         self._updates_seen = 0
         self._last_count: int | None = None
         self._due_at = 1
-        self.has_replicas = False
+        self.count = 0
+        """Of the surveys made so far."""
+        self.role = Role()
         self.may_copy = False
-        self.holds_model = False
-        """This rank copies the model for the replicas on its host."""
-        self.is_on_one_host = False
+        self._state_bytes = 0
         self.size = 0
         self.bytes_on_host = 0
         """What the copies of all ranks take on this rank's host."""
 
     def before_step(self, updates: int, size_of: Callable[[Tree], int]) -> bool:
-        """Make a survey if one is due, and return whether it was the first. All ranks call this."""
+        """Make a survey if one is due, and return whether one was made. All ranks call this."""
         if self._last_count not in (None, updates):
             self._updates_seen += 1
         self._last_count = updates
         if self._updates_seen < self._due_at:
             return False
-        is_first = self._due_at == 1
+        self.count += 1
         self._due_at = min(self._due_at * _GROWTH, self._due_at + _LONGEST_INTERVAL)
         mine = self._holding(size_of)
         found = [_Holding(*fields) for fields in self._ranks.gather(mine)]
         replicas = find_holders([holding.bits] for holding in found)[mine.bits]
         on_this_host = [rank for rank in replicas if found[rank].host == mine.host]
         self.size = mine.size
-        self.has_replicas = len(replicas) > 1
-        self.holds_model = self._ranks.rank == on_this_host[0]
-        self.is_on_one_host = on_this_host == replicas
+        beside_rank_0 = [rank for rank, holding in enumerate(found) if holding.host == found[0].host]
+        elsewhere = [rank for rank in replicas if rank not in beside_rank_0]
+        hosts_of = Counter(bits for bits, _ in {(holding.bits, holding.host) for holding in found})
+        self.role = Role(
+            has_replicas=len(replicas) > 1,
+            holds_model=self._ranks.rank == on_this_host[0],
+            is_on_one_host=on_this_host == replicas,
+            every_model_spans_hosts=min(hosts_of.values()) > 1,
+            stands_in_for=tuple(beside_rank_0) if self._ranks.rank in elsewhere[:1] else (),
+            state_bytes=self._state_bytes,
+        )
         self.may_copy = all(holding.may_copy for holding in found)
         self.bytes_on_host = _bytes_on(mine.host, found)
-        return is_first
+        return True
 
     def _holding(self, size_of: Callable[[Tree], int]) -> _Holding:
         holding = _Holding(f"rank {self._ranks.rank}", self._ranks.host, self.size, may_copy=False)
         try:
             self._parts.reassess()
             model = self._parts.model()
+            self._state_bytes = host_copy.size_of(model)
             holding = holding._replace(size=size_of(model))
             if self._may_be_alike:
                 holding = holding._replace(bits=self._parts.digest(model))

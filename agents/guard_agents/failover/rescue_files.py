@@ -1,11 +1,12 @@
-"""Under torchrun no process outlives a lost rank for long, so a survivor saves to the run's folder.
+"""The files in which survivors leave the state in the run's folder.
 
 A file is a line of JSON with the labels, lengths and a CRC-32, then each payload, then the model's block.
 """
 
+import contextlib
 import json
-import os
 import zlib
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,52 +15,69 @@ import torch
 from guard.runs.copies import Label, Moment
 from guard.runs.run_folder import STORAGE_SECONDS, RunFolder
 from guard.system.deadline import call_with_timeout
+from guard_agents.failover.agent_store import SmallCopy
 from guard_agents.failover.model_copy import Block
-from guard_agents.failover.store import Content, Source, Store
-from guard_agents.torch_internals.distributed import default_store
+from guard_agents.failover.store import Content, Source
 
 RESCUE_VERSION = 1
-SLOTS = ("own 0", "own 1")
 _MID_STEP_SLOTS = ("early 0", "early 1")
 """A file of an earlier release may hold these. They were taken inside a step, and are not resumed from."""
-_MOST_RANKS = 256
-"""All of them write to one store on every step."""
 _READ_SECONDS = 1800.0
 
 
-class TorchrunStore(Store):
-    """Small copies go to the key-value store, which torchrun's agent hosts."""
+class RescueWriter:
+    """Writes one rank's files. It never writes one twice, since it may be killed at any moment."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, rank: int) -> None:
         self._folder = folder
-        self._store = default_store()
+        self._rank = rank
+        self._names: set[str] = set()
+        self._moments: set[Moment] = set()
 
-    @staticmethod
-    def is_available(world_size: int) -> bool:
-        return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and 1 < world_size <= _MOST_RANKS
+    def has_written(self, moment: Moment) -> bool:
+        """Return whether this rank has saved its model of that moment."""
+        return moment in self._moments
 
-    def hand_over(self, label: Label, payload: bytes) -> None:
-        self._store.set(_key(*label.place), json.dumps(label).encode() + b"\n" + payload)
+    def write_model(self, label: Label, payload: bytes, block: Block, others: Sequence[SmallCopy]) -> str:
+        """Save a model with the small copies that go with it, and return the file's URL."""
+        name = self._name("step", label.moment)
+        self._write(name, [(label, payload), *others], block.bytes.numpy().data)
+        self._moments.add(label.moment)
+        return f"{self._folder.url}/{name}"
 
-    def volunteer(self, label: Label) -> bool:
-        return bool(self._store.add(f"guard/donor/{_name(label)}", 1) == 1)
+    def write_small(self, copies: Sequence[SmallCopy]) -> None:
+        """Save small copies, for a model that another rank saves."""
+        name = self._name("own", max(copy.label.moment for copy in copies))
+        if name not in self._names:
+            self._write(name, copies, memoryview(b""))
 
-    def rescue(self, label: Label, payload: bytes, block: Block) -> None:
-        moment, copies = label.moment, [(label, payload)]
-        for key in (_key(moment.start, rank, slot) for rank in range(moment.world_size) for slot in SLOTS):
-            if self._store.check([key]):
-                fields, _, content = self._store.get(key).partition(b"\n")
-                if (other := Label.from_json(json.loads(fields))).moment == moment:
-                    copies.append((other, content))
-        small, large = b"".join(content for _, content in copies), block.bytes.numpy().data
+    def remove_written(self) -> None:
+        """Remove this rank's files, as when the job has gone on after all."""
+        if self._names:
+            call_with_timeout(self._remove, STORAGE_SECONDS, "the removal")
+
+    def _remove(self) -> None:
+        self._moments.clear()
+        while self._names:
+            self._folder.remove_file(self._names.pop())
+        with contextlib.suppress(OSError):  # other ranks may have files there
+            self._folder.fs.rmdir(f"{self._folder.path}/rescue")
+
+    def _write(self, name: str, copies: Sequence[tuple[Label, bytes]], block: memoryview) -> None:
+        payloads = b"".join(payload for _, payload in copies)
         header = {
             "version": RESCUE_VERSION,
-            "copies": [[each, len(content)] for each, content in copies],
-            "crc": zlib.crc32(large, zlib.crc32(small)),
+            "copies": [[label, len(payload)] for label, payload in copies],
+            "crc": zlib.crc32(block, zlib.crc32(payloads)),
+            "bytes": len(payloads) + len(block),
         }
-        with self._folder.create(f"rescue/{_name(label)}") as file:
-            for part in (json.dumps(header).encode() + b"\n", small, large):
+        self._names.add(name)
+        with self._folder.create(name) as file:
+            for part in (json.dumps(header).encode() + b"\n", payloads, block):
                 file.write(part)
+
+    def _name(self, kind: str, moment: Moment) -> str:
+        return f"rescue/{kind}-{moment.step}-{moment.start}-{moment.serial}-rank-{self._rank}"
 
 
 class RescueFiles(Source):
@@ -99,33 +117,28 @@ class RescueFiles(Source):
     def _read_headers(self) -> None:
         for path in self._files.ls(self._place, detail=False):
             with self._files.open(path, "rb") as file:
-                self._paths |= {label: path for label, _ in _header(file)[0]}
+                self._paths |= {label: path for label, _ in _header(file, self._files.size(path))[0]}
 
     def _read(self, path: str) -> dict[Label, Content]:
         with self._files.open(path, "rb") as file:
-            copies, crc = _header(file)
+            copies, crc = _header(file, self._files.size(path))
             payloads = {label: file.read(length) for label, length in copies}
             block = bytearray(self._files.size(path) - file.tell())
             file.readinto(block)
         if zlib.crc32(block, zlib.crc32(b"".join(payloads.values()))) != crc:
             raise OSError(f"{path} is damaged, or was cut short")
-        tensors = torch.frombuffer(block, dtype=torch.uint8)
+        tensors = torch.frombuffer(block, dtype=torch.uint8) if block else None
         return {label: (payload, tensors) for label, payload in payloads.items()}
 
 
-def _header(file: Any) -> tuple[list[tuple[Label, int]], int | None]:
+def _header(file: Any, size: int) -> tuple[list[tuple[Label, int]], int | None]:
     """Empty for a file that was cut short, or is of a later release."""
     try:
         header = json.loads(file.readline())
+        rest = size - file.tell()
+        if header.get("bytes", rest) != rest:
+            return [], None
         copies = header["copies"] if header["version"] == RESCUE_VERSION else []
         return [(Label.from_json(fields), int(length)) for fields, length in copies], header["crc"]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError):
         return [], None
-
-
-def _key(start: str, rank: int, slot: str) -> str:
-    return f"guard/copies/{start}/{rank}/{slot}"
-
-
-def _name(label: Label) -> str:
-    return f"step-{label.moment.step}-{label.moment.start}-{label.moment.serial}-{label.replica}"

@@ -8,10 +8,12 @@ from guard.records.base import new_id
 from guard.runs.assignment import Assignment
 from guard.runs.run_folder import RunFolder
 from guard_agents.comm.collectives import Collectives
+from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.failover.copy_tier import CopyTier
 from guard_agents.failover.node_store import NodeStore
-from guard_agents.failover.rescue_files import RescueFiles, TorchrunStore
+from guard_agents.failover.rescue_files import RescueFiles
 from guard_agents.failover.store import Source, Store
+from guard_agents.failover.torchrun_store import MOST_RANKS, TorchrunStore
 from guard_agents.restore.tier import Tier
 
 log = logging.getLogger("guard")
@@ -27,13 +29,28 @@ class Sources:
         folder: RunFolder,
         run_id: Callable[[], str],
         ranks: Collectives,
+        heartbeat: Heartbeat,
         *,
         can_resume: bool,
     ) -> None:
         self._files, self._run_id, self._ranks = RescueFiles(folder, ranks.rank), run_id, ranks
         self._left: list[Source] = []
-        self.store = _store_for(assignment, folder, ranks) if can_resume and config.failover.enabled else None
-        self.start: str = ranks.reduce(new_id() if ranks.rank == 0 else "") if self.store else ""
+        self.store: Store | None = None
+        self.why_no_store: str | None = None
+        """Set where the user might count on failover, and this launch has none."""
+        self.start = ""
+        if not (can_resume and config.failover.enabled):
+            return
+        if assignment is not None and assignment.supervised:
+            self.store = _node_store(assignment, ranks)
+            self.start = _new_start(ranks) if self.store else ""
+        elif ranks.size > 1 and not TorchrunStore.is_launcher():
+            self.why_no_store = "it needs `guard run`, `GuardedTrainer` or torchrun"
+        elif ranks.size > MOST_RANKS:
+            self.why_no_store = f"a job of more than {MOST_RANKS} ranks needs `guard run` for it"
+        elif ranks.size > 1:
+            self.start = _new_start(ranks)
+            self.store = TorchrunStore(folder, self.start, ranks, heartbeat, config.hang_timeout)
 
     def tiers(self) -> list[Tier]:
         """To resume from, nearest first."""
@@ -45,18 +62,21 @@ class Sources:
     def on_checkpoint(self, is_final: bool) -> None:
         """A whole one outdates what earlier starts have left, and a final one this start's copies too."""
         outdated, self._left = self._left, []
-        if is_final and isinstance(self.store, NodeStore) and self.store not in outdated:
-            outdated.append(self.store)
-        for source in outdated:
-            try:
-                source.release(self._run_id(), but_start=None if is_final else self.start)
-            except Exception as error:  # each fsspec backend has errors of its own
-                log.debug("could not let go of older copies of the state: %s", error)
+        try:
+            if self.store is not None:
+                self.store.after_checkpoint(self._run_id(), is_final=is_final)
+            for source in outdated:
+                source.release(self._run_id(), but_start=self.start)
+        except Exception as error:  # each fsspec backend has errors of its own
+            log.debug("could not let go of older copies of the state: %s", error)
 
 
-def _store_for(assignment: Assignment | None, folder: RunFolder, ranks: Collectives) -> Store | None:
-    if assignment is None or not assignment.supervised:
-        return TorchrunStore(folder) if TorchrunStore.is_available(ranks.size) else None
+def _new_start(ranks: Collectives) -> str:
+    start: str = ranks.reduce(new_id() if ranks.rank == 0 else "")
+    return start
+
+
+def _node_store(assignment: Assignment, ranks: Collectives) -> NodeStore | None:
     if assignment.service is None:
         return None
     store, problem = None, None

@@ -9,6 +9,9 @@ _SAMPLES = 8
 _BOOKKEEPING_SECONDS = 0.004
 _BOOKKEEPING_SHARES = 4
 _WARM_UP_SECONDS = 0.1
+_SAMPLES_TO_TRUST = 4
+"""The first costs may all be those of a job that warms up."""
+_MOST_STEPS_UNTIMED = 100
 
 
 class TimeShare:
@@ -19,6 +22,10 @@ class TimeShare:
         self._costs: deque[float] = deque(maxlen=_SAMPLES)
         self._is_warm = False
         self._last = time.monotonic()
+        self._steps_since = 0
+
+    def count_step(self) -> None:
+        self._steps_since += 1
 
     def covers(self, seconds: float) -> bool:
         """Whether that much training pays for the work. A small model's cost is all bookkeeping."""
@@ -27,8 +34,20 @@ class TimeShare:
         return min(self._costs, default=0.0) <= allowance + extra
 
     @property
-    def idle_seconds(self) -> float:
-        return time.monotonic() - self._last
+    def is_paid_for(self) -> bool:
+        """Whether the training since the work was last done pays for doing it again."""
+        return self.covers(time.monotonic() - self._last)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether to time the work again, since so few timings may all have come from one slow moment."""
+        return len(self._costs) < _SAMPLES_TO_TRUST and self._steps_since >= 2 ** len(self._costs)
+
+    @property
+    def is_worth_timing(self) -> bool:
+        """Whether work that does not fit into each step is to be tried once, in case it has become quick."""
+        is_paid = min(self._costs, default=0.0) <= self._share * (time.monotonic() - self._last)
+        return self.is_in_doubt or is_paid or self._steps_since >= _MOST_STEPS_UNTIMED
 
     @contextmanager
     def timing(self) -> Iterator[None]:
@@ -38,3 +57,4 @@ class TimeShare:
         if self._is_warm or self._last - started > _WARM_UP_SECONDS:
             self._costs.append(self._last - started)
         self._is_warm = True
+        self._steps_since = 0
