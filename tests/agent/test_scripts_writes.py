@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel
 
+from guard_agents.comm.waits import Waiter
 from guard_agents.model.watched import Watched
 from guard_agents.step.edits import ScriptWrites
 from tests.support.ranks import on_ranks
@@ -84,7 +85,7 @@ def steps_with_an_edit(write, at, **job_options):
     job = Job(wide, **job_options)
     job.follower = copy.deepcopy(job.bare)
     watched = Watched([job.model, job.optimizer, job.follower])
-    writes = ScriptWrites(watched, has_body=True)
+    writes = ScriptWrites(watched, Waiter(), has_body=True)
     job.optimizer.register_step_pre_hook(lambda *_: writes.before_update())
     job.optimizer.register_step_post_hook(lambda *_: writes.after_update())
     edited = []

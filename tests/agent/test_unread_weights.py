@@ -36,7 +36,7 @@ def test_whose_weights_are_read(tmp_path, monkeypatch, optimizer, edit, is_read)
     edit and edit(job)
     job.guarded(tmp_path, batches(30))
     assert set(counts[:8]) == {4}
-    assert set(counts[12:]) == {4 if is_read else 0}
+    assert set(counts[12:]) == ({4} if is_read else set())
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from guard.errors import GuardError
 from guard.records import Record
+from guard_agents.comm.device_sums import DeviceSums
 from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
 from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
 from guard_agents.comm.rank_tree import RankTree, Round
@@ -42,6 +43,7 @@ class Collectives:
         self._control = self.new_gloo_group()
         self._tree = RankTree(self._control)
         self.waiter = Waiter()
+        self.on_device = DeviceSums(device, self.size)
         self._meetings = 0
         self.have_parted = False
         """After `part_ways`, from when every collective raises."""
@@ -129,6 +131,7 @@ class Collectives:
         if self.size == 1:
             return
         self.have_parted = True
+        self.on_device.is_leaving = True
         distributed_state.default_store().compare_set(f"guard/{self._key}/farewell", "", json.dumps(farewell))
         for group in self._gloo_groups:
             # gloo has no abort, but it closes all of a group's connections when a receive times out.
@@ -151,8 +154,10 @@ class Collectives:
 
     def collectives_started(self) -> int:
         """Of the user's, on the default group. Safe to call from any thread, and no collective."""
+        if self.size == 1:
+            return 0
         try:
-            return distributed_state.collectives_started() if self.size > 1 else 0
+            return distributed_state.collectives_started() - self.on_device.collectives_started
         except (RuntimeError, AttributeError):
             return 0
 

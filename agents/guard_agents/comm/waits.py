@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,23 @@ _SHARE_SLEPT = 0.001
 _LONGEST_PAUSE_SECONDS = 0.005
 
 
+class Fetch:
+    """A copy of a tensor that is on its way to the host."""
+
+    def __init__(self, tensor: torch.Tensor, wait: Callable[[], None] | None = None) -> None:
+        self._tensor = tensor
+        self._wait = wait
+
+    def result(self) -> torch.Tensor:
+        """Return the copy, and wait for it if it has not arrived."""
+        if self._wait is not None:
+            self._wait()
+            self._wait = None
+        if not self._tensor.is_cpu:  # a device without pinned memory
+            self._tensor = self._tensor.cpu()
+        return self._tensor
+
+
 class Waiter:
     """Waits by polling, so that Python's signal handlers run and a lost peer can end the wait.
 
@@ -29,7 +47,9 @@ class Waiter:
         self._listeners: list[Listener] = []
         self._reason_to_give_up: str | None = None
         self.device_waits = 0
-        """How often the host has waited for an accelerator here."""
+        """How often the host has had to know that a CUDA device had come further than it knew."""
+        self._events_queued = 0
+        self._events_passed = 0
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -47,19 +67,24 @@ class Waiter:
         """
         self._reason_to_give_up = reason
 
-    def read(self, vector: torch.Tensor) -> list[float]:
-        """Return the values of a vector, once the work that is queued before it has ended."""
-        if vector.is_cuda:
-            on_host = vector.to("cpu", non_blocking=True)  # into pinned memory
-            self.for_device(vector.device)
-            return on_host.tolist()
-        return vector.tolist()
+    def fetch(self, tensor: torch.Tensor) -> Fetch:
+        """Queue a copy to pinned memory, with no wait. Only a CUDA tensor may be written to afterwards."""
+        if not tensor.is_cuda:
+            return Fetch(tensor)
+        on_host = tensor.to("cpu", non_blocking=True)
+        return Fetch(on_host, self.until_now(tensor.device))
 
-    def for_device(self, device: torch.device) -> None:
-        """Wait for all that is queued on the current stream of a CUDA device."""
-        self.device_waits += 1
+    def until_now(self, device: torch.device) -> Callable[[], None]:
+        """Return a function that waits for all that is queued by now on a CUDA device's current stream."""
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(device))
+        self._events_queued += 1
+        return partial(self._for_event, event, self._events_queued)
+
+    def _for_event(self, event: torch.cuda.Event, number: int) -> None:
+        if number > self._events_passed:
+            self._events_passed = number
+            self.device_waits += 1
         began = time.monotonic()
         listened = began
         while not event.query():

@@ -327,7 +327,7 @@ def _core(
         ModelChanges(watched, finiteness, undo),
         Detectors(watched, metrics),
     )
-    writes = ScriptWrites(watched, has_body=owns_loop)
+    writes = ScriptWrites(watched, ranks.waiter, has_body=owns_loop)
     bound = UpdateBound(watched, finiteness)
     gate = Gate(barrier, watched, applier, topology, bound, ranks)
     checks = StepChecks(watched, applier, finiteness, changes, bound)

@@ -92,6 +92,7 @@ class Fallback:
         self.leave_step()
         if isinstance(result, BaseException):
             raise result
+        self._barrier.alone(_TIDYING, self._runner.answer_the_others)
         if self._progress.index < index or self._points.is_half_restored:
             return self._go_back(index)
         if context is not None and self._barrier.alone(VETO, _was_vetoed, context):
@@ -177,7 +178,7 @@ def report_failure(coordinator: CoordinatorClient, progress: Progress, failure: 
 
 
 def _was_vetoed(context: StepContext) -> bool:
-    context.read_the_rest()
+    context.reads.finish()
     return context.vetoed and not context.landed
 
 

@@ -18,6 +18,7 @@ from guard_agents.parallel.layout import BackwardHooks, KnownNorm, Layout, OwnSc
 from guard_agents.parallel.mesh import Mesh
 from guard_agents.parallel.pipeline import Pipeline
 from guard_agents.parallel.unsupported import refuse_unsupported
+from guard_agents.tensors.terms import as_vector
 
 _TORCH_LAYOUTS: tuple[type[Layout], ...] = (Mesh, Fsdp, FirstFsdp, Ddp, Pipeline)
 
@@ -74,6 +75,15 @@ class Topology:
         self._place()
         shards = (self._shards.get(id(parameter), 1) for parameter in parameters)
         return sum(norm * norm * count for norm, count in zip(each, shards, strict=True)) / len(self.peers)
+
+    def share_on_device(self, parameters: Sequence[torch.Tensor], each: torch.Tensor) -> torch.Tensor:
+        """The same for norms that are still on the device."""
+        squares = each.square()
+        if self.splits_gradients:
+            self._place()
+            shards = [self._shards.get(id(parameter), 1) for parameter in parameters]
+            squares *= shards[0] if len(set(shards)) == 1 else as_vector(shards, each.device)
+        return squares.sum() / len(self.peers)
 
     def _place(self) -> None:
         parameters = self._watched.parameters

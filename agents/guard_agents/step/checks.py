@@ -13,11 +13,11 @@ from guard.records import Kind, Phase
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.changes import ModelChanges
-from guard_agents.step.context import Gradients, StepContext, Symptom
+from guard_agents.step.context import Forecast, Gradients, StepContext, Symptom
 from guard_agents.step.finiteness import FinitenessCheck, Keyed
 from guard_agents.step.update_bound import UpdateBound
 from guard_agents.tensors.norms import norms
-from guard_agents.tensors.shards import local
+from guard_agents.tensors.terms import Term, as_term, as_vector
 from guard_agents.torch_internals.optimizers import scale_of
 
 _SQUARE_FITS_FP32 = 1e18
@@ -53,31 +53,59 @@ class StepChecks:
         ]
         self._scales = [scale_of(scaler) for scaler in self._watched.scalers.values()]
 
-    def measure(self, context: StepContext, result: Any) -> None:
-        """Everything comes to the host in one read."""
+    def measure(self, context: StepContext, result: Any) -> dict[str, Any]:
+        """Queue all that is to be read, and return the step's scalars. The read fills in the context."""
         if not context.has_loss:
             result = {**(result if isinstance(result, Mapping) else {}), "loss": 0.0}
         scalars = _scalars_of(result)
         context.loss_value = scalars["loss"]
         tensors = self._finiteness.changed_by_a_step(lambda: not self._bound.holds(context))
         moments = self._finiteness.moments() if self._moments_at_risk(context) else []
-        scales: list[Any] = [scale_of(scaler) for scaler in self._watched.scalers.values()]
-        measured = norms([tensor for _, tensor in tensors + moments], self._watched.device)
-        unread, context.unread = context.unread, None
-        vector = measured if unread is None else torch.cat([measured, unread.vector])
-        flags = [] if context.script_wrote is None else [context.script_wrote]
-        groups = _read_together(vector, list(scalars.values()), self._rates, self._scales, scales, flags)
-        each, values, rates, old_scales, scales, read_flags = groups
-        context.script_wrote = next(iter(read_flags), None)
-        if unread is not None:
-            unread.on_read(each[len(measured) :])
-            del each[len(measured) :]
-        context.metrics = dict(zip(scalars, values, strict=True))
-        context.loss = context.metrics.pop("loss")
-        context.lr = (min(rates) if min(rates) < 0 else max(rates)) if rates else None
-        context.scale = min(scales, default=context.scale)
-        context.overflowed |= any(new < old or new == 0 for old, new in zip(old_scales, scales, strict=True))
-        context.symptom = self._symptom(context, tensors, moments, each)
+        checked = [tensor for _, tensor in tensors + moments]
+        measured = [norms(checked, self._watched.device)] if checked else []
+        scales = [scale_of(scaler) for scaler in self._watched.scalers.values()]
+        if context.forecast is not None:
+            self._foresee(context, context.forecast, measured, scales)
+
+        def on_read(
+            each: list[float],
+            values: list[float],
+            rates: list[float],
+            old_scales: list[float],
+            new_scales: list[float],
+        ) -> None:
+            context.metrics = dict(zip(scalars, values, strict=True))
+            context.loss = context.metrics.pop("loss")
+            if rates:
+                context.lr = min(rates) if min(rates) < 0 else max(rates)
+            if new_scales:
+                context.scale = min(new_scales)
+                context.overflowed |= any(map(_has_overflowed, old_scales, new_scales))
+            context.symptom = self._symptom(context, tensors, moments, each)
+
+        context.reads.later(on_read, measured, list(scalars.values()), self._rates, self._scales, scales)
+        return scalars
+
+    def _foresee(
+        self, context: StepContext, forecast: Forecast, measured: list[torch.Tensor], scales: list[Any]
+    ) -> None:
+        forecast.loss = as_term(context.loss_value) if context.has_loss else None
+        if self._rates:
+            least, greatest = self._extremes(self._rates)
+            if isinstance(least, torch.Tensor):
+                forecast.lr = torch.where(least < 0, least, greatest)
+            else:
+                forecast.lr = least if least < 0 else greatest
+        forecast.scale = self._extremes(scales)[0] if scales else context.scale
+        forecast.doubts += map(_has_overflowed, map(as_term, self._scales), map(as_term, scales))
+        forecast.doubts += [vector.sum() * 0 for vector in measured]  # NaN unless all are finite
+
+    def _extremes(self, scalars: list[Any]) -> tuple[Term, Term]:
+        terms: list[Any] = list(map(as_term, scalars))
+        if len(terms) == 1 or not any(isinstance(term, torch.Tensor) for term in terms):
+            return min(terms), max(terms)
+        least, greatest = as_vector(terms, self._watched.device).aminmax()
+        return least, greatest
 
     def form_has_changed(self) -> bool:
         return self._changes.refresh()
@@ -148,23 +176,6 @@ def _scalars_of(result: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if is_scalar(value)}
 
 
-def _is_on_host(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.is_cpu
-
-
-def _read_together(vector: torch.Tensor, *groups: list[Any]) -> list[list[float]]:
-    """The vector and each group of scalars, as floats."""
-    wide = torch.float32 if vector.device.type == "mps" else torch.float64
-    if not vector.is_cpu:  # to send a number to the device would be one more wait
-        groups = tuple([each.item() if _is_on_host(each) else each for each in group] for group in groups)
-    tensors = [value for group in groups for value in group if isinstance(value, torch.Tensor)]
-    parts = [local(part.detach()) for part in (vector, *tensors) if part.numel()]
-    if len(parts) == 1 and not len(vector):  # the loss alone
-        values = [float(parts[0].item())]
-    else:
-        values = torch.cat([part.reshape(-1).to(vector.device, wide) for part in parts or [vector]]).tolist()
-    read = iter(values[len(vector) :])
-    floats = [
-        [next(read) if isinstance(each, torch.Tensor) else float(each) for each in group] for group in groups
-    ]
-    return [values[: len(vector)], *floats]
+def _has_overflowed(old_scale: Any, new_scale: Any) -> Any:
+    """Both may be numbers, or tensors on the device."""
+    return (new_scale < old_scale) | (new_scale == 0)

@@ -2,13 +2,15 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from guard.records import Kind, Phase, Settings
+from guard_agents.step.reads import Reads
+from guard_agents.tensors.terms import Term
 
 ANY_FINITE = sys.float_info.max
 """A limit that vetoes only non-finite gradients. Unlike infinity, it may be judged on the device."""
@@ -36,11 +38,27 @@ class Gradients:
     """The limit is for the whole model's norm, which this rank cannot tell alone."""
 
 
-class Unread(NamedTuple):
-    """Numbers that are still on the device, and come to the host with the step's one read."""
+class Share(NamedTuple):
+    """One rank's part in an optimizer's gradient norm."""
 
-    vector: torch.Tensor
-    on_read: Callable[[list[float]], None]
+    square: Term
+    """Its term of the square of the whole model's norm."""
+    is_sharded: bool
+    has_stepped: Term
+
+
+@dataclass(slots=True)
+class Forecast:
+    """What the host is going to read of this step, for an all-reduce that is queued before the read."""
+
+    loss: Term | None = math.nan
+    lr: Term | None = None
+    scale: Term | None = None
+    monitored: Sequence[Term | None] = ()
+    shares: dict[int, Share] = field(default_factory=dict)
+    """By the optimizer's place."""
+    doubts: list[Term] = field(default_factory=list)
+    """Each is zero in a healthy step, and else positive or NaN. Whatever is read late has to add its own."""
 
 
 @dataclass(slots=True)
@@ -51,6 +69,7 @@ class StepContext:
     settings: Settings
     limits: Sequence[float] | None
     """For each optimizer's gradient norm. With None, nothing is vetoed."""
+    reads: Reads
     veto_all: bool = False
     has_loss: bool = True
     """Not so in a pipeline, before its last stage."""
@@ -64,11 +83,10 @@ class StepContext:
     """Weights or optimizer state may have changed."""
     veto_failed: bool = False
     """An optimizer moved its weights although it was vetoed, so only a restore takes the step back."""
-    unread: Unread | None = None
+    forecast: Forecast | None = None
+    """Only where the ranks agree on the device."""
     wrote_weights: bool = False
     """The step's own code has changed weights, apart from any update."""
-    script_wrote: torch.Tensor | float | None = None
-    """Whether samples of the weights differ from those after the last update. The step's read fetches it."""
 
     loss: float = math.nan
     loss_value: Any = None
@@ -83,9 +101,3 @@ class StepContext:
     symptom: Symptom | None = None
     seconds: float = 0.0
     """In the user's code."""
-
-    def read_the_rest(self) -> None:
-        """Where that read is not made, or not yet."""
-        if (unread := self.unread) is not None:
-            self.unread = None
-            unread.on_read(unread.vector.tolist())

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from guard_agents.tensors.shards import local
 
 
 def takes_device_veto(optimizer: Optimizer, parameters: list[torch.Tensor]) -> bool:
@@ -23,22 +26,34 @@ def keeps_its_state(optimizer: Optimizer, parameters: list[torch.Tensor]) -> boo
     return is_stateless or all(map(optimizer.state.get, parameters))
 
 
-def veto_above(
-    optimizer: Optimizer, each: torch.Tensor, limit: float
-) -> tuple[torch.Tensor, Callable[[], None]]:
-    """Uses the flag by which a GradScaler skips an update, given the norm of each gradient.
+class Judgement(NamedTuple):
+    """What one rank's device makes of an optimizer's gradients."""
 
-    Returns the unscaled norms followed by whether the scaler skips and whether anyone does, and a clean-up.
-    """
-    theirs, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
-    each = each if scale is None else each / scale.to(each.device)
-    is_refused = ~(torch.linalg.vector_norm(each) <= min(limit, torch.finfo(each.dtype).max))
-    overflowed = torch.zeros_like(is_refused) if theirs is None else theirs.to(each.device).reshape(()) != 0
-    flags = torch.stack([overflowed, overflowed | is_refused]).float()
-    vars(optimizer)["found_inf"] = flags[1]
-    restore = (
-        partial(delattr, optimizer, "found_inf")
-        if theirs is None
-        else partial(setattr, optimizer, "found_inf", theirs)
-    )
-    return torch.cat([each, flags]), restore
+    norms: torch.Tensor
+    """Of each gradient, unscaled."""
+    overflowed: torch.Tensor
+    """A GradScaler has told the optimizer to skip, so the norms mean nothing."""
+    is_refused: torch.Tensor
+    """They have not overflowed, and their norm is over the limit or not finite."""
+
+
+def judge(optimizer: Optimizer, norms: torch.Tensor, limit: float) -> Judgement:
+    """Judge the gradients that have these norms, as they are just before the update."""
+    scale = getattr(optimizer, "grad_scale", None)
+    if scale is not None:
+        norms = norms / local(scale).to(norms.device)
+    is_sound = torch.linalg.vector_norm(norms) <= min(limit, torch.finfo(norms.dtype).max)
+    found_inf = getattr(optimizer, "found_inf", None)
+    if found_inf is None:
+        return Judgement(norms, torch.zeros_like(is_sound), ~is_sound)
+    overflowed = local(found_inf).to(norms.device).reshape(()) != 0
+    return Judgement(norms, overflowed, ~(is_sound | overflowed))
+
+
+def skip_if(optimizer: Optimizer, flag: torch.Tensor) -> Callable[[], None]:
+    """Set the flag by which a GradScaler skips an update. Returns a function that takes it off again."""
+    theirs = getattr(optimizer, "found_inf", None)
+    vars(optimizer)["found_inf"] = flag.float()
+    if theirs is None:
+        return partial(delattr, optimizer, "found_inf")
+    return partial(setattr, optimizer, "found_inf", theirs)

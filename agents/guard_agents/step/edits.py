@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from guard_agents.comm.waits import Waiter
 from guard_agents.model.watched import Watched
 from guard_agents.step.marks import Gap, Mark, Place, StateSampler
+from guard_agents.tensors.terms import Term
 
 _TIMES_AN_UPDATE = 4
 """A write that moves no weight further than this many updates do is as harmless to cross as they are."""
@@ -38,14 +40,14 @@ class ScriptWrites:
 
     Masks, clamps and averages are written on every step, and move a weight about as far as an update does.
     They are part of training, and so is an average that catches up every few steps. Any other write is an
-    edit. Nothing here waits for a rank, and only the judging of a write waits for the device.
+    edit. Nothing here waits for a rank. Samples are judged on the host, once the step's read has ended.
     """
 
-    def __init__(self, watched: Watched, *, has_body: bool) -> None:
+    def __init__(self, watched: Watched, waiter: Waiter, *, has_body: bool) -> None:
         """`has_body` says that the script runs code of its own between the session's steps."""
         self._watched = watched
         self._has_body = has_body
-        self._sampler = StateSampler(watched)
+        self._sampler = StateSampler(watched, waiter)
         self._followers_move = 0.0
         self._steps_since_followers_moved = _LONGEST_PERIOD + 1
         self.step_writes_weights = False
@@ -87,16 +89,14 @@ class ScriptWrites:
         if self._counts:
             self._mark(Place.STEP if self._marks_both_ends else Place.BODY)
 
-    def end_step(self) -> torch.Tensor | None:
-        """Return a flag for the step's one read from an accelerator: whether the script has written."""
-        if not self._counts:
-            return None
-        if self._marks_both_ends or not self._has_updated_in_step:
+    def end_step(self) -> None:
+        if self._counts and (self._marks_both_ends or not self._has_updated_in_step):
             self._mark(Place.BODY)
-        if self._watched.device.type == "cpu":
-            return None
-        flags = [gap.differs() for gap in self._gaps if gap.place is not Place.UPDATE]
-        return torch.stack(flags).sum() if flags else None
+
+    def doubts(self) -> list[Term]:
+        """Return terms that are all zero unless `take` may report a write. The host does not wait."""
+        gaps = (gap for gap in self._gaps if gap.place is not Place.UPDATE)
+        return [self._may_begin_a_habit, *(term for gap in gaps for term in gap.doubts())]
 
     def pause(self) -> None:
         """The guard is about to write to the state itself, or to run steps that do not count."""
@@ -130,11 +130,8 @@ class ScriptWrites:
         gap = Gap(self._last, self._sampler.mark(), Place.BODY)
         return gap if gap.has_write and not gap.changes_form else None
 
-    def take(self, *, has_failed: bool, is_known_still: bool = False) -> Writes:
-        """Judge what was written since the last call. A step that `has_failed` has its own writes undone.
-
-        `is_known_still` says that the flag of `end_step` was read, and was zero.
-        """
+    def take(self, *, has_failed: bool) -> Writes:
+        """Judge what was written since the last call. A step that `has_failed` has its own writes undone."""
         gaps = self._gaps
         self._gaps = []
         writes: list[Gap] = []
@@ -144,7 +141,6 @@ class ScriptWrites:
             if gap.place is Place.UPDATE:
                 self._updates.append(gap)
                 continue
-            gap.is_known_still = is_known_still
             if not gap.has_write:
                 continue
             in_step |= gap.place is Place.STEP and self._has_body
@@ -205,7 +201,7 @@ class ScriptWrites:
         for update in self._latest_updates(write):
             replaced &= write.moves > _TIMES_AN_UPDATE * update.moves
         spots = write.after.tensors.trained_spots
-        owners = torch.bucketize(replaced.cpu().nonzero().flatten(), spots.cumsum(0), right=True)
+        owners = torch.bucketize(replaced.nonzero().flatten(), spots.cumsum(0), right=True)
         counts = owners.bincount(minlength=len(spots))[: len(spots)]
         return bool((counts > _REPLACED * spots).any())
 

@@ -21,11 +21,11 @@ from guard_agents.parallel.mesh import summed
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.rate_cut import RateCut
 from guard_agents.remedies.settings import SettingsApplier
-from guard_agents.step.context import ANY_FINITE, Gradients, StepContext, Unread
-from guard_agents.step.device_veto import keeps_its_state, takes_device_veto, veto_above
+from guard_agents.step.agreement import Agreement
+from guard_agents.step.context import ANY_FINITE, Gradients, Share, StepContext
+from guard_agents.step.device_veto import judge, keeps_its_state, skip_if, takes_device_veto
 from guard_agents.step.foresight import Foresight
 from guard_agents.step.update_bound import LARGEST, UpdateBound
-from guard_agents.step.verdict import agree_on_update
 from guard_agents.tensors.norms import norms, total_norm
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.torch_internals.optimizers import takes_hooks
@@ -104,6 +104,7 @@ class Gate:
             isinstance(one.optimizer, BackwardStandIn) for one in watched.adapters
         )
         self._foresight = Foresight()
+        self.agreement = Agreement(ranks, len(adapters))
         self._context: StepContext | None = None
         self._update: _Update | None = None
         self.before_landing: Callable[[], None] = lambda: None
@@ -242,12 +243,12 @@ class Gate:
             update.weights_before = spot_sample(update.adapter.weights())
         update.adapter.give_order(update.called, Order.MAY_BE_CUT_SHORT)
 
-        def judge(loss: Any) -> None:
+        def judge_closure(loss: Any) -> None:
             update.loss = loss
             if self._behind_barrier(partial(self._admit, context, update)) is _Admission.VETOED:
                 raise CutShort(loss)
 
-        admit = torch.compiler.disable(judge)
+        admit = torch.compiler.disable(judge_closure)
 
         def checked_closure() -> Any:
             loss = closure()
@@ -285,9 +286,9 @@ class Gate:
             return self._judge_loss(context, optimizer)
         place, parameters = self._places[id(optimizer)], _fed(optimizer)
         gradients: list[Any] = [parameter.grad for parameter in parameters]
-        context.read_the_rest()
+        context.reads.finish()
         if self._may_leave_it_to_the_device(context) and takes_device_veto(optimizer, parameters):
-            self._leave_it_to_the_device(context, optimizer, parameters, gradients)
+            self._leave_it_to_the_device(context, optimizer, parameters)
             return _Admission.ADMITTED
         later = self._yet_to_step(context, optimizer)
         telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
@@ -308,7 +309,7 @@ class Gate:
 
     def _judge_loss(self, context: StepContext, stand_in: BackwardStandIn) -> _Admission:
         """Updates during the backward pass begin before the gradients are known, so the loss decides."""
-        context.read_the_rest()
+        context.reads.finish()
         if not stand_in.has_finite_loss and context.limits is not None:
             context.refused = context.refused or self._as_a_whole([], math.inf)
             context.vetoed = True
@@ -318,7 +319,7 @@ class Gate:
     def _read_afterwards(self, context: StepContext, stand_in: BackwardStandIn) -> None:
         """The norms were taken one by one, before the script freed each gradient."""
         parameters = [weight for weights, _ in stand_in.gradient_norms for weight in weights]
-        each = torch.cat([measured.to(self.device) for _, measured in stand_in.gradient_norms]).tolist()
+        each = self._to_host(torch.cat([measured.to(self.device) for _, measured in stand_in.gradient_norms]))
         total = math.hypot(*each)
         share = self._topology.share_of_square(parameters, each, total)
         context.gradients[self._places[id(stand_in)]] = Gradients(parameters, each, total, share, False)
@@ -327,33 +328,54 @@ class Gate:
         """On a CPU there is no wait to save. Whatever else happens at an update has to know the verdict."""
         if self.device.type == "cpu" or self.optimizer_count > 1 or context.limits is None:
             return False
-        topology = self._topology
-        is_plain = not (topology.agrees_before_update or topology.splits_gradients or topology.owns_weights)
+        can_agree = context.forecast is not None or self._ranks.size == 1 or not self._agrees_before_update
         has_remedy = self._applier.acts_on_updates(context.settings)
         is_first = not (context.gradients or context.vetoed or context.veto_all)
         fits_the_device = context.limits[0] < LARGEST or context.limits[0] == ANY_FINITE
-        return is_plain and is_first and not has_remedy and fits_the_device
+        return can_agree and is_first and fits_the_device and not (has_remedy or self._topology.owns_weights)
 
     def _leave_it_to_the_device(
-        self, context: StepContext, optimizer: Optimizer, parameters: list[torch.Tensor], gradients: list[Any]
+        self, context: StepContext, optimizer: Optimizer, parameters: list[torch.Tensor]
     ) -> None:
         assert context.limits is not None
-        vector, restore = veto_above(optimizer, norms(gradients, self.device), context.limits[0])
-        self._afterwards.append(restore)
+        topology = self._topology
+        gradients = self._gradients_of(parameters)
+        judged = judge(optimizer, norms(gradients, self.device), context.limits[0])
+        is_vetoed = judged.is_refused
+        if context.forecast is not None:
+            square = topology.share_on_device(parameters, judged.norms.double())
+            share = Share(
+                square.masked_fill(judged.overflowed, 0), topology.splits_gradients, ~judged.overflowed
+            )
+            context.forecast.shares[0] = share
+            if self._agrees_before_update:
+                is_vetoed = self.agreement.on_update_unread(context, judged.is_refused, share)
+        is_skipped = is_vetoed | judged.overflowed
+        self._afterwards.append(skip_if(optimizer, is_skipped))
+        if context.forecast is not None:
+            context.forecast.doubts.append(is_skipped)
 
-        def on_read(values: list[float]) -> None:
-            *each, overflowed, is_skipped = values
-            context.landed = not is_skipped
-            if not overflowed:
-                # A norm that overflowed is taken again, but by now the script may have zeroed its gradient.
-                total = total_norm(gradients, each)
-                total = total if total >= LARGEST else math.hypot(*each)
-                share = self._topology.share_of_square(parameters, each, total)
-                context.gradients[0] = Gradients(parameters, each, total, share, False)
-            if is_skipped and not overflowed:
-                context.refused, context.vetoed = context.gradients[0], True
+        def on_read(each: list[float], flags: list[float]) -> None:
+            overflowed, is_refused, is_vetoed = flags
+            context.landed = not (overflowed or is_vetoed)
+            context.vetoed |= bool(is_vetoed)
+            if overflowed:
+                return
+            # A norm that overflowed is taken again, but by now the script may have zeroed its gradient.
+            total = total_norm(gradients, each)
+            total = total if total >= LARGEST else math.hypot(*each)
+            share = topology.share_of_square(parameters, each, total)
+            context.gradients[0] = Gradients(parameters, each, total, share, topology.splits_gradients)
+            if is_refused:
+                context.refused = context.gradients[0]
 
-        context.unread = Unread(vector, on_read)
+        flags = torch.stack([judged.overflowed, judged.is_refused, is_vetoed])
+        context.reads.later(on_read, [judged.norms], [flags])
+
+    def _gradients_of(self, parameters: list[torch.Tensor]) -> list[Any]:
+        if self._topology.splits_gradients:
+            return [summed(parameter.grad, parameter) for parameter in parameters]
+        return [parameter.grad for parameter in parameters]
 
     def _judge(
         self, context: StepContext, optimizer: Optimizer, read: Gradients, gradients: list[Any]
@@ -400,7 +422,7 @@ class Gate:
         if not self._agrees_before_update or context.limits is None:
             return None if read is None else read.total
         final = {at: each for at, each in foreseen.items() if self._foresight.has_final_size(at)}
-        verdict = agree_on_update(context, final | context.gradients, self._ranks, self.optimizer_count)
+        verdict = self.agreement.on_update(context, final | context.gradients)
         context.vetoed |= verdict.failed
         context.veto_all |= verdict.leaves_out
         return None if read is None else verdict.grad_norms[place]
@@ -408,18 +430,16 @@ class Gate:
     def _read(self, optimizer: Optimizer, groups: list[list[torch.Tensor]]) -> list[Gradients | None]:
         """In one read from the device. None when a GradScaler has told a fused optimizer to skip."""
         device, topology = self._watched.device, self._topology
-        gradients: list[Any] = [parameter.grad for group in groups for parameter in group]
-        if topology.splits_gradients:
-            gradients = [summed(parameter.grad, parameter) for group in groups for parameter in group]
+        gradients = self._gradients_of([parameter for group in groups for parameter in group])
         measured = norms(gradients, device)
         found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
         if isinstance(found_inf, torch.Tensor):
             measured = measured if scale is None else measured / scale.to(device)
-            *values, overflowed = torch.cat([measured, found_inf.to(device).reshape(1)]).tolist()
+            *values, overflowed = self._to_host(torch.cat([measured, found_inf.to(device).reshape(1)]))
             if overflowed:
                 return [None] * len(groups)
         else:
-            values = measured.tolist()
+            values = self._to_host(measured)
         readings: list[Gradients | None] = []
         tensors, sizes = iter(gradients), iter(values)
         for group in groups:
@@ -428,6 +448,9 @@ class Gate:
             share = topology.share_of_square(group, each, total)
             readings.append(Gradients(group, each, total, share, topology.splits_gradients))
         return readings
+
+    def _to_host(self, vector: torch.Tensor) -> list[float]:
+        return self._ranks.waiter.fetch(vector).result().tolist()
 
     def _as_a_whole(self, parameters: list[torch.Tensor], total: float) -> Gradients:
         """Where only the total is known, and every rank knows it."""

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import torch
 
+from guard_agents.comm.waits import Fetch, Waiter
 from guard_agents.model.engines import partition_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import local
 from guard_agents.tensors.spot_samples import SPOTS, spot_count, spot_sample
+from guard_agents.tensors.terms import Term, as_term
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.tensors import versions
 
@@ -64,22 +66,38 @@ class Tensors:
         return spot_sample([*self.trained, *(mask for mask in masks if mask is not None), *self.followers])
 
 
+class Sample(NamedTuple):
+    """Some elements of several tensors. The host finds its copy there after the step's one wait."""
+
+    on_device: torch.Tensor
+    on_host: Fetch
+
+
 class Mark(NamedTuple):
-    """The state at one moment. Its samples stay on the device."""
+    """The state at one moment."""
 
     tensors: Tensors
     """It is another object once the model has changed its form."""
-    weights: torch.Tensor
+    weight_sample: Sample
     weight_versions: list[int]
-    moments: torch.Tensor
+    moment_sample: Sample
     moment_versions: list[int]
+
+    @property
+    def weights(self) -> torch.Tensor:
+        return self.weight_sample.on_host.result()
+
+    @property
+    def moments(self) -> torch.Tensor:
+        return self.moment_sample.on_host.result()
 
 
 class StateSampler:
     """Takes marks of the watched objects, without waiting for the device."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, waiter: Waiter) -> None:
         self._watched = watched
+        self._waiter = waiter
         self._tensors: Tensors | None = None
 
     def mark(self) -> Mark:
@@ -93,11 +111,13 @@ class StateSampler:
             for value in state.values()
             if isinstance(value, torch.Tensor)
         ]
+        weight_spots = self._tensors.sample()
+        moment_spots = spot_sample([moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()])
         return Mark(
             self._tensors,
-            self._tensors.sample(),
+            Sample(weight_spots, self._waiter.fetch(weight_spots)),
             versions(self._tensors.weights),
-            spot_sample([moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]),
+            Sample(moment_spots, self._waiter.fetch(moment_spots)),
             versions(moments),
         )
 
@@ -116,13 +136,14 @@ class Gap:
     before: Mark
     after: Mark
     place: Place
-    is_known_still: bool = False
-    """The step's read from the device has shown the samples to be equal, so they need not be read."""
 
     @property
     def changes_form(self) -> bool:
         before, after = self.before, self.after
-        return before.tensors is not after.tensors or len(before.weights) != len(after.weights)
+        return (
+            before.tensors is not after.tensors
+            or before.weight_sample.on_device.shape != after.weight_sample.on_device.shape
+        )
 
     @cached_property
     def moves(self) -> torch.Tensor:
@@ -131,7 +152,7 @@ class Gap:
 
     @cached_property
     def longest_moves(self) -> Moves:
-        if self.changes_form or self.is_known_still or _same_bits(self.before.weights, self.after.weights):
+        if self.changes_form or _same_bits(self.before.weights, self.after.weights):
             return Moves(0.0, 0.0)
         border = len(self.moves) - self.after.tensors.follower_spots
         parts = self.moves.tensor_split([border])
@@ -142,15 +163,19 @@ class Gap:
     def furthest(self) -> float:
         return max(self.longest_moves)
 
-    def differs(self) -> torch.Tensor:
-        """Return on the device whether any sampled element has changed."""
-        before, after = (
-            torch.cat([each for each in (mark.weights, mark.moments) if each.device == mark.weights.device])
-            for mark in (self.before, self.after)
+    def doubts(self) -> list[Term]:
+        """Return terms that are all zero unless this may turn out to have a write. The host does not wait."""
+        before, after = self.before, self.after
+        has_same_versions = (before.weight_versions, before.moment_versions) == (
+            after.weight_versions,
+            after.moment_versions,
         )
-        if before.shape != after.shape:
-            return after.new_ones(())
-        return (before.view(torch.int32) != after.view(torch.int32)).any().float()
+        if self.changes_form or not has_same_versions:
+            return [True]
+        return [
+            _differs(before.weight_sample.on_device, after.weight_sample.on_device),
+            _differs(before.moment_sample.on_device, after.moment_sample.on_device),
+        ]
 
     @property
     def has_write(self) -> bool:
@@ -169,7 +194,7 @@ class Gap:
             return False
         if before.moment_versions != after.moment_versions:
             return True
-        if not (self.is_known_still or _same_bits(before.moments, after.moments)):
+        if not _same_bits(before.moments, after.moments):
             return True
         if before.weight_versions == after.weight_versions or self.furthest:
             return False
@@ -178,6 +203,12 @@ class Gap:
         # A script that swaps an average in for an evaluation, and out again, writes to all its weights.
         is_swap = len(written) >= len(after.tensors.trained)
         return not is_swap and any(local(weight).numel() > SPOTS for weight in written)
+
+
+def _differs(left: torch.Tensor, right: torch.Tensor) -> Term:
+    if left.shape != right.shape or left.device != right.device:
+        return True
+    return as_term((left.view(torch.int32) != right.view(torch.int32)).any())
 
 
 def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

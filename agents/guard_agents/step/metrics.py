@@ -10,6 +10,7 @@ from guard.detectors.horizons import PROGRESS_STEPS
 from guard.detectors.metric import WARNING_WAIT_STEPS, EntropyCollapse, MetricCollapse
 from guard.records import Kind
 from guard_agents.step.context import StepContext
+from guard_agents.tensors.terms import Term, as_term
 
 _MOST_NAMES = 20
 
@@ -90,6 +91,12 @@ class MonitoredMetrics:
         known = {**(self._logged if with_logged else {}), **context.metrics, "loss": context.loss}
         values = (known.get(name, math.nan) for name in self.names)
         return [value if math.isfinite(value) else None for value in values]
+
+    def forecast(self, scalars: Mapping[str, Any]) -> list[Term | None]:
+        """Return the `readings` of a real step that has returned these scalars, if they turn out finite."""
+        known = {**self._logged, **scalars}
+        terms = (as_term(known.get(name, math.nan)) for name in self.names)
+        return [None if isinstance(term, float) and not math.isfinite(term) else term for term in terms]
 
     def observe(self, step: int, values: Sequence[float | None], rate: float | None) -> None:
         self._logged = {}

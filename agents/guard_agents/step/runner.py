@@ -18,8 +18,9 @@ from guard_agents.step.edits import ScriptWrites, Writes
 from guard_agents.step.errors import StepErrors, symptom_of
 from guard_agents.step.gate import Gate
 from guard_agents.step.metrics import MonitoredMetrics
+from guard_agents.step.reads import Reads
 from guard_agents.step.undo import Undo
-from guard_agents.step.verdict import Signals, Verdict, agree
+from guard_agents.step.verdict import Signals, Verdict
 from guard_agents.step.vigilance import Vigilance
 
 
@@ -50,6 +51,7 @@ class StepRunner:
         observes_only: Callable[[], bool],
     ) -> None:
         self._gate = gate
+        self._agreement = gate.agreement
         self._checks = checks
         self._errors = errors
         self._metrics = metrics
@@ -125,9 +127,20 @@ class StepRunner:
     def open_gate(self, index: int, settings: Settings) -> None:
         """Begin a step with the veto and the settings, and with none of the checks that `end` makes."""
         limits = None if self._observes_only() else self._no_limits
-        self._context = self.real_context = StepContext(index, settings, limits)
+        self._context = self.real_context = self._new_context(index, settings, limits)
+        self._agreement.begin_step(self._context)
         self._in_effect.enter_context(self._applier.during_step(settings))
         self._gate.open(self._context)
+
+    def answer_the_others(self) -> None:
+        """End a step that `end` has not. Ranks that still supervise it may be waiting for this one."""
+        self._agreement.leave()
+
+    def _new_context(self, index: int, settings: Settings, limits: Sequence[float] | None) -> StepContext:
+        context = StepContext(index, settings, limits, Reads(self._ranks.waiter))
+        context.has_loss = self._topology.has_loss
+        context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
+        return context
 
     def note_fault(self, index: int) -> None:
         """The steps up to there get every read, in case they bring it back."""
@@ -165,11 +178,11 @@ class StepRunner:
         """With no `limits`, any finite gradient passes."""
         if limits is None or self._applier.tames_spikes(settings):
             limits = self._no_limits
-        self._context = StepContext(index, settings, None if self._observes_only() else limits, veto_all)
+        self._context = self._new_context(index, settings, None if self._observes_only() else limits)
+        self._context.veto_all = veto_all
         if not is_replay:
             self.real_context = self._context
-        self._context.has_loss = self._topology.has_loss
-        self._context.monitored = [None] * len(self._metrics.names)  # every all-reduce has the same length
+            self._agreement.begin_step(self._context)
         self._heartbeat.enter(Activity.STEPPING)
         is_vigilant = is_replay or self._vigilance.is_on_at(index)
         self._writes.begin_step(counts=not is_replay)
@@ -207,31 +220,39 @@ class StepRunner:
         assert context is not None
         self.leave(result if isinstance(result, BaseException) else None)
         context.seconds = time.monotonic() - self._started
-        context.script_wrote = self._writes.end_step()
+        self._writes.end_step()
+        scalars: dict[str, Any] = {}
         if not isinstance(result, BaseException):
             self._topology.end_step()
             self._errors.end_step()
             self._gate.note_own_scaling(context)
-            self._checks.measure(context, result)
+            scalars = self._checks.measure(context, result)
         elif isinstance(result, Exception) and self._errors.join(
             result, is_experiment=is_experiment, is_replay=is_replay
         ):
-            context.read_the_rest()
             context.error, context.symptom = result, symptom_of(result)
         else:
             raise result
+        news = Signals() if signals is None else signals(Writes())
+        sparsity = self._checks.sparsity()
+        verdict = None
+        if context.forecast is None:
+            context.reads.finish()
+        else:
+            context.forecast.monitored = self._metrics.forecast(scalars)
+            context.forecast.doubts += [loader_error is not None, *self._writes.doubts()]
+            self._heartbeat.enter(Activity.AGREEING)
+            verdict = self._agreement.forecast(context, sparsity, news)
         if loader_error is not None:  # the step ran on a stand-in
             context.error, context.symptom = loader_error, symptom_of(loader_error, in_loader=True)
         context.monitored = self._metrics.readings(context, with_logged=not is_experiment)
         self._heartbeat.reach_agreement(self._clock.seconds())
-        news = Signals()
         if signals is not None:
-            has_failed = context.symptom is not None or context.vetoed
-            is_known_still = isinstance(context.script_wrote, float) and not context.script_wrote
-            writes = self._writes.take(has_failed=has_failed, is_known_still=is_known_still)
+            writes = self._writes.take(has_failed=context.symptom is not None or context.vetoed)
             context.wrote_weights = writes.in_step
-            news = signals(writes)
-        verdict = agree(context, self._ranks, len(self._no_limits), self._checks.sparsity(), news)
+            news = news.with_writes(writes)
+        if verdict is None:
+            verdict = self._agreement.on_step(context, sparsity, news)
         if verdict.failed:
             self._vigilance.note_fault(context.index)
         if verdict.raised:

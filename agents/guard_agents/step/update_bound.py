@@ -58,22 +58,24 @@ class UpdateBound:
         is_small = all(each.total < LARGEST for each in context.gradients.values())
         if self._after_update is not None:
             self._usual_writes = self._versions - before
-            self._measure(trained, self._after_update)
+            self._measure(context, trained, self._after_update)
             return False
         if not (self._is_tame and is_small):
             self._steps_left = 0
         return self._steps_left > 0 and is_usual and context.landed
 
-    def _measure(self, trained: list[torch.Tensor], after_update: torch.Tensor) -> None:
+    def _measure(self, context: StepContext, trained: list[torch.Tensor], after_update: torch.Tensor) -> None:
         device = self._watched.device
-        weights, moments = (
-            norms(trained, device),
-            norms([each for _, each in self._finiteness.moments()], device),
-        )
         is_plain = all(each.dtype is torch.float32 and not is_wrapper(local(each)) for each in trained)
-        self._may_hold = is_plain and self._is_tame and torch.equal(weights, after_update)
-        if bool((torch.cat([weights, moments]) < LARGEST).all()):
-            self._steps_left, self._measured = _STEPS, trained
+
+        def on_read(updated: list[float], weights: list[float], moments: list[float]) -> None:
+            self._may_hold = is_plain and self._is_tame and weights == updated
+            if all(norm < LARGEST for norm in weights + moments):
+                self._steps_left = _STEPS
+                self._measured = trained
+
+        moments = [each for _, each in self._finiteness.moments()]
+        context.reads.later(on_read, [after_update], [norms(trained, device)], [norms(moments, device)])
 
 
 def _is_tame(group: dict[str, Any]) -> bool:

@@ -1,11 +1,15 @@
-"""The small collective that ends a step, and what all ranks know after it."""
+"""What each rank puts into the small collective that ends a step, and what all know after it."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
-from guard_agents.comm.collectives import Collectives
-from guard_agents.step.context import Gradients, StepContext
+import torch
+
+from guard_agents.step.context import Forecast, Gradients, Share, StepContext
+from guard_agents.step.edits import Writes
+from guard_agents.tensors.terms import Term
 
 
 class Signals(NamedTuple):
@@ -23,6 +27,24 @@ class Signals(NamedTuple):
     edited: bool = False
     wrote_in_body: bool = False
     part_failed: bool = False
+
+    def with_writes(self, writes: Writes) -> "Signals":
+        """Return these signals, and what the script has written."""
+        if not any(writes):
+            return self
+        return self._replace(
+            expects_change=self.expects_change or writes.is_new_start,
+            edited=writes.is_edit,
+            wrote_in_body=writes.in_body,
+        )
+
+
+_NO_SIGNALS = Signals()
+_NO_SHARE = Share(0.0, is_sharded=False, has_stepped=False)
+_FLAGS = 8
+_FAILED = 0
+_LEAVES_OUT = 1
+_FIRST_SHARE = _FLAGS + len(_NO_SIGNALS)
 
 
 class Verdict(NamedTuple):
@@ -50,79 +72,122 @@ class Verdict(NamedTuple):
         return math.hypot(*known) if known else None
 
 
-def agree(
-    context: StepContext, ranks: Collectives, optimizers: int, sparsity: float | None, signals: Signals
-) -> Verdict:
-    """At the end of the step. It also answers ranks that wait at an update which this one never came to."""
-    while True:
-        verdict, some_wait = _exchange(
-            context, context.gradients, ranks, optimizers, sparsity, signals, False
+@dataclass(slots=True)
+class Ballot:
+    """One rank's terms. An update and a step's end have one layout, so ranks at different ones meet."""
+
+    failed: Term
+    leaves_out: bool
+    raised: bool
+    landed: bool
+    overflowed: bool
+    signals: Signals
+    shares: list[Share]
+    """For each optimizer."""
+    means: Sequence[Term | None]
+    """The loss, the rate, the scale, the sparsity and the monitored metrics, where this rank has them."""
+    waits: bool = False
+    """The rank is at an update, and will vote again at the step's end."""
+    doubt: Term = 0.0
+    """Zero, unless numbers that the host has yet to read make the other terms wrong."""
+    can_use_device: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        context: StepContext,
+        gradients: Mapping[int, Gradients],
+        optimizers: int,
+        sparsity: float | None = None,
+        signals: Signals = _NO_SIGNALS,
+    ) -> Self:
+        """Return what the host knows of the step by now."""
+        shares = [_NO_SHARE] * optimizers
+        for place, reading in gradients.items():
+            shares[place] = Share(reading.share, reading.sharded, has_stepped=True)
+        loss = context.loss if context.has_loss else None
+        return cls(
+            failed=context.symptom is not None or context.vetoed,
+            leaves_out=context.veto_all,
+            raised=context.error is not None,
+            landed=context.landed,
+            overflowed=context.overflowed,
+            signals=signals,
+            shares=shares,
+            means=(loss, context.lr, context.scale, sparsity, *context.monitored),
         )
-        if not some_wait:
-            return verdict
+
+    def foresee(self, forecast: Forecast, sparsity: float | None) -> None:
+        """Put in the numbers that are still on the device."""
+        for place, share in forecast.shares.items():
+            self.shares[place] = share
+        self.means = (forecast.loss, forecast.lr, forecast.scale, sparsity, *forecast.monitored)
+        self.doubt = sum(forecast.doubts)
+
+    def terms(self) -> list[Any]:
+        """Return the vector that is summed. All are plain numbers, unless the ballot has foreseen some."""
+        terms: list[Term] = [
+            self.failed,
+            self.leaves_out,
+            self.raised,
+            self.landed,
+            self.overflowed,
+            self.waits,
+            self.doubt,
+            self.can_use_device,
+            *self.signals,
+        ]
+        for share in self.shares:
+            terms += share
+        for value in self.means:
+            terms += (0.0, False) if value is None else (value, True)
+        return terms
 
 
-def agree_on_update(
-    context: StepContext, gradients: Mapping[int, Gradients], ranks: Collectives, optimizers: int
-) -> Verdict:
-    """Before an update, where only `failed`, `leaves_out` and `grad_norms` are known yet."""
-    return _exchange(context, gradients, ranks, optimizers, None, Signals(), True)[0]
+class Tally(NamedTuple):
+    """The sum of all ballots."""
+
+    verdict: Verdict
+    some_wait: bool
+    is_in_doubt: bool
+    can_use_device: float
+    """How many ranks can."""
 
 
-def _exchange(
-    context: StepContext,
-    gradients: Mapping[int, Gradients],
-    ranks: Collectives,
-    optimizers: int,
-    sparsity: float | None,
-    signals: Signals,
-    waits: bool,
-) -> tuple[Verdict, bool]:
-    """One vector serves both agreements, so that ranks which come to different ones still meet."""
-    means = (
-        context.loss if context.has_loss else None,
-        context.lr,
-        context.scale,
-        sparsity,
-        *context.monitored,
-    )
-    readings = [gradients.get(place) for place in range(optimizers)]
-    has_failed = context.symptom is not None or context.vetoed
-    mine: list[Sequence[float]] = [
-        [has_failed, context.error is not None, context.landed, context.overflowed, waits, context.veto_all],
-        [value or 0.0 for value in means],
-        [value is not None for value in means],
-        [each.share if each else 0.0 for each in readings],
-        [each is not None and each.sharded for each in readings],
-        [each is not None for each in readings],
-        signals,
+def tally(sums: Sequence[float], optimizers: int, limits: Sequence[float] | None) -> Tally:
+    """Read the sums of the ranks' terms."""
+    failed, leaves_out, raised, landed, overflowed, waiting, doubt, can_use_device = sums[:_FLAGS]
+    first_mean = _FIRST_SHARE + optimizers * len(_NO_SHARE)
+    grad_norms: list[float | None] = []
+    for place, start in enumerate(range(_FIRST_SHARE, first_mean, len(_NO_SHARE))):
+        square, is_sharded, has_stepped = sums[start : start + len(_NO_SHARE)]
+        norm = math.sqrt(square)
+        grad_norms.append(norm if has_stepped else None)
+        # Sharded gradients can be within the limit on every rank, and over it together.
+        if is_sharded and has_stepped and limits is not None and norm > limits[place]:
+            failed = True
+    totals_and_counts = zip(sums[first_mean::2], sums[first_mean + 1 :: 2], strict=True)
+    loss, lr, scale, sparsity, *metrics = [
+        total / count if count else None for total, count in totals_and_counts
     ]
-    sums = iter(ranks.sum([value for part in mine for value in part], ends_step=True))
-    flags, totals, counts, squares, sharded, stepped, news = ([next(sums) for _ in part] for part in mine)
-    failed, raised, landed, overflowed, some_wait, leaves_out = map(bool, flags)
-    loss, lr, scale, sparsity, *metrics = (
-        total / count if count else None for total, count in zip(totals, counts, strict=True)
-    )
-    grad_norms = [
-        math.sqrt(square) if count else None for square, count in zip(squares, stepped, strict=True)
-    ]
-    # Sharded gradients can be within the limit on every rank, and over it together.
-    failed |= context.limits is not None and any(
-        norm is not None and is_sharded and norm > limit
-        for norm, is_sharded, limit in zip(grad_norms, sharded, context.limits, strict=True)
-    )
     verdict = Verdict(
-        failed,
-        raised,
-        landed,
-        overflowed,
-        loss or 0.0,
-        lr,
-        scale,
-        sparsity,
-        grad_norms,
-        Signals(*map(bool, news)),
-        metrics,
-        leaves_out,
+        failed=bool(failed),
+        raised=bool(raised),
+        landed=bool(landed),
+        overflowed=bool(overflowed),
+        loss=loss or 0.0,
+        lr=lr,
+        scale=scale,
+        sparsity=sparsity,
+        grad_norms=grad_norms,
+        signals=Signals._make(map(bool, sums[_FLAGS:_FIRST_SHARE])),
+        metrics=metrics,
+        leaves_out=bool(leaves_out),
     )
-    return verdict, some_wait
+    return Tally(verdict, bool(waiting), bool(doubt), can_use_device)
+
+
+def forbids_update(sums: torch.Tensor, limit: float) -> torch.Tensor:
+    """Return on the device whether these sums veto the first optimizer, whose whole norm has this limit."""
+    objections = sums[_FAILED] + sums[_LEAVES_OUT]
+    return (objections != 0) | (sums[_FIRST_SHARE].sqrt() > limit)

@@ -26,6 +26,18 @@ def collectives_started() -> int:
     return int(group._get_sequence_number_for_group())
 
 
+def has_nccl_communicator(device: torch.device) -> bool:
+    """Whether a collective on the default group would find one, and not have to make it."""
+    group: Any = dist.group.WORLD
+    if group is None or "nccl" not in dist.get_backend_config():
+        return False
+    backend = group._get_backend(device)
+    if not (hasattr(backend, "_is_initialized") and backend._is_initialized()):
+        return False
+    # Sends and receives make communicators of their own, for two ranks each.
+    return group.bound_device_id is not None or backend._get_sequence_number_for_group() > 0
+
+
 def unfinished_collective() -> str | None:
     """The oldest, if the flight recorder is on: NCCL's, or in newer releases gloo's. Safe on any thread."""
     for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):
