@@ -62,7 +62,7 @@ def reads_per_step(folder, depth):
     return int(np.median(np.diff(counts)))
 
 
-@pytest.mark.parametrize(("world_size", "expected"), [(1, 2), (2, 3)])
+@pytest.mark.parametrize(("world_size", "expected"), [(1, 3), (2, 4)])
 def test_host_reads_do_not_grow_with_the_model(tmp_path, world_size, expected):
     counts = on_ranks(world_size, lambda rank: [reads_per_step(tmp_path, depth) for depth in (1, 25)])
     assert counts == [[expected, expected]] * world_size
@@ -82,10 +82,8 @@ def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before
 
     with imitation.waits() as waits:
         job.guarded(tmp_path, batches(70), body=after_step)
-    expected = ["guard_agents.step.gate._read"] * before + [
-        "update",
-        "guard_agents.step.checks._read_together",
-    ]
+    polled = "guard_agents.comm.waits._for_event"
+    expected = [polled] * before + ["update", polled]
     others = {step: each for step, each in enumerate(seen) if step >= 30 and each != expected}
     assert len(others) <= 4, f"more than an audit or a snapshot now and then: {others}"
 

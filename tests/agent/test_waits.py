@@ -5,15 +5,15 @@ import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm.collectives import Collectives
+from guard_agents.torch_internals.distributed import default_store
 from tests.support.ranks import on_ranks
 
 
 def wait_for_a_late_rank(rank):
-    ranks, store = Collectives(torch.device("cpu")), dist.distributed_c10d._get_default_store()
+    ranks, store = Collectives(torch.device("cpu")), default_store()
     if rank == 1:
         store.wait(["handled"])
         total = ranks.sum([2])

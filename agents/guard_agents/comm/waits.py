@@ -46,10 +46,6 @@ class Waiter:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
         self._reason_to_give_up: str | None = None
-        self.device_waits = 0
-        """How often the host has had to know that a CUDA device had come further than it knew."""
-        self._events_queued = 0
-        self._events_passed = 0
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -78,13 +74,9 @@ class Waiter:
         """Return a function that waits for all that is queued by now on a CUDA device's current stream."""
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(device))
-        self._events_queued += 1
-        return partial(self._for_event, event, self._events_queued)
+        return partial(self._for_event, event)
 
-    def _for_event(self, event: torch.cuda.Event, number: int) -> None:
-        if number > self._events_passed:
-            self._events_passed = number
-            self.device_waits += 1
+    def _for_event(self, event: torch.cuda.Event) -> None:
         began = time.monotonic()
         listened = began
         while not event.query():

@@ -1,0 +1,178 @@
+"""On NCCL the ranks agree on the device, in the job's own group, and the host waits once in a step."""
+
+import copy
+import os
+import threading
+from functools import partial
+from statistics import fmean, median
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from guard.system.device_errors import is_loss_of_peer
+from guard_agents.comm import barrier
+from guard_agents.comm.collectives import Collectives
+from guard_agents.step.checks import StepChecks
+from guard_agents.step.detectors import Detectors
+from guard_agents.step.undo import Undo
+from guard_agents.torch_internals.distributed import default_store
+from tests import imitation
+from tests.support.device_job import DeviceJob, on_gpus
+from tests.support.training import NAN, assert_same_bits, batches, mlp
+
+pytestmark = pytest.mark.imitation
+
+ddp = partial(DeviceJob, "cuda", fused=True, scale=64.0, wrap=DistributedDataParallel)
+fsdp = partial(DeviceJob, "cuda", fused=True, model=mlp, wrap=fully_shard)
+each_layout = pytest.mark.parametrize("make", [ddp, fsdp], ids=["ddp", "fsdp"])
+SETTLED = 26
+"""The first audit has ended, and the gradient norm has a limit."""
+
+
+def with_average():
+    job = ddp()
+    average = copy.deepcopy(job.bare).requires_grad_(False)
+    job.extras.append(average)
+    job.after_update = torch.no_grad()(
+        lambda: torch._foreach_lerp_(list(average.parameters()), list(job.bare.parameters()), 0.1)
+    )
+    return job
+
+
+def costs_of_a_step(job, folder, data, expected_bits):
+    """Return how many waits for the device, and how many sums over gloo, a usual step takes."""
+    host_sums, seen, host_sum = [], [], Collectives.sum
+    with imitation.waits() as waits, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Collectives, "sum", lambda *args, **more: host_sums.append(1) or host_sum(*args, **more)
+        )
+
+        def after_step(_):
+            seen.append((len(waits), len(host_sums)))
+            waits.clear()
+            host_sums.clear()
+
+        assert_same_bits(job.guarded(folder, data, body=after_step), expected_bits)
+    return [median(counts) for counts in zip(*seen[SETTLED:], strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("make", "host_sums"), [(ddp, 0), (fsdp, 0), (with_average, 1)], ids=["ddp", "fsdp", "average"]
+)
+def test_a_healthy_step_waits_once_and_needs_no_communicator(tmp_path, make, host_sums):
+    def train(rank):
+        plain, own_losses = make(), []
+        data = batches(SETTLED + 7, rank)
+        for batch in data:
+            own_losses.append(plain.step(batch).item())
+        expected = plain.bits()
+        job = make()
+        assert costs_of_a_step(job, tmp_path, data, expected) == [1, host_sums]
+        assert job.incidents == [] and imitation.counts().communicators == 1
+        return own_losses, list(job.losses.values())
+
+    (first, agreed), (second, also_agreed) = on_gpus(2, train)
+    assert agreed == also_agreed == pytest.approx(list(map(fmean, zip(first, second, strict=True))))
+
+
+@each_layout
+def test_faults_of_one_rank_are_skipped_by_all_with_no_restore_point(tmp_path, make):
+    def train(rank):
+        data = batches(SETTLED + 8, rank)
+        if rank == 1:
+            data[SETTLED + 1][1][0] += NAN
+            data[SETTLED + 5][1][0] += 1e6
+        job = make()
+        bits = job.guarded(tmp_path, data, {"snapshot.memory": 0})
+        assert_same_bits(bits, make().plain(data, without={SETTLED + 1, SETTLED + 5}))
+        return [(each.kind, each.actions) for each in job.incidents]
+
+    assert on_gpus(2, train) == [[("non_finite", ("skip",)), ("gradient_spike", ("skip",))]] * 2
+
+
+def test_a_nan_in_one_ranks_shard_vetoes_the_others_update(tmp_path):
+    def train(rank):
+        job, data = fsdp(), batches(SETTLED + 4, rank)
+
+        def spoil():
+            if rank == 1 and job.run.index == SETTLED + 1:
+                job.bare.fc1.weight.grad.to_local()[0, 0] = NAN
+
+        job.before_update = spoil
+        bits = job.guarded(tmp_path, data, {"snapshot.memory": 0})
+        assert_same_bits(bits, fsdp().plain(data, without={SETTLED + 1}))
+        return job.actions
+
+    assert on_gpus(2, train) == [["skip"]] * 2
+
+
+def test_what_only_one_ranks_device_knows_reaches_all(tmp_path):
+    """A buffer turns NaN with a finite loss, and later the script loads other weights through `.data`."""
+
+    def train(rank):
+        job, data = ddp(), batches(SETTLED + 8, rank)
+
+        def spoil():
+            if rank == 1 and job.run.index == SETTLED + 1:
+                job.bare.norm.running_var[0] = NAN
+
+        def edit(index):
+            if index == SETTLED + 4:
+                job.bare.fc2.weight.data.neg_()
+
+        changes, expect_change = [], Detectors.expect_change
+        Detectors.expect_change = lambda self: changes.append(job.run.index) or expect_change(self)
+        job.after_update = spoil
+        job.guarded(tmp_path, data, body=edit)
+        return [(each.step, each.rank, each.kind) for each in job.incidents], changes
+
+    assert on_gpus(2, train) == [([(SETTLED + 1, 1, "non_finite")], [SETTLED + 5])] * 2
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (Detectors, "observe"),
+        pytest.param(StepChecks, "measure", marks=pytest.mark.extra),
+        pytest.param(Undo, "capture", marks=pytest.mark.extra),
+    ],
+)
+def test_a_rank_whose_guard_fails_leaves_the_jobs_group_in_step(tmp_path, make, owner, name):
+    def train(rank):
+        del os.environ[barrier.VARIABLE]
+        barrier._FAILING_TOGETHER_SECONDS = 0.1
+        expected = make().plain(batches(8, rank))
+        job, sound = make(), getattr(owner, name)
+
+        def broken(*args):
+            if rank == 1 and job.run is not None and job.run.index >= 3:
+                raise KeyError("a bug")
+            return sound(*args)
+
+        setattr(owner, name, broken)
+        assert_same_bits(job.guarded(tmp_path, batches(8, rank)), expected)
+        return job.incidents[0].kind, job.incidents[0].rank
+
+    assert on_gpus(2, train) == [("guard_failure", 1)] * 2
+
+
+def test_the_wait_for_a_silent_rank_can_be_given_up():
+    def wait(rank):
+        dist.all_reduce(torch.ones(1, device="cuda"))
+        ranks, store = Collectives(torch.device("cuda", rank)), default_store()
+        dist.barrier = lambda: None  # the group is stuck when this function returns
+        if rank == 1:
+            imitation.fall_silent()
+            store.wait(["gave up"])
+            return True
+        threading.Timer(0.2, ranks.waiter.give_up, ["rank 1 is silent"]).start()
+        with pytest.raises(RuntimeError, match="rank 1 is silent") as raised:
+            ranks.waiter.fetch(ranks.on_device.start([1.0])).result()
+        store.set("gave up", "")
+        return is_loss_of_peer(raised.value)
+
+    assert on_gpus(2, wait) == [True, True]
