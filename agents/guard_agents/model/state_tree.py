@@ -174,7 +174,7 @@ def placed_like(saved: torch.Tensor | Shard, like: torch.Tensor) -> torch.Tensor
     result: torch.Tensor = type(sharded.detach()).from_local(
         values, sharded.device_mesh, sharded.placements, shape=like.shape, stride=like.stride()
     )
-    return result
+    return result.to(live.device)  # `from_local` takes an offloaded shard to the mesh's device
 
 
 def placed_as_now(saved: Any, now: Any) -> Any:
