@@ -1,16 +1,15 @@
-"""Writes files through torch.distributed.checkpoint's storage writer, and checksums them on the way.
+"""Writes files that torch.distributed.checkpoint can read, and checksums them on the way.
 
-The writer is driven directly because `dcp.save` exchanges pickles between ranks, and warns in a lone process.
+`dcp.save` is not used, because it exchanges pickles between ranks, and warns in a lone process.
 """
 
 import contextlib
 import hashlib
 import io
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import torch
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemWriter
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -19,7 +18,6 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from guard_agents.checkpoints.index import StoredTensor
@@ -46,14 +44,15 @@ def _serialize(file: Any, name: str, tensors: Iterable[torch.Tensor]) -> list[Ex
     extents = []
     for tensor in tensors:
         stream = _ChecksummedStream(file, name)
-        writer = _writer_into(stream)
-        properties = TensorProperties(dtype=tensor.dtype)
-        data = TensorWriteData(_chunk(Region.whole(tuple(tensor.shape))), properties, tensor.shape)
-        item = WriteItem(MetadataIndex(name), WriteItemType.TENSOR, tensor_data=data)
-        (plan,) = writer.prepare_global_plan([SavePlan([item])])
-        writer.write_data(plan, _OneTensor(tensor)).wait()
+        torch.save(_alone_on_host(tensor), cast(IO[bytes], stream))
         extents.append(stream.extent())
     return extents
+
+
+def _alone_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """`torch.save` would write all the memory that a view lies in."""
+    tensor = tensor.detach().cpu()
+    return tensor if tensor.untyped_storage().nbytes() == tensor.nbytes else tensor.clone()
 
 
 def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Extent:
@@ -73,7 +72,9 @@ def write_metadata(folder: Folder, tensors: Mapping[str, StoredTensor]) -> Exten
     metadata = Metadata(described, planner_data={key: (key,) for key in described})
     with folder.create(DCP_METADATA) as file:
         stream = _ChecksummedStream(file, DCP_METADATA)
-        _writer_into(stream).finish(metadata, [results])
+        writer = FileSystemWriter(".", sync_files=False)  # the folder does the syncing
+        writer.fs = _OneStream(stream)
+        writer.finish(metadata, [results])
         return stream.extent()
 
 
@@ -86,13 +87,6 @@ def write_bytes(folder: Folder, name: str, content: bytes) -> Extent:
 
 def _chunk(region: Region) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(region.offset), torch.Size(region.shape))
-
-
-def _writer_into(stream: io.IOBase) -> FileSystemWriter:
-    # Copying ahead would open a CUDA context on device 0; the folder does the syncing.
-    writer = FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-    writer.fs = _OneStream(stream)
-    return writer
 
 
 class _Counter:
@@ -154,11 +148,3 @@ class _OneStream(FileSystem):
 
     def rename(self, path: Any, new_path: Any) -> None:
         """The stream has its final name already: it is the manifest that commits a checkpoint."""
-
-
-class _OneTensor(DefaultSavePlanner):
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._tensor
