@@ -10,7 +10,7 @@ import pytest
 from guard.config import GuardConfig
 from guard.errors import UsageError
 from guard.replay import Selection, read_log, replay
-from guard.replay.logs import files, spool
+from guard.replay.logs import console, files, spool, statements
 
 
 @pytest.fixture
@@ -97,6 +97,18 @@ LONG_LOGS = {
     "cells of two lines": "step,loss,note\n" + each('{step},2,"a\nb"', range(900)),
     "json lines": each('{{"step": {step}, "loss": 2}}', range(300)) + '{"step": 300, "lo',
     "no steps": "loss,lr\n" + "2,0.1\n" * 900,
+    "console": each("step {step} | loss 2.{step} | lr 0.1", range(900)) + "step 900 | loss 3",
+    "console with summaries": "".join(
+        each("iter {step}: loss 2.{step}", range(start, start + 100))
+        + f"saved at iter {start + 99}, loss 7\n"
+        for start in range(0, 900, 100)
+    ),
+    "console with bars": "".join(
+        f"Epoch {epoch}/9\n"
+        + each(" 50%|##  | {step}/100 [00:01<00:01, 9it/s, loss=2.{step}]", sorted([*range(101)] * 2))
+        for epoch in range(1, 10)
+    ),
+    "console with no steps": "loss 2.1\n" * 900,
 }
 
 
@@ -110,6 +122,7 @@ def test_a_log_read_in_pieces_is_the_same_as_when_read_whole(read, monkeypatch, 
 
     whole = result()
     monkeypatch.setattr(files, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(console, "LOSSES_IN_A_TABLE", 70)
     monkeypatch.setattr(spool, "BLOCK", 64)
     assert result() == whole
 
@@ -120,12 +133,19 @@ def test_two_runs_in_different_pieces_are_still_refused(read, monkeypatch):
         read("run,step,loss\n" + each("a,{step},2", range(99)) + each("b,{step},2", range(99)))
 
 
-def test_memory_does_not_grow_with_the_length_of_a_table(tmp_path, monkeypatch):
+def as_console(steps):
+    return each("step {step} | loss 2.{step}", steps) + "saved at step 100, loss 7\n"
+
+
+@pytest.mark.parametrize(("header", "lines"), [(HEADER, rows), ("", as_console)])
+def test_memory_does_not_grow_with_the_length_of_a_log(tmp_path, monkeypatch, header, lines):
+    monkeypatch.setattr(console, "LOSSES_IN_A_TABLE", 100)
+    monkeypatch.setattr(statements, "_POSITIONS_COMPARED", 100)
     monkeypatch.setattr(files, "PIECE_BYTES", 4000)
     monkeypatch.setattr(spool, "BLOCK", 128)
 
     def peak(points):
-        (tmp_path / "log").write_text(HEADER + rows(range(points // 2)) + rows(range(100, points // 2)))
+        (tmp_path / "log").write_text(header + lines(range(points // 2)) + lines(range(100, points // 2)))
         tracemalloc.start()
         try:
             read_log(tmp_path / "log")

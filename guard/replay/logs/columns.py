@@ -66,7 +66,7 @@ def candidates(table: Table, role: Role, run: str | None = None) -> list[Column]
         (_rank(column), column.name.casefold(), column)
         for column in table.columns.values()
         if column.cells
-        and not column.is_set_aside
+        and column.name not in table.set_aside
         and role_of(column.name) is role
         and (not run or _run_of(column) in ("", run))
     ]
@@ -80,12 +80,13 @@ def listed(names: Iterable[str]) -> str:
 
 
 def _note_losses_set_aside(table: Table, loss: Column) -> None:
-    aside = [c for c in table.columns.values() if c.is_set_aside and c.name.startswith(f"{loss.name} [")]
+    aside = {name: lines for name, lines in table.set_aside.items() if name.startswith(f"{loss.name} [")}
     if aside:
-        count, first = sum(len(c.rows) for c in aside), min(c.rows[0] for c in aside)
+        count = sum(lines.how_many for lines in aside.values())
+        first = min(lines.first for lines in aside.values())
         table.notes.append(
             f"Ignored lines that print another {loss.name}: {count}, from line {first}. "
-            f"--loss reads them as {listed(c.name for c in aside[:3])}."
+            f"--loss reads them as {listed(list(aside)[:3])}."
         )
 
 

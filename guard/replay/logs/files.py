@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guard.errors import UsageError
-from guard.replay.logs.console import prints_losses, prints_some_losses, read_console
+from guard.replay.logs.console import ConsoleLog, prints_losses, prints_some_losses, read_console
 from guard.replay.logs.delimited import Layout, find_layout, has_losses, read_delimited
 from guard.replay.logs.events import is_event_file, read_events
 from guard.replay.logs.json_logs import is_json_lines, read_json, read_json_lines
@@ -38,7 +38,7 @@ class _Reader(NamedTuple):
 
     first: Callable[[list[str], Table], None]
     later: Callable[[list[str], Table], None] | None = None
-    """For any further piece of the file. None if the format has to be read whole."""
+    """For any further piece of the file. None if its lines do not stand alone."""
 
 
 def find_logs(path: Path, table: Table) -> list[Path]:
@@ -56,24 +56,38 @@ def read_table(paths: list[Path], table: Table) -> None:
 
 
 def read_pieces(path: Path, asked_for: Collection[str]) -> Iterator[Table]:
-    """Yield a table for each piece of a long log whose lines stand alone, as rows do. Else yield none."""
-    reader = None
-    lines_before = 0
-    for content in _pieces_of(path):
-        if reader is None and (b"\0" in content[:1000] or is_event_file(path, content)):
-            return  # UTF-16 cannot be cut at a byte
-        table = Table(asked_for, lines_before)
-        text = _as_text(content)
-        lines = text.split("\n")
-        if reader is None:
-            reader = _reader_for(text, lines, table)
-            if reader.later is None:
-                return
-            reader.first(lines, table)
-        elif reader.later is not None:
-            reader.later(lines, table)
-        lines_before += len(lines) - 1
+    """Yield a table for each piece of a long log. For one that has to be read whole, yield none."""
+    pieces = _pieces_of(path)
+    content = next(pieces, None)
+    if content is None or b"\0" in content[:1000] or is_event_file(path, content):
+        return  # UTF-16 cannot be cut at a byte
+    text = _as_text(content)
+    lines = text.split("\n")
+    later_pieces = (_as_text(piece).split("\n") for piece in pieces)
+    table = Table(asked_for)
+    reader = _reader_for(text, lines, table)
+    if reader.first is read_console:
+        yield from _console_tables(lines, later_pieces, asked_for)
+    elif reader.later is not None:
+        reader.first(lines, table)
         yield table
+        lines_before = len(lines) - 1
+        for lines in later_pieces:
+            table = Table(asked_for, lines_before)
+            reader.later(lines, table)
+            lines_before += len(lines) - 1
+            yield table
+
+
+def _console_tables(
+    first_piece: list[str], later_pieces: Iterator[list[str]], asked_for: Collection[str]
+) -> Iterator[Table]:
+    log = ConsoleLog()
+    log.add(first_piece[:-1])  # what follows a piece's last line end is no line
+    if log.has_counter:
+        for lines in later_pieces:
+            log.add(lines if lines[-1] else lines[:-1])
+        yield from log.tables(partial(Table, asked_for))
 
 
 def _as_text(content: bytes) -> str:

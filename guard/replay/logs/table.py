@@ -1,11 +1,10 @@
 """What every format is read into: sparse columns of cells that are not yet parsed."""
 
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 from guard.replay.logs.names import classify, is_split_label
 
@@ -21,12 +20,13 @@ class Column:
     name: str
     rows: "array[int]" = field(default_factory=lambda: array("q"))
     cells: list[Any] = field(default_factory=list)
-    is_set_aside: bool = False
-    """Read only when the user names it."""
 
-    def keep(self, wanted: Callable[[int], bool]) -> None:
-        kept = list(map(wanted, self.rows))
-        self.rows, self.cells = array("q", compress(self.rows, kept)), list(compress(self.cells, kept))
+
+class Lines(NamedTuple):
+    """Some of a file's lines."""
+
+    how_many: int
+    first: int
 
 
 class Table:
@@ -39,6 +39,8 @@ class Table:
         self.names: dict[str, Column | None] = {}
         self.splits: list[Column] = []
         """Columns of other names that hold labels such as `train` and `test`."""
+        self.set_aside: dict[str, Lines] = {}
+        """The columns that are read only when the user names them, with their lines in the whole file."""
         self.notes: list[str] = []
         self.format = ""
         self.row_word = "line"
@@ -55,8 +57,13 @@ class Table:
                 self.names[name] = self.columns[name] = Column(name)
         return self.names[name]
 
-    def keep_as_split(self, name: str) -> Column:
+    def keep(self, name: str) -> Column:
+        """Begin a column, whatever its name says."""
         column = self.names[name] = self.columns[name] = Column(name)
+        return column
+
+    def keep_as_split(self, name: str) -> Column:
+        column = self.keep(name)
         self.splits.append(column)
         return column
 
@@ -76,19 +83,6 @@ class Table:
     def add_record(self, row: int, record: Mapping[str, Any]) -> None:
         for name, cell in flattened(record).items():
             self.add(row, name, cell)
-
-    def drop(self, rows: Set[int], only: str | None = None) -> None:
-        """Forget these rows, in every column or in one."""
-        for column in self.columns.values() if rows else ():
-            if only in (None, column.name):
-                column.keep(lambda row: row not in rows)
-
-    def move(self, source: Column, rows: Set[int], name: str) -> Column:
-        """Give these rows of a column to a new one."""
-        target = self.names[name] = self.columns[name] = Column(name, source.rows, source.cells)
-        target.keep(rows.__contains__)
-        source.keep(lambda row: row not in rows)
-        return target
 
 
 def flattened(record: Mapping[str, Any], prefix: str = "", depth: int = 0) -> dict[str, Any]:
