@@ -1,14 +1,16 @@
 """Rules for a script whose steps cannot be run again, so that the steps after a fault are the experiment."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple, Protocol
 
 from guard.config import GuardConfig
 from guard.detectors import Alarm
+from guard.detectors.horizons import NO_TREND_STEPS, RECENT_STEPS
 from guard.detectors.rise import SHARE_OF_BASELINE
-from guard.policy import plans
-from guard.policy.case import Case, Plan
+from guard.policy import plans, remedies
+from guard.policy.case import Case, Plan, may_skip
 from guard.policy.causes import CAUSES
 from guard.policy.remedies import lower_rate
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
@@ -21,6 +23,7 @@ _STRETCH_AT_A_SHARE_OF_1 = 10_000
 _LONGEST_GAP_IN_A_STRETCH = 50
 _TRIAL_STEPS = 30
 _JUDGED_STEPS = 15
+_OF_THE_BATCH = ("bad_input", "no_labels", "too_few_samples")
 
 
 class LossHistory(Protocol):
@@ -47,6 +50,8 @@ def for_failed_step(case: Case) -> Plan:
     evidence = case.evidence
     if evidence.update is Update.APPLIED:
         return Plan("kept the update, whose gradients were finite, and the buffers as they last were finite")
+    if cure := _cure(case):
+        return cure
     if evidence.update is Update.HARMFUL:
         is_first = not (case.episode or evidence.unstable)
         plan = plans.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
@@ -55,19 +60,53 @@ def for_failed_step(case: Case) -> Plan:
     # A stretch of bad data ends by itself, so only the budget limits its skips.
     is_made_of_data = case.incident.phase is Phase.INPUT and not evidence.unstable
     is_bad_data = evidence.cause == "bad_input" or is_made_of_data
-    has_budget = case.may_skip or (is_bad_data and _may_be_a_passing_stretch(case))
-    is_lasting = set(range(case.step - _MOST_SKIPS_IN_A_ROW, case.step)) <= set(skipped) and not is_bad_data
+    # A step that has failed under a remedy on trial is not counted, or the next could never be tried.
+    lost_to_trials = sum(not trial.passed for trial in evidence.trials)
+    counted = case.overrides.replace(skipped=case.overrides.skipped[: -lost_to_trials or None])
+    has_budget = may_skip(case.step, counted, case.config)
+    has_budget |= is_bad_data and _may_be_a_passing_stretch(case)
+    is_lasting = (
+        _are_all_skipped(case.step, _MOST_SKIPS_IN_A_ROW + lost_to_trials, skipped) and not is_bad_data
+    )
     # A bad sample that returns with each epoch is no blow-up, even while the loss rises for some reason.
     close_by = [step for step in skipped if step >= case.step - _STEPS_OF_A_BLOW_UP]
     is_blow_up = evidence.unstable and len(close_by) >= SKIPS_BEFORE_A_CURE and not is_bad_data
-    may_skip = has_budget and not (is_lasting or is_blow_up or case.incident.kind is Kind.SCALE_COLLAPSE)
-    if may_skip:
+    if has_budget and not (is_lasting or is_blow_up or case.incident.kind is Kind.SCALE_COLLAPSE):
         return Plan("skipped the update", (Action.SKIP,))
     is_beyond_the_rate = is_bad_data and not evidence.unstable
     if not is_beyond_the_rate and (plan := _lower_lr(case)):
         return plan
     tried = ", and a lower learning rate did not cure it" if case.tried(Action.LOWER_LR) else ""
     return plans.halt(case, f"{'every step fails' if is_lasting else 'too many steps fail'}{tried}")
+
+
+def gap_to_try_remedies_at(
+    step: int,
+    phase: Phase | None,
+    evidence: Evidence,
+    last_harm: int | None,
+    overrides: Overrides,
+    config: GuardConfig,
+) -> float | None:
+    """Return the steps between the failures so far, if the next steps are to try the remedies. Else None.
+
+    A trial changes real steps, and may take more memory. So it waits until skipping is about to end, and
+    the run would be halted or have its rate cut. `last_harm` is the last step that spoilt the weights.
+    """
+    if config.mode != "repair" or config.search:
+        return None
+    if evidence.update is Update.HARMFUL:
+        if last_harm is None:
+            return step + 1 if step < NO_TREND_STEPS else None
+        return step - last_harm if step - last_harm < RECENT_STEPS else None
+    if phase is Phase.INPUT or evidence.cause in _OF_THE_BATCH:
+        return None
+    if _are_all_skipped(step, _MOST_SKIPS_IN_A_ROW - 1, overrides.skipped):
+        return 1
+    recent = [skip for skip in overrides.skipped if step - RECENT_STEPS < skip < step]
+    if not recent or may_skip(step, overrides.replace(skipped=(*recent, step)), config):
+        return None
+    return (step - recent[0]) / len(recent)
 
 
 def for_new_start(case: Case) -> Plan:
@@ -141,6 +180,22 @@ def _after_remedy(trial: CutOnTrial, step: int, overrides: Overrides, history: L
         near = [history.loss_near(last.from_step), history.loss_near(last.onset)]
         trial = trial._replace(sound_loss=max((loss for loss in near if loss is not None), default=None))
     return trial._replace(revision=overrides.revision, began_at=step)
+
+
+def _cure(case: Case) -> Plan | None:
+    """Apply the remedy that a trial has proved. No rollback gives back the skips, as the data goes on."""
+    from_here = replace(case, fault=case.fault.replace(evidence=case.evidence.replace(earliest_restore=None)))
+    cures = (remedy.cure(from_here, experiment) for remedy, experiment in remedies.proven(case.evidence))
+    if (cure := next(filter(None, cures), None)) is None:
+        return None
+    cure = replace(cure, undo=tuple(remedy for remedy in case.unhelpful if Action.LOWER_LR in remedy.actions))
+    if case.evidence.update is Update.HARMFUL:
+        return plans.roll_back(case, replace(cure, keeps_skips=True))
+    return replace(cure, reason=f"skipped the update and {cure.reason}", actions=(Action.SKIP, *cure.actions))
+
+
+def _are_all_skipped(before: int, count: int, skipped: Sequence[int]) -> bool:
+    return set(range(before - count, before)) <= set(skipped)
 
 
 def _may_be_a_passing_stretch(case: Case) -> bool:

@@ -251,7 +251,7 @@ class Experiments:
         found = self._found
         applier = self._applier
         pruned = found.emptied or [*self._pruner.pruned, *self._user_masks]
-        upstream = _upstream_first(pruned, found.origin, self._watched)
+        upstream = upstream_first(pruned, found.origin, self._watched)
         return Clues(
             settings=self._settings,
             has_trained=self._progress.updates > 0,
@@ -355,7 +355,7 @@ def _survey_masks(watched: Watched) -> dict[str, tuple[int, int]]:
     }
 
 
-def _upstream_first(keys: list[str], origin: Origin | None, watched: Watched) -> list[str]:
+def upstream_first(keys: list[str], origin: Origin | None, watched: Watched) -> list[str]:
     """The two pruned layers that most likely feed the origin, going by the order of their definition."""
     places: dict[str | None, int] = {key: place for place, key in enumerate(watched.modules)}
     place = places.get(origin.key if origin else None, len(places))

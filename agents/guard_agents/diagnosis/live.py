@@ -3,7 +3,6 @@
 import contextlib
 from contextlib import ExitStack
 
-from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.detectors.horizons import RECENT_STEPS
 from guard.policy import live_rules
@@ -13,6 +12,7 @@ from guard_agents.diagnosis.diagnosis import Diagnosis, trend_evidence
 from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.live_examiner import LiveExaminer
+from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import LiveProbe
 from guard_agents.diagnosis.summary import summarise
@@ -35,8 +35,8 @@ class LiveDiagnosis(Diagnosis[None]):
 
     def __init__(
         self,
-        config: GuardConfig,
         examiner: LiveExaminer,
+        trials: LiveTrials,
         undo: Undo,
         detectors: Detectors,
         finiteness: FinitenessCheck,
@@ -45,8 +45,8 @@ class LiveDiagnosis(Diagnosis[None]):
         ranks: Collectives,
     ) -> None:
         super().__init__(watched, ranks)
-        self._config = config
         self._examiner = examiner
+        self._trials = trials
         self._undo = undo
         self._detectors = detectors
         self._finiteness = finiteness
@@ -79,6 +79,8 @@ class LiveDiagnosis(Diagnosis[None]):
         self._probing.close()
 
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
+        if not (result.verdict.failed or result.verdict.overflowed):
+            self._trials.after_sound_step()
         return self._examiner.alarm_to_answer(alarm, result)
 
     def examine(self, fault: Fault) -> Fault:
@@ -94,6 +96,7 @@ class LiveDiagnosis(Diagnosis[None]):
         """Say what is known of the failed step, and take back what can be."""
         findings = self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)
+        findings = self._trials.after_failed_step(failure, evidence, findings)
         return summarise(failure, findings, evidence, self._watched, self._ranks.gather(self._ranks.host))
 
     def _evidence(self, failure: Failure, result: StepResult, origin: Origin | None) -> Evidence:
@@ -123,6 +126,7 @@ class LiveDiagnosis(Diagnosis[None]):
             mine = None
             if self._probe is not None and not has_compiled_code():
                 mine = origin_of(failure.symptom, result.context, self._probe, self._watched)
+                self._trials.note_types(self._probe.dtypes)
             self._origin = first_origin(mine and _minding_data(mine), self._ranks)
             self._probe_until, self._probe_again_from = 0, index + RECENT_STEPS
         elif gap > 1:  # it may be another fault than the one that was traced

@@ -9,7 +9,6 @@ import torch
 
 from guard import policy
 from guard.config import ConfigSource, GuardConfig, load_config
-from guard.errors import ConfigError
 from guard.records import Incident
 from guard.runs.assignment import Assignment
 from guard.runs.run_folder import RunFolder
@@ -27,6 +26,7 @@ from guard_agents.diagnosis.examiner import HeldAlarm
 from guard_agents.diagnosis.experiments import Experiments
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
+from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.repeat_check import RepeatCheck
@@ -62,6 +62,7 @@ from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.master_weights import MasterWeights
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
+from guard_agents.remedies.step_precision import StepPrecision
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.restore.snapshotter import Snapshotter
@@ -124,6 +125,7 @@ class LiveParts(NamedTuple):
     barrier: Barrier
     points: RestorePoints
     config: GuardConfig
+    step_precision: StepPrecision
 
 
 class Core(NamedTuple):
@@ -142,6 +144,7 @@ class Core(NamedTuple):
     progress: Progress
     observes_only: Callable[[], bool]
     pruner: Pruner
+    step_precision: StepPrecision
     applier: SettingsApplier
     metrics: MonitoredMetrics
     finiteness: FinitenessCheck
@@ -183,17 +186,16 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
     """Build the guard for a script that owns its loop. Only the model is then the guard's to restore."""
     config = load_config(None, assignment.config)
     watched = Watched(objects, with_schedule=False)
-    if config.precision is not None:
-        raise ConfigError("`precision` needs guard.watch or a Trainer, whose step the guard runs")
     core = _core(watched, config, None, None, assignment, owns_loop=False)
     progress = core.progress
     examiner = LiveExaminer(
         core.config, HeldAlarm(), core.points, core.detectors, core.topology, progress, watched, core.ranks
     )
+    trials = LiveTrials(core.config, core.applier, core.pruner, progress, watched, core.ranks)
     diagnosis = LiveDiagnosis(
-        core.config, examiner, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
+        examiner, trials, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
     )
-    supervisor, fallback = _supervision(core, LiveForm(diagnosis, core.runner, progress))
+    supervisor, fallback = _supervision(core, LiveForm(diagnosis, trials, core.runner, progress))
     session = Session(core.barrier, supervisor, fallback, core.gate, progress)
     return LiveParts(
         session,
@@ -207,6 +209,7 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
         core.barrier,
         core.points,
         core.config,
+        core.step_precision,
     )
 
 
@@ -319,7 +322,8 @@ def _core(
         return policy.only_observes(progress.overrides, config)
 
     pruner, masters = Pruner(watched, config.pruning), MasterWeights()
-    applier = SettingsApplier(watched, config, topology, pruner, masters)
+    step_precision = StepPrecision(watched, topology, holds_loop_body=not owns_loop)
+    applier = SettingsApplier(watched, config, topology, pruner, masters, step_precision)
 
     metrics = MonitoredMetrics(config.monitor)
     finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
@@ -446,6 +450,7 @@ def _core(
         progress=progress,
         observes_only=observes_only,
         pruner=pruner,
+        step_precision=step_precision,
         applier=applier,
         metrics=metrics,
         finiteness=finiteness,

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from guard.config import Precision
-from guard.records import Evidence, Fault, Incident
+from guard.records import Evidence, Fault, Incident, Overrides
 from guard_agents.comm.barrier import Part
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.diagnosis import Diagnosis
@@ -63,6 +63,10 @@ class Form(ABC):
     def passes_over(self, index: int) -> bool:
         """Return whether this step is left out because it was skipped on an earlier visit."""
 
+    def overrides_for_step(self, decided: Overrides) -> Overrides:
+        """Return what the next step runs under. Where no step is run again, that may hold a trial."""
+        return decided
+
     @abstractmethod
     def before_step(self, batch: Batch | None) -> Limits:
         """Get the diagnosis ready for the step, and return the limits of its veto."""
@@ -106,7 +110,7 @@ class Form(ABC):
         """Follow a rollback, and return how many steps it has cost."""
 
     def with_units(self, incident: Incident) -> Incident:
-        """Return the incident with a word on what its numbers are, if the user may know others."""
+        """Return the incident with a word on its numbers, if the user may know others, and on any trial."""
         return incident
 
     @abstractmethod

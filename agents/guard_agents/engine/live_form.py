@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from guard.config import Precision
 from guard.policy import live_rules
-from guard.records import Fault, Incident, Kind
+from guard.records import Action, Fault, Incident, Kind, Overrides
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.live import LiveDiagnosis
+from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.engine.form import Form, Limits, Retry, Rollback
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
@@ -19,8 +20,11 @@ _UNITS = "A step is one update, and its loss is the sum of all that `backward` g
 class LiveForm(Form):
     """Never runs a step again and never touches the data. Only the model and its optimizers go back."""
 
-    def __init__(self, diagnosis: LiveDiagnosis, runner: StepRunner, progress: Progress) -> None:
+    def __init__(
+        self, diagnosis: LiveDiagnosis, trials: LiveTrials, runner: StepRunner, progress: Progress
+    ) -> None:
         self._diagnosis = diagnosis
+        self._trials = trials
         self._runner = runner
         self._progress = progress
 
@@ -37,6 +41,9 @@ class LiveForm(Form):
 
     def passes_over(self, index: int) -> bool:
         return False
+
+    def overrides_for_step(self, decided: Overrides) -> Overrides:
+        return self._trials.overrides_for_step(decided)
 
     def before_step(self, batch: Batch | None) -> Limits:
         return self._diagnosis.before_step()
@@ -60,7 +67,7 @@ class LiveForm(Form):
         """The script does its own resuming."""
 
     def precisions(self) -> tuple[Precision, ...]:
-        return ()
+        return self._trials.precisions()
 
     def after_rollback(self, rollback: Rollback) -> int:
         if live_rules.settles_the_weights(rollback.evidence):
@@ -68,9 +75,10 @@ class LiveForm(Form):
         return rollback.updates_undone
 
     def with_units(self, incident: Incident) -> Incident:
-        if incident.kind not in _QUOTE_THE_LOSS:
-            return incident
-        return incident.replace(message=f"{incident.message} {_UNITS}")
+        addition = _UNITS if incident.kind in _QUOTE_THE_LOSS else ""
+        if incident.kind is Kind.NON_FINITE and Action.HALT not in incident.actions:
+            addition = self._trials.describe()
+        return incident.replace(message=f"{incident.message} {addition}") if addition else incident
 
     def describe_data_after_rollback(self) -> str:
         return "The script's own data and schedule go on forward."

@@ -110,14 +110,16 @@ class Supervisor:
 
     def begin_step(self, batch: Batch | None) -> Skipped | None:
         progress = self._progress
-        self._runner.prepare(progress.index, progress.overrides)
+        overrides = self._form.overrides_for_step(progress.overrides)
+        self._runner.prepare(progress.index, overrides)
         if self._form.passes_over(progress.index):
             progress.index += 1
             return Skipped()
         self._batch = batch
         self._limits = self._unless_interrupted(partial(self._form.before_step, batch))
         vetoes = batch is not None and batch.unreadable is not None
-        self._runner.begin(progress.index, progress.settings, limits=self._limits, veto_all=vetoes)
+        settings = overrides.settings_at(progress.index)
+        self._runner.begin(progress.index, settings, limits=self._limits, veto_all=vetoes)
         self._auditor.begin_step()
         return None
 

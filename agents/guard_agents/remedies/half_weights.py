@@ -52,8 +52,12 @@ def cast_half_weights(model: nn.Module, dtype: torch.dtype | None) -> bool:
 
 
 def _cast_parameter(parameter: nn.Parameter, dtype: torch.dtype) -> None:
+    """Its gradient is kept, since an unedited script has its first ones before the guard begins."""
+    gradient = parameter.grad
     parameter.grad = None
     parameter.data = parameter.data.to(dtype)
+    if gradient is not None:
+        parameter.grad = gradient.to(dtype)
 
 
 class _InputCast:

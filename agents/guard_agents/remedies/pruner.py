@@ -22,6 +22,13 @@ class _Before(NamedTuple):
     summary: dict[str, Any]
 
 
+class Masks(NamedTuple):
+    """The masks at some time, with what is known of them."""
+
+    removed: dict[str, torch.Tensor]
+    summary: dict[str, Any]
+
+
 class Pruner:
     """Makes and applies the masks that the `pruning` config asks for."""
 
@@ -38,6 +45,9 @@ class Pruner:
             "gone": [],
         }
         self._before: _Before | None = None
+        self._returning: Masks | None = None
+        self.keeps_previous_masks = False
+        """For a trial. The latest mask update is taken back if it can be, and no other is made."""
         if configured is not None:
             self._targets(configured, ())
 
@@ -69,7 +79,12 @@ class Pruner:
         schedule = settings.pruning or self._configured
         if self._before is not None and self._before.step != step:
             self._before = None
-        if schedule is None:
+        if self._returning is not None:
+            self._put_in_place(step, self._returning)
+            self._returning = None
+        if self.keeps_previous_masks:
+            self.revert()
+        if schedule is None or self.keeps_previous_masks:
             return
         sparsity = masks.scheduled_sparsity(schedule, step)
         form = [schedule.scope, schedule.structure, list(schedule.include), list(schedule.exclude)]
@@ -80,6 +95,32 @@ class Pruner:
         if recipe != self._summary["recipe"]:
             self._prune(step, schedule, settings, sparsity)
             self._summary["recipe"] = recipe
+
+    def present_masks(self) -> Masks:
+        return Masks(self._removed, self._summary)
+
+    def return_to(self, earlier: Masks) -> None:
+        """Have the next `update` begin with these masks. Ranking anew would only find the present zeros."""
+        self._returning = earlier
+
+    def _put_in_place(self, step: int, earlier: Masks) -> None:
+        if earlier.removed is not self._removed:
+            self._remember(step, {key: self._watched.parameters[key] for key in earlier.removed})
+            self._removed = earlier.removed
+            self._summary = {**earlier.summary, "pruned_at": step}
+            self.apply()
+
+    def _remember(self, step: int, targets: dict[str, torch.Tensor]) -> None:
+        weights = {key: local(weight).detach().to("cpu", copy=True) for key, weight in targets.items()}
+        self._before = _Before(step, self._removed, weights, self._summary)
+
+    def keep_way_back(self, step: int) -> None:
+        """Let this step still take back the latest mask update, since no update has landed after that."""
+        if self._before is not None:
+            self._before = self._before._replace(step=step)
+
+    def can_revert_at(self, step: int) -> bool:
+        return self._before is not None and self._before.step == step
 
     @torch.no_grad()
     def revert(self) -> bool:
@@ -100,8 +141,7 @@ class Pruner:
     @torch.no_grad()
     def _prune(self, step: int, schedule: PruningConfig, settings: Settings, sparsity: float) -> None:
         targets = self._targets(schedule, settings.dense)
-        weights = {key: local(weight).to("cpu", copy=True) for key, weight in targets.items()}
-        self._before = _Before(step, self._removed, weights, self._summary)
+        self._remember(step, targets)
 
         def scores_of(weight: Any) -> torch.Tensor:
             whole = weight.full_tensor() if is_sharded(weight) else weight

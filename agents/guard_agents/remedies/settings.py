@@ -21,7 +21,7 @@ from guard_agents.remedies.mask_repairs import MaskRepairs
 from guard_agents.remedies.master_weights import MasterWeights
 from guard_agents.remedies.pending_update import AdaptedUpdate
 from guard_agents.remedies.pruner import Pruner
-from guard_agents.tensors.names import unwrap
+from guard_agents.remedies.step_precision import StepPrecision
 from guard_agents.torch_internals.modules import forget_compiled_code
 
 
@@ -35,12 +35,14 @@ class SettingsApplier:
         topology: Topology,
         pruner: Pruner,
         masters: MasterWeights,
+        step_precision: StepPrecision,
     ) -> None:
         self._watched = watched
         self._config = config
         self._topology = topology
         self._pruner = pruner
         self._masters = masters
+        self._step_precision = step_precision
         if topology.owns_weights and (config.precision or config.pruning):
             raise UsageError(
                 "the training engine owns the weights, so `precision` and `pruning` cannot be configured"
@@ -51,9 +53,9 @@ class SettingsApplier:
         self.effects = Effects(watched)
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
+        self._has_cast = False
         self._last_precision: Precision | None = None
         self._last_repairs: tuple[bool, tuple[str, ...]] = (False, ())
-        self._casts_needed: dict[Precision, bool] = {}
         self._precision_was_asked_for = config.precision is not None
         self._last_settings: Settings | None = None
         self._update_remedies: list[tuple[UpdateRemedy, Any]] = []
@@ -73,8 +75,9 @@ class SettingsApplier:
 
     @property
     def needs_new_wrapper(self) -> bool:
-        """A wider precision means casting weights that a live wrapper holds."""
-        return self.has_half_weights and self._topology.holds_weights
+        """A wider precision means casting weights that a live wrapper holds. A plain loop keeps its own."""
+        is_held = self.has_half_weights and self._topology.holds_weights
+        return is_held and not self._step_precision.holds_loop_body
 
     def may_write(self, overrides: Overrides) -> bool:
         """Return whether `arrive_at` may change weights or optimizer state."""
@@ -94,15 +97,16 @@ class SettingsApplier:
 
     def cast_weights(self, settings: Settings, *, again: bool = False) -> None:
         wanted = name, with_masters = self.precision(settings), self.uses_masters(settings)
-        if not self.has_half_weights or (wanted == self._weights_as and not (again and any(wanted))):
+        self._has_cast |= any(wanted)  # a restore point from a trial holds types that no settings tell of
+        if not self.has_half_weights or (wanted == self._weights_as and not (again and self._has_cast)):
             return
-        had_masters, self._weights_as = self._weights_as and self._weights_as[1], wanted
+        self._weights_as = wanted
         dtype = name and precision.DTYPES[name]
         changed = [half_weights.cast_half_weights(model, dtype) for model in self._watched.models.values()]
         if any(changed):
             rebuild_masked_weights(self._watched)
             self._topology.weights_were_cast()
-        for optimizer in self._watched.optimizers.values() if any((*changed, *wanted, had_masters)) else ():
+        for optimizer in self._watched.optimizers.values() if any(changed) or self._has_cast else ():
             master_weights.cast_optimizer_state(optimizer, with_masters)
         if not with_masters:
             self._masters.copies.clear()
@@ -153,6 +157,10 @@ class SettingsApplier:
         """Take back the mask update of this step, if it had one."""
         self._pruner.revert()
 
+    def take_back_mask_repairs(self) -> None:
+        """Give the user's own masks back as they were made. A remedy in force repairs them again."""
+        self._repairs.take_back()
+
     @property
     def pruned_at(self) -> int | None:
         return self._pruner.pruned_at
@@ -178,21 +186,10 @@ class SettingsApplier:
             if settings.live_channels or settings.dense:
                 stack.enter_context(self._repairs.in_effect(settings))
             if name is not None:
-                stack.enter_context(self._in_precision(name))
+                in_precision = self._step_precision.in_effect(
+                    name,
+                    imposes_autocast=self._precision_was_asked_for,
+                    has_half_weights=self.has_half_weights,
+                )
+                stack.enter_context(in_precision)
             yield
-
-    @contextmanager
-    def _in_precision(self, name: Precision) -> Iterator[None]:
-        dtype, watched = precision.DTYPES[name], self._watched
-        with ExitStack() as stack:
-            stack.enter_context(precision.overridden_autocast(dtype))
-            if self._precision_was_asked_for and name != "fp32" and not self.has_half_weights:
-                for model in watched.models.values():
-                    stack.callback(precision.impose_autocast(unwrap(model), dtype, watched.device))
-            # It costs time on every operation, so it is dropped once a whole step has not needed it.
-            needed = self._casts_needed.get(name, not self._topology.casts_inputs)
-            casts = precision.OverriddenCasts(dtype) if needed else None
-            if casts is not None:
-                stack.enter_context(casts)
-            yield
-        self._casts_needed[name] = casts is not None and (casts.was_needed or self.has_half_weights)

@@ -1,7 +1,7 @@
 """The first lines of a guarded script: what was found, what is covered in this job, and what is not."""
 
 from guard.config import GuardConfig
-from guard_agents.model.stand_in import BackwardStandIn
+from guard_agents.model.stand_in import BackwardStandIn, StandIn
 from guard_agents.model.watched import Watched
 from guard_agents.torch_internals.compiler import has_compiled_code
 
@@ -18,7 +18,9 @@ def of_a_loop(found: str, name: str, config: GuardConfig, watched: Watched) -> s
         f"Covered: NaN and inf updates are skipped, a divergence {remedy}, "
         "and the script's checkpoints are kept sound."
     )
-    gaps = ["a rollback does not take the data back, and the precision is never changed"]
+    gaps = ["a rollback does not take the data back"]
+    if any(isinstance(optimizer, StandIn) for optimizer in watched.optimizers.values()):
+        gaps.append("the precision is never changed")
     if not all(adapter.has_rate() for adapter in watched.adapters):
         gaps.append("an optimizer has no learning rate that could be lowered")
     if len(watched.optimizers) > 1 and config.on_loss_rise is None:

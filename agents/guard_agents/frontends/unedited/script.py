@@ -415,6 +415,8 @@ class Script:
                 notices.leave_unguarded(found.describe(), "the ranks do not train it together")
                 return
             self._end_trainings_of(found)
+            if (earlier := self._latest()) is not None:
+                earlier.make_way()
             notices.log_to_stderr()
             search = self._launch.config.get("search")
             self._is_in_a_search = is_in_a_search() if search is None else bool(search)

@@ -51,6 +51,7 @@ class Training:
         state.register("copies", self._averages.state_dict, self._averages.load_state_dict)
         self.optimizers = found.optimizers
         self.watched = parts.watched
+        self._step_precision = parts.step_precision
         self._stand_ins = {
             id(adapter.hooked(adapter.optimizer)): adapter.optimizer for adapter in parts.watched.adapters
         }
@@ -92,6 +93,10 @@ class Training:
             self._controls.note_logged(take_logged())
             self._between.notice_outside_changes()
             self.checkpoints.before_update()
+
+    def make_way(self) -> None:
+        """The script turns to another training, which must not run in this one's precision."""
+        self._step_precision.lift()
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Call this and `after_update` around each `step` of the training's optimizers, and inside one."""
