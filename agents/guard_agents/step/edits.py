@@ -96,7 +96,7 @@ class ScriptWrites:
     def doubts(self) -> list[Term]:
         """Return terms that are all zero unless `take` may report a write. The host does not wait."""
         gaps = (gap for gap in self._gaps if gap.place is not Place.UPDATE)
-        return [self._may_begin_a_habit, *(term for gap in gaps for term in gap.doubts())]
+        return [self._may_begin_a_habit, *(gap.doubt() for gap in gaps)]
 
     def pause(self) -> None:
         """The guard is about to write to the state itself, or to run steps that do not count."""

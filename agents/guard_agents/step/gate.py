@@ -172,7 +172,9 @@ class Gate:
         rate = RateCut(adapter, context.settings.lr_factor)
         update = self._update = _Update(adapter, optimizer, rate, has_closure=closure is not None)
         rate.enter(optimizer)
-        if count_step_hooks(optimizer) > _OWN_HOOKS and not self._writes_after_update(context):
+        # `OptimizerUse` has one more on each of several optimizers.
+        own_hooks = _OWN_HOOKS + (self.optimizer_count > 1 and optimizer is adapter.optimizer)
+        if count_step_hooks(optimizer) > own_hooks and not self._writes_after_update(context):
             update.is_told_apart = listen(optimizer, self._listener)
         if closure is not None:
             return self._checked(context, update, closure)

@@ -12,7 +12,7 @@ from guard_agents.model.engines import partition_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import local
-from guard_agents.tensors.spot_samples import SPOTS, spot_count, spot_sample
+from guard_agents.tensors.spot_samples import SPOTS, spot_count, spots_and_sizes
 from guard_agents.tensors.terms import Term, as_term
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.tensors import versions
@@ -60,17 +60,12 @@ class Tensors:
         """How many elements of a sample come from each trained weight. They are its first ones."""
         return torch.tensor([spot_count([weight]) for weight in self.trained], device="cpu")
 
-    def sample(self) -> torch.Tensor:
-        """Return the spots of the trained weights and their masks, and after them those of the followers."""
+    def sampled(self) -> list[torch.Tensor]:
+        """Return the trained weights and their masks, and after them the followers."""
+        if not self._mask_slots:
+            return self.weights
         masks = [own_buffers(module).get(name) for module, name in self._mask_slots]
-        return spot_sample([*self.trained, *(mask for mask in masks if mask is not None), *self.followers])
-
-
-class Sample(NamedTuple):
-    """Some elements of several tensors. The host finds its copy there after the step's one wait."""
-
-    on_device: torch.Tensor
-    on_host: Fetch
+        return [*self.trained, *(mask for mask in masks if mask is not None), *self.followers]
 
 
 class Mark(NamedTuple):
@@ -78,18 +73,21 @@ class Mark(NamedTuple):
 
     tensors: Tensors
     """It is another object once the model has changed its form."""
-    weight_sample: Sample
+    on_device: torch.Tensor
+    """Some elements of each weight, and after them of a few tensors of optimizer state."""
+    on_host: Fetch
+    """The same. It is there after the step's one wait."""
+    weight_spots: int
     weight_versions: list[int]
-    moment_sample: Sample
     moment_versions: list[int]
 
     @property
     def weights(self) -> torch.Tensor:
-        return self.weight_sample.on_host.result()
+        return self.on_host.result()[: self.weight_spots]
 
     @property
     def moments(self) -> torch.Tensor:
-        return self.moment_sample.on_host.result()
+        return self.on_host.result()[self.weight_spots :]
 
 
 class StateSampler:
@@ -111,13 +109,14 @@ class StateSampler:
             for value in state.values()
             if isinstance(value, torch.Tensor)
         ]
-        weight_spots = self._tensors.sample()
-        moment_spots = spot_sample([moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()])
+        sampled_moments = [moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]
+        spots, sizes = spots_and_sizes(self._tensors.sampled() + sampled_moments)
         return Mark(
             self._tensors,
-            Sample(weight_spots, self._waiter.fetch(weight_spots)),
+            spots,
+            self._waiter.fetch(spots),
+            sum(sizes[: len(sizes) - len(sampled_moments)]),
             versions(self._tensors.weights),
-            Sample(moment_spots, self._waiter.fetch(moment_spots)),
             versions(moments),
         )
 
@@ -140,9 +139,18 @@ class Gap:
     @property
     def changes_form(self) -> bool:
         before, after = self.before, self.after
+        return before.tensors is not after.tensors or before.weight_spots != after.weight_spots
+
+    @property
+    def _looks_alike(self) -> bool:
+        """Whether all is equal that the host knows with no wait."""
+        before, after = self.before, self.after
         return (
-            before.tensors is not after.tensors
-            or before.weight_sample.on_device.shape != after.weight_sample.on_device.shape
+            not self.changes_form
+            and before.weight_versions == after.weight_versions
+            and before.moment_versions == after.moment_versions
+            and before.on_device.shape == after.on_device.shape
+            and before.on_device.device == after.on_device.device
         )
 
     @cached_property
@@ -163,22 +171,17 @@ class Gap:
     def furthest(self) -> float:
         return max(self.longest_moves)
 
-    def doubts(self) -> list[Term]:
-        """Return terms that are all zero unless this may turn out to have a write. The host does not wait."""
-        before, after = self.before, self.after
-        has_same_versions = (before.weight_versions, before.moment_versions) == (
-            after.weight_versions,
-            after.moment_versions,
-        )
-        if self.changes_form or not has_same_versions:
-            return [True]
-        return [
-            _differs(before.weight_sample.on_device, after.weight_sample.on_device),
-            _differs(before.moment_sample.on_device, after.moment_sample.on_device),
-        ]
+    def doubt(self) -> Term:
+        """Return a term that is zero unless this may turn out to have a write. The host does not wait."""
+        if not self._looks_alike:
+            return True
+        before, after = self.before.on_device, self.after.on_device
+        return as_term((before.view(torch.int32) != after.view(torch.int32)).any())
 
     @property
     def has_write(self) -> bool:
+        if self._looks_alike and _same_bits(self.before.on_host.result(), self.after.on_host.result()):
+            return False
         return self.changes_form or self.furthest > 0 or self.has_unmeasured_write
 
     @property
@@ -203,12 +206,6 @@ class Gap:
         # A script that swaps an average in for an evaluation, and out again, writes to all its weights.
         is_swap = len(written) >= len(after.tensors.trained)
         return not is_swap and any(local(weight).numel() > SPOTS for weight in written)
-
-
-def _differs(left: torch.Tensor, right: torch.Tensor) -> Term:
-    if left.shape != right.shape or left.device != right.device:
-        return True
-    return as_term((left.view(torch.int32) != right.view(torch.int32)).any())
 
 
 def _same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -115,7 +115,7 @@ class StepRunner:
         self._applier.arrive_at(index, overrides)
 
     def copy_for_undo(self) -> None:
-        self._undo.capture()
+        self._undo.capture_for_step()
 
     def undo_step(self, *, is_whole: bool) -> None:
         """Take back the rest of a step whose update was vetoed, or else only its buffers."""

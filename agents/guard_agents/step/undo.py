@@ -28,24 +28,28 @@ class Undo:
         self._sizes: list[Any] = []
         self._light: dict[str, Any] | None = None
         self._captures = 0
+        self._wants_survey = True
         self._carried = CarriedTensors(watched)
         self._habits = None if watched.with_schedule else BufferHabits(watched)
 
     def reassess(self) -> None:
         """Decide anew which objects are light enough to copy on every step."""
+        self._wants_survey = True
         self._light = None
+
+    def capture_for_step(self) -> None:
+        """Copy what a skip takes back. Where the script owns the schedule, that is only the buffers."""
+        if self._watched.with_schedule:
+            self.capture()
+        else:
+            with torch.no_grad():
+                self._capture_buffers()
 
     @torch.no_grad()
     def capture(self) -> None:
         watched = self._watched
-        self._captures += 1
-        if self._habits is not None:
-            self._habits.before_step()
-        is_surveyed = self._light is None or self._captures.bit_count() == 1  # some state appears with use
-        if is_surveyed:
-            self._carried.survey(everywhere=self._captures == 1)
-        self._carried.capture(with_values=is_surveyed)
-        if self._light is None or is_surveyed:
+        is_surveyed = self._capture_buffers()
+        if self._light is None or is_surveyed or not watched.with_schedule:
             self._light = {name: thing for name, thing in watched.others.items() if is_light(thing)}
         self.rng = RngState.capture(watched.device)
         self.groups = [
@@ -54,13 +58,26 @@ class Undo:
         self._objects = {name: copy_tree(thing.state_dict(), cloned) for name, thing in self._light.items()}
         self._scales = [scaler_state(scaler) for scaler in watched.scalers.values()]
         self._user_values = copy_tree(self._user_state, cloned)
+        large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
+        self._uncopied = [*watched.parameters.values(), *large]
+        self.note_versions()
+
+    def _capture_buffers(self) -> bool:
+        """Return whether the modules' attributes were surveyed anew."""
+        watched = self._watched
+        self._captures += 1
+        if self._habits is not None:
+            self._habits.before_step()
+        is_surveyed = self._wants_survey or self._captures.bit_count() == 1  # some state appears with use
+        self._wants_survey = False
+        if is_surveyed:
+            self._carried.survey(everywhere=self._captures == 1)
+        self._carried.capture(with_values=is_surveyed)
         self._slots, self._buffers = watched.buffer_slots, watched.buffers()
         small = [buffer for buffer in self._buffers.values() if buffer.numel() <= SMALL_ELEMENTS]
         self._small = [part for each in small for part in (leaves(each) if is_wrapper(each) else (each,))]
         self._copy_small_buffers()
-        large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
-        self._uncopied = [*watched.parameters.values(), *large]
-        self.note_versions()
+        return is_surveyed
 
     def accept_new_attributes(self) -> None:
         """What a hook has set up is no trace: the steps to come may need it."""
