@@ -82,7 +82,7 @@ def test_the_host_waits_once_after_the_update_and_only_for_an_unfused_one_before
 
     with imitation.waits() as waits:
         job.guarded(tmp_path, batches(70), body=after_step)
-    polled = "guard_agents.comm.waits._for_event"
+    polled = "guard_agents.comm.waits.for_device"
     expected = [polled] * before + ["update", polled]
     others = {step: each for step, each in enumerate(seen) if step >= 30 and each != expected}
     assert len(others) <= 4, f"more than an audit or a snapshot now and then: {others}"

@@ -46,6 +46,8 @@ class Waiter:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
         self._reason_to_give_up: str | None = None
+        self.device_waits = 0
+        """How many waits for a device have begun, by which another thread tells a long one from many."""
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
@@ -68,15 +70,13 @@ class Waiter:
         if not tensor.is_cuda:
             return Fetch(tensor)
         on_host = tensor.to("cpu", non_blocking=True)
-        return Fetch(on_host, self.until_now(tensor.device))
-
-    def until_now(self, device: torch.device) -> Callable[[], None]:
-        """Return a function that waits for all that is queued by now on a CUDA device's current stream."""
         event = torch.cuda.Event()  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(device))
-        return partial(self._for_event, event)
+        event.record(torch.cuda.current_stream(tensor.device))
+        return Fetch(on_host, partial(self.for_device, event))
 
-    def _for_event(self, event: torch.cuda.Event) -> None:
+    def for_device(self, event: torch.cuda.Event) -> None:
+        """Wait until the device has passed an event."""
+        self.device_waits += 1
         began = time.monotonic()
         listened = began
         while not event.query():
