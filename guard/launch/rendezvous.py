@@ -14,6 +14,7 @@ from guard.launch.messages import Ready, Start
 from guard.launch.sealing import Recipient
 from guard.launch.spare_client import service_name
 from guard.runs.assignment import ASSIGNMENT_VARIABLE
+from guard.system.gpu_health import watch_gpus
 
 _BACKLOG = 4096
 
@@ -33,6 +34,8 @@ class Rendezvous:
             self._name, self._listener = _listen(self._ip)
         self._store: object = None
         self._recipient = Recipient()
+        if ray.get_gpu_ids():
+            watch_gpus()
 
     def ready(self) -> Ready:
         return Ready(

@@ -24,6 +24,7 @@ from guard.launch.lone_worker import WithheldVariables, without_withholding
 from guard.launch.spare_client import prepare_spare
 from guard.runs.assignment import ASSIGNMENT_VARIABLE
 from guard.system.device_errors import device_error
+from guard.system.gpu_health import watch_gpus
 
 _AFTER_TORCH = ("torch._dynamo", "guard_agents.frontends.loop", "guard.launch.exits", __spec__.name)
 """None of them starts CUDA, or reads a rank's variables. Making an optimizer imports the first."""
@@ -42,6 +43,8 @@ def main(*, is_forked: bool = False) -> None:
     report = _Report(descriptor)
     atexit.register(report.at_exit)  # the first to be registered runs last
     _restore_signals()
+    if os.environ.get("CUDA_VISIBLE_DEVICES"):
+        watch_gpus()
     withheld = WithheldVariables()
     if os.environ.get("WORLD_SIZE") == "1" and has_bootstrap(os.environ):
         withheld.withhold()

@@ -52,6 +52,8 @@ class WorkerGroup:
         self.size = placement.workers
         self.exits: dict[int, WorkerExit] = {}
         self.nodes: dict[int, Node] = {}
+        self.gpus: dict[int, tuple[str, ...]] = {}
+        """By rank: the ids that Ray gave it on its node."""
         self._spec = spec
         self._ready: dict[int, Ready] = {}
         self._actors: dict[int, Any] = {}
@@ -112,6 +114,7 @@ class WorkerGroup:
         hosts = tuple(self.nodes[rank].host for rank in range(self.size))
         node_count = len({ready.node_rank for ready in self._ready.values()})
         gpus = tuple(self._ready[rank].gpus for rank in range(self.size))
+        self.gpus = dict(enumerate(gpus))
         store = self._ready[0].store
         assert store is not None
         public = dict(variables)
