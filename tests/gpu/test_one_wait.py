@@ -109,6 +109,23 @@ def test_a_nan_in_one_ranks_shard_vetoes_the_others_update(tmp_path):
     assert on_gpus(2, train) == [["skip"]] * 2
 
 
+def test_a_step_that_updates_twice_agrees_on_the_norm_of_its_last_update(tmp_path):
+    def train(rank):
+        job, verdicts, observe = ddp(scale=None), [], Detectors.observe
+        Detectors.observe = lambda self, *args: verdicts.append(args[1]) or observe(self, *args)
+
+        def step(batch):
+            DeviceJob.step(job, batch)
+            return DeviceJob.step(job, (batch[0], batch[1] + 1))
+
+        job.step = step
+        job.guarded(tmp_path, batches(SETTLED + 2, rank))
+        last = torch.nn.utils.get_total_norm([weight.grad for weight in job.bare.parameters()])
+        assert verdicts[-1].grad_norm == pytest.approx(last.item())
+
+    on_gpus(2, train)
+
+
 def test_what_only_one_ranks_device_knows_reaches_all(tmp_path):
     """A buffer turns NaN with a finite loss, and later the script loads other weights through `.data`."""
 

@@ -17,7 +17,7 @@ from guard.records import Record
 from guard_agents.comm.device_sums import DeviceSums
 from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
 from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
-from guard_agents.comm.rank_tree import RankTree, Round
+from guard_agents.comm.rank_tree import RankTree, Reduction, Round
 from guard_agents.comm.waits import Waiter
 from guard_agents.torch_internals import distributed as distributed_state
 
@@ -25,6 +25,8 @@ R = TypeVar("R", bound=Record)
 
 _LEAST_PATIENCE = timedelta(minutes=30)
 """For the guard's own waits, as for a decision or for storage. The user's timeout may be too short."""
+_MOST_RANKS_IN_A_RING = 16
+"""gloo's all-reduce takes two hops for each rank, which a job on GPUs would notice."""
 _UNUSED_TAG = 2**20
 _NO_TIME = timedelta(milliseconds=1)
 
@@ -42,6 +44,7 @@ class Collectives:
         self._gloo_groups: list[Any] = []
         self._control = self.new_gloo_group()
         self._tree = RankTree(self._control)
+        self._sums_by_tree = self.size > _MOST_RANKS_IN_A_RING and device.type != "cpu"
         self.waiter = Waiter()
         self.on_device = DeviceSums(device, self.size)
         self._meetings = 0
@@ -62,6 +65,9 @@ class Collectives:
         if self.size == 1:
             return values
         self._require_company()
+        if self._sums_by_tree:
+            sums: list[float] = self.reduce(list(map(float, values)), Reduction(_column_sums))
+            return sums
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")
         options = dist.AllreduceOptions()
         if ends_step:
@@ -160,6 +166,10 @@ class Collectives:
             return distributed_state.collectives_started() - self.on_device.collectives_started
         except (RuntimeError, AttributeError):
             return 0
+
+
+def _column_sums(vectors: list[list[float]]) -> list[float]:
+    return [sum(column) for column in zip(*vectors, strict=True)]
 
 
 def meet(key: str, size: int, seconds: float) -> bool:

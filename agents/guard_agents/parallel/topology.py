@@ -15,7 +15,7 @@ from guard_agents.parallel.ddp import Ddp
 from guard_agents.parallel.first_fsdp import FirstFsdp
 from guard_agents.parallel.fsdp import Fsdp
 from guard_agents.parallel.layout import BackwardHooks, KnownNorm, Layout, OwnScaling, Placement
-from guard_agents.parallel.mesh import Mesh
+from guard_agents.parallel.mesh import Mesh, summed
 from guard_agents.parallel.pipeline import Pipeline
 from guard_agents.parallel.unsupported import refuse_unsupported
 from guard_agents.tensors.terms import as_vector
@@ -65,6 +65,12 @@ class Topology:
         """By key. Nothing is known of the other parameters: the script may average them by hand, or not."""
         self._place()
         return self._placements
+
+    def gradients_of(self, parameters: Sequence[torch.Tensor]) -> list[Any]:
+        """Return their gradients as the optimizer will use them. That may take a collective."""
+        if self.splits_gradients:
+            return [summed(parameter.grad, parameter) for parameter in parameters]
+        return [parameter.grad for parameter in parameters]
 
     def share_of_square(
         self, parameters: Sequence[torch.Tensor], each: Sequence[float], total: float

@@ -83,6 +83,10 @@ class StepContext:
     """Weights or optimizer state may have changed."""
     veto_failed: bool = False
     """An optimizer moved its weights although it was vetoed, so only a restore takes the step back."""
+    unread_updates: set[int] = field(default_factory=set)
+    """The places of the optimizers whose updates the device has judged, unknown to the host."""
+    unread_veto: torch.Tensor | None = None
+    """Whether it has vetoed any of them."""
     forecast: Forecast | None = None
     """Only where the ranks agree on the device."""
     wrote_weights: bool = False
@@ -101,3 +105,8 @@ class StepContext:
     symptom: Symptom | None = None
     seconds: float = 0.0
     """In the user's code."""
+
+    @property
+    def has_judged_gradients(self) -> bool:
+        """Whether an update of this step has come to the gate before."""
+        return bool(self.gradients or self.unread_updates)

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from guard_agents.step.context import Gradients
 from guard_agents.torch_internals.tensors import versions
 
 
@@ -25,7 +24,6 @@ class _Between(Enum):
 class _Glimpse(NamedTuple):
     gradient: weakref.ref[torch.Tensor]
     version: list[int]
-    would_veto: bool
 
 
 class Foresight:
@@ -35,9 +33,11 @@ class Foresight:
         self._between: dict[int, _Between] = {}
         self._misleading: set[int] = set()
         self._glimpses: dict[int, _Glimpse] = {}
+        self._expected_to_fail: set[int] = set()
 
     def begin_step(self) -> None:
         self._glimpses = {}
+        self._expected_to_fail.clear()
 
     def is_worth_reading(self, place: int) -> bool:
         return place not in self._misleading and self._between.get(place) in _TELLING
@@ -45,26 +45,34 @@ class Foresight:
     def has_final_size(self, place: int) -> bool:
         return self._between.get(place) is _Between.NOTHING
 
-    def glimpse(
-        self, place: int, gradients: Sequence[torch.Tensor], read: Gradients | None, limit: float
-    ) -> bool:
-        """At the first update. Returns whether these gradients will be refused."""
-        limit = limit if self.has_final_size(place) else math.inf
-        would_veto = read is not None and not (math.isfinite(read.total) and read.total <= limit)
-        if gradients:
-            self._glimpses[place] = _Glimpse(weakref.ref(gradients[0]), versions(gradients[:1]), would_veto)
-        return would_veto
+    def limit_for(self, place: int, limit: float) -> float:
+        """Return the norm above which these gradients, as they are at the first update, will be refused."""
+        return limit if self.has_final_size(place) else math.inf
 
-    def learn(self, place: int, gradients: Sequence[torch.Tensor], is_sound: bool) -> None:
-        """At their own update."""
+    def glimpse(self, place: int, parameters: Sequence[torch.Tensor]) -> None:
+        """Call this at the first update, with the parameters that each other optimizer has gradients for."""
+        gradient = parameters[0].grad if parameters else None
+        if gradient is not None:
+            self._glimpses[place] = _Glimpse(weakref.ref(gradient), versions([gradient]))
+
+    def expect_to_fail(self, place: int) -> None:
+        """Note that the first update was vetoed for this optimizer's gradients."""
+        self._expected_to_fail.add(place)
+
+    def note_sound(self, place: int) -> None:
+        """Note that they have passed at their own update."""
+        if place in self._expected_to_fail:
+            self._misleading.add(place)  # the script mends them itself, so the step passes when it is retried
+
+    def learn(self, place: int, parameters: Sequence[torch.Tensor]) -> None:
+        """Call this at their own update."""
+        gradient = parameters[0].grad if parameters else None
         glimpse = self._glimpses.pop(place, None)
-        if glimpse is None or not gradients or glimpse.gradient() is not gradients[0]:
+        if glimpse is None or gradient is None or glimpse.gradient() is not gradient:
             self._between[place] = _Between.REPLACES
         else:
-            is_untouched = glimpse.version == versions(gradients[:1])
+            is_untouched = glimpse.version == versions([gradient])
             self._between[place] = _Between.NOTHING if is_untouched else _Between.RESCALES
-        if glimpse is not None and glimpse.would_veto and is_sound:
-            self._misleading.add(place)  # the script mends them itself, so the step passes when it is retried
 
 
 _TELLING = (_Between.NOTHING, _Between.RESCALES)

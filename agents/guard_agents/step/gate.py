@@ -17,13 +17,12 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.model.optimizer_adapter import OptimizerAdapter
 from guard_agents.model.stand_in import BackwardStandIn
 from guard_agents.model.watched import Watched, parameters_of
-from guard_agents.parallel.mesh import summed
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.rate_cut import RateCut
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.agreement import Agreement
-from guard_agents.step.context import ANY_FINITE, Gradients, Share, StepContext
-from guard_agents.step.device_veto import judge, keeps_its_state, skip_if, takes_device_veto
+from guard_agents.step.context import ANY_FINITE, Gradients, StepContext
+from guard_agents.step.device_veto import DeviceVeto, keeps_its_state, takes_device_veto
 from guard_agents.step.foresight import Foresight
 from guard_agents.step.update_bound import LARGEST, UpdateBound
 from guard_agents.tensors.norms import norms, total_norm
@@ -105,6 +104,7 @@ class Gate:
         )
         self._foresight = Foresight()
         self.agreement = Agreement(ranks, len(adapters))
+        self._device_veto = DeviceVeto(topology, self.agreement, self._foresight, self.device)
         self._context: StepContext | None = None
         self._update: _Update | None = None
         self.before_landing: Callable[[], None] = lambda: None
@@ -287,11 +287,14 @@ class Gate:
         if isinstance(optimizer, BackwardStandIn):
             return self._judge_loss(context, optimizer)
         place, parameters = self._places[id(optimizer)], _fed(optimizer)
-        gradients: list[Any] = [parameter.grad for parameter in parameters]
-        context.reads.finish()
-        if self._may_leave_it_to_the_device(context) and takes_device_veto(optimizer, parameters):
-            self._leave_it_to_the_device(context, optimizer, parameters)
+        if self._may_leave_it_to_the_device(context, place) and takes_device_veto(optimizer, parameters):
+            later = self._yet_to_step(context, optimizer)
+            disarm = self._device_veto.arm(
+                context, optimizer, place, parameters, later, must_agree=self._agrees_before_update
+            )
+            self._afterwards.append(disarm)
             return _Admission.ADMITTED
+        context.reads.finish()
         later = self._yet_to_step(context, optimizer)
         telling = {at: fed for at, fed in later.items() if self._foresight.is_worth_reading(at)}
         known = self._topology.known_norm(optimizer)
@@ -300,7 +303,7 @@ class Gate:
             read = self._as_a_whole(parameters_of(optimizer), known.total)
         foreseen = {at: each for at, each in zip(telling, ahead, strict=True) if each is not None}
         if read is not None:
-            self._judge(context, optimizer, read, gradients)
+            self._judge(context, optimizer, read, parameters)
         self._look_ahead(context, later, foreseen)
         norm = self._agreed_norm(context, place, foreseen)
         self._applier.on_gradients(context.settings, update.adapter, known.clipped if known else norm)
@@ -326,61 +329,21 @@ class Gate:
         share = self._topology.share_of_square(parameters, each, total)
         context.gradients[self._places[id(stand_in)]] = Gradients(parameters, each, total, share, False)
 
-    def _may_leave_it_to_the_device(self, context: StepContext) -> bool:
+    def _may_leave_it_to_the_device(self, context: StepContext, place: int) -> bool:
         """On a CPU there is no wait to save. Whatever else happens at an update has to know the verdict."""
-        if self.device.type == "cpu" or self.optimizer_count > 1 or context.limits is None:
+        if self.device.type == "cpu" or context.limits is None or context.vetoed or context.veto_all:
             return False
-        can_agree = context.forecast is not None or self._ranks.size == 1 or not self._agrees_before_update
-        has_remedy = self._applier.acts_on_updates(context.settings)
-        is_first = not (context.gradients or context.vetoed or context.veto_all)
-        fits_the_device = context.limits[0] < LARGEST or context.limits[0] == ANY_FINITE
-        return can_agree and is_first and fits_the_device and not (has_remedy or self._topology.owns_weights)
-
-    def _leave_it_to_the_device(
-        self, context: StepContext, optimizer: Optimizer, parameters: list[torch.Tensor]
-    ) -> None:
-        assert context.limits is not None
-        topology = self._topology
-        gradients = self._gradients_of(parameters)
-        judged = judge(optimizer, norms(gradients, self.device), context.limits[0])
-        is_vetoed = judged.is_refused
-        if context.forecast is not None:
-            square = topology.share_on_device(parameters, judged.norms.double())
-            share = Share(
-                square.masked_fill(judged.overflowed, 0), topology.splits_gradients, ~judged.overflowed
-            )
-            context.forecast.shares[0] = share
-            if self._agrees_before_update:
-                is_vetoed = self.agreement.on_update_unread(context, judged.is_refused, share)
-        is_skipped = is_vetoed | judged.overflowed
-        self._afterwards.append(skip_if(optimizer, is_skipped))
-        if context.forecast is not None:
-            context.forecast.doubts.append(is_skipped)
-
-        def on_read(each: list[float], flags: list[float]) -> None:
-            overflowed, is_refused, is_vetoed = flags
-            context.landed = not (overflowed or is_vetoed)
-            context.vetoed |= bool(is_vetoed)
-            if overflowed:
-                return
-            # A norm that overflowed is taken again, but by now the script may have zeroed its gradient.
-            total = total_norm(gradients, each)
-            total = total if total >= LARGEST else math.hypot(*each)
-            share = topology.share_of_square(parameters, each, total)
-            context.gradients[0] = Gradients(parameters, each, total, share, topology.splits_gradients)
-            if is_refused:
-                context.refused = context.gradients[0]
-
-        flags = torch.stack([judged.overflowed, judged.is_refused, is_vetoed])
-        context.reads.later(on_read, [judged.norms], [flags])
-
-    def _gradients_of(self, parameters: list[torch.Tensor]) -> list[Any]:
-        if self._topology.splits_gradients:
-            return [summed(parameter.grad, parameter) for parameter in parameters]
-        return [parameter.grad for parameter in parameters]
+        if place in context.gradients or place in context.unread_updates:
+            return False
+        can_agree_on_device = context.forecast is not None and self.optimizer_count == 1
+        if self._agrees_before_update and self._ranks.size > 1 and not can_agree_on_device:
+            return False
+        if self._applier.acts_on_updates(context.settings) or self._topology.owns_weights:
+            return False
+        return context.limits[place] < LARGEST or context.limits[place] == ANY_FINITE
 
     def _judge(
-        self, context: StepContext, optimizer: Optimizer, read: Gradients, gradients: list[Any]
+        self, context: StepContext, optimizer: Optimizer, read: Gradients, parameters: list[torch.Tensor]
     ) -> None:
         place = self._places[id(optimizer)]
         is_first, context.gradients[place] = not context.gradients, read
@@ -390,8 +353,10 @@ class Gate:
         is_sound = math.isfinite(read.total) and (searches or read.total <= context.limits[place])
         read.sharded &= not searches
         if not is_first:
-            self._foresight.learn(place, gradients, is_sound)
-        if not is_sound:
+            self._foresight.learn(place, parameters)
+        if is_sound:
+            self._foresight.note_sound(place)
+        else:
             context.refused, context.vetoed = context.refused or read, True
 
     def _yet_to_step(self, context: StepContext, optimizer: Optimizer) -> dict[int, list[torch.Tensor]]:
@@ -399,7 +364,7 @@ class Gate:
 
         Under a GradScaler those may overflow by themselves, and the first update is then meant to land.
         """
-        if context.gradients or context.limits is None or self._watched.scalers:
+        if context.has_judged_gradients or context.limits is None or self._watched.scalers:
             return {}
         if self.optimizer_count == 1:
             return {}
@@ -413,10 +378,11 @@ class Gate:
     ) -> None:
         for place, parameters in later.items():
             assert context.limits is not None
-            gradients: list[Any] = [parameter.grad for parameter in parameters]
-            context.vetoed |= self._foresight.glimpse(
-                place, gradients, foreseen.get(place), context.limits[place]
-            )
+            self._foresight.glimpse(place, parameters)
+            total = foreseen[place].total if place in foreseen else 0.0
+            if not math.isfinite(total) or total > self._foresight.limit_for(place, context.limits[place]):
+                self._foresight.expect_to_fail(place)
+                context.vetoed = True
 
     def _agreed_norm(self, context: StepContext, place: int, foreseen: dict[int, Gradients]) -> float | None:
         """Of this optimizer's gradients. Where ranks hold different ones, a veto of any is a veto of all."""
@@ -432,7 +398,7 @@ class Gate:
     def _read(self, optimizer: Optimizer, groups: list[list[torch.Tensor]]) -> list[Gradients | None]:
         """In one read from the device. None when a GradScaler has told a fused optimizer to skip."""
         device, topology = self._watched.device, self._topology
-        gradients = self._gradients_of([parameter for group in groups for parameter in group])
+        gradients = topology.gradients_of([parameter for group in groups for parameter in group])
         measured = norms(gradients, device)
         found_inf, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
         if isinstance(found_inf, torch.Tensor):
