@@ -13,8 +13,8 @@ from guard.records import CheckpointState
 from guard_agents.checkpoints.reader import CheckpointReader
 from guard_agents.checkpoints.storage import Folder
 from guard_agents.loading.inspection import inspect_checkpoint
-from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import Shard
+from guard_agents.tensors.stored_fingerprint import stored_fingerprint
 from tests.support.checkpoints import identical, open_store
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint_v1"
@@ -58,7 +58,7 @@ def test_it_is_listed_and_each_ranks_tree_is_read(checkpoint):
     for rank in (0, 1):
         assert identical(reader.tree({}, rank, world_size=2), tree_as_saved(rank))
     chunks = reader.index.tensors["models.model.weight"].chunks
-    assert [chunk.fingerprint for chunk in chunks] == fingerprints(WEIGHT.split(2))
+    assert [chunk.fingerprint for chunk in chunks] == list(map(stored_fingerprint, WEIGHT.split(2)))
 
 
 def test_it_checks_as_healthy_and_loads(checkpoint):

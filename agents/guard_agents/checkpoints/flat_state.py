@@ -10,8 +10,8 @@ import torch
 from guard_agents.checkpoints.manifest import Region, Shape
 from guard_agents.checkpoints.scalars import dtype_name
 from guard_agents.checkpoints.values import Encoder, TreePath, dotted
-from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.shards import Shard
+from guard_agents.tensors.stored_fingerprint import stored_fingerprint
 
 _WORTH_SHARING = 1 << 16
 """With fewer bytes of frozen tensors than this, a checkpoint holds its own."""
@@ -73,7 +73,7 @@ class FlatState:
         region, shape = Region.whole(tuple(tensor.shape)), tuple(tensor.shape)
         if sharded := isinstance(value, Shard):
             region, shape = region.replace(offset=tuple(value.offset)), tuple(value.full_shape)
-        bits = digests(tensor) if self._compared or frozen else (fingerprints([tensor])[0], 0)
+        bits = digests(tensor) if self._compared or frozen else (stored_fingerprint(tensor.cpu()), 0)
         identity = digest_of([key, dtype, shape, region.offset, region.shape, bits])
         return HeldTensor(tensor, identity, key, dtype, shape, region, sharded, must_be_finite, frozen, *bits)
 
@@ -85,7 +85,8 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def digests(tensor: torch.Tensor) -> tuple[int, int]:
     """The fingerprint, and a CRC for the changes that it misses, which cancel along rows and columns."""
-    return fingerprints([tensor])[0], zlib.crc32(raw_bytes(tensor))
+    on_host = tensor.cpu()  # the device may have no room for the sums
+    return stored_fingerprint(on_host), zlib.crc32(raw_bytes(on_host))
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
