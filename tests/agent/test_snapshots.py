@@ -11,7 +11,7 @@ from guard.config.schema import SnapshotConfig
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.state_tree import live_tree
 from guard_agents.model.watched import Watched
-from guard_agents.restore.host_copy import bytes_of, in_blocks, size_of
+from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.memory_limit import host_memory
 from guard_agents.restore.memory_tier import Reach
 from guard_agents.restore.snapshotter import Snapshotter
@@ -107,21 +107,6 @@ def split_with_no_shared_memory(rank):
 @pytest.mark.slow
 def test_ranks_that_cannot_share_memory_keep_whole_snapshots():
     assert on_ranks(2, split_with_no_shared_memory) == [(True, {})] * 2
-
-
-def test_blocks_for_pinned_memory_waste_little():
-    with torch.device("meta"):  # GPT-2 XL at a hundredth of its size
-        block = [(160, 480), (480,), (160, 160), (160,), (160, 640), (640,), (640, 160), (160,)]
-        likes = [torch.empty(shape) for shape in [(5026, 160), *block * 48, (0,), ()]]
-    made = in_blocks(likes, pinned=False)
-    blocks = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in made}
-    assert all(size.bit_count() == 1 for size in blocks.values())
-    assert sum(blocks.values()) < 1.02 * sum(map(bytes_of, likes))
-    for number, each in enumerate(made):
-        each.fill_(number)
-    assert all(
-        each.shape == likes[number].shape and (each == number).all() for number, each in enumerate(made)
-    )
 
 
 CGROUPS = {

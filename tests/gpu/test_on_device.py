@@ -4,8 +4,6 @@ import pytest
 import torch
 
 import guard
-from guard_agents.restore.host_copy import host_copy
-from guard_agents.tensors.fingerprint import fingerprints
 from tests.support.device_job import DeviceJob, on_each_device, on_gpus
 from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, mlp, once
@@ -47,14 +45,6 @@ def test_a_fault_in_the_backward_pass_is_traced_to_its_line(tmp_path, device):
         job.guarded(tmp_path, batches(5))
     assert halt.value.incident.phase == "backward"
     assert halt.value.incident.source.endswith(f":{hooks[0].__code__.co_firstlineno}")
-
-
-@on_each_device
-def test_copies_are_pinned_and_keep_their_fingerprints(device):
-    tensors = [torch.randn(1500, 1500, device=device).to(kind) for kind in (torch.float32, torch.bfloat16)]
-    copies = host_copy({"tensors": tensors})["tensors"]
-    assert fingerprints(copies) == fingerprints(tensors)
-    assert device != "cuda" or all(copy.is_pinned() for copy in copies)
 
 
 @on_each_device

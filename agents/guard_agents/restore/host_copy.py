@@ -1,6 +1,7 @@
 """Copies tensors to host memory, which is pinned for those of a GPU."""
 
 import contextlib
+import itertools
 import mmap
 import sys
 from collections import defaultdict
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from guard_agents.model.state_tree import Tree
+from guard_agents.restore.pinned_memory import pinned
 from guard_agents.tensors.shards import Shard, as_shard, local
 from guard_agents.tensors.trees import copy_tree, same, tensors_in
 
@@ -17,7 +19,6 @@ Copies = dict[int, torch.Tensor]
 """Tensors on the host, by the id of the live tensor."""
 
 _ALIGNMENT = 512
-_LARGEST_BLOCK = 1 << 32
 _WORTH_OWN_PAGES = 1 << 16
 _MADV_WIPEONFORK = 18
 """Linux has had it since 4.14, and Python has no name for it."""
@@ -80,8 +81,9 @@ def copy_to_host(sources: Sequence[torch.Tensor], spare: list[torch.Tensor] | No
     strided = [each for each in sources if is_strided(each)]
     copies = {id(each): fit.pop() for each in strided if (fit := free[each.shape, each.dtype])}
     free.clear()
-    to_pin = [each for each in strided if each.is_cuda and id(each) not in copies]
-    copies |= zip(map(id, to_pin), in_blocks(to_pin, pinned=True), strict=True)
+    for device in {each.device for each in strided if each.is_cuda}:
+        to_pin = [each for each in strided if each.device == device and id(each) not in copies]
+        copies |= zip(map(id, to_pin), _pinned_like(to_pin, device), strict=True)
     for each in strided:
         if id(each) not in copies:
             copies[id(each)] = _empty_like(each)
@@ -90,36 +92,27 @@ def copy_to_host(sources: Sequence[torch.Tensor], spare: list[torch.Tensor] | No
 
 
 def _empty_like(like: torch.Tensor) -> torch.Tensor:
-    """Make a tensor whose memory goes back to the system when it is dropped, which that of malloc may not."""
     if bytes_of(like) < _WORTH_OWN_PAGES:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    pages = mmap.mmap(-1, bytes_of(like), flags=mmap.MAP_PRIVATE)
+    return view_like(like, _fresh_pages(bytes_of(like)), 0)
+
+
+def _pinned_like(likes: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    """Make empty tensors in one block, since the driver is slow to pin many small ones."""
+    if not likes:
+        return []
+    *offsets, size = itertools.accumulate(map(aligned_size, likes), initial=0)
+    block = pinned(_fresh_pages(max(size, 1)), device)
+    return [view_like(like, block, offset) for like, offset in zip(likes, offsets, strict=True)]
+
+
+def _fresh_pages(size: int) -> torch.Tensor:
+    """Make bytes that go back to the system when they are dropped, which those of malloc may not."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             pages.madvise(_MADV_WIPEONFORK)  # or a loader's forked workers would keep it alive
-    return torch.frombuffer(pages, dtype=torch.uint8).view(like.dtype).view(like.shape)
-
-
-def release_pinned_memory() -> None:
-    """Give back the pinned blocks that no tensor uses. torch keeps them for reuse until it is asked."""
-    if torch.cuda.is_initialized() and hasattr(torch.accelerator, "empty_host_cache"):
-        torch.accelerator.empty_host_cache()
-
-
-def in_blocks(likes: Sequence[torch.Tensor], *, pinned: bool) -> list[torch.Tensor]:
-    """Empty tensors, in blocks whose sizes are powers of two, to which torch rounds pinned memory up."""
-    made: dict[int, torch.Tensor] = {}
-    waiting = sorted(likes, key=bytes_of, reverse=True)
-    while waiting:
-        largest, total = aligned_size(waiting[0]), sum(map(aligned_size, waiting))
-        size = max(1 << (largest - 1).bit_length(), min(1 << total.bit_length() >> 1, _LARGEST_BLOCK))
-        block, used = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned), 0
-        for like in waiting:
-            if used + aligned_size(like) <= size:
-                made[id(like)] = view_like(like, block, used)
-                used += aligned_size(like)
-        waiting = [like for like in waiting if id(like) not in made]
-    return [made[id(like)] for like in likes]
+    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 def aligned_size(tensor: torch.Tensor) -> int:
@@ -132,16 +125,14 @@ def view_like(like: torch.Tensor, block: torch.Tensor, offset: int) -> torch.Ten
 
 @torch.no_grad()
 def copy_all(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Each pair is a target and its source."""
-    streams: dict[torch.device, Any] = {}
+    """Copy to the first tensor of each pair from the second, with one wait for a GPU if all are pinned.
+
+    The copies go on the current stream. torch hands out others from a pool, which holds NCCL's stream too.
+    """
+    gpus = set()
     for target, source in pairs:
-        if not source.is_cuda:
-            target.copy_(source.detach())
-            continue
-        if source.device not in streams:
-            streams[source.device] = torch.cuda.Stream(source.device)
-            streams[source.device].wait_stream(torch.cuda.current_stream(source.device))
-        with torch.cuda.stream(streams[source.device]):
-            target.copy_(source.detach(), non_blocking=True)
-    for stream in streams.values():
-        stream.synchronize()
+        target.copy_(source.detach(), non_blocking=source.is_cuda)
+        if source.is_cuda:
+            gpus.add(source.device)
+    for gpu in gpus:
+        torch.cuda.current_stream(gpu).synchronize()

@@ -12,7 +12,6 @@ from guard_agents.checkpoints.retention import needed
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.state_tree import Tree
 from guard_agents.restore.frozen import Version
-from guard_agents.restore.host_copy import release_pinned_memory
 from guard_agents.restore.memory_budget import MEMORY
 from guard_agents.restore.shared_memory import Segment
 from guard_agents.restore.tier import RestorePoint, Tier
@@ -127,7 +126,6 @@ class MemoryTier(Tier):
         for snapshot in order:
             if snapshot is not self._lent:
                 snapshot.image = None
-                release_pinned_memory()
                 return True
         lent, recall = self._lent, self._recall
         if lent is None or lent.image is None or recall is None:
@@ -189,7 +187,6 @@ class MemoryTier(Tier):
         self.kept = []
         self._lent = None
         MEMORY.remove(self)
-        release_pinned_memory()
 
     def _with_lent(self, kept: list[Snapshot]) -> list[Snapshot]:
         lent = self._lent

@@ -9,6 +9,7 @@ from guard_agents.checkpoints.replicas import find_holders, share_out
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.rank_tree import Round
 from guard_agents.restore.host_copy import Copies, aligned_size, copy_all, is_strided, view_like
+from guard_agents.restore.pinned_memory import pinned
 from guard_agents.restore.shared_memory import Segment, memory_domain
 from guard_agents.tensors.fingerprint import fingerprints
 
@@ -67,6 +68,8 @@ class ReplicaSplit:
             raise OSError("another rank could not make shared memory")
         if self.segment is None:
             self.segment = spare if spare and spare.address == address else Segment.open(self._size, address)
+        device = tensors[next(iter(self.slots))].device
+        self.segment.bytes = pinned(self.segment.bytes, device)
         copies = {
             key: view_like(tensors[key], self.segment.bytes, slot.offset) for key, slot in self.slots.items()
         }

@@ -72,7 +72,7 @@ class Snapshotter:
                 self._may_split = False
             return self._take(step, tree, reach, is_timed)
         except SnapshotFailed:
-            # A limit that the budget cannot see, such as that on pinned memory, lies at what is held now.
+            # A limit that the budget cannot see, such as that on overcommit, lies at what is held now.
             self.tier.forget_from(step)
             self._most_bytes = self._largest(self.tier.held_bytes // self.tier.ranks_on_node)[0]
             raise

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "imitation.h"
 
@@ -23,6 +24,7 @@ constexpr int kNotSupportedByNvml = 3;
 constexpr char kName[] = "Imitated GPU";
 
 thread_local int device_of_thread = 0;
+thread_local std::vector<int> pushed_devices;
 thread_local cudaError_t last_error = cudaSuccess;
 std::atomic<bool> contexts[kMostDevices];
 std::atomic<pid_t> process_that_started_cuda;
@@ -153,6 +155,48 @@ int cuCtxGetCurrent(void** context) {
   *context = has_context(device_of_thread) ? &contexts[device_of_thread] : nullptr;
   return 0;
 }
+
+int cuDeviceGet(int* device, int index) {
+  *device = index;
+  return start_driver();
+}
+
+int cuDevicePrimaryCtxRetain(void** context, int device) {
+  contexts[device] = true;
+  *context = &contexts[device];
+  return 0;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
+
+int cuCtxPushCurrent_v2(std::atomic<bool>* context) {
+  pushed_devices.push_back(std::exchange(device_of_thread, context - contexts));
+  return 0;
+}
+
+int cuCtxPopCurrent_v2(void** context) {
+  *context = &contexts[std::exchange(device_of_thread, pushed_devices.back())];
+  pushed_devices.pop_back();
+  return 0;
+}
+
+// These do what the runtime's calls do, but leave no error for `cudaGetLastError`.
+
+int cuMemHostRegister_v2(void* address, size_t size, unsigned flags) {
+  cudaError_t before = last_error;
+  cudaError_t error = cudaHostRegister(address, size, flags);
+  last_error = before;
+  return error;
+}
+
+int cuMemHostUnregister(void* address) {
+  cudaError_t before = last_error;
+  cudaError_t error = cudaHostUnregister(address);
+  last_error = before;
+  return error;
+}
+
+int cuThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
