@@ -37,7 +37,7 @@ class DeviceJob(CountsRuns, Job):
     ):
         def loss(model, batch):
             inputs, targets = (each.to(device, non_blocking=True) for each in batch)
-            with torch.autocast(device, half, enabled=half is not None):
+            with torch.autocast(torch.device(device).type, half, enabled=half is not None):
                 return error(model(inputs.to(next(model.parameters()).dtype)).float(), targets)
 
         scale = options.pop("scale", 2.0**18 if half is torch.float16 else None)
@@ -46,7 +46,9 @@ class DeviceJob(CountsRuns, Job):
             lambda: model().to(device), functools.partial(optimizer, fused=fused), loss, **options
         )
         self.device = device
-        self.scaler = torch.amp.GradScaler(device, init_scale=scale or 1.0, enabled=scale is not None)
+        self.scaler = torch.amp.GradScaler(
+            torch.device(device).type, init_scale=scale or 1.0, enabled=scale is not None
+        )
 
     def step(self, batch):
         self.runs += 1

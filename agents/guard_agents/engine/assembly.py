@@ -243,6 +243,7 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
         partial(give_zero_gradients, watched),
         Scope.HISTORY,
     )
+    rng.note_spread(watched.device, watched.parameters.values())
     state.register("rng", partial(rng.save, watched.device), partial(rng.load, watched.device))
     state.register(
         "state", partial(flatten_all, user_state), partial(_load_user_state, user_state), Scope.POSITION

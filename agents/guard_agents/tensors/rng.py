@@ -3,7 +3,7 @@
 import array
 import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
@@ -34,6 +34,14 @@ class _NumpyState:
 
 
 _NUMPY = _NumpyState()
+_OTHER_GPUS: dict[torch.device, list[int]] = {}
+"""By a model's first device. The remaining GPUs are left alone, since other threads may train there."""
+
+
+def note_spread(device: torch.device, weights: Iterable[torch.Tensor]) -> None:
+    """Have every capture for `device` include the generators of the other GPUs that these weights lie on."""
+    gpus = {weight.device for weight in weights if weight.is_cuda}
+    _OTHER_GPUS[device] = sorted(gpu.index for gpu in gpus - {device})
 
 
 class RngState(NamedTuple):
@@ -43,19 +51,33 @@ class RngState(NamedTuple):
     python: Any
     numpy: Any
     accelerator: torch.Tensor | None
+    """That of the model's device, or that of the current GPU if the weights are offloaded to the host."""
+    other_gpus: Sequence[tuple[int, torch.Tensor]] = ()
+    """Those of the further GPUs that the model is spread over, each after its index."""
 
     @classmethod
     def capture(cls, device: torch.device) -> Self:
-        on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        return cls(torch.get_rng_state(), random.getstate(), _NUMPY.state(), on_device)
+        if device.type != "cpu":
+            on_device = torch.get_device_module(device).get_rng_state(device)
+        else:
+            on_device = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        others = [(index, torch.cuda.get_rng_state(index)) for index in _OTHER_GPUS.get(device, ())]
+        return cls(torch.get_rng_state(), random.getstate(), _NUMPY.state(), on_device, others)
 
     def restore(self, device: torch.device) -> None:
         torch.set_rng_state(self.cpu)
         random.setstate(self.python)
         np.random.set_state(self.numpy)
         _NUMPY.forget()
-        if self.accelerator is not None and device.type != "cpu":
+        if self.accelerator is None:
+            return
+        for index, state in self.other_gpus:
+            if index in _OTHER_GPUS.get(device, ()):  # after a restart, the model may lie elsewhere
+                torch.cuda.set_rng_state(state, index)
+        if device.type != "cpu":
             torch.get_device_module(device).set_rng_state(self.accelerator, device)
+        elif torch.cuda.device_count():
+            torch.cuda.set_rng_state(self.accelerator)
 
     def sharing(self, other: "RngState", *, thoroughly: bool) -> Self:
         """The same, with the parts of `other` that are equal. Python's alone takes 20 kB."""
@@ -78,6 +100,7 @@ class RngState(NamedTuple):
                 },
             },
             "accelerator": None if self.accelerator is None else to_bytes(self.accelerator),
+            "other_gpus": [(index, to_bytes(state)) for index, state in self.other_gpus],
         }
 
     @classmethod
@@ -92,6 +115,7 @@ class RngState(NamedTuple):
             (version, tuple(array.array("I", words)), gauss),
             {**plain["numpy"], "state": numpy_state},
             plain["accelerator"] and from_bytes(plain["accelerator"]),
+            [(index, from_bytes(state)) for index, state in plain.get("other_gpus", ())],
         )
 
 
