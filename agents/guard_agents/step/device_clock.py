@@ -9,7 +9,9 @@ class DeviceClock:
     """From the start of a step to the point where the rank begins to wait for the others."""
 
     def __init__(self, device: torch.device, *, uses_events: bool) -> None:
-        self._events = [torch.Event(device, enable_timing=True) for _ in range(2)] if uses_events else []
+        # Freeing a `torch.Event` opens a context on the thread's current device, which may be another's.
+        self._module = torch.get_device_module(device)
+        self._events = [self._module.Event(enable_timing=True) for _ in range(2)] if uses_events else []
         self._device = device
         self._began = 0.0
         self._ended: float | None = None
@@ -17,12 +19,12 @@ class DeviceClock:
     def start(self) -> None:
         self._began, self._ended = time.monotonic(), None
         if self._events:
-            self._events[0].record(torch.accelerator.current_stream(self._device))
+            self._events[0].record(self._module.current_stream(self._device))
 
     def stop(self) -> None:
         """It may be called from autograd's thread, and again for a later backward pass."""
         if self._events:
-            self._events[1].record(torch.accelerator.current_stream(self._device))
+            self._events[1].record(self._module.current_stream(self._device))
         self._ended = time.monotonic()
 
     def is_behind(self) -> bool:
