@@ -18,7 +18,7 @@ WRITES = {
 def test_it_shows_a_write_through_data(dtype, write):
     weight = (1000 * torch.randn(300, 200, generator=torch.Generator().manual_seed(0))).to(dtype)
     tensors = [torch.tensor(3.0), torch.ones(4, dtype=torch.bool), torch.empty(0), weight]
-    before = quick_digest(tensors)
-    assert quick_digest([tensor.clone() for tensor in tensors]) == before
+    before = quick_digest(tensors)()
+    assert quick_digest([tensor.clone() for tensor in tensors])() == before
     WRITES[write](weight.data)
-    assert quick_digest(tensors) != before
+    assert quick_digest(tensors)() != before

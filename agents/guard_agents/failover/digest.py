@@ -1,10 +1,11 @@
 """A digest of every bit of a model that is quick enough to take before each step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
-from guard_agents.tensors.fingerprint import fingerprints
+from guard_agents.comm.waits import Waiter
+from guard_agents.tensors.fingerprint import device_digests
 from guard_agents.tensors.norms import plain_values
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.tensors.subclasses import leaves
@@ -13,8 +14,8 @@ _WORD = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @torch.no_grad()
-def quick_digest(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """Return numbers that change when any element does, however it was written to.
+def quick_digest(tensors: Iterable[torch.Tensor]) -> Callable[[], list[int]]:
+    """Queue a digest that changes when any element does, however it was written to. Returns its reader.
 
     Each tensor is read where it lives. The sums of its rows show a write to any element and a move of
     rows. A few single elements show a move within the rows, as when a queue is rolled.
@@ -25,15 +26,16 @@ def quick_digest(tensors: Iterable[torch.Tensor]) -> list[int]:
             values = plain_values(leaf)
             if values.numel() and not values.is_meta:
                 by_device.setdefault(values.device, []).append(values)
-    summaries = []
+    fetches = []
     for group in by_device.values():
         # As integers the bits never round, so no change is too small. But two flipped signs cancel there.
-        summaries.append(torch.cat([_row_sums(_words(values)) for values in group]))
+        summaries = [torch.cat([_row_sums(_words(values)) for values in group])]
         signed = [values for values in group if values.is_floating_point() and values.element_size() > 1]
         if signed:
             summaries.append(torch.cat([_row_sums(values) for values in signed]))
         summaries.append(spot_sample(group))
-    return fingerprints(summaries)
+        fetches.append(Waiter().fetch(torch.cat(list(map(device_digests, summaries)))))
+    return lambda: [number for fetch in fetches for number in fetch.result().tolist()]
 
 
 def _words(values: torch.Tensor) -> torch.Tensor:

@@ -59,6 +59,34 @@ class Packer(pickle.Pickler):
         return raw_bytes(plain(tensor)).tobytes()
 
 
+class DevicePacker(Packer):
+    """Packs small trees with no wait. Tensors on an accelerator get places in one block."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._pieces: list[torch.Tensor] = []
+        self._size = 0
+
+    def block(self) -> torch.Tensor | None:
+        """Return a copy of those tensors' bytes, which is still on the device."""
+        return torch.cat(self._pieces) if self._pieces else None
+
+    def _place(self, tensor: torch.Tensor) -> Any:
+        if tensor.is_cpu or not tensor.numel():
+            return super()._place(tensor)
+        if padding := -self._size % tensor.element_size():
+            self._add(torch.zeros(padding, dtype=torch.uint8, device=self._device))
+        offset = self._size
+        flat = plain(tensor).contiguous().as_strided((tensor.numel(),), (1,))
+        self._add(flat.view(torch.uint8).to(self._device))
+        return offset
+
+    def _add(self, piece: torch.Tensor) -> None:
+        self._pieces.append(piece)
+        self._size += len(piece)
+
+
 class ModelPacker(Packer):
     """Packs one large tree. Its tensors get places in a block of memory, for the caller to copy them to."""
 

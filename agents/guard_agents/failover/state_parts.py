@@ -1,21 +1,27 @@
 """Splits a rank's state in two: the model, which replicas have alike, and the little that is its own."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from guard_agents.checkpoints.flat_state import raw_bytes
+from guard_agents.comm.waits import Waiter
 from guard_agents.failover.digest import quick_digest
-from guard_agents.failover.packing import Packer, unpack
+from guard_agents.failover.packing import DevicePacker, Packer, unpack
 from guard_agents.model.state_tree import Tree, group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.restore.run_state import RunState
 from guard_agents.step.undo import is_light
 from guard_agents.tensors.shards import Shard, as_shard
 from guard_agents.tensors.trees import copy_tree, flatten_all, same
+from guard_agents.torch_internals.optimizers import scales_left_on_device
 
 Own = dict[str, bytes]
 """What is a rank's own, packed entry by entry."""
+_BLOCK = "/block"
+"""The entry with the bytes of all tensors that were on an accelerator."""
 
 
 class StateParts:
@@ -24,7 +30,6 @@ class StateParts:
     def __init__(self, watched: Watched, state: RunState) -> None:
         self._watched = watched
         self._state = state
-        self._packer = Packer()
         self._light: list[str] = []
 
     def reassess(self) -> None:
@@ -32,15 +37,33 @@ class StateParts:
 
     def own(self) -> Own:
         """Pack what no other rank could supply."""
+        return self._queue_own()()
+
+    def queue_handover(self) -> tuple[Callable[[], str], Callable[[], Own]]:
+        """Capture the model's `digest` and the `own` part with no wait. Any thread may call their readers.
+
+        Only the training thread may call this.
+        """
+        with scales_left_on_device(self._watched.scalers.values()):
+            return self._queue_digest(self.model()), self._queue_own()
+
+    def _queue_own(self) -> Callable[[], Own]:
         watched = self._watched
         entries = {f"run/{name}": value for name, value in self._state.rank_entries().items()}
         entries["buffers/"] = self._small_buffers()
-        objects = {name: watched.others[name] for name in self._light} | watched.scalers
-        for name, thing in objects.items():
-            entries[f"objects/{name}"] = flatten_all(thing.state_dict())
+        for name in self._light:
+            entries[f"objects/{name}"] = flatten_all(watched.others[name].state_dict())
+        for name, scaler in watched.scalers.items():
+            entries[f"scalers/{name}"] = scaler.state_dict()
         for name, optimizer in watched.optimizers.items():
             entries[f"optimizers/{name}"] = group_settings(optimizer)
-        return {path: self._packer.pack(value) for path, value in entries.items()}
+        packer = DevicePacker(watched.device)
+        own = {path: packer.pack(value) for path, value in entries.items()}
+        block = packer.block()
+        if block is None:
+            return lambda: own
+        fetch = Waiter().fetch(block)
+        return lambda: own | {_BLOCK: raw_bytes(fetch.result()).tobytes()}
 
     def model(self) -> Tree:
         """Its tensors are the live ones. Whatever is in the own part as well counts only from there."""
@@ -48,6 +71,9 @@ class StateParts:
 
     def digest(self, model: Tree) -> str:
         """Return a digest of the tensors and numbers in `model` that the own part does not replace."""
+        return self._queue_digest(model)()
+
+    def _queue_digest(self, model: Tree) -> Callable[[], str]:
         own_objects = {*self._light, *self._watched.scalers}
         own_buffers = {id(buffer) for buffer in self._small_buffers().values()}
         shared = {
@@ -68,9 +94,9 @@ class StateParts:
             tensors.append(part)
             return tuple(part.shape)
 
-        # A rescue calls this on another thread, so it has a packer of its own.
         outline = Packer().pack(copy_tree(shared, describe, same))
-        return hashlib.sha256(outline + ascii(quick_digest(tensors)).encode()).hexdigest()[:16]
+        numbers = quick_digest(tensors)
+        return lambda: hashlib.sha256(outline + ascii(numbers()).encode()).hexdigest()[:16]
 
     def _small_buffers(self) -> dict[str, Any]:
         return {key: each for key, each in self._watched.buffers().items() if each.numel() <= SMALL_ELEMENTS}
@@ -78,17 +104,25 @@ class StateParts:
 
 def joined(model: Tree, own: Own, like: Tree) -> Tree:
     """Put a model and a rank's own part together as a restore point. `like` is the live state."""
+    own = dict(own)
+    block = torch.frombuffer(bytearray(own.pop(_BLOCK)), dtype=torch.uint8) if _BLOCK in own else None
     for path, packed in own.items():
         part, _, name = path.partition("/")
-        value = unpack(packed, like[part].get(name) if part in ("run", "objects") else None)
+        value = unpack(packed, like[part].get(name) if part in ("run", "objects") else None, block)
         if part == "buffers":
             for key, buffer in value.items():
                 owner, _, inner = key.partition("/")
                 if isinstance(model["models"][owner].get(inner), torch.Tensor | Shard):
                     model["models"][owner][inner] = buffer
+        elif part == "scalers":
+            model["objects"][name] = copy_tree(value, _as_number, same)
         elif part != "optimizers":
             model[part][name] = value
         elif name in model[part]:
             for group, settings in zip(model[part][name]["param_groups"], value, strict=True):
                 group.update(settings)
     return model
+
+
+def _as_number(leaf: Any) -> Any:
+    return leaf.item() if leaf.numel() == 1 else leaf

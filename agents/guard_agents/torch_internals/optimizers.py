@@ -1,5 +1,8 @@
 """An optimizer's hooks, and a GradScaler's state without a read from the device."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +25,18 @@ def scale_of(scaler: GradScaler) -> torch.Tensor | float:
 def scaler_state(scaler: GradScaler) -> ScalerState:
     """A copy. It is empty before the first loss has been scaled."""
     return tuple(each.clone() for each in (scaler._scale, scaler._growth_tracker) if each is not None)
+
+
+@contextmanager
+def scales_left_on_device(scalers: Iterable[GradScaler]) -> Iterator[None]:
+    """Have their `state_dict` give the live tensors in place of the two numbers that it would wait for."""
+    with ExitStack() as stack:
+        for scaler in scalers:
+            for getter, tensor in (("get_scale", "_scale"), ("_get_growth_tracker", "_growth_tracker")):
+                if getattr(scaler, tensor, None) is not None and getter not in vars(scaler):
+                    vars(scaler)[getter] = partial(getattr, scaler, tensor)
+                    stack.callback(vars(scaler).pop, getter)
+        yield
 
 
 def set_scaler_state(scaler: GradScaler, state: ScalerState) -> None:
