@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _SAMPLES = 8
 _BOOKKEEPING_SECONDS = 0.004
@@ -12,10 +13,14 @@ _WARM_UP_SECONDS = 0.1
 _SAMPLES_TO_TRUST = 4
 """The first costs may all be those of a job that warms up."""
 _MOST_STEPS_UNTIMED = 100
+_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class TimeShare:
-    """Goes by the least of the recent costs, since a busy machine only ever adds to one."""
+    """Goes by the least of the recent costs, since a busy machine only ever adds to one.
+
+    The time spent waiting for a CPU is no part of a cost. On a busy host it can dwarf the work each time.
+    """
 
     def __init__(self, share: float) -> None:
         self._share = share
@@ -51,10 +56,20 @@ class TimeShare:
 
     @contextmanager
     def timing(self) -> Iterator[None]:
-        started = time.monotonic()
+        started = _clock()
         yield
+        cost = _clock() - started
         self._last = time.monotonic()
-        if self._is_warm or self._last - started > _WARM_UP_SECONDS:
-            self._costs.append(self._last - started)
+        if self._is_warm or cost > _WARM_UP_SECONDS:
+            self._costs.append(cost)
         self._is_warm = True
         self._steps_since = 0
+
+
+def _clock() -> float:
+    """Return seconds on a clock that stands still while this thread waits for a CPU, where Linux tells."""
+    try:
+        queued_nanoseconds = int(_SCHEDULER_STATISTICS.read_bytes().split()[1])
+    except (OSError, ValueError, IndexError):
+        queued_nanoseconds = 0
+    return time.monotonic() - queued_nanoseconds / 1e9
