@@ -1,8 +1,11 @@
 """On NCCL the ranks agree on the device, in the job's own group, and the host waits once in a step."""
 
 import copy
+import json
 import os
+import signal
 import threading
+import time
 from functools import partial
 from statistics import fmean, median
 
@@ -20,6 +23,7 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.undo import Undo
 from guard_agents.torch_internals.distributed import default_store
 from tests import imitation
+from tests.support import nodes
 from tests.support.device_job import DeviceJob, on_gpus
 from tests.support.training import NAN, assert_same_bits, batches, mlp
 
@@ -193,3 +197,48 @@ def test_the_wait_for_a_silent_rank_can_be_given_up():
         return is_loss_of_peer(raised.value)
 
     assert on_gpus(2, wait) == [True, True]
+
+
+def test_failover_adds_no_wait_and_a_dead_ranks_state_has_left_its_device(tmp_path, monkeypatch):
+    monkeypatch.setattr(nodes, "on_ranks", partial(on_gpus, timeout=120))
+    cluster, death, folder = nodes.Nodes("aa"), SETTLED + 5, tmp_path / "runs"
+    config = {"snapshot.memory": 0, "failover.time_share": 1}
+
+    def steps_handed_over():
+        return {(label.rank, label.moment.step) for label in cluster.services["a"].call("labels")}
+
+    def train(rank):
+        job, waits_by_step = ddp(), []
+
+        def stop_in_the_forward_pass(*_):
+            if job.run.index == death:
+                (tmp_path / f"{rank}.json").write_text(json.dumps([os.getpid(), waits_by_step]))
+                threading.Event().wait()
+
+        def after_step(_):
+            waits_by_step.append(len(waits))
+            waits.clear()
+
+        job.bare.register_forward_hook(stop_in_the_forward_pass)
+        with imitation.waits() as waits:
+            job.guarded(folder, batches(death + 3, rank), config, after_step)
+
+    def kill_one_and_rescue_the_other():
+        while len(list(tmp_path.glob("*.json"))) < 2 or not {(0, death), (1, death)} <= steps_handed_over():
+            time.sleep(0.05)
+        reports.extend(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+        os.kill(reports[1][0], signal.SIGKILL)
+        cluster.services["a"].rescue(1, False, 30)
+        os.kill(reports[0][0], signal.SIGKILL)
+
+    def resume(rank):
+        job = ddp()
+        bits = job.guarded(folder, batches(death + 3, rank), config)
+        assert_same_bits(bits, ddp().plain(batches(death + 3, rank)))
+        return job.indices[0]
+
+    reports = []
+    threading.Thread(target=kill_one_and_rescue_the_other, daemon=True).start()
+    cluster.start(train)
+    assert [median(waits_by_step[SETTLED:]) for _, waits_by_step in reports] == [1, 1]
+    assert cluster.start(resume) == [death, death]

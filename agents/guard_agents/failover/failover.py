@@ -22,6 +22,7 @@ from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.failover.courier import Contents, Courier, Parcel
 from guard_agents.failover.model_copy import Block, ModelCopier
 from guard_agents.failover.notice import Notice
 from guard_agents.failover.packing import Packer
@@ -59,9 +60,7 @@ class _NothingToOffer:
 class _HandedOver:
     """This rank handed over its own state before the current step, and may add its model to that."""
 
-    label: Label
-    """Its `replica` is the digest that the model had then."""
-    own: Own
+    parcel: Parcel
     interruptions: tuple[int, int]
     """How often the user's code between steps, and a recovery, had begun by then."""
 
@@ -105,6 +104,7 @@ class Failover:
         self._ranks = ranks
         self._heartbeat = heartbeat
         self._survey = ReplicaSurvey(config, parts, watched, ranks)
+        self._courier = Courier(parts, watched.device, self._hand_over)
         self._state: _State = _Off()
         if self._store is not None:
             self._copier = ModelCopier(watched)
@@ -185,6 +185,7 @@ class Failover:
             self._gap.update(self._why_no_store if self._ranks.rank == 0 else None)
             return
         with self._harmless():
+            self._handovers.raise_last_cost(self._courier.finish())
             self._time_the_step()
             fits = self._handovers.covers(self._step_seconds)
             with self._lock:
@@ -266,16 +267,16 @@ class Failover:
 
     def _hand_over_own(self) -> None:
         with self._lock:
-            label = self._label(f"own {self._serial % 2}")
-            own = self._parts.own()
-            self._enter(_HandedOver(label, own, self._interruptions()))
-        self._hand_over(label, own)
+            parcel = self._courier.pack(self._label(f"own {self._serial % 2}"))
+            self._enter(_HandedOver(parcel, self._interruptions()))
+        self._courier.send(parcel)
 
     def _copy_state(self) -> None:
         """Copy the model, or on a rank whose replica does that, only its own state."""
         role = self._survey.role
         slot = self._copies_made % SLOTS
         self._copies_made += 1
+        self._handovers.raise_last_cost(self._courier.finish())
         with self._lock:
             if not self._claim_room():
                 return
@@ -285,6 +286,8 @@ class Failover:
         with self._copies.timing():
             with self._lock:
                 label = self._label(f"own with model {slot}")
+                if role.has_replicas:
+                    label = label._replace(replica=self._parts.digest(self._parts.model()))
                 own = self._own_at(label.moment)
                 if role.holds_model:
                     self._copy_model(label._replace(slot=f"model {slot}", has_model=True), own, slot)
@@ -301,8 +304,9 @@ class Failover:
 
     def _own_at(self, moment: Moment) -> Own:
         state = self._state
-        if isinstance(state, _HandedOver) and state.label.moment == moment:
-            return state.own
+        contents = state.parcel.contents if isinstance(state, _HandedOver) else None
+        if contents is not None and contents.label.moment == moment:
+            return contents.own
         return self._parts.own()
 
     def _rescue_from_outside(self, alarm: Alarm) -> None:
@@ -328,15 +332,17 @@ class Failover:
     def _offer(self) -> Offer | None:
         """Offer the model if it still has the bits that it had at the handover. The caller holds the lock."""
         state = self._state
-        if not isinstance(state, _HandedOver):
+        if not isinstance(state, _HandedOver) or state.parcel.contents is None:
             return None
+        contents = state.parcel.contents
         with _past_queued_work(self._watched.device):
-            if not self._is_unchanged(state):
+            if not self._is_unchanged(state, contents):
                 self._enter(_NothingToOffer())
                 return None
-        return Offer(state.label._replace(slot="rescue", has_model=True), partial(self._copy_live, state))
+        label = contents.label._replace(slot="rescue", has_model=True)
+        return Offer(label, partial(self._copy_live, state, contents))
 
-    def _copy_live(self, state: _HandedOver) -> tuple[bytes, Block] | None:
+    def _copy_live(self, state: _HandedOver, contents: Contents) -> tuple[bytes, Block] | None:
         # This copy is likely the process's last act, so it may take all that is free. Past that it is killed.
         if self._survey.size > host_memory().free:
             text = "rank %d cannot save its model for the next start: %s has no room for %d bytes more"
@@ -344,15 +350,15 @@ class Failover:
             return None
         with _past_queued_work(self._watched.device):
             model, block = self._copier.copy(self._parts.model(), None)
-            if not self._is_unchanged(state):  # the training thread has gone on meanwhile
+            if not self._is_unchanged(state, contents):  # the training thread has gone on meanwhile
                 return None
-        return Packer().pack({"model": model, "own": state.own}), block
+        return Packer().pack({"model": model, "own": contents.own}), block
 
-    def _is_unchanged(self, state: _HandedOver) -> bool:
-        is_same_step = self._progress.index == state.label.moment.step
+    def _is_unchanged(self, state: _HandedOver, contents: Contents) -> bool:
+        is_same_step = self._progress.index == contents.label.moment.step
         if not is_same_step or self._interruptions() != state.interruptions:
             return False
-        return self._parts.digest(self._parts.model()) == state.label.replica
+        return self._parts.digest(self._parts.model()) == contents.label.replica
 
     def _hand_over(self, label: Label, own: Own) -> None:
         """Call this without the lock, which a rescue needs while this waits for a lost host."""
@@ -360,7 +366,7 @@ class Failover:
         self._store.hand_over(label, Packer().pack({"own": own}))
 
     def _label(self, slot: str) -> Label:
-        """Name a copy of the state as it is now."""
+        """Name a copy of the state as it is now. A rank with replicas has yet to put in the digest."""
         moment = Moment(
             step=self._progress.index,
             revision=self._progress.overrides.revision,
@@ -369,10 +375,7 @@ class Failover:
             run_id=self._run_id(),
             world_size=self._ranks.size,
         )
-        replica = f"rank-{self._ranks.rank}"
-        if self._survey.role.has_replicas:
-            replica = self._parts.digest(self._parts.model())
-        return Label(moment, self._ranks.rank, slot, replica)
+        return Label(moment, self._ranks.rank, slot, f"rank-{self._ranks.rank}")
 
     def _interruptions(self) -> tuple[int, int]:
         """The user's callbacks and the guard's remedies may change state that the digest does not cover."""

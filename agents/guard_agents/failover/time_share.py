@@ -54,6 +54,11 @@ class TimeShare:
         is_paid = min(self._costs, default=0.0) <= self._share * (time.monotonic() - self._last)
         return self.is_in_doubt or is_paid or self._steps_since >= _MOST_STEPS_UNTIMED
 
+    def raise_last_cost(self, seconds: float) -> None:
+        """Count the device's time for the last work, of which the host timed only the queueing."""
+        if self._costs:
+            self._costs[-1] = max(self._costs[-1], seconds)
+
     @contextmanager
     def timing(self) -> Iterator[None]:
         started = _clock()
