@@ -7,6 +7,7 @@ from guard_agents.failover.packing import ModelPacker
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import bytes_of, copy_all, held_tensors, is_strided, view_like
+from guard_agents.restore.pinned_memory import pinned
 from guard_agents.restore.shared_memory import Segment
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import flatten_all
@@ -29,6 +30,8 @@ class Block:
         placed = packer.placed.values()
         layout: list[object] = [(tensor.shape, tensor.dtype) for tensor, _ in placed]
         if layout != self._layout:
+            for device in {tensor.device for tensor, _ in placed}:
+                self.bytes = pinned(self.bytes, device)
             self._layout, self._views = layout, [view_like(each, self.bytes, at) for each, at in placed]
         sources = (plain(tensor) for tensor, _ in placed)
         copy_all(zip(self._views, sources, strict=True))
