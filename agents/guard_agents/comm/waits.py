@@ -70,7 +70,7 @@ class Waiter:
         if not tensor.is_cuda:
             return Fetch(tensor)
         on_host = tensor.to("cpu", non_blocking=True)
-        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(tensor.device))
         return Fetch(on_host, partial(self.for_device, event))
 

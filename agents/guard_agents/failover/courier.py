@@ -48,7 +48,7 @@ class Courier:
         self._events: list[torch.cuda.Event] = []
         """Before and after the device's work for the latest parcel. None exist if no thread is used."""
         if device.type == "cuda" and can_spare_captures():
-            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]  # type: ignore[no-untyped-call]
+            self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
         self._device_seconds = 0.0

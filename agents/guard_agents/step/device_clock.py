@@ -36,5 +36,5 @@ class DeviceClock:
         if self._ended is None:
             return time.monotonic() - self._began
         if self._events and self._events[1].query():
-            return self._events[0].elapsed_time(self._events[1]) / 1000
+            return float(self._events[0].elapsed_time(self._events[1])) / 1000
         return self._ended - self._began
