@@ -174,6 +174,8 @@ class GuardConfig(Section):
     """The lowest share of your learning rate that the guard will train with."""
     lr_trial_steps: _Count = Field(100, ge=0)
     """How far past a fault each lower rate is tried before one is chosen. With 0, it is cut by one notch."""
+    race_steps: _Count = Field(400, ge=0)
+    """The steps that races may train on a run that may be healthy, plus 1% of its own. With 0 none is run."""
     lr_recovery_steps: _Count | None = Field(None, ge=1)
     """Quiet steps after which a lowered rate is raised by one notch. Unset, it stays lowered."""
     max_skip_share: _Number = Field(0.1, ge=0, le=0.5)

@@ -15,6 +15,8 @@ NO_BASELINE_STEPS = 10
 """Before this step a run has no usual loss or gradient norm to compare a rise with."""
 NO_TREND_STEPS = 20
 """Before this step no trend can show that the learning rate is too high, and starting over costs little."""
+EARLY_STEPS = 200
+"""Damage that shows within this many steps of a start is taken to have begun with it."""
 PRUNING_LAG_STEPS = 20
 """A rise that begins this soon after the masks changed is put down to pruning."""
 

@@ -172,6 +172,14 @@ CAUSES = {
     "empty_channel": Cause("pruning emptied a channel: keep one weight in each, or give the norm an epsilon"),
     "negative_lr": Cause("the learning rate is negative: size the schedule for the whole run", True),
     "rough_start": Cause("start with a lower learning rate, or warm it up"),
+    "hard_attention": Cause(
+        "unless the task calls for it, lower the learning rate, or normalise the queries and keys (QK-norm)"
+    ),
+    "dead_units": Cause("units die of too high a learning rate, or of one that is not warmed up"),
+    "dead_model": Cause("lower the learning rate or warm it up, and check that the inputs are normalised"),
+    "early_rise": Cause("trained weights need a lower learning rate than new ones, or a warm-up"),
+    "garbage_data": Cause("look for a corrupt shard, or for labels that are out of step with their inputs"),
+    "stuck_reader": Cause("look for a reader that hands out its last batch again after an error"),
     "lr_rise": Cause("the schedule has more than doubled the learning rate since the metric was at its best"),
     "lr_jump": Cause("the schedule raised the learning rate just before"),
 }

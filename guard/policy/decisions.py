@@ -13,12 +13,13 @@ from guard.policy import (
     live_rules,
     metric_rules,
     plans,
+    race_rules,
     search_rules,
     series_rules,
     step_rules,
 )
 from guard.policy.case import Case, Plan
-from guard.policy.remedies import optimizer_reset
+from guard.policy.remedies import dropped_data, optimizer_reset
 from guard.records import (
     Action,
     Directive,
@@ -44,6 +45,8 @@ _RULES = {
     Kind.DIVERGENCE: series_rules.for_divergence,
     Kind.METRIC_COLLAPSE: metric_rules.for_metric_collapse,
     Kind.DEAD_RUN: series_rules.for_dead_run,
+    Kind.DAMAGE: race_rules.for_damage,
+    Kind.BAD_STRETCH: dropped_data.plan,
     Kind.NEW_START: live_rules.for_new_start,
     Kind.QUIET_STRETCH: series_rules.for_quiet_stretch,
 }
@@ -137,10 +140,11 @@ def _directive(case: Case, plan: Plan) -> Directive:
     sentences = [text[0].upper() + text[1:] for text in (plan.finding, plan.reason, advice) if text]
     message = ". ".join([case.incident.message, *sentences]) + "."
     incident = case.incident.replace(message=message, actions=plan.actions)
-    return Directive(incident=incident, overrides=_overrides(case, plan), rollback_to=plan.rollback_to)
+    return Directive(incident=incident, overrides=overrides_after(case, plan), rollback_to=plan.rollback_to)
 
 
-def _overrides(case: Case, plan: Plan) -> Overrides:
+def overrides_after(case: Case, plan: Plan) -> Overrides:
+    """Return the overrides as they are once this plan is decided."""
     overrides, step = case.overrides, case.step
     if plan.actions == (Action.SKIP,):
         skipped = overrides.skipped

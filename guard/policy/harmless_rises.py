@@ -2,6 +2,7 @@
 
 from guard.config import GuardConfig
 from guard.policy.blame import Blame, blame_for
+from guard.policy.race_rules import CONTROL
 from guard.records import Fault, Incident, Kind
 
 
@@ -12,6 +13,8 @@ def is_harmless_rise(fault: Fault, decided: Incident, config: GuardConfig, *, cr
         return False
     if decided.kind is Kind.LOSS_SPIKE:
         return True  # it has recovered
+    if decided.kind is Kind.DAMAGE:
+        return any(lap.entry == CONTROL for lap in evidence.laps)  # the run has won its race
     if decided.kind is not Kind.DIVERGENCE:
         return False
     if evidence.comparison is not None:

@@ -11,6 +11,10 @@ from guard.config import Precision, PruningConfig
 from guard.records.base import Record, new_id
 from guard.records.incidents import Action, Incident, Kind
 
+WARM_UP = "warm_up"
+DROPPED = "dropped"
+"""The names of the two settings that depend on the step."""
+
 
 class Setting(Record):
     """The value of a setting that has no field of its own."""
@@ -71,6 +75,14 @@ class Settings(Record):
         )
         return self.replace(**fields, others=others)
 
+    def at(self, step: int) -> Self:
+        """Return the settings for this step, with the share of the rate that a warm-up has reached."""
+        warm_up = self.value(WARM_UP) if self.others else None
+        if warm_up is None or not warm_up[0] <= step < warm_up[1]:
+            return self
+        start, end = warm_up
+        return self.replace(lr_factor=self.lr_factor * (step + 1 - start) / (end - start))
+
     def _values(self) -> dict[str, Any]:
         fields = {name: value for name, value in self if name != "others"}
         return fields | {setting.name: json.loads(setting.value_json) for setting in self.others}
@@ -114,10 +126,13 @@ class Overrides(Record):
     def settings_at(self, step: int) -> Settings:
         for remedy in reversed(self.remedies):
             if remedy.from_step <= step:
-                return remedy.settings
+                return remedy.settings.at(step)
         return _UNCHANGED
 
     def skips(self, step: int) -> bool:
+        dropped = self.latest.value(DROPPED) if self.latest.others else None
+        if dropped and any(start <= step < end for start, end in dropped):
+            return True
         place = bisect_left(self.skipped, step)
         return self.skipped[place : place + 1] == (step,)
 

@@ -123,7 +123,7 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
     if incident.evidence and incident.kind is not Kind.COMMAND:
         evidence = incident.evidence
         if incident.kind is Kind.METRIC_COLLAPSE:  # these are no losses, and the message has them
-            evidence = evidence.replace(level=None, comparison=None, rate_trials=())
+            evidence = evidence.replace(level=None, comparison=None, rate_trials=(), laps=())
         found += _evidence(incident.step, evidence)
     if incident.rollback_to is not None:
         found.append(("abandoned from", f"step {incident.rollback_to:,}"))
@@ -148,6 +148,9 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
     for trial in evidence.rate_trials:
         ending = "failed" if trial.last_loss is None else f"loss {number(trial.last_loss)}"
         yield f"trial at rate \N{MULTIPLICATION SIGN}{trial.lr_factor:.3g}", ending
+    for lap in evidence.laps:
+        given_up = "failed" if lap.sign is None else lap.sign.replace("_", " ")
+        yield f"trial {lap.entry}", given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}"
     if evidence.unstable:
         yield "beforehand", "already unstable"
     yield "parameters", _some(list(evidence.parameters))

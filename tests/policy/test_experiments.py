@@ -7,8 +7,8 @@ import pytest
 from guard import policy
 from guard.config import GuardConfig
 from guard.policy.blame import Blame, blame_for
-from guard.policy.requests import next_rate_trial, wants_comparison
-from guard.records import Action, Command, Comparison, Evidence, Fault, Incident, Kind, Overrides, RateTrial
+from guard.policy.requests import next_lap, wants_comparison
+from guard.records import Action, Command, Comparison, Evidence, Fault, Incident, Kind, Lap, Overrides
 from guard.wire.codec import decode, encode
 
 UPHILL = {"path": (1.0, 1.2, 1.5, 1.8)}
@@ -61,18 +61,18 @@ def test_a_rise_that_no_experiment_has_judged_is_only_a_warning(kind, mode):
     fault, config = rise(unstable=False), {"mode": mode, "monitor": {"metric": "reward", "goal": "max"}}
     fault = fault.replace(incident=fault.incident.replace(kind=kind))
     arguments = fault, Overrides(), GuardConfig(**config)
-    assert wants_comparison(*arguments) and next_rate_trial(*arguments) is None
+    assert wants_comparison(*arguments) and next_lap(*arguments) is None
     assert decided(fault, **config).incident.actions == ()
 
 
 def test_no_experiment_is_made_for_a_mere_warning():
     arguments = rise(), Overrides(), GuardConfig(on_loss_rise="warn")
-    assert not wants_comparison(*arguments) and next_rate_trial(*arguments) is None
+    assert not wants_comparison(*arguments) and next_lap(*arguments) is None
 
 
 def test_an_observed_rise_is_compared_but_no_rate_is_tried():
     arguments = rise(), Overrides(), GuardConfig(mode="observe")
-    assert wants_comparison(*arguments) and next_rate_trial(*arguments) is None
+    assert wants_comparison(*arguments) and next_lap(*arguments) is None
 
 
 @pytest.mark.parametrize(
@@ -82,15 +82,18 @@ def test_an_observed_rise_is_compared_but_no_rate_is_tried():
         ([None, 1.1, 0.8, 0.9], 4, 1 / 8),
         ([3.0, 3.0, 3.1, 1.0, 0.99], 5, 1 / 16),
         ([None] * 6, 6, 1 / 2),
+        (["dead_units", 0.9], 2, 1 / 8),
+        (["dead_units"] * 3, 3, 1 / 64),
     ],
 )
 def test_trials_go_on_until_a_cut_gains_nothing_and_the_highest_good_rate_is_kept(ends, tried, kept):
     trials = ()
-    while request := next_rate_trial(rise(rate_trials=trials), Overrides(), GuardConfig()):
+    while request := next_lap(rise(laps=trials), Overrides(), GuardConfig()):
         assert (request.start, request.end) == (50, 190)
-        factor = request.overrides.settings_at(50).lr_factor
-        trials += (RateTrial(lr_factor=factor, first_loss=1.0, last_loss=ends[len(trials)]),)
-    directive = decided(rise(rate_trials=trials))
+        loss = ends[len(trials)]
+        ending = {"last_loss": None, "sign": loss} if isinstance(loss, str) else {"last_loss": loss}
+        trials += (Lap(entry=request.entry, end=190, steps=140, first_loss=1.0, **ending),)
+    directive = decided(rise(laps=trials))
     assert (len(trials), directive.overrides.latest.lr_factor, directive.rollback_to) == (tried, kept, 50)
 
 

@@ -93,7 +93,8 @@ def test_no_two_remedies_share_a_setting_an_experiment_or_a_measured_action():
     settings = [remedy.setting for remedy in remedies.REMEDIES if remedy.setting]
     assert len(set(settings)) == len(settings)
     assert len(remedies.experiments()) == sum(len(remedy.experiments) for remedy in remedies.REMEDIES)
-    actions = Counter(remedy.action for remedy in remedies.REMEDIES)
+    # A warm-up is a lower rate, and has no effect where that has none.
+    actions = Counter(remedy.action for remedy in remedies.REMEDIES if remedy.setting != "warm_up")
     assert {actions[remedy.action] for remedy in remedies.REMEDIES if isinstance(remedy, MeasuredRemedy)} == {
         1
     }

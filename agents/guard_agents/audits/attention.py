@@ -92,11 +92,11 @@ class AttentionGrowth(Audit):
             or (layer := taps.running_module()) is None
         ):
             return
-        if _is_a_product_of_activations(value_of(args[0] if args else kwargs["input"])):
+        if is_a_product_of_activations(value_of(args[0] if args else kwargs["input"])):
             self._peaks.setdefault(layer, []).append(logits.max())
 
 
-def _is_a_product_of_activations(logits: Value | None) -> bool:
+def is_a_product_of_activations(logits: Value | None) -> bool:
     """Tell attention from any other softmax, such as a detector's over the bins of a box."""
     values = [logits] if logits else []
     for value in islice(values, _MOST_ADJUSTMENTS):

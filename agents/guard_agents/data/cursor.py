@@ -104,6 +104,11 @@ class Cursor:
         )
 
     @property
+    def readers(self) -> list[Any]:
+        """The script's objects that reading the data again would call, and that the guard does not rewind."""
+        return self._epochs.readers()
+
+    @property
     def can_rewind(self) -> bool:
         """Whether the data may be read again. Every rank asks, since a stream has to be tried once."""
         is_open = self._batches is not None and self._sought is None

@@ -78,6 +78,24 @@ class Epochs:
         """Whether the open epoch is known to come back the same."""
         return self._kind is _Kind.STATEFUL or (self._kind is _Kind.SAMPLED and not self._own_samplers())
 
+    def readers(self) -> list[Any]:
+        """Return the script's objects that make the open epoch's batches, unless they save their state."""
+        data = self._current
+        is_a_trainers = str(getattr(self._data, "__module__", "")).startswith("guard_agents.")
+        readers = [] if data is self._data or is_a_trainers else [self._data]
+        if self._kind is _Kind.STATEFUL or type(data) in (list, tuple, range, torch.Tensor):
+            return readers
+        if not isinstance(data, DataLoader):
+            return [*readers, data]
+        # The walk of a script's state does not enter a framework's own wrappers.
+        held = [data.dataset, data.collate_fn]
+        for thing in held:
+            own = getattr(thing, "__dict__", {})
+            inner = [own.get("dataset"), own.get("data_collator"), *_listed(own.get("datasets"))]
+            held += [part for part in inner if part is not None and not any(part is seen for seen in held)]
+            readers += [thing, *own.values()]
+        return readers
+
     def begin(self, epoch: int) -> Iterator[Any]:
         if self._next_epochs_batches is not None:
             batches = self._next_epochs_batches
@@ -281,6 +299,12 @@ def _in_turns(*iterators: Iterator[Any]) -> Iterator[Any]:
         for batch in islice(batches, 1):
             waiting.append(batches)
             yield batch
+
+
+def _listed(datasets: Any) -> list[Any]:
+    if isinstance(datasets, dict):
+        return list(datasets.values())
+    return list(datasets) if isinstance(datasets, list | tuple) else []
 
 
 def _distinct(things: Iterable[Any]) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -60,6 +61,11 @@ class Feed:
     def is_known_to_rewind(self) -> bool:
         """The question for a run that may be healthy, since asking it touches nothing."""
         return self._cursor.is_known_to_rewind
+
+    @property
+    def readers(self) -> list[Any]:
+        """The script's objects that reading the data again would call, and that the guard does not rewind."""
+        return self._cursor.readers
 
     @property
     def is_one_shot(self) -> bool:

@@ -14,6 +14,7 @@ from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
+from guard_agents.diagnosis.damage_watch import DamageWatch
 from guard_agents.diagnosis.experiments import Experiments, Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.lost_time import LostTime
@@ -78,6 +79,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         replayer: Replayer,
         experiments: Experiments,
         examiner: ReplayingExaminer,
+        damage: DamageWatch,
         check: RepeatCheck,
         repro: ReproWriter,
         recompute: Recompute,
@@ -94,6 +96,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer = replayer
         self._experiments = experiments
         self._examiner = examiner
+        self._damage = damage
         self._check = check
         self._repro = repro
         self._recompute = recompute
@@ -111,8 +114,10 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._check.agree()
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
+        self._damage.before_step()
         self._check.before_step(self._progress.index, batch)
         self._recording.enter_context(self._examiner.recording())
+        self._recording.enter_context(self._damage.sampling())
         # A large gradient is only a suspicion, and its diagnosis runs the step again.
         may_veto = self._replayer.may_veto_on_suspicion and self._examiner.held_since is None
         limits = self._detectors.limits
@@ -123,7 +128,12 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._check.after_step()
 
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
-        return self._examiner.alarm_to_answer(alarm, result)
+        alarm = self._examiner.alarm_to_answer(alarm, result)
+        return self._damage.after_commit(result, alarm, is_alarm_held=self._examiner.held_since is not None)
+
+    def take_over_from_winner(self) -> bool:
+        """After a rollback, go on from the end of a lap that was trained under the same decision, if any."""
+        return self._damage.take_over_from_winner()
 
     def after_commit(self, batch: Batch) -> None:
         self._check.agree()  # while the ranks are together, and before the run is saved
@@ -132,6 +142,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._earlier_batch = batch
 
     def examine(self, fault: Fault) -> Fault:
+        if fault.incident.kind is Kind.DAMAGE:
+            return self._damage.examine(fault)
         with self._showing_progress(fault.incident.step):
             return self._examiner.examine(fault)
 

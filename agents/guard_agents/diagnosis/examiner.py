@@ -251,9 +251,9 @@ class Examiner:
         return is_back and max(first) > _PEAK_OVER_THE_FIRST_LOSS * abs(first[0])
 
     def _compare(self, onset: int, rise: float) -> Comparison:
-        return self._compare_recordings(*self._weights_before(onset), rise)
+        return self._compare_recordings(*self.weights_before(onset), rise)
 
-    def _weights_before(self, onset: int) -> tuple[EarlierWeights, float]:
+    def weights_before(self, onset: int) -> tuple[EarlierWeights, float]:
         """Those of the newest restore point, and how much the loss fell between that and the onset."""
         if (point := self._points.read(onset)) is None:
             raise Inconclusive("no restore point is that old")

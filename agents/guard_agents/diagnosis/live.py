@@ -15,6 +15,7 @@ from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import LiveProbe
+from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
 from guard_agents.model.watched import Watched
@@ -37,6 +38,7 @@ class LiveDiagnosis(Diagnosis[None]):
         self,
         examiner: LiveExaminer,
         trials: LiveTrials,
+        signs: SignWatch,
         undo: Undo,
         detectors: Detectors,
         finiteness: FinitenessCheck,
@@ -47,6 +49,7 @@ class LiveDiagnosis(Diagnosis[None]):
         super().__init__(watched, ranks)
         self._examiner = examiner
         self._trials = trials
+        self._signs = signs
         self._undo = undo
         self._detectors = detectors
         self._finiteness = finiteness
@@ -70,6 +73,7 @@ class LiveDiagnosis(Diagnosis[None]):
         self._probe = LiveProbe(self._watched) if can_probe else None
         with contextlib.suppress(RuntimeError):  # compiled code has called the optimizer
             self._probing.enter_context(self._examiner.recording())
+        self._probing.enter_context(self._signs.sampling())
         if self._probe is not None:
             self._probing.enter_context(self._probe)
         # A veto cannot be taken back, and only later steps show whether a finite gradient did harm.
@@ -81,9 +85,13 @@ class LiveDiagnosis(Diagnosis[None]):
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         if not (result.verdict.failed or result.verdict.overflowed):
             self._trials.after_sound_step()
-        return self._examiner.alarm_to_answer(alarm, result)
+        alarm = self._examiner.alarm_to_answer(alarm, result)
+        self._signs.after_commit(result, may_raise=alarm is None and self._examiner.held_since is None)
+        return alarm
 
     def examine(self, fault: Fault) -> Fault:
+        if fault.incident.kind is Kind.DAMAGE:
+            self._signs.after_race(fault)
         return self._examiner.examine(fault)
 
     def take_back(self, result: StepResult) -> None:

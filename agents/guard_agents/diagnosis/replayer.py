@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
 from guard.records import Activity, Overrides
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
@@ -26,6 +28,8 @@ from guard_agents.step.undo import Undo, is_light
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import tensors_in
 
+_MOST_STEPS_TO_A_START = 100
+
 
 class Rerun(NamedTuple):
     """What a front end hands in if its step can be run again."""
@@ -38,6 +42,8 @@ class Rerun(NamedTuple):
     """Around further runs of a step that stands. Keeps what the front end has yet to report of it."""
     stride: int = 1
     """How many steps in a row train on one buffered rollout. Another batch lies that far ahead."""
+    may_skip_ahead: bool = False
+    """Between two steps the front end does nothing that a run which goes on from a race's lap would miss."""
 
 
 class Replayer:
@@ -73,17 +79,24 @@ class Replayer:
         self._watched = watched
         self._ranks = ranks
         self._heartbeat = heartbeat
-        self._forward = TrainForward(rerun.step, runner, undo, applier, progress, ranks, heartbeat)
+        self._forward = TrainForward(self._step, runner, undo, applier, progress, ranks, heartbeat)
         self._has_side_effects = False
         """The step writes to weights behind autograd's back, as an EMA through `.data` does."""
         self._has_had_a_fault = False
         self._is_cheap_to_undo = len(watched.optimizers) < 2 and all(map(is_light, watched.others.values()))
+        self._may_skip_ahead = False
+        self._objects_of_the_run: Tree = {}
         check.follow(rerun.step)
 
     @property
     def may_repeat(self) -> bool:
         """Whether a further run of the step would leave the script's own state alone."""
         return self._check.is_safe
+
+    @property
+    def may_race(self) -> bool:
+        """Whether it would if its counters were held still, as `excursion` and `sandbox` can do."""
+        return self._check.is_safe_but_for_counters
 
     @property
     def may_veto_on_suspicion(self) -> bool:
@@ -111,34 +124,89 @@ class Replayer:
                 self.take_back(self._forward.throw_away(batch.copy()))
 
     @contextmanager
-    def sandbox(self) -> Iterator[StepSandbox]:
+    def sandbox(self, *, holds_counters: bool = False) -> Iterator[StepSandbox]:
         """Put this around `run`, after a step that stands."""
-        if not self.may_repeat:
+        if not (self.may_race if holds_counters else self.may_repeat):
             raise Inconclusive("running the step again could change the script's own state")
         sandbox = StepSandbox(self._state, self._undo, self._watched, self._ranks)
-        with self._rerun.unseen(), sandbox:
+        with self._rerun.unseen(), sandbox, self._check.holding_counters():
             yield sandbox
+
+    @contextmanager
+    def excursion(self) -> Iterator[Tree]:
+        """Put this around `train_to` in a run that may be healthy, before a fetch. Yields the present state.
+
+        All is put back afterwards, the place in the data too.
+        """
+        if self._ranks.any(not self._check.may_read_again(self._feed)):
+            raise Inconclusive("the data may not come back the same if it is read again")
+        progress = self._progress
+        floors = progress.floor, progress.replay_floor
+        with self.sandbox(holds_counters=True) as sandbox:
+            self._may_skip_ahead = self._rerun.may_skip_ahead and not sandbox.present["run"].get("state")
+            self._objects_of_the_run = sandbox.present["objects"]
+            try:
+                yield sandbox.present
+            finally:
+                self._objects_of_the_run = {}
+                progress.floor, progress.replay_floor = floors
+                self._state.restore(sandbox.present, Scope.POSITION)
+                self._undo.capture()  # the sandbox applies these copies last, and the laps have made others
+                self._heartbeat.step = sandbox.present["run"]["index"]
+
+    def exact_state_at(self, step: int) -> Tree:
+        """Return `state_at`, inside an `excursion`, if the steps from there on may be trained again."""
+        point = self._points.read(step)
+        if point is None or step - point["run"]["index"] > _MOST_STEPS_TO_A_START:
+            raise Inconclusive(f"no restore point is near step {step}")
+        if point["run"]["index"] < self._progress.replay_floor:
+            raise Inconclusive("the loop's body writes to the weights")
+        if self._ranks.any(not self._check.may_repeat_from(point["run"]["index"])):
+            raise Inconclusive("the first steps printed or wrote something, and might again")
+        return self.state_at(step)
+
+    def copy_to_go_on_from(self) -> Tree | None:
+        """Return the state at the end of a lap, if the loop would have got there by itself.
+
+        It would not have if its body moves a schedule on, or keeps anything in `run.state`.
+        """
+        state = self._state.capture()
+        is_alike = self._may_skip_ahead and _are_equal(state["objects"], self._objects_of_the_run)
+        return None if self._ranks.any(not is_alike) else copy_if_room(state, self._ranks)
+
+    def go_on_from(self, state: Tree) -> None:
+        """Make the end of a lap the run's own state, and its newest restore point."""
+        self._state.restore(state, Scope.POSITION)
+        self._heartbeat.step = self._progress.index
+        self._points.snapshot()
 
     def run(self, batch: Batch, index: int, prepare: Callable[[], object]) -> StepResult:
         """Inside the `sandbox`, calls `prepare` and then runs the step of `index` with its update vetoed."""
         heed_sigterm(self._ranks)
         attempt(prepare, self._ranks)
-        step = partial(self._rerun.step, batch.copy())
+        step = partial(self._step, batch.copy())
         settings = self._progress.overrides.settings_at(index)
         return self._checked(self._runner.run(step, index, settings, veto_all=True, is_experiment=True))
 
     def train_to(self, start: Tree, end: int, overrides: Overrides) -> Iterator[StepResult]:
         """Trains from `start` to before step `end`, or to the run's end. Only a rollback leads back."""
+        self._state.restore(start, Scope.POSITION)
+        return self.train_on(end, overrides)
+
+    def train_on(
+        self, end: int, overrides: Overrides, share_of_rate: Callable[[int], float] = lambda step: 1.0
+    ) -> Iterator[StepResult]:
+        """Go on from where `train_to` has ended."""
 
         def fetch(index: int) -> Batch | None:
             return attempt(partial(self._feed.next_unseen, index), self._ranks)
 
-        self._state.restore(start, Scope.POSITION)
         end = end if self._rerun.steps is None else min(end, self._rerun.steps)
         for batch in self._forward.batches_to(end, overrides, fetch):
             self._runner.needs_warm_up(self._progress.updates)  # a wrapper is as new at the first update
             self._undo.capture()
-            yield self._checked(self._forward.train(batch, is_experiment=True))
+            share = share_of_rate(self._progress.index)
+            yield self._checked(self._forward.train(batch, is_experiment=True, share_of_rate=share))
 
     def undo_if_vetoed(self, result: StepResult) -> bool:
         """Takes back the last step of `train_to`. Returns False if its update has landed."""
@@ -213,6 +281,10 @@ class Replayer:
         if self._feed.can_rewind:
             self._rewind(self._progress.index - 1)
 
+    def _step(self, argument: Any) -> Any:
+        self._check.before_repeat()
+        return self._rerun.step(argument)
+
     def _can_rewind_exactly(self) -> bool:
         """Tell whether a replay leads back to this step's bits. It repeats no write of the loop's body."""
         newest = self._points.newest_step
@@ -286,3 +358,14 @@ class Replayer:
                 self._retrain_to(end, start)
                 return
             self._forward.train(batch)
+
+
+def _are_equal(left: Any, right: Any) -> bool:
+    """Tell whether two trees hold the same plain values and tensors."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(_are_equal(left[key], right[key]) for key in left)
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        return len(left) == len(right) and all(map(_are_equal, left, right))
+    if type(left) is type(right) is torch.Tensor:
+        return torch.equal(left.cpu(), right.cpu())
+    return isinstance(left, int | float | str | None) and type(left) is type(right) and left == right

@@ -10,9 +10,10 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.diagnosis.comparison import compare
 from guard_agents.diagnosis.examiner import Examiner, HeldAlarm
+from guard_agents.diagnosis.input_scale import with_input_scale
 from guard_agents.diagnosis.metric_comparison import MetricComparison, as_loss
 from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted
-from guard_agents.diagnosis.rate_trials import with_rate_trials
+from guard_agents.diagnosis.race import Race
 from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, ReplayedLosses
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.model.watched import Watched
@@ -27,13 +28,15 @@ _ROUNDING = 0.02
 
 
 class ReplayingExaminer(Examiner):
-    """Runs the latest steps again where a recording cannot tell, and tries lower rates on a proven fault."""
+    """Runs the latest steps again where a recording cannot tell, and has other settings raced."""
 
     def __init__(
         self,
         config: GuardConfig,
         held_alarm: HeldAlarm,
         replayer: Replayer,
+        race: Race,
+        latest: LatestSteps,
         undo: Undo,
         points: RestorePoints,
         detectors: Detectors,
@@ -45,7 +48,8 @@ class ReplayingExaminer(Examiner):
         super().__init__(config, held_alarm, points, detectors, topology, progress, watched, ranks)
         self._replayer = replayer
         self._undo = undo
-        self._latest = LatestSteps()
+        self._race = race
+        self._latest = latest
 
     def note_step(self, batch: Batch) -> None:
         set_generators = partial(self._undo.rng.restore, self._watched.device)
@@ -59,7 +63,10 @@ class ReplayingExaminer(Examiner):
         if not self._detectors.judges_loss:
             return fault
         fault = super().examine(fault)
-        return with_rate_trials(fault, self._progress.overrides, self._config, self._replayer)
+        is_a_blow_up = fault.incident.kind is Kind.DIVERGENCE or fault.evidence.unstable
+        if is_a_blow_up and (steps := self._latest.on_all(self._ranks)):
+            fault = with_input_scale(fault, steps[-1].batch, self._ranks)
+        return self._race.after_proven_fault(fault)
 
     def _by_metric(self, fault: Fault) -> Fault:
         config, overrides = self._config, self._progress.overrides
@@ -71,11 +78,11 @@ class ReplayingExaminer(Examiner):
             return fault
         steps = self._latest.on_all(self._ranks)
         comparison = MetricComparison(config.monitor, steps, self._replayer)
-        fault = comparison.add_to(fault, lambda: self._weights_before(fault.evidence.onset)[0])
-        return with_rate_trials(fault, overrides, config, self._replayer, partial(as_loss, config.monitor))
+        fault = comparison.add_to(fault, lambda: self.weights_before(fault.evidence.onset)[0])
+        return self._race.after_proven_fault(fault, partial(as_loss, config.monitor))
 
     def _compare(self, onset: int, rise: float) -> Comparison:
-        weights, credit = self._weights_before(onset)
+        weights, credit = self.weights_before(onset)
         may_repeat = self._replayer.may_repeat and self._config.mode != "observe"
         is_partial = self._ranks.any(not self._recordings_are_whole())
         if not (is_partial and may_repeat):

@@ -14,7 +14,7 @@ from guard_agents.diagnosis.origin import Origin
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 
 _MOST_TRIES = 24
-_MOST_SAMPLES = 64
+MOST_SAMPLES = 64
 _SHOWN = 5
 
 Search = Generator[Any, bool, list[int]]
@@ -53,7 +53,7 @@ def samples_by_halving(
 
 
 def with_samples(incident: Incident, samples: Sequence[int], earlier: Sequence[Incident]) -> Incident:
-    samples = sorted(set(samples))[:_MOST_SAMPLES]
+    samples = sorted(set(samples))[:MOST_SAMPLES]
     if not samples:
         return incident
     more = " and more" * (len(samples) > _SHOWN)

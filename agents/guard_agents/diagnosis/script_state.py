@@ -8,9 +8,9 @@ import sysconfig
 import types
 import zlib
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from guard_agents.torch_internals.modules import own_parameters
 _MOST_OBJECTS = 500_000
 _MOST_ELEMENTS = 2**28
 """Of one array or tensor, outside the watched models. A larger one is likely the whole dataset."""
+_MOST_COUNTERS_IN_A_LIST = 8
 _FRAMEWORKS = {
     "torch",
     "guard",
@@ -53,13 +54,45 @@ class _Opaque(Exception):
     """The step can reach something whose use leaves no mark, or that is too large to look at."""
 
 
+class Counter(NamedTuple):
+    """A place in which the script keeps an integer, with the value that it had when it was found."""
+
+    holder: Any
+    """A dict, a list or a closure's cell."""
+    key: Any
+    value: int
+
+    @property
+    def present(self) -> Any:
+        if isinstance(self.holder, types.CellType):
+            return self.holder.cell_contents
+        if isinstance(self.holder, dict):
+            return self.holder.get(self.key)
+        return self.holder[self.key] if self.key < len(self.holder) else None
+
+    def put_back(self) -> None:
+        if type(self.present) is not int or self.present == self.value:
+            return
+        if isinstance(self.holder, types.CellType):
+            self.holder.cell_contents = self.value
+        else:
+            self.holder[self.key] = self.value
+
+
 def script_state(
-    roots: list[Any], watched: Watched, *, in_sandbox: bool = False, with_output: bool = True
+    roots: list[Any],
+    watched: Watched,
+    *,
+    in_sandbox: bool = False,
+    with_models: bool = True,
+    with_output: bool = True,
+    on_object: Callable[[Any], object] = lambda thing: None,
 ) -> list[Any] | None:
     """What the `roots` and the models can reach, less what the guard takes back. None if that cannot be told.
 
     `in_sandbox`: the code would run in a `Sandbox`, which also takes back the modules' tensors and numbers.
     `with_output`: what this thread prints or writes counts too.
+    `on_object` is shown all that is reached, but tensors and plain values.
     """
     restored = [
         *_GLOBAL_GENERATORS,
@@ -72,9 +105,11 @@ def script_state(
         restored += [getattr(each, "_generator", None) for each in watched.others.values()]
     restored += [each for optimizer in watched.optimizers.values() for each in parameters_of(optimizer)]
     restored += [each for each in watched.buffers().values() if in_sandbox or each.numel() <= SMALL_ELEMENTS]
-    pending = [*roots, *watched.models.values()]
-    for thing in (*watched.optimizers.values(), *watched.others.values()):
-        pending += _hooks_of(thing)
+    pending = list(roots)
+    if with_models:
+        pending += watched.models.values()
+        for thing in (*watched.optimizers.values(), *watched.others.values()):
+            pending += _hooks_of(thing)
     for module in watched.modules.values():
         if in_sandbox:
             restored.append(module)
@@ -92,6 +127,7 @@ def script_state(
             elif id(thing) not in seen:
                 seen[id(thing)] = thing
                 if not isinstance(thing, torch.Tensor):
+                    on_object(thing)
                     pending += _inside(thing)
                 elif is_overwritten(thing):
                     values.append("overwritten")
@@ -101,9 +137,28 @@ def script_state(
                     return None
             if len(seen) + len(values) + len(pending) > _MOST_OBJECTS:
                 return None
-        return [values, fingerprints(tensors), _bytes_written() if with_output else None]
+        return [values, fingerprints(tensors), bytes_written() if with_output else None]
     except Exception:  # the script's objects may raise anything
         return None
+
+
+def counters_in(thing: Any) -> list[Counter]:
+    """Return the integers that this object of the script's holds itself."""
+    places: Iterable[tuple[Any, Any, Any]] = ()
+    if isinstance(thing, dict):
+        places = ((thing, key, value) for key, value in thing.items())
+    elif isinstance(thing, list):
+        places = ((thing, place, value) for place, value in enumerate(thing[:_MOST_COUNTERS_IN_A_LIST]))
+    elif isinstance(thing, types.FunctionType):
+        cells = [cell for cell in thing.__closure__ or () if cell != types.CellType()]
+        names = [] if thing.__code__.co_filename.startswith(_INSTALLED) else _names_in(thing)
+        places = [
+            *((cell, None, cell.cell_contents) for cell in cells),
+            *((thing.__globals__, name, thing.__globals__.get(name)) for name in names),
+        ]
+    elif _is_looked_into(thing) and type(own := getattr(thing, "__dict__", None)) is dict:
+        places = ((own, name, value) for name, value in own.items())
+    return [Counter(*place) for place in places if type(place[2]) is int]
 
 
 def _hooks_of(thing: Any) -> list[Any]:
@@ -117,7 +172,7 @@ def _hooks_of(thing: Any) -> list[Any]:
     return [each for each in functions if not str(each.__module__).startswith("guard_agents.")]
 
 
-def _bytes_written() -> int | None:
+def bytes_written() -> int | None:
     """Return how much this thread has printed, logged or written to any file. Only Linux counts that."""
     if not _THREAD_IO.exists():
         return None
@@ -177,8 +232,7 @@ def _attributes_of(thing: Any) -> list[Any]:
     kind = type(thing)
     if isinstance(thing, Iterator) and _package_of(kind) != "_io":
         raise _Opaque
-    holds_state = isinstance(thing, nn.Module) or hasattr(kind, "state_dict")
-    if _package_of(kind) in _FRAMEWORKS | _SERVICES and not holds_state:
+    if not _is_looked_into(thing):
         return []
     slots = (
         member.__name__
@@ -187,6 +241,11 @@ def _attributes_of(thing: Any) -> list[Any]:
         if isinstance(member, types.MemberDescriptorType)
     )
     return [kind, *getattr(thing, "__dict__", {}).values(), *(getattr(thing, name, None) for name in slots)]
+
+
+def _is_looked_into(thing: Any) -> bool:
+    holds_state = isinstance(thing, nn.Module) or hasattr(type(thing), "state_dict")
+    return holds_state or _package_of(type(thing)) not in _FRAMEWORKS | _SERVICES
 
 
 def _package_of(kind: type) -> str:

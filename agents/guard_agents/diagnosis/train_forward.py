@@ -74,10 +74,13 @@ class TrainForward:
             progress.index += 1
             self._heartbeat.step = progress.index
 
-    def train(self, batch: Batch, *, is_experiment: bool = False) -> StepResult:
+    def train(self, batch: Batch, *, is_experiment: bool = False, share_of_rate: float = 1.0) -> StepResult:
         """Runs the step on the batch that `batches_to` has just given. An experiment returns its errors."""
         step = partial(self._step, batch.take())
-        result = self._runner.run(step, self._progress.index, self._settings, is_experiment=is_experiment)
+        settings = self._settings
+        if share_of_rate != 1:
+            settings = settings.replace(lr_factor=settings.lr_factor * share_of_rate)
+        result = self._runner.run(step, self._progress.index, settings, is_experiment=is_experiment)
         self._progress.updates += 1
         return result
 

@@ -21,19 +21,25 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.diagnosis.bad_stretches import Stretch, StretchWatch
+from guard_agents.diagnosis.damage_watch import DamageWatch
 from guard_agents.diagnosis.diagnosis import DiagnosisByReplay
 from guard_agents.diagnosis.examiner import HeldAlarm
 from guard_agents.diagnosis.experiments import Experiments
+from guard_agents.diagnosis.gauges import Gauges
 from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.lost_time import LostTime
+from guard_agents.diagnosis.race import Race
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.repeat_check import RepeatCheck
+from guard_agents.diagnosis.replayed_losses import LatestSteps
 from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.repro_files import ReproFiles
+from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.claim import Claim
 from guard_agents.engine.commit import Committer
@@ -169,6 +175,16 @@ class Core(NamedTuple):
     controls: Controls
 
 
+class _Lasting(NamedTuple):
+    """The parts of a diagnosis by replay that last from one stretch of training to the next."""
+
+    check: RepeatCheck
+    held: HeldAlarm
+    gauges: Gauges
+    signs: SignWatch
+    stretch: Stretch
+
+
 def assemble(
     objects: Sequence[Any],
     name: str | None,
@@ -191,9 +207,10 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
     examiner = LiveExaminer(
         core.config, HeldAlarm(), core.points, core.detectors, core.topology, progress, watched, core.ranks
     )
+    signs = _sign_watch(core, Gauges(core.barrier, watched, core.ranks))
     trials = LiveTrials(core.config, core.applier, core.pruner, progress, watched, core.ranks)
     diagnosis = LiveDiagnosis(
-        examiner, trials, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
+        examiner, trials, signs, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
     )
     supervisor, fallback = _supervision(core, LiveForm(diagnosis, trials, core.runner, progress))
     session = Session(core.barrier, supervisor, fallback, core.gate, progress)
@@ -288,7 +305,20 @@ def diagnoses(core: Core, script_name: str | None) -> Callable[[Rerun], Diagnosi
     held = HeldAlarm()
     core.state.register("repeat_check", check.state_dict, check.load_state_dict, Scope.HISTORY)
     core.state.register("held_alarm", held.state_dict, held.load_state_dict, Scope.HISTORY)
-    return partial(_diagnosis_by_replay, core, script_name, check, held)
+    gauges = Gauges(core.barrier, core.watched, core.ranks)
+    stretch = Stretch()
+    core.state.register("stretch", stretch.state_dict, stretch.load_state_dict, Scope.HISTORY)
+    lasting = _Lasting(check, held, gauges, _sign_watch(core, gauges), stretch)
+    return partial(_diagnosis_by_replay, core, script_name, lasting)
+
+
+def _sign_watch(core: Core, gauges: Gauges) -> SignWatch:
+    defer = core.between.defer
+    signs = SignWatch(
+        core.barrier, core.config, gauges, defer, core.detectors, core.progress, core.watched, core.ranks
+    )
+    core.state.register("signs", signs.state_dict, signs.load_state_dict, Scope.HISTORY)
+    return signs
 
 
 def _core(
@@ -478,8 +508,9 @@ def _core(
 
 
 def _diagnosis_by_replay(
-    core: Core, script_name: str | None, check: RepeatCheck, held: HeldAlarm, rerun: Rerun
+    core: Core, script_name: str | None, lasting: _Lasting, rerun: Rerun
 ) -> DiagnosisByReplay:
+    check, held, gauges, signs, stretch = lasting
     config = core.config
     runner = core.runner
     undo = core.undo
@@ -511,8 +542,17 @@ def _diagnosis_by_replay(
         watched,
         ranks,
     )
+    detectors = core.detectors
+    latest = LatestSteps()
+    race = Race(config, replayer, gauges, signs, detectors, progress, ranks)
     examiner = ReplayingExaminer(
-        config, held, replayer, undo, core.points, core.detectors, topology, progress, watched, ranks
+        config, held, replayer, race, latest, undo, core.points, detectors, topology, progress, watched, ranks
+    )
+    stretches = StretchWatch(
+        config, stretch, latest, replayer, examiner.weights_before, detectors, progress, ranks
+    )
+    damage = DamageWatch(
+        core.barrier, signs, stretches, race, check, rerun.feed, core.between.defer, progress
     )
     recompute = Recompute(
         config.recompute_every,
@@ -530,6 +570,7 @@ def _diagnosis_by_replay(
         replayer,
         experiments,
         examiner,
+        damage,
         check,
         repro,
         recompute,

@@ -23,7 +23,7 @@ from guard_agents.step.progress import Progress
 
 _RESTART_EXIT_CODE = 75
 _RAISING_TOGETHER_SECONDS = 10.0
-_CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE)
+_CAN_WAIT = (Kind.COMMAND, Kind.QUIET_STRETCH, Kind.LOSS_SPIKE, Kind.DAMAGE, Kind.BAD_STRETCH)
 """Training is sound without a decision on these."""
 
 

@@ -39,6 +39,7 @@ class ReplayingForm(Form):
         self._runner = runner
         self._applier = applier
         self._progress = progress
+        self._has_skipped_ahead = False
 
     def follow(self, rerun: Rerun) -> None:
         """Take the step and the data of the next stretch of training. Call this before `begin`."""
@@ -109,9 +110,13 @@ class ReplayingForm(Form):
         return self._applier.precisions()
 
     def after_rollback(self, rollback: Rollback) -> int:
+        self._has_skipped_ahead = self._diagnosis.take_over_from_winner()
         return rollback.positions_back
 
     def describe_data_after_rollback(self) -> str:
+        if self._has_skipped_ahead:
+            self._has_skipped_ahead = False
+            return f"The race has trained those steps again, so it goes on at step {self._progress.index}."
         return "" if self._feed.can_rewind else _STREAM_GOES_ON
 
     def _diagnose(self, failure: Failure, step: StepResult, batch: Batch) -> Fault | NotAFault:

@@ -144,7 +144,8 @@ class WatchedRun(Run):
                 stages.last_epoch = epochs
             feed = Feed(cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._after_epoch_end)
             fetcher = Fetcher(self._barrier, feed, cursor, epochs, on_epoch_end)
-            with self._session.replaying(Rerun(step_fn, feed, steps)), contextlib.closing(cursor):
+            rerun = Rerun(step_fn, feed, steps, may_skip_ahead=on_epoch_end is None)
+            with self._session.replaying(rerun), contextlib.closing(cursor):
                 try:
                     yield from self._steps(fetcher, steps, save_again=on_epoch_end is not None)
                 except GeneratorExit:

@@ -57,6 +57,11 @@ class Detectors:
         return not self._metrics.replace_loss
 
     @property
+    def may_be_a_range_test(self) -> bool:
+        """Whether the script has been multiplying its rate by a constant, as if to find the highest one."""
+        return self._range_test.has_begun
+
+    @property
     def limits(self) -> list[float]:
         return [baseline.limit for baseline in self._baselines]
 

@@ -4,6 +4,7 @@ import math
 
 _LEAST_RANGE = 300
 """No schedule for real training multiplies its rate by a constant until it is this many times the first."""
+_LEAST_STEPS = 4
 _RATIO_TOLERANCE = 1e-3
 
 
@@ -18,6 +19,11 @@ class RangeTest:
     @property
     def is_running(self) -> bool:
         return self._last_rate > _LEAST_RANGE * self._first_rate > 0
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the rate has grown by one factor for more steps than chance could explain."""
+        return self._last_rate > self._ratio**_LEAST_STEPS * self._first_rate > 0 and self._ratio > 1
 
     def observe(self, rate: float | None) -> None:
         if not rate or rate < 0:

@@ -6,12 +6,14 @@ from typing import Any
 from guard.policy.remedies.clipping import Clipping
 from guard.policy.remedies.contract import OptimizerFacts, RemedyType, Wording
 from guard.policy.remedies.dense_layers import DenseLayers
+from guard.policy.remedies.dropped_data import DroppedData
 from guard.policy.remedies.gentler_pruning import GentlerPruning
 from guard.policy.remedies.live_channels import LiveChannels
 from guard.policy.remedies.lower_rate import LowerRate
 from guard.policy.remedies.master_weights import MasterWeights
 from guard.policy.remedies.optimizer_reset import OptimizerReset
 from guard.policy.remedies.precision import WiderPrecision
+from guard.policy.remedies.warm_up import WarmUp
 from guard.records import Action, Evidence, Settings
 
 REMEDIES: list[RemedyType] = [
@@ -22,7 +24,9 @@ REMEDIES: list[RemedyType] = [
     MasterWeights(),
     WiderPrecision(),
     LowerRate(),
+    WarmUp(),
     Clipping(),
+    DroppedData(),
 ]
 """Their experiments are made in this order, so the smallest change comes first."""
 
@@ -51,4 +55,4 @@ def proven(evidence: Evidence) -> list[tuple[RemedyType, str]]:
 def inert_actions(optimizers: Sequence[OptimizerFacts]) -> list[Action]:
     """Return the actions that would change nothing in a step that updates through these optimizers."""
     possible = {remedy.action for remedy in REMEDIES if remedy.can_act_on(optimizers)}
-    return [remedy.action for remedy in REMEDIES if remedy.action not in possible]
+    return list(dict.fromkeys(remedy.action for remedy in REMEDIES if remedy.action not in possible))

@@ -45,6 +45,15 @@ class Variant(NamedTuple):
     """The key of the parameter that is at fault if the step then passes."""
 
 
+class Contender(NamedTuple):
+    """One way to train again from before a sign of damage."""
+
+    entry: str
+    """It completes "training", as "with a warm-up" does. No other contender in the race may have it."""
+    plan: Plan
+    """What is done if it wins. It has to roll back, and its lap starts there."""
+
+
 class Wording(NamedTuple):
     """How incidents and reports speak of an experiment."""
 
@@ -121,6 +130,13 @@ class RemedyType:
         """Return the plan for a failed step that has passed this experiment."""
         return None
 
+    def contenders(self, case: Case) -> Iterable[Contender]:
+        """Return the entries for a race after the sign that is the evidence's cause, the mildest first.
+
+        The first one that neither fails nor shows a sign itself is compared with the run as it is.
+        """
+        return ()
+
     def cause(self, traced: str | None) -> str | None:
         """Return the key of `CAUSES` that a passed experiment shows, given the one that the probe found."""
         return None
@@ -140,7 +156,7 @@ class UpdateRemedy(RemedyType, ABC):
 class MeasuredRemedy(RemedyType, ABC):
     """A remedy that an optimizer of an unknown kind may ignore. If that is measured, it is withdrawn.
 
-    Its action is then struck from the incidents, so no other remedy may have the same one.
+    Its action is then struck from the incidents, so only a remedy that works through it may have the same.
     """
 
     setting: str

@@ -1,14 +1,20 @@
-"""Lowers the learning rate, by a factor that trials choose. The worker's `RateCut` applies it."""
+"""Lowers the learning rate, by a factor that a race chooses. The worker's `RateCut` applies it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from guard.detectors.horizons import NO_BASELINE_STEPS, ROLLBACK_MARGIN_STEPS, SAME_FAULT_STEPS
+from guard.detectors import damage
+from guard.detectors.horizons import EARLY_STEPS, NO_BASELINE_STEPS, ROLLBACK_MARGIN_STEPS, SAME_FAULT_STEPS
 from guard.policy import plans
 from guard.policy.case import Case, Plan
-from guard.policy.remedies.contract import MeasuredRemedy, OptimizerFacts, Rehearsal
-from guard.records import Action, Kind, RateTrial
+from guard.policy.remedies import warm_up
+from guard.policy.remedies.contract import Contender, MeasuredRemedy, OptimizerFacts, Rehearsal
+from guard.records import Action, Kind, Lap
 
+_SIGNS = (damage.HARD_ATTENTION, damage.DEAD_UNITS, damage.DEAD_MODEL, damage.EARLY_RISE)
+_NOTCHES_AFTER_A_SIGN = 1.5
+"""A rate that does damage is about three times the best one, or more."""
+_MOST_CUTS_FOR_SIGNS = 3
 _MOST_TRIALS = 6
 _LEAST_STRIDE = 0.5
 _WORTH_A_CUT = 0.02
@@ -36,16 +42,67 @@ class LowerRate(MeasuredRemedy):
     def rehearse(self, update: Rehearsal, value: float) -> None:
         update.scale_rates(value)
 
+    def contenders(self, case: Case) -> Iterator[Contender]:
+        if case.evidence.cause not in _SIGNS:
+            return
+        for factor in _factors_after_a_sign(case):
+            entry = entry_for(factor)
+            cut = _cut_to(factor)
+            if case.evidence.onset == 0:
+                entry = f"{entry}, with a warm-up"
+                reason = f"{cut.reason}, with a warm-up of {warm_up.STEPS} steps"
+                cut = replace(cut, reason=reason, changes={**cut.changes, **warm_up.starting_at(0)})
+            if rolled := plans.roll_back(case, cut):
+                yield Contender(entry, rolled)
+
+
+def entry_for(factor: float) -> str:
+    """Return the name of the lap that is trained at this share of the script's rate."""
+    return f"at {factor:.3g} of the rate"
+
+
+def cut_was_too_small(case: Case) -> bool:
+    """Tell whether this sign comes soon after the guard has cut a rate that was shown to be too high."""
+    cuts = [remedy for remedy in case.overrides.remedies if Action.LOWER_LR in remedy.actions]
+    if case.evidence.cause not in _SIGNS or not cuts or case.settings.lr_factor >= 1:
+        return False
+    last = cuts[-1]
+    if last.kind is Kind.COMMAND or case.step > last.seen_at + EARLY_STEPS:
+        return False
+    has_room = sum(cut.kind is Kind.DAMAGE for cut in cuts) < _MOST_CUTS_FOR_SIGNS
+    is_answered = case.evidence.cause == damage.DEAD_MODEL or (has_room and case.config.race_steps > 0)
+    return is_answered and last.from_step == case.evidence.onset == 0
+
+
+def further_cut(case: Case) -> Plan | None:
+    """Roll back to before a sign, and lower the rate with no race. Return None if it is at its floor."""
+    factors = _factors_after_a_sign(case)
+    return plans.roll_back(case, _cut_to(factors[0])) if factors else None
+
+
+def _cut_to(factor: float, evidence: str = "") -> Plan:
+    reason = f"lowered the learning rate to {factor:.3g} of yours{evidence}"
+    return Plan(reason, (LowerRate.action,), {LowerRate.setting: factor})
+
+
+def _factors_after_a_sign(case: Case) -> list[float]:
+    floor = case.config.min_lr_factor
+    stride = min(case.config.lr_factor, _LEAST_STRIDE) ** _NOTCHES_AFTER_A_SIGN
+    factor = case.settings.lr_factor
+    factors: list[float] = []
+    while factor > floor * (1 + 1e-9) and Action.LOWER_LR not in case.evidence.inert:
+        factor = max(factor * stride, floor)
+        factors.append(factor)
+    return factors
+
 
 def plan(case: Case) -> Plan | None:
     """Roll back and lower the rate. Return None if it is at its floor, or no restore point is that old."""
     if not (factors := lower_factors(case)):
         return None
-    best = best_of(case.evidence.rate_trials)
     known = case.evidence.rate_known_to_work or 1.0
-    factor = best.lr_factor if best else min(factors[0], max(known, case.config.min_lr_factor))
-    reason = f"lowered the learning rate to {factor:.3g} of yours{_describe_trials(case)}"
-    cut = Plan(reason, (LowerRate.action,), {LowerRate.setting: factor})
+    factor = _chosen_factor(case) or min(factors[0], max(known, case.config.min_lr_factor))
+    cut = _cut_to(factor, _describe_laps(case))
     # A fault that comes back may have begun earlier than it seemed.
     margin = ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful)
     if known < 1 and case.evidence.comparison is not None and not case.unhelpful:
@@ -70,38 +127,66 @@ def lower_factors(case: Case) -> list[float]:
 
 
 def next_to_try(case: Case) -> float | None:
-    factors, trials = lower_factors(case), case.evidence.rate_trials
-    if len(factors) < 2 or len(trials) == len(factors) or not _trials_can_tell(case):
+    """Return the share of the rate for the next lap after a proven fault, or None if enough is known."""
+    factors = lower_factors(case)
+    if len(factors) < 2 or not _trials_can_tell(case):
         return None
-    best = best_of(trials)
-    # An untrained model is no better than a wreck, so from there a trial has to have learnt.
+    laps = _laps_by_factor(case)
+    if not laps:
+        return factors[0]
+    factor, last = list(laps.items())[-1]
+    lower = [each for each in factors if each < factor]
+    if last.sign is not None:  # half of a rate that does damage mostly does too, and the floor needs no lap
+        return lower[min(1, len(lower) - 2)] if len(lower) > 1 else None
+    best = _best_of(list(laps.values()))
+    # An untrained model is no better than a wreck, so from there a lap has to have learnt.
     slack = _BACK_TO_NORMAL if case.evidence.onset >= NO_BASELINE_STEPS else -_BACK_TO_NORMAL
     is_cured = (
         best is not None
         and best.last_loss is not None
         and best.last_loss <= best.first_loss + slack * abs(best.first_loss)
     )
-    return None if is_cured and best is not trials[-1] else factors[len(trials)]
+    has_left_damage_behind = any(lap.sign for lap in laps.values())
+    is_known = is_cured and (best is not last or has_left_damage_behind)
+    return None if is_known or not lower else lower[0]
 
 
-def best_of(trials: Sequence[RateTrial]) -> RateTrial | None:
-    """The highest rate that ends about as low as any. None if the fault came back in all."""
-    ends = [(trial, trial.last_loss) for trial in trials if trial.last_loss is not None]
+def _laps_by_factor(case: Case) -> dict[float, Lap]:
+    factor_of = {entry_for(factor): factor for factor in lower_factors(case)}
+    return {factor_of[lap.entry]: lap for lap in case.evidence.laps if lap.entry in factor_of}
+
+
+def _chosen_factor(case: Case) -> float | None:
+    laps = _laps_by_factor(case)
+    best = _best_of(list(laps.values()))
+    if best is not None:
+        return next(factor for factor, lap in laps.items() if lap is best)
+    damaging = [factor for factor, lap in laps.items() if lap.sign is not None]
+    if not damaging:
+        return None
+    factors = lower_factors(case)
+    return next((factor for factor in factors if factor < min(damaging)), factors[-1])
+
+
+def _best_of(laps: Sequence[Lap]) -> Lap | None:
+    """Return the lap at the highest rate that ends about as low as any. None if all were given up."""
+    ends = [(lap, lap.last_loss) for lap in laps if lap.last_loss is not None]
     lowest = min((loss for _, loss in ends), default=0.0)
-    return next((trial for trial, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
+    return next((lap for lap, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
 
 
-def _describe_trials(case: Case) -> str:
-    trials, monitor = case.evidence.rate_trials, case.config.monitor
+def _describe_laps(case: Case) -> str:
+    monitor = case.config.monitor
     name = "the loss"
     shown: Callable[[float], float] = float
     if monitor is not None and case.incident.kind is Kind.METRIC_COLLAPSE:
         name, shown = f"`{monitor.metric}`", monitor.as_loss
-    ends = (
-        ("failed" if each.last_loss is None else f"{shown(each.last_loss):.3g}") + f" at {each.lr_factor:.3g}"
-        for each in trials
-    )
-    return f" ({name} after a trial: {', '.join(ends)})" if trials else ""
+    ends = []
+    for factor, lap in _laps_by_factor(case).items():
+        given_up = "failed" if lap.sign is None else lap.sign.replace("_", " ")
+        ending = given_up if lap.last_loss is None else f"{shown(lap.last_loss):.3g}"
+        ends.append(f"{ending} at {factor:.3g}")
+    return f" ({name} after a trial: {', '.join(ends)})" if ends else ""
 
 
 def _trials_can_tell(case: Case) -> bool:

@@ -1,0 +1,140 @@
+"""Rules for a sign of damage. It only starts a race from before the damage, and the race decides."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from guard.config import GuardConfig
+from guard.detectors.damage import DEAD_MODEL
+from guard.policy import plans, remedies
+from guard.policy.case import Case, Plan
+from guard.policy.remedies import lower_rate
+from guard.policy.remedies.contract import Contender
+from guard.records import Action, Evidence, Fault, Lap
+from guard.records.directives import WARM_UP
+
+CONTROL = "as it is"
+OF_THE_UPDATE = frozenset({lower_rate.LowerRate.setting, WARM_UP})
+"""The settings under which a lap's first step must have the loss that it had in the run."""
+COOL_DOWN_STEPS = 12
+"""A lower rate always looks better for a while, so both sides run theirs down to 0 before they are judged."""
+_MARGIN_FROM_THE_START = 0.0075
+_MARGIN_IN_MID_RUN = 0.05
+_LEAST_SHARE_OF_FIRST_LOSS = 0.004
+"""Near a loss of 0, any share of it is noise."""
+_CLOSE = 0.03
+_SHARE_OF_THE_RUN = 0.01
+
+
+class Entry(NamedTuple):
+    """A lap that the race still needs."""
+
+    contender: Contender | None
+    """None for the run as it is."""
+    has_successor: bool = False
+    """Another contender is next if this one shows a sign of damage too."""
+
+
+class Result(NamedTuple):
+    """How a race has ended."""
+
+    winner: Contender | None
+
+
+def allowance(config: GuardConfig, step: int, spent: int) -> int:
+    """Return how many steps a race may train now, after the lost ones that have `spent` theirs."""
+    if not config.race_steps or _only_warns(config):
+        return 0
+    return max(config.race_steps + int(_SHARE_OF_THE_RUN * step) - spent, 0)
+
+
+def standing(case: Case) -> Entry | Result:
+    """Return the next lap, or else the result."""
+    laps = {lap.entry: lap for lap in case.evidence.laps}
+    for contenders in _line_ups(case):
+        for contender in contenders:
+            has_successor = contender is not contenders[-1]
+            lap = laps.get(contender.entry)
+            if lap is None:
+                return Entry(contender, has_successor) if _can_afford(case, contender) else Result(None)
+            if lap.last_loss is None:
+                continue
+            if CONTROL not in laps:
+                return Entry(None)
+            if _beats(lap, laps[CONTROL], case.evidence):
+                return Result(contender)
+            break
+    return Result(None)
+
+
+def deserves_rematch(fault: Fault, steps_later: int) -> bool:
+    """Tell whether a lost race is worth running again over more steps, since a lower rate starts slowly."""
+    evidence = fault.evidence
+    spent = sum(lap.steps for lap in evidence.laps)
+    if evidence.onset or 2 * spent + steps_later > evidence.race_allowance:
+        return False
+    ends = {lap.entry: lap.last_loss for lap in evidence.laps if lap.last_loss is not None}
+    control = ends.pop(CONTROL, None)
+    return control is not None and any(loss < control + _CLOSE * abs(control) for loss in ends.values())
+
+
+def needs_no_race(case: Case) -> bool:
+    """Tell whether the rate is known to be at fault, so that the sign is answered at once."""
+    return not _only_warns(case.config) and lower_rate.cut_was_too_small(case)
+
+
+def for_damage(case: Case) -> Plan:
+    if needs_no_race(case):
+        return _cut_without_a_race(case)
+    is_evident = case.evidence.unstable and not _only_warns(case.config)
+    if not case.evidence.laps:
+        return _cut_without_a_race(case) if is_evident else Plan()
+    finding = _describe(case)
+    result = standing(case)
+    if isinstance(result, Result) and result.winner is not None:
+        return replace(result.winner.plan, finding=finding)
+    if is_evident and not any(lap.entry == CONTROL for lap in case.evidence.laps):
+        return replace(_cut_without_a_race(case), finding=finding)
+    return Plan("training goes on untouched", finding=finding)
+
+
+def _cut_without_a_race(case: Case) -> Plan:
+    finding = "the last cut of the rate was too small" if lower_rate.cut_was_too_small(case) else ""
+    if cut := lower_rate.further_cut(case):
+        return replace(cut, finding=finding)
+    if case.evidence.cause == DEAD_MODEL and Action.LOWER_LR not in case.evidence.inert:
+        return plans.halt(case, "the model is dead, and the learning rate is at its floor")
+    return Plan()
+
+
+def _only_warns(config: GuardConfig) -> bool:
+    return config.mode != "repair" or bool(config.search) or config.on_loss_rise == "warn"
+
+
+def _line_ups(case: Case) -> Iterator[list[Contender]]:
+    if case.evidence.race_allowance:
+        yield from (list(remedy.contenders(case)) for remedy in remedies.REMEDIES)
+
+
+def _can_afford(case: Case, contender: Contender) -> bool:
+    start = contender.plan.rollback_to
+    assert start is not None
+    spent = sum(lap.steps for lap in case.evidence.laps)
+    return spent + case.step - start + 2 * COOL_DOWN_STEPS <= case.evidence.race_allowance
+
+
+def _beats(lap: Lap, control: Lap, evidence: Evidence) -> bool:
+    if lap.last_loss is None or control.last_loss is None:  # the run itself may well get past that batch
+        return False
+    share = _MARGIN_IN_MID_RUN if evidence.onset else _MARGIN_FROM_THE_START
+    margin = max(share * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss))
+    return lap.last_loss < control.last_loss - margin
+
+
+def _describe(case: Case) -> str:
+    ends = []
+    for lap in case.evidence.laps:
+        given_up = "damage too" if lap.sign else "a failure"
+        ending = given_up if lap.last_loss is None else f"a loss of {lap.last_loss:.4g}"
+        ends.append(f"{ending} {lap.entry}")
+    return f"a race from before the damage ended with {'; '.join(ends)}"
