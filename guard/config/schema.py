@@ -192,8 +192,8 @@ class GuardConfig(Section):
     """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
     node_timeout: _Seconds | None = Field(None, gt=0)
     """Seconds that the launcher waits for a lost node to be replaced. Unset, it is `hang_timeout`."""
-    preemption_grace: _Seconds = Field(60.0, gt=0)
-    """Seconds that the launcher waits for the workers to save after SIGTERM."""
+    preemption_grace: _Seconds | None = Field(None, gt=0)
+    """Seconds that the launcher waits for the workers to save. Unset, it follows the size of the state."""
     check_replicas: bool = True
     """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
     audit_every: _Count = Field(500, ge=1)
