@@ -23,9 +23,8 @@ from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.restore.host_copy import size_of, uncopied
 from guard_agents.restore.run_state import RunState
 from guard_agents.step.progress import Progress
-from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.rng import RngState
-from guard_agents.tensors.shards import local
+from guard_agents.tensors.stored_fingerprint import stored_fingerprint
 from guard_agents.tensors.trees import tensors_in
 
 HISTORY = ("trends", "monitored", "surroundings")
@@ -185,11 +184,11 @@ class ReproWriter:
 @torch.no_grad()
 def weight_prints(watched: Watched) -> dict[str, int]:
     """Of this rank's parameters. They tell whether weights from elsewhere are those of the failed step."""
-    return dict(zip(watched.parameters, fingerprints(map(local, watched.parameters.values())), strict=True))
+    return {key: stored_fingerprint(weight) for key, weight in watched.parameters.items()}
 
 
 def batch_prints(batch: Batch) -> list[int]:
-    return fingerprints(local(tensor) for _, tensor in tensors_in(batch.pristine) if not tensor.is_nested)
+    return [stored_fingerprint(tensor) for _, tensor in tensors_in(batch.pristine) if not tensor.is_nested]
 
 
 def _packed(tree: Tree) -> dict[str, Any]:
