@@ -22,7 +22,9 @@ RUN apt-get update \
 # On Linux, torch's default wheels bring their own CUDA libraries. Ray's job server is in ray[default].
 ARG TORCH=torch==2.13.0
 ARG RAY=ray[default,train]==2.61.*
-RUN pip install --no-cache-dir "${TORCH}" "${RAY}"
+# With NVML, the incident of a failed GPU gives its Xids and ECC errors.
+ARG NVML=nvidia-ml-py
+RUN pip install --no-cache-dir "${TORCH}" "${RAY}" "${NVML}"
 RUN --mount=from=source,source=/src,target=/src pip install --no-cache-dir /src
 # OpenShift runs a pod under an id of its own, in group 0.
 RUN useradd --uid 10001 --user-group guard && install -d -o guard -g 0 -m 775 /app /home/guard

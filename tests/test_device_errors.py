@@ -1,7 +1,7 @@
 import pytest
 import torch.distributed as dist
 
-from guard.system.device_errors import Cause, device_error
+from guard.system.device_errors import Cause, device_error, is_from_cuda, vague_library_error
 
 ADVICE = (
     "\nCUDA kernel errors might be asynchronously reported at some other API call."
@@ -32,6 +32,9 @@ def unhandled(text):
         (cuda("CUDA-capable device(s) is/are busy or unavailable"), Cause.HARDWARE),
         (RuntimeError("Triton Error [CUDA]: uncorrectable ECC error encountered"), Cause.HARDWARE),
         (unhandled("214 'uncorrectable ECC error encountered'"), Cause.HARDWARE),
+        (cuda("CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm(handle)`"), Cause.LIBRARY),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED_CUDART"), Cause.LIBRARY),
+        (RuntimeError("cuFFT error: CUFFT_EXEC_FAILED"), Cause.LIBRARY),
         (cuda("device-side assert triggered"), Cause.PROGRAM),
         (cuda("an illegal memory access was encountered"), Cause.PROGRAM),
         (unhandled("2 'out of memory'"), Cause.PROGRAM),
@@ -62,6 +65,27 @@ def test_errors_of_devices_are_told_apart(error, cause):
 )
 def test_other_errors_are_the_scripts_own(error):
     assert device_error(error) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "is_vague", "is_tested"),
+    [
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR", True, True),
+        ("CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", True, True),
+        (
+            "cusolver error: CUSOLVER_STATUS_EXECUTION_FAILED. This may be if the input contains NaN",
+            False,
+            True,
+        ),
+        ("CUDA error: CUBLAS_STATUS_INVALID_VALUE", False, True),
+        ("CUDA error: out of memory", False, False),
+        ("Expected all tensors to be on cuda:0", False, False),
+    ],
+)
+def test_an_error_that_a_process_may_survive_is_judged_only_once_it_has_not(text, is_vague, is_tested):
+    error = RuntimeError(text)
+    assert device_error(error) is None
+    assert (vague_library_error(error) is not None, is_from_cuda(error)) == (is_vague, is_tested)
 
 
 def test_a_wrapped_error_is_found_wherever_it_lies():

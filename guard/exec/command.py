@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from guard.errors import UsageError
+from guard.exec.bad_nodes import gpus_of, look_for_a_bad_gpu
 from guard.exec.bootstrapping import with_bootstrap
 from guard.exec.scratch import NOTHING_GUARDED, scratch_folder
 from guard.exec.slurm import Task, place
 from guard.runs.assignment import ASSIGNMENT_VARIABLE, Assignment
+from guard.system.gpu_health import watch_gpus
 
 log = logging.getLogger("guard")
 
@@ -29,11 +31,15 @@ def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
     if task := Task.from_environment():
         assignment, ranks = _as_task(task, command, assignment)
         environment |= ranks
+        if gpus_of(task):
+            watch_gpus()
     with scratch_folder(assignment) as scratch:
         assignment = assignment.replace(supervised=False, scratch=str(scratch))
         code = _run(command, environment | {ASSIGNMENT_VARIABLE: assignment.model_dump_json()})
         if code == 0 and not any(scratch.iterdir()):
             log.warning(NOTHING_GUARDED)
+    if task:
+        look_for_a_bad_gpu(task, code)
     if code < 0:
         if -code not in (signal.SIGKILL, signal.SIGSTOP):
             signal.signal(-code, signal.SIG_DFL)

@@ -129,15 +129,15 @@ def first_host(nodes: str) -> str:
 def _variables(task: Task) -> dict[str, str]:
     values = {"RANK": task.rank, "WORLD_SIZE": task.count, "LOCAL_RANK": task.local_rank}
     defaults = {"MASTER_ADDR": task.address, "MASTER_PORT": task.port + 1}
-    if local_size := _tasks_on_this_node():
+    if local_size := tasks_on_this_node():
         defaults["LOCAL_WORLD_SIZE"] = local_size
     return {name: str(value) for name, value in values.items()} | {
         name: os.environ.get(name, str(value)) for name, value in defaults.items()
     }
 
 
-def _tasks_on_this_node() -> int | None:
-    """From a list such as `8(x3),4`."""
+def tasks_on_this_node() -> int | None:
+    """Return how many tasks of the step this node has, from a list such as `8(x3),4`."""
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, times in groups for _ in range(int(times or 1))]
     node = os.environ.get("SLURM_NODEID", "")

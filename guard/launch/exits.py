@@ -12,7 +12,14 @@ from guard.endings import Halted, Preempted, RestartRequested
 from guard.errors import GuardError, RaisedElsewhere, UsageError
 from guard.records import Incident, Record
 from guard.runs.assignment import Assignment
-from guard.system.device_errors import Cause, DeviceError, device_error, device_error_in
+from guard.system.device_errors import (
+    Cause,
+    DeviceError,
+    device_error,
+    device_error_in,
+    is_from_cuda,
+    vague_library_error,
+)
 from guard.system.gpu_health import with_gpu_health
 
 
@@ -24,6 +31,8 @@ class ExitKind(StrEnum):
     DEVICE_FAILED = "device_failed"
     FAILED = "failed"
     """An error in the user's code."""
+    LIBRARY_FAILED = "library_failed"
+    """cuBLAS or one of its kin failed. Only a test of the GPU tells whether that is the host's fault."""
     RESTART_REQUESTED = "restart_requested"
     PREEMPTED = "preempted"
     HUNG = "hung"
@@ -43,6 +52,7 @@ COLLECTIVE_FAILURES = (ExitKind.LINK_FAILED, ExitKind.TIMED_OUT, ExitKind.DISCON
 _KINDS = {
     Cause.HARDWARE: ExitKind.DEVICE_FAILED,
     Cause.PROGRAM: ExitKind.FAILED,
+    Cause.LIBRARY: ExitKind.LIBRARY_FAILED,
     Cause.NO_GPU: ExitKind.DEVICE_FAILED,
     Cause.TIMEOUT: ExitKind.TIMED_OUT,
     Cause.LINK: ExitKind.LINK_FAILED,
@@ -61,6 +71,8 @@ class WorkerExit(Record):
     time: float = Field(default_factory=now)
     is_echo: bool = False
     """It only passes on another rank's error, whose own traceback says more."""
+    is_from_gpu: bool = False
+    """CUDA or one of its libraries has raised the error, so the rank's GPU is to be tested."""
 
 
 class WorkerFailed(GuardError):
@@ -89,10 +101,12 @@ def exit_of_exception(rank: int, error: BaseException) -> WorkerExit:
         case SystemExit(code=None | int() as code) if not (code and device_error(error)):
             return exit_of_status(rank, (code or 0) % 256)
     text = "".join(traceback.format_exception(error)).encode(errors="backslashreplace").decode()
-    found = device_error(error)
+    found = device_error(error) or vague_library_error(error)
     if found and found.cause is Cause.NO_GPU and not _was_given_gpus():
         found = None
-    return _exit_of_error(rank, found, text).replace(is_echo=isinstance(error, RaisedElsewhere))
+    ended = _exit_of_error(rank, found, text)
+    is_from_gpu = ended.is_from_gpu or is_from_cuda(error)
+    return ended.replace(is_echo=isinstance(error, RaisedElsewhere), is_from_gpu=is_from_gpu)
 
 
 def exit_of_status(rank: int, status: int, stderr: str = "") -> WorkerExit:
@@ -131,12 +145,18 @@ def _signal_name(number: int) -> str:
 
 
 def _exit_of_error(rank: int, found: DeviceError | None, text: str) -> WorkerExit:
-    if found is None or (kind := _KINDS[found.cause]) is ExitKind.FAILED:
-        return WorkerExit(rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text)
-    what = "its GPU" if kind is ExitKind.DEVICE_FAILED else "a collective"
+    is_from_gpu = found is not None and found.cause is not Cause.PEER
+    ended = WorkerExit(
+        rank=rank, kind=ExitKind.FAILED, reason="failed:", traceback=text, is_from_gpu=is_from_gpu
+    )
+    if found is None or _KINDS[found.cause] is ExitKind.FAILED:
+        return ended
+    kind = _KINDS[found.cause]
     summary = found.summary.encode(errors="backslashreplace").decode()
-    summary = with_gpu_health(summary) if kind is ExitKind.DEVICE_FAILED else summary
-    return WorkerExit(rank=rank, kind=kind, reason=f"{what} failed: {summary}", traceback=text)
+    if kind in COLLECTIVE_FAILURES:
+        return ended.replace(kind=kind, reason=f"a collective failed: {summary}")
+    what = "its GPU" if kind is ExitKind.DEVICE_FAILED else "a library of CUDA"
+    return ended.replace(kind=kind, reason=f"{what} failed: {with_gpu_health(summary)}")
 
 
 def _was_given_gpus() -> bool:

@@ -6,7 +6,9 @@ the host's input closes, and the host kills all that Ray and the workers started
 
 import contextlib
 import ctypes
+import functools
 import os
+import secrets
 import shutil
 import signal
 import subprocess
@@ -33,12 +35,16 @@ _SETTINGS = {
     "GRPC_DNS_RESOLVER": "native",
 }
 _PR_SET_CHILD_SUBREAPER = 36
+_TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
 
 
 class LocalRay:
     """Starts Ray in the background. `address` waits for it."""
 
     def __init__(self) -> None:
+        self._has_own_token = not _can_ray_keep_a_token()
+        if self._has_own_token:
+            os.environ[_TOKEN_VARIABLE] = _token_of_this_process()
         # Ray's sockets lie in this folder, and their paths may not pass 107 bytes.
         parent = os.environ.get("RAY_TMPDIR") or min(tempfile.gettempdir(), "/tmp", key=len)
         self._folder = Path(tempfile.mkdtemp(prefix="ray", dir=parent))
@@ -64,6 +70,28 @@ class LocalRay:
     def close(self) -> None:
         self._host.communicate(b"\n")  # a forked child of ours may hold the pipe open
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._has_own_token:
+            os.environ.pop(_TOKEN_VARIABLE, None)
+
+
+def _can_ray_keep_a_token() -> bool:
+    """Return whether Ray has a token, or can write one to the home folder, which may be read-only."""
+    if os.environ.get(_TOKEN_VARIABLE) or os.environ.get("RAY_AUTH_TOKEN_PATH"):
+        return True
+    try:
+        token = Path.home() / ".ray" / "auth_token"
+        if token.exists():
+            return os.access(token, os.R_OK)
+        token.parent.mkdir(exist_ok=True)
+    except (OSError, RuntimeError):  # the latter for a user with no home
+        return False
+    return os.access(token.parent, os.W_OK)
+
+
+@functools.cache
+def _token_of_this_process() -> str:
+    """Return the same token for each launch, since Ray remembers the first that it reads."""
+    return secrets.token_hex(32)
 
 
 def _host(folder: str) -> None:

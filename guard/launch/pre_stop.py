@@ -1,4 +1,4 @@
-"""The preStop hook of a KubeRay pod: has all ranks save before Kubernetes ends the pod.
+"""Ends a KubeRay pod in good order. As its preStop hook, it has all ranks save first.
 
 Usage: python -m guard.launch.pre_stop
 
@@ -19,14 +19,13 @@ from guard.runs.assignment import ASSIGNMENT_VARIABLE
 
 _POD_VARIABLE = "RAY_CLOUD_INSTANCE_ID"
 """KubeRay sets it to the pod's name. It tells this pod's Ray from any other that the hook can see."""
+_REPLACEABLE_VARIABLE = "GUARD_POD_IS_REPLACEABLE"
+"""The chart sets it on the worker pods, which KubeRay replaces once their container has ended."""
 
 
 def save_before_stop(pod: str) -> None:
     """Return once this pod's part of the job has ended. The pod's grace period bounds the wait."""
-    nodes = _select(
-        psutil.process_iter(),
-        lambda each: _runs(each, "ray", "start") and each.environ().get(_POD_VARIABLE) == pod,
-    )
+    nodes = _ray_nodes_of(pod)
     processes = [process for node in nodes for process in node.children(recursive=True)]
     launchers = _select(processes, lambda each: _runs(each, "guard", "run"))
     ranks = _select(processes, lambda each: ASSIGNMENT_VARIABLE in each.environ())
@@ -37,6 +36,25 @@ def save_before_stop(pod: str) -> None:
             process.terminate()
     while _select(launchers or ranks, _is_alive):
         time.sleep(0.2)
+
+
+def end_replaceable_pod() -> bool:
+    """Have this pod's `ray start` drain its node and exit. Return False if the chart has not allowed it."""
+    pod = os.environ.get(_POD_VARIABLE)
+    if not pod or os.environ.get(_REPLACEABLE_VARIABLE) != "1":
+        return False
+    nodes = _ray_nodes_of(pod)
+    for process in nodes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.terminate()
+    return bool(nodes)
+
+
+def _ray_nodes_of(pod: str) -> list[psutil.Process]:
+    return _select(
+        psutil.process_iter(),
+        lambda process: _runs(process, "ray", "start") and process.environ().get(_POD_VARIABLE) == pod,
+    )
 
 
 def _select(

@@ -12,6 +12,7 @@ from guard.config import GuardConfig, load_config
 from guard.endings import Halted, Preempted
 from guard.errors import UsageError
 from guard.launch.attempt import Attempt
+from guard.launch.bad_gpus import diagnose_gpus, replace_pods
 from guard.launch.coordination import Coordination, coordinate
 from guard.launch.exits import COLLECTIVE_FAILURES, ExitKind, WorkerExit, WorkerFailed, root_cause
 from guard.launch.job_spec import JobSpec
@@ -83,7 +84,7 @@ class _Job:
         self._stops = stops
         self._group: WorkerGroup | None = None
         self._convicted: set[str] = set()
-        """Hosts that were shown to compute wrongly, and are never used again."""
+        """Hosts that were shown to compute wrongly or to have a bad GPU, and are never used again."""
         self._suspects: set[str] = set()
         """Hosts that the next attempt leaves if it can, although they have too few strikes to be faulty."""
 
@@ -102,12 +103,21 @@ class _Job:
             if ended.kind is ExitKind.FINISHED:
                 return group.finish()
             self._obey_stop(ended)
+            ended, bad_nodes = diagnose_gpus(
+                ended, group.exits.values(), group.nodes, group.gpus, self._obey_stop
+            )
+            self._convicted |= {node.host for node in bad_nodes}
             self._allow_restart(ended, group)
             self._coordination.attempt += 1
             self._let_survivors_save(ended, group)
             is_broken_device = ended.kind is ExitKind.DEVICE_FAILED  # it would fail the new process too
             self._suspects = {group.nodes[ended.rank].host} if is_broken_device else set()
-            if not self._make_ready_again(group):
+            convicted = {node.id: node for node in group.nodes.values() if node.host in self._convicted}
+            if convicted:
+                self.close()
+                self._services.leave(set(convicted))
+                replace_pods(convicted.values())
+            elif not self._make_ready_again(group):
                 self.close()
 
     def close(self) -> None:
@@ -130,6 +140,8 @@ class _Job:
         if ended.kind in (ExitKind.LOST, *_HOST_FAULTS):
             node = group.nodes.get(ended.rank)
             incident = self._coordination.worker_lost(ended.rank, node.host if node else None, reason)
+        if ended.kind is ExitKind.LIBRARY_FAILED:  # no test has shown that it is the host's fault
+            incident = self._coordination.worker_lost(ended.rank, None, reason)
         if ended.kind is ExitKind.DISCONNECTED:  # no rank ended first, so none is to blame
             incident = self._coordination.worker_lost(None, None, reason)
         if incident and (ended.kind is ExitKind.HALTED or Action.RESTART not in incident.actions):

@@ -23,6 +23,8 @@ class Cause(Enum):
     """This worker's GPU or its driver failed."""
     PROGRAM = "program"
     """The script broke the CUDA context or misused NCCL, and would do so again."""
+    LIBRARY = "library"
+    """A kernel of cuBLAS, cuDNN or their kin failed, which is often the first sign of a failed GPU."""
     NO_GPU = "no_gpu"
     """The host's fault if the worker was given a GPU, and otherwise the script's."""
     TIMEOUT = "timeout"
@@ -42,6 +44,7 @@ class DeviceError(NamedTuple):
 
 
 _CUDA = r"\b(?:CUDA|HIP)\b.*"
+_STATUS = r"\b(?:CU|HIP)(?:BLAS|DNN|SPARSE|RAND)_STATUS_"
 _PATTERNS = {
     Cause.HARDWARE: r"\b(?:ECC|NVLink) error|ECC_UNCORRECTABLE"
     r"|\bGPU is lost|fallen off the bus|CUDA unknown error"
@@ -51,14 +54,20 @@ _PATTERNS = {
     rf"|{_CUDA}(?:illegal memory access|illegal instruction|misaligned address)"
     r"|NCCL error.*invalid (?:usage|argument)|(?:Cuda failure|watchdog thread).*out of memory"
     r"|Failed to CUDA (?:calloc|malloc)",
+    Cause.LIBRARY: rf"{_STATUS}(?:EXECUTION_FAILED|MAPPING_ERROR|LAUNCH_FAILURE)|CUFFT_EXEC_FAILED",
     Cause.NO_GPU: r"No (?:CUDA|HIP) GPUs are available|no CUDA-capable device|Found no NVIDIA driver"
-    r"|NCCL is only supported with GPUs",
+    r"|NCCL is only supported with GPUs|CUDA driver initialization failed",
     Cause.TIMEOUT: r"Watchdog caught collective operation timeout",
     Cause.LINK: r"\bNCCL (?:error|timeout|communicator was aborted)|watchdog thread terminated"
     r"|nccl(?:System|Internal|Remote|UnhandledCuda)Error|Invalid access of peer GPU memory",
     Cause.PEER: r"gloo.*(?:Connection (?:closed|reset|refused)|Broken pipe|Timed out"
     r"|Socket (?:unexpectedly )?closed)|NCCL.*(?:remote process exited|aborted)",
 }
+_VAGUE_FAILURE = re.compile(
+    rf"{_STATUS}(?:INTERNAL_ERROR|NOT_INITIALIZED)|CUFFT_INTERNAL_ERROR"
+    r"|CUSOLVER_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)(?!.*NaN)"
+)
+_FROM_CUDA = re.compile(r"\b(?:CUDA|HIP|cuDNN|cuFFT|cusolver) (?:driver |runtime )?error|Triton Error", re.I)
 _CLASSES = {"DistBackendError": Cause.LINK, "DistNetworkError": Cause.PEER, "DistStoreError": Cause.PEER}
 # NCCL gives its reason a few lines down. What follows is a C++ stack, or a dump of the user's data.
 _READ_CHARACTERS = 4000
@@ -87,15 +96,41 @@ def device_error_in(message: str) -> DeviceError | None:
     return None
 
 
+def vague_library_error(error: BaseException) -> DeviceError | None:
+    """Return a failure of cuBLAS or its kin that a process may survive, as when it was short of memory.
+
+    `device_error` leaves these out. But if one has ended a process, the GPU may be why.
+    """
+    for line in _lines_of(error):
+        if _VAGUE_FAILURE.search(line):
+            return DeviceError(Cause.LIBRARY, line.strip()[:_SUMMARY_CHARACTERS])
+    return None
+
+
+def is_from_cuda(error: BaseException) -> bool:
+    """Return whether CUDA or one of its libraries has raised it, for any reason but a lack of memory."""
+    return any(_FROM_CUDA.search(line) and "out of memory" not in line for line in _lines_of(error))
+
+
+def _lines_of(error: BaseException) -> Iterator[str]:
+    for link in _chain(error):
+        yield from _message_of(link)[:_READ_CHARACTERS].splitlines()
+
+
+def _message_of(error: BaseException) -> str:
+    """Return its text, if it is of a class that torch raises."""
+    if not isinstance(error, RuntimeError | ValueError):
+        return ""
+    try:
+        return str(error)
+    except Exception:  # the user's own __str__
+        return ""
+
+
 def _of_one(error: BaseException) -> DeviceError | None:
     if isinstance(error, GpuUnavailable):
         return DeviceError(Cause.NO_GPU, str(error))
-    if not isinstance(error, RuntimeError | ValueError):
-        return None
-    try:
-        message = str(error)
-    except Exception:  # the user's own __str__
-        return None
+    message = _message_of(error)
     found = device_error_in(message)
     if found is None and (cause := _CLASSES.get(type(error).__name__)):
         return DeviceError(cause, message.partition("\n")[0][:_SUMMARY_CHARACTERS])

@@ -125,6 +125,8 @@ job:
 
   workers:
     pods: 1
+    # More pods, which hold their GPUs idle. The job moves to one at once when it leaves or loses another.
+    sparePods: 0
     ranksPerPod: 1
     # With 0 the job trains on CPUs.
     gpusPerRank: 1
@@ -143,8 +145,9 @@ job:
     podAnnotations: {}
     # Needs the nodes' addresses in networkPolicy.extraClients.
     hostNetwork: false
+    # A ceiling, which fits 140 GB of state for each rank: a pod ends as soon as its ranks have saved.
     # The head's too. It is raised to 10 s above `config.preemption_grace`, if you set that.
-    terminationGracePeriodSeconds: 90
+    terminationGracePeriodSeconds: 3000
 
   # The head runs the launcher and no rank. Keep it off nodes that can be preempted.
   # All but `resources` also apply to the pod that submits the job.

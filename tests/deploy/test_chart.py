@@ -170,6 +170,18 @@ def test_workers_get_their_gpus_and_placement_and_no_operator_token():
     assert "--workers 8" in only("ConfigMap", objects, "-job")["data"]["launch.sh"]
 
 
+def test_spare_pods_get_no_ranks_and_only_a_worker_pod_ends_for_good(cluster):
+    namespace = cluster.restricted_namespace("spares")
+    job = {"enabled": True, "workers": {"pods": 2, "sparePods": 1, "ranksPerPod": 4}}
+    objects = rendered({"job": job}, namespace=namespace)
+    [group] = only("RayJob", objects)["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    assert (group["replicas"], group["minReplicas"], group["maxReplicas"]) == (3, 3, 3)
+    assert "--workers 8" in only("ConfigMap", objects, "-job")["data"]["launch.sh"]
+    _, _, head, worker = cluster.admitted(namespace, as_pods(objects))
+    assert [pod["spec"]["restartPolicy"] for pod in (head, worker)] == ["Always", "Never"]
+    assert ["GUARD_POD_IS_REPLACEABLE" in json.dumps(pod) for pod in (head, worker)] == [False, True]
+
+
 def test_a_lost_nodes_pods_are_evicted_long_before_the_launcher_gives_up(cluster):
     namespace = cluster.restricted_namespace("eviction")
     objects = rendered(EVERYTHING, namespace=namespace)
@@ -187,16 +199,17 @@ def test_a_lost_nodes_pods_are_evicted_long_before_the_launcher_gives_up(cluster
 @pytest.mark.parametrize(
     ("job", "seconds"),
     [
-        ({}, 90),
-        ({"config": {"preemption_grace": 299.5}}, 310),
+        ({}, 3000),
+        ({"config": {"preemption_grace": 3299.5}}, 3310),
         ({"config": {"preemption_grace": 5}, "workers": {"terminationGracePeriodSeconds": 25}}, 25),
     ],
 )
 def test_kubernetes_and_ray_both_leave_a_deleted_pod_the_time_to_save(job, seconds):
-    for template in ray_templates(only("RayJob", rendered({"job": job | {"enabled": True}})))[1:]:
+    _, head, worker = ray_templates(only("RayJob", rendered({"job": job | {"enabled": True}})))
+    for template, drain in ((head, 30), (worker, seconds)):
         variables = {each["name"]: each.get("value") for each in template["spec"]["containers"][0]["env"]}
         assert template["spec"]["terminationGracePeriodSeconds"] == seconds
-        assert variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == str(seconds)
+        assert variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] == str(drain)
 
 
 def test_the_manuals_values_for_rdma_and_a_queue_reach_the_job(cluster):

@@ -20,7 +20,8 @@ from tests.support.deployment import (
     run,
     tool,
 )
-from tests.support.pods import Release
+from tests.support.lost_gpu import STARTUP
+from tests.support.pods import RAY, Release
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -118,6 +119,30 @@ def test_deleting_the_worker_pod_and_then_the_head_loses_no_step(tmp_path):
     assert newest_checkpoint(report) == report["last_step"]["step"] + 1
     kinds = [each["kind"] for each in report["incidents"]]
     assert (kinds.count("preempted"), kinds.count("worker_lost")) == (2, 0)
+
+
+@pytest.mark.extra
+def test_a_pod_whose_gpu_is_lost_ends_and_the_job_goes_on_in_its_replacement(tmp_path):
+    path = os.pathsep.join(map(str, (STARTUP, RAY, ROOT, ROOT / "agents")))
+    variables = {"PYTHONPATH": path, "LOST_GPU_ON": f"{tmp_path}/bad"}
+    job = JOB | {
+        "source": (ROOT / "tests/support/lost_gpu/job.py").read_text(),
+        "workers": {"gpusPerRank": 1},
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+    }
+    with Release({"job": job}, tmp_path) as release:
+        coordinator, _, bad = release.coordinator(), release.head(), release.worker("bad")
+        submitter = release.submitter()
+        patiently(lambda: bad.process.poll() is not None, submitter.process, seconds=300)
+        release.worker("replacement")
+        assert submitter.process.wait() == 0
+        report = report_of(coordinator)
+
+    assert "did not finish draining" not in bad.log.read_text()
+    assert report["state"] == "finished"
+    [lost] = (incident for incident in report["incidents"] if incident["actions"])
+    assert (lost["kind"], lost["actions"]) == ("worker_lost", ["restart"]) and lost["host"]
+    assert f"finished on {tmp_path}/replacement" in submitter.log.read_text()
 
 
 def test_the_generated_certificate_names_the_address_that_jobs_are_given(tmp_path):

@@ -32,6 +32,7 @@ def raised_from(error, cause):
         (ValueError("bad shape"), ExitKind.FAILED),
         (ConnectionResetError("Connection reset by peer"), ExitKind.FAILED),
         (RuntimeError("the database said: Connection refused"), ExitKind.FAILED),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), ExitKind.LIBRARY_FAILED),
         (RuntimeError(PEER_GONE), ExitKind.DISCONNECTED),
         (raised_from(ValueError("step failed"), RuntimeError(PEER_GONE)), ExitKind.DISCONNECTED),
     ],

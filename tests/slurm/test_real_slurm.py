@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from guard.runs.run_folder import RunFolder
+from tests.support.lost_gpu import STARTUP
 from tests.support.slurm import ROOT, UNPACKED, cluster, wait_for
 
 pytestmark = [
@@ -92,6 +93,16 @@ def test_a_cancelled_job_is_saved_and_stays_cancelled(slurm, tmp_path):
     wait_for(lambda: slurm.job(number)["JobState"] not in ("RUNNING", "COMPLETING"))
     assert slurm.job(number)["JobState"] == "CANCELLED"
     assert [incident.kind for incident in runs(tmp_path)[f"train-{number}"]] == ["preempted"]
+
+
+def test_the_sbatch_file_requeues_without_a_node_whose_gpu_is_lost(slurm, tmp_path):
+    variables = (
+        f"--export=ALL,CUDA_VISIBLE_DEVICES=0,LOST_GPU_ON=node1,PYTHONPATH={STARTUP}:{ROOT}:{ROOT}/agents"
+    )
+    job = ROOT / "tests/support/lost_gpu/job.py"
+    number = submit(slurm, tmp_path, variables, "--ntasks-per-node=1", ROOT / "examples/train.sbatch", job)
+    assert "finished on node2" in finish(slurm, tmp_path, number)
+    assert (slurm.job(number)["Restarts"], slurm.job(number)["ExcNodeList"]) == ("1", "node1")
 
 
 def test_an_unnamed_run_on_two_nodes_saves_on_usr1_and_resumes_with_no_guard_exec(slurm, tmp_path):

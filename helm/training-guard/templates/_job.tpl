@@ -35,10 +35,11 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- $seconds -}}
 {{- end -}}
 
-{{/* The head's or a worker's pod template. Takes (list $ GROUP_VALUES RESOURCES). */}}
+{{/* The head's or a worker's pod template. Takes (list $ GROUP_VALUES RESOURCES IS_WORKER). */}}
 {{- define "guard.rayPod" -}}
 {{- $root := first . -}}
 {{- $group := index . 1 -}}
+{{- $isWorker := index . 3 -}}
 {{- $job := $root.Values.job -}}
 metadata: {{- include "guard.jobPodMetadata" (list $root $group) | nindent 2 }}
 spec:
@@ -51,6 +52,10 @@ spec:
   {{- if $group.hostNetwork }}
   hostNetwork: true
   dnsPolicy: ClusterFirstWithHostNet  # or the pod could not look up the head or the coordinator
+  {{- end }}
+  {{- if $isWorker }}
+  # KubeRay then replaces a pod that has ended. A restarted container would get the same GPUs.
+  restartPolicy: Never
   {{- end }}
   terminationGracePeriodSeconds: {{ include "guard.graceSeconds" $root }}
   containers:
@@ -75,8 +80,14 @@ spec:
         - name: RAY_USAGE_STATS_ENABLED
           value: "0"
         # Left alone, Ray kills the ranks of a deleted pod after 30 s, saved or not.
+        # It drains until the node is idle, which the head may never be. There the hook has waited already.
         - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
-          value: {{ include "guard.graceSeconds" $root | quote }}
+          value: {{ ternary (include "guard.graceSeconds" $root) "30" $isWorker | quote }}
+        {{- if $isWorker }}
+        # Lets the launcher end this pod when one of its GPUs has failed a test.
+        - name: GUARD_POD_IS_REPLACEABLE
+          value: "1"
+        {{- end }}
         {{- with $job.env }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -9,6 +9,7 @@
 {{- if and $workers.hostNetwork .Values.networkPolicy.enabled (not .Values.networkPolicy.extraClients) }}
 {{- fail "With job.workers.hostNetwork the workers have their nodes' addresses, which the coordinator's NetworkPolicy shuts out. Add the nodes to networkPolicy.extraClients, as in [{ipBlock: {cidr: 10.0.0.0/16}}]." }}
 {{- end }}
+{{- $pods := add $workers.pods $workers.sparePods }}
 {{- $gpus := mul $workers.ranksPerPod $workers.gpusPerRank }}
 {{- $resources := deepCopy $workers.resources }}
 {{- if $gpus }}
@@ -54,17 +55,17 @@ spec:
     authOptions: {mode: token}
     headGroupSpec:
       rayStartParams: {num-cpus: "0", num-gpus: "0"}
-      template: {{- include "guard.rayPod" (list . $job.head $job.head.resources) | nindent 8 }}
+      template: {{- include "guard.rayPod" (list . $job.head $job.head.resources false) | nindent 8 }}
     workerGroupSpecs:
       - groupName: workers
-        replicas: {{ int $workers.pods }}
-        minReplicas: {{ int $workers.pods }}
-        maxReplicas: {{ int $workers.pods }}
+        replicas: {{ $pods }}
+        minReplicas: {{ $pods }}
+        maxReplicas: {{ $pods }}
         rayStartParams:
           num-gpus: {{ quote $gpus }}
           {{- if not $gpus }}
           # A CPU rank takes one of these, so the ranks spread evenly over the pods.
           num-cpus: {{ int $workers.ranksPerPod | quote }}
           {{- end }}
-        template: {{- include "guard.rayPod" (list . $workers $resources) | nindent 10 }}
+        template: {{- include "guard.rayPod" (list . $workers $resources true) | nindent 10 }}
 {{- end }}
