@@ -22,6 +22,7 @@ _WAITING_IN = {
     Wait.GUARD: "in the guard's check of the step",
     Wait.DEVICE: "waiting for the GPU",
     Wait.LOADER: "in the data loader",
+    Wait.SAVE: "saving a checkpoint",
 }
 _TRAINING = (Wait.BACKWARD, Wait.GUARD, Wait.DEVICE)
 _ON_OTHER_RANKS = (Wait.BACKWARD, Wait.COLLECTIVE, Wait.WRAPPER, Wait.GUARD)
@@ -51,6 +52,10 @@ _LOST_TOUCH = Explanation(
 _SPINNING = Explanation(
     "A native library spins on a lock or a device. It may also be one very long computation.",
     "`py-spy dump --native --pid {pid}` on {host} shows which. Raise `hang_timeout` if it is a computation.",
+)
+_SLOW_SAVE = Explanation(
+    "The storage that takes the checkpoint is very slow, or does not answer.",
+    "Check that storage from {host}. To end the job now may leave the checkpoint half written.",
 )
 _WRAPPER_ALONE = Explanation(
     "Only some ranks call the wrapped model, and its forward pass is a collective. "
@@ -103,8 +108,7 @@ class Hang:
     @property
     def is_certain(self) -> bool:
         """False if a rank may be at work after all. Such a job is told, and never ended."""
-        is_spinning = any(rank.pulse.motion is Motion.SPINNING for rank in self.heard)
-        return self.silent_rank is not None or not is_spinning
+        return self.silent_rank is not None or not self._perhaps_at_work()
 
     def incident(self, *, is_left_running: bool) -> Incident:
         """Return the incident. It names a rank and its host only if they are to blame."""
@@ -132,10 +136,16 @@ class Hang:
         host = worker.host if self.is_certain else None  # which is a strike against it
         return incident.replace(rank=worker.rank, host=host, source=pulse.site or None)
 
+    def _perhaps_at_work(self) -> list[Sighting]:
+        return [
+            rank
+            for rank in self.heard
+            if rank.pulse.motion is Motion.SPINNING or rank.pulse.wait is Wait.SAVE
+        ]
+
     def _subject(self) -> Worker | None:
         """Return the rank to look at first."""
-        spinning = [rank for rank in self.heard if rank.pulse.motion is Motion.SPINNING]
-        candidates = spinning or ([self.culprit] if self.culprit else self.heard)
+        candidates = self._perhaps_at_work() or ([self.culprit] if self.culprit else self.heard)
         return candidates[0].worker if candidates else None
 
     def _evidence(self) -> str:
@@ -160,7 +170,7 @@ class Hang:
         if self.silent_rank is not None:
             return _SILENCE
         if not self.is_certain:
-            return _SPINNING
+            return _SLOW_SAVE if self._perhaps_at_work()[0].pulse.wait is Wait.SAVE else _SPINNING
         if self.has_lost_touch:
             return _LOST_TOUCH
         if self.culprit:

@@ -121,6 +121,8 @@ class Wait(StrEnum):
     """A collective of the guard's."""
     DEVICE = "device"
     LOADER = "loader"
+    SAVE = "save"
+    """The script is writing a checkpoint of its own."""
 
 
 class Pulse(Record):

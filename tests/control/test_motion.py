@@ -22,7 +22,9 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.waits import Waiter
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.control.motion import MotionDetector
+from tests import imitation
 from tests.support.coordinators import eventually
+from tests.support.device_job import on_gpus
 from tests.support.ranks import on_ranks
 from tests.support.training import batches, mlp, mse
 from tests.support.unedited import exec_script
@@ -116,6 +118,19 @@ def test_writing_slowly_is_work(tmp_path):
     assert Motion.WORKING in motions_during(write, done.set, until=lambda seen: Motion.WORKING in seen)
 
 
+def test_a_save_is_seen():
+    heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0)
+    waits = set()
+
+    class Storage(io.BytesIO):
+        def write(self, data):
+            waits.add(heartbeat.pulse().wait)
+            return super().write(data)
+
+    torch.save(torch.ones(1), Storage())
+    assert waits == {Wait.SAVE}
+
+
 def test_a_debuggers_prompt_is_seen():
     heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0)
     pulses = []
@@ -174,6 +189,59 @@ def test_each_kind_of_wait_is_seen_with_the_scripts_line():
     assert [line.split(":")[0].strip() for line in lines] == [
         f"Wait.{name}" for name in ("COLLECTIVE", "GUARD", "WRAPPER", "BACKWARD")
     ]
+
+
+def read_a_loss_that_never_comes(rank):
+    device = torch.device("cuda", rank)
+    dist.all_reduce(torch.ones(1, device=device))
+    heartbeat = Heartbeat(Collectives(device), 0.0, device)
+    heartbeat.is_opaque = True
+    heartbeat.enter(Activity.STEPPING)
+    store = dist.distributed_c10d._get_default_store()
+    dist.barrier = lambda: None  # the group is gone when this function returns
+    if rank == 0:
+        imitation.fall_silent()
+        store.wait(["seen"])
+        return None
+
+    def look():
+        try:
+            eventually(lambda: time.sleep(0.1) or heartbeat.pulse().motion is Motion.ON_DEVICE)
+            return imitation.contexts()
+        finally:
+            store.set("seen", "")
+            dist.distributed_c10d._abort_process_group()
+
+    with ThreadPoolExecutor(thread_name_prefix="guard-") as pool:
+        loss = torch.ones(1, device=device)
+        dist.all_reduce(loss)
+        looking = pool.submit(look)
+        loss.item()
+        return looking.result()
+
+
+@pytest.mark.imitation
+def test_a_read_from_a_stuck_gpu_is_seen_with_no_context_on_another():
+    assert on_gpus(2, read_a_loss_that_never_comes)[1] == [1]
+
+
+@pytest.mark.gpu
+def test_looking_at_a_long_capture_of_a_graph_does_not_spoil_it():
+    device = torch.device("cuda", 0)
+    heartbeat = Heartbeat(Collectives(device), 0.0, device)
+    heartbeat.is_device_behind = torch.cuda.current_stream().record_event().query
+    heartbeat.enter(Activity.USER_CODE)
+    total = torch.zeros(1, device=device)
+    graph = torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(thread_name_prefix="guard-") as pool, torch.cuda.graph(graph):
+        for _ in range(3):
+            total += 1
+            until = time.thread_time() + 0.1
+            while time.thread_time() < until:
+                pass
+            pool.submit(heartbeat.pulse).result()
+    graph.replay()
+    assert total.item() == 3
 
 
 @pytest.mark.slow

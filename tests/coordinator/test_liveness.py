@@ -227,9 +227,12 @@ def test_ranks_that_all_wait_for_their_gpus_in_the_guards_check_hang(bench, behi
     assert (job.verdict.kind, job.verdict.rank) == (Kind.HANG, behind)
 
 
-def test_a_rank_that_may_be_computing_is_told_and_never_ended(bench):
+@pytest.mark.parametrize(
+    "slow", [waiting(9, None, Motion.SPINNING), waiting(9, Wait.SAVE)], ids=["spin", "save"]
+)
+def test_a_rank_that_may_be_at_work_is_told_and_never_ended(bench, slow):
     job = Job(bench, 2)
-    job.hold(5 * TIMEOUT, waiting(9, None, Motion.SPINNING), waiting(20, Wait.BACKWARD, collectives=1))
+    job.hold(5 * TIMEOUT, slow, waiting(20, Wait.BACKWARD, collectives=1))
     [told] = bench.incidents()
     assert job.verdict is None and (told.kind, told.rank, told.host, told.actions) == (Kind.HANG, 0, None, ())
 

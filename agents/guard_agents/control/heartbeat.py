@@ -105,7 +105,8 @@ class Heartbeat:
         return pulse.replace(
             compiling=found.is_compiling,
             debugging=found.is_in_debugger,
-            device_behind=is_overdue and self.is_device_behind(),
+            # To query an event would spoil a CUDA graph that a thread at work may be capturing.
+            device_behind=stillness is not None and self.is_device_behind(),
             stack=found.stack + _awaited_collective() if is_overdue else "",
             site=found.site,
             code=found.code,

@@ -79,13 +79,21 @@ def _wait_of(frame: FrameType, files: list[str]) -> Wait | None:
     if files[-1].startswith(f"{_TORCH}autograd/"):
         return Wait.BACKWARD
     if not files[-1].startswith((*_TORCH_COLLECTIVES, *_WRAPPERS)):
-        return None
+        is_saving = any("save" in code.co_name and _is_of_a_writer(code.co_filename) for code in running)
+        return Wait.SAVE if is_saving else None
     for file in reversed(files):
         if file.startswith(_WRAPPERS):
             return Wait.WRAPPER
         if not file.startswith(_TORCH):
             return Wait.GUARD if file.startswith(_GUARD_COLLECTIVES) else Wait.COLLECTIVE
     return Wait.COLLECTIVE
+
+
+def _is_of_a_writer(file: str) -> bool:
+    return (
+        file.startswith((f"{_TORCH}serialization.py", f"{_TORCH}distributed/checkpoint/"))
+        or "/safetensors/" in file
+    )
 
 
 def _is_plumbing(file: str) -> bool:
