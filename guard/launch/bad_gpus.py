@@ -61,18 +61,23 @@ def diagnose_gpus(
     if ended.kind is ExitKind.HUNG:  # its incident is in the journal already
         return Diagnosis(ended, bad_nodes)
     own = next((other for other in exits if other.rank == failed[0]), ended)
-    reason = f"{results[own.rank].finding}. Before that, {own.reason.removesuffix(':')}"
-    if own.kind is ExitKind.FAILED:
-        reason = f"{results[own.rank].finding}. Before that, the script had an error from CUDA."
+    first_sign = "the script had an error from CUDA." if own.kind is ExitKind.FAILED else own.reason
+    reason = f"{results[own.rank].finding}. Before that, {first_sign}"
     return Diagnosis(own.replace(kind=ExitKind.DEVICE_FAILED, reason=reason), bad_nodes)
 
 
-def replace_pods(nodes: Collection[Node]) -> None:
-    """End those of the nodes that are the chart's pods. A pod keeps its GPUs for as long as it lives."""
-    calls = {node.host: _call_on(node.id, end_replaceable_pod) for node in nodes}
-    for host, has_ended in _answers(calls, _END_SECONDS, lambda: None).items():
-        if has_ended:
-            logger.warning("ending the pod %s, so that KubeRay replaces it", host)
+def replace_pods(nodes: Collection[Node]) -> set[str]:
+    """Drain those of the nodes that are the chart's pods, and return their ids. Each ends once it is idle.
+
+    A pod keeps its GPUs for as long as it lives.
+    """
+    hosts = {node.id: node.host for node in nodes}
+    calls = {node_id: _call_on(node_id, end_replaceable_pod) for node_id in hosts}
+    answers = _answers(calls, _END_SECONDS, lambda: None)
+    ending = {node_id for node_id, is_ending in answers.items() if is_ending}
+    for node_id in ending:
+        logger.warning("ending the pod %s, so that KubeRay replaces it", hosts[node_id])
+    return ending
 
 
 def _suspects(ended: WorkerExit, exits: Collection[WorkerExit]) -> list[int]:

@@ -112,11 +112,10 @@ class _Job:
             self._let_survivors_save(ended, group)
             is_broken_device = ended.kind is ExitKind.DEVICE_FAILED  # it would fail the new process too
             self._suspects = {group.nodes[ended.rank].host} if is_broken_device else set()
-            convicted = {node.id: node for node in group.nodes.values() if node.host in self._convicted}
+            convicted = [node for node in group.nodes.values() if node.host in self._convicted]
             if convicted:
                 self.close()
-                self._services.leave(set(convicted))
-                replace_pods(convicted.values())
+                self._services.leave(replace_pods(convicted))
             elif not self._make_ready_again(group):
                 self.close()
 
