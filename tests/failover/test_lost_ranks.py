@@ -102,10 +102,10 @@ def train(rank, folder, make, config, death=None, body=None):
         if death and death[:2] == (place, index or job.run.index) and rank in death[2]:
             os.kill(os.getpid(), signal.SIGSTOP if place == "freeze" else signal.SIGKILL)
 
-    def fill(block, packer):
+    def fill(block, packer, waits):
         block.bytes[: block.size // 2] = 255
         pass_by("copy")
-        whole_fill(block, packer)
+        whole_fill(block, packer, waits=waits)
 
     def in_body(index):
         time.sleep(0.03)  # for the last copy to be secured

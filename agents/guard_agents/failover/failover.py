@@ -22,14 +22,15 @@ from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
-from guard_agents.failover.courier import Contents, Courier, Parcel
+from guard_agents.failover.capture_mode import can_spare_captures, spare_captures
+from guard_agents.failover.courier import Contents, Courier, Parcel, Unwrap
 from guard_agents.failover.model_copy import Block, ModelCopier
 from guard_agents.failover.notice import Notice
 from guard_agents.failover.packing import Packer
 from guard_agents.failover.replica_survey import SLOTS, ReplicaSurvey
 from guard_agents.failover.sources import Sources
-from guard_agents.failover.state_parts import Own, StateParts
-from guard_agents.failover.store import Alarm, Offer
+from guard_agents.failover.state_parts import StateParts
+from guard_agents.failover.store import Alarm, Offer, Role
 from guard_agents.failover.time_share import TimeShare
 from guard_agents.model.watched import Watched
 from guard_agents.restore.memory_budget import MEMORY
@@ -48,6 +49,8 @@ _ROOM_SECONDS = 1.0
 """While the host has no room for copies, it is looked at this often."""
 _BOUNDARY_SECONDS = 3.0
 """A rescue waits this long for the training thread to reach the next step."""
+_STREAMS_IN_POOL = 32
+"""torch hands these out in turn."""
 _OFF = "failover is off, so a lost worker sends the job back to a checkpoint or an old copy: %s"
 
 
@@ -60,6 +63,7 @@ class _NothingToOffer:
 class _HandedOver:
     """This rank handed over its own state before the current step, and may add its model to that."""
 
+    moment: Moment
     parcel: Parcel
     interruptions: tuple[int, int]
     """How often the user's code between steps, and a recovery, had begun by then."""
@@ -104,7 +108,8 @@ class Failover:
         self._ranks = ranks
         self._heartbeat = heartbeat
         self._survey = ReplicaSurvey(config, parts, watched, ranks)
-        self._courier = Courier(parts, watched.device, self._hand_over)
+        self._courier = Courier(watched.device)
+        self._model_courier = Courier(watched.device)
         self._state: _State = _Off()
         if self._store is not None:
             self._copier = ModelCopier(watched)
@@ -160,7 +165,10 @@ class Failover:
         if self._store is None or not self._may_copy:
             return True
         with self._harmless():
-            is_due = not self._store.is_securing and (self._copies.is_paid_for or self._copies.is_in_doubt)
+            if self._model_courier.is_on_its_way or self._store.is_securing:
+                return True
+            self._copies.raise_last_cost(self._model_courier.finish())
+            is_due = self._copies.is_paid_for or self._copies.is_in_doubt
             return not (is_due and self._claim_room())
         return True
 
@@ -205,6 +213,7 @@ class Failover:
         is_surveyed = self._survey.before_step(self._progress.updates, self._copier.size_of)
         if is_surveyed:
             with self._harmless():
+                self._copies.raise_last_cost(self._model_courier.finish())
                 self._store.assume(self._survey.role)
         is_first_survey = is_surveyed and self._survey.count == 1
         if is_first_survey:
@@ -267,47 +276,65 @@ class Failover:
 
     def _hand_over_own(self) -> None:
         with self._lock:
-            parcel = self._courier.pack(self._label(f"own {self._serial % 2}"))
-            self._enter(_HandedOver(parcel, self._interruptions()))
-        self._courier.send(parcel)
+            label = self._label(f"own {self._serial % 2}")
+            parcel = self._courier.pack(partial(self._capture_own, label))
+            self._enter(_HandedOver(label.moment, parcel, self._interruptions()))
+        self._courier.send(parcel, self._hand_over)
+
+    def _capture_own(self, label: Label) -> Unwrap:
+        """Capture this rank's own state, or take the handover's capture of the same moment."""
+        state = self._state
+        now = (label.moment, self._interruptions())
+        if isinstance(state, _HandedOver) and (state.moment, state.interruptions) == now:
+            return partial(_in_slot, state.parcel, label.slot)
+        own = self._parts.queue_own()
+        if not self._survey.role.has_replicas:
+            return lambda: Contents(label, own())
+        digest = self._parts.queue_digest(self._parts.model_without_waiting())
+        return lambda: Contents(label._replace(replica=digest()), own())
 
     def _copy_state(self) -> None:
         """Copy the model, or on a rank whose replica does that, only its own state."""
-        role = self._survey.role
+        holds_model = self._survey.role.holds_model
         slot = self._copies_made % SLOTS
         self._copies_made += 1
-        self._handovers.raise_last_cost(self._courier.finish())
+        label = self._label(f"own with model {slot}")
         with self._lock:
             if not self._claim_room():
                 return
-            size = self._survey.size
-            if role.holds_model and (slot not in self._blocks or self._blocks[slot].size < size):
-                self._blocks[slot] = Block(size)
+            if holds_model and (slot not in self._blocks or self._blocks[slot].size < self._survey.size):
+                self._blocks[slot] = Block(self._survey.size)  # untimed, since it is paid for only once
+        capture = partial(self._capture_with_model, slot) if holds_model else self._capture_own
         with self._copies.timing():
             with self._lock:
-                label = self._label(f"own with model {slot}")
-                if role.has_replicas:
-                    label = label._replace(replica=self._parts.digest(self._parts.model()))
-                own = self._own_at(label.moment)
-                if role.holds_model:
-                    self._copy_model(label._replace(slot=f"model {slot}", has_model=True), own, slot)
-            if not (role.holds_model and role.is_on_one_host):  # else it travels with the model
-                self._hand_over(label, own)
-        self._heartbeat.safe_step = self._progress.index
+                parcel = self._model_courier.pack(partial(capture, label))
+            self._model_courier.send(parcel, partial(self._secure, slot, self._survey.role))
 
-    def _copy_model(self, label: Label, own: Own, slot: int) -> None:
+    def _capture_with_model(self, slot: int, label: Label) -> Unwrap:
         assert self._store is not None
-        self._store.vacate(label)
-        model, block = self._copier.copy(self._parts.model(), self._blocks.get(slot))
+        self._store.vacate(_of_model(label, slot))
+        model = self._parts.model_without_waiting()
+        read_model, block = self._copier.queue_copy(model, self._blocks.get(slot))
         self._blocks[slot] = block
-        self._store.secure(label, Packer().pack({"own": own, "model": model}), block)
+        read_own = self._capture_own(label)
 
-    def _own_at(self, moment: Moment) -> Own:
-        state = self._state
-        contents = state.parcel.contents if isinstance(state, _HandedOver) else None
-        if contents is not None and contents.label.moment == moment:
-            return contents.own
-        return self._parts.own()
+        def unwrap() -> Contents:
+            packed = read_model()
+            return read_own()._replace(model=None if packed is None else (packed, block))
+
+        return unwrap
+
+    def _secure(self, slot: int, role: Role, contents: Contents) -> None:
+        assert self._store is not None
+        if contents.model is not None:
+            packed, block = contents.model
+            payload = Packer().pack({"own": contents.own, "model": packed})
+            self._store.secure(_of_model(contents.label, slot), payload, block)
+        elif role.holds_model:  # a frozen weight has changed, and the next copy will hold it
+            return
+        if not (role.holds_model and role.is_on_one_host):  # else it travels with the model
+            self._hand_over(contents)
+        self._heartbeat.safe_step = contents.label.moment.step
 
     def _rescue_from_outside(self, alarm: Alarm) -> None:
         """Rescue on another thread, since the training thread may wait in a collective that never fails."""
@@ -315,6 +342,7 @@ class Failover:
         # To read sharded modules runs their hooks, which only the training thread may.
         may_read = self._survey.role.has_replicas and not self._watched.sharded_modules()
         with self._harmless():
+            _ready_this_thread(self._watched.device)
             while True:
                 with self._lock:
                     offer = self._offer() if may_read else None
@@ -349,7 +377,7 @@ class Failover:
             log.warning(text, self._ranks.rank, self._ranks.host, self._survey.size)
             return None
         with _past_queued_work(self._watched.device):
-            model, block = self._copier.copy(self._parts.model(), None)
+            model, block = self._copier.copy(self._parts.model())
             if not self._is_unchanged(state, contents):  # the training thread has gone on meanwhile
                 return None
         return Packer().pack({"model": model, "own": contents.own}), block
@@ -360,10 +388,10 @@ class Failover:
             return False
         return self._parts.digest(self._parts.model()) == contents.label.replica
 
-    def _hand_over(self, label: Label, own: Own) -> None:
+    def _hand_over(self, contents: Contents) -> None:
         """Call this without the lock, which a rescue needs while this waits for a lost host."""
         assert self._store is not None
-        self._store.hand_over(label, Packer().pack({"own": own}))
+        self._store.hand_over(contents.label, Packer().pack({"own": contents.own}))
 
     def _label(self, slot: str) -> Label:
         """Name a copy of the state as it is now. A rank with replicas has yet to put in the digest."""
@@ -392,8 +420,26 @@ class Failover:
             self._barrier.hold_back(FAILOVER, error)
 
 
-def _past_queued_work(device: torch.device) -> AbstractContextManager[object]:
-    """Use another stream, since the device's queue may hold a collective that never ends."""
+def _of_model(label: Label, slot: int) -> Label:
+    return label._replace(slot=f"model {slot}", has_model=True)
+
+
+def _in_slot(parcel: Parcel, slot: str) -> Contents:
+    contents = parcel.contents or parcel.unwrap()
+    return Contents(contents.label._replace(slot=slot), contents.own)
+
+
+def _ready_this_thread(device: torch.device) -> None:
+    """A new thread starts on device 0, and its calls would break a graph that the script is capturing."""
     if device.type == "cuda":
-        return torch.cuda.stream(torch.cuda.Stream(device))
-    return nullcontext()
+        torch.cuda.set_device(device)
+        if can_spare_captures():
+            spare_captures()
+
+
+def _past_queued_work(device: torch.device) -> AbstractContextManager[object]:
+    """Use an idle stream. The script's may wait for a collective that never ends, and so may NCCL's."""
+    if device.type != "cuda":
+        return nullcontext()
+    pool = [torch.cuda.Stream(device) for _ in range(_STREAMS_IN_POOL)]
+    return torch.cuda.stream(next((stream for stream in pool if stream.query()), pool[0]))

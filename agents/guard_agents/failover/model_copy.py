@@ -1,12 +1,15 @@
 """Copies the model into memory that another process can hold on to."""
 
+from collections.abc import Callable
+
 import torch
 
 from guard_agents.checkpoints.flat_state import plain
+from guard_agents.failover.digest import quick_digest
 from guard_agents.failover.packing import ModelPacker
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
-from guard_agents.restore.host_copy import bytes_of, copy_all, held_tensors, is_strided, view_like
+from guard_agents.restore.host_copy import bytes_of, held_tensors, is_strided, view_like
 from guard_agents.restore.pinned_memory import pinned
 from guard_agents.restore.shared_memory import Segment
 from guard_agents.tensors.fingerprint import fingerprints
@@ -26,15 +29,18 @@ class Block:
         self._layout: list[object] = []
         self._views: list[torch.Tensor] = []
 
-    def fill(self, packer: ModelPacker) -> None:
+    def fill(self, packer: ModelPacker, *, waits: bool) -> None:
+        """Copy the packer's tensors in. Unless it `waits`, a GPU's are only queued on the current stream."""
         placed = packer.placed.values()
         layout: list[object] = [(tensor.shape, tensor.dtype) for tensor, _ in placed]
         if layout != self._layout:
-            for device in {tensor.device for tensor, _ in placed}:
-                self.bytes = pinned(self.bytes, device)
-            self._layout, self._views = layout, [view_like(each, self.bytes, at) for each, at in placed]
-        sources = (plain(tensor) for tensor, _ in placed)
-        copy_all(zip(self._views, sources, strict=True))
+            if not waits:  # a rescue goes without, since pinning may wait for a device that is stuck
+                for device in {tensor.device for tensor, _ in placed}:
+                    self.bytes = pinned(self.bytes, device)
+            self._layout = layout
+            self._views = [view_like(tensor, self.bytes, offset) for tensor, offset in placed]
+        for view, (tensor, _) in zip(self._views, placed, strict=True):
+            view.copy_(plain(tensor).detach(), non_blocking=tensor.is_cuda and not waits)
 
 
 class ModelCopier:
@@ -49,21 +55,56 @@ class ModelCopier:
             if is_strided(tensor) and bytes_of(tensor) >= _WORTH_LEAVING_OUT
         }
         self._as_built = dict(zip(large, fingerprints(large.values()), strict=True))
+        self._frozen_digest: list[int] | None = None
+        """Of those weights, when they were last found to be as built."""
 
     def size_of(self, model: Tree) -> int:
-        return self._plan(model)[1].size
+        self._check_frozen(model)
+        packer = ModelPacker(self._as_built)
+        packer.pack(model)
+        return packer.size
 
-    def copy(self, model: Tree, block: Block | None) -> tuple[bytes, Block]:
-        """Into `block`, if it is large enough."""
-        packed, packer = self._plan(model)
-        block = block if block is not None and block.size >= packer.size else Block(packer.size)
-        block.fill(packer)
+    def copy(self, model: Tree) -> tuple[bytes, Block]:
+        """Copy into a new block, and wait for that."""
+        self._check_frozen(model)
+        return self._fill(model, None, waits=True)
+
+    def queue_copy(self, model: Tree, block: Block | None) -> tuple[Callable[[], bytes | None], Block]:
+        """Copy into `block` if it is large enough, with no wait for a GPU.
+
+        Once the device is done, the function gives what was packed. It gives None if a weight that was left
+        out has changed, which the next copy then holds.
+        """
+        if self._frozen_digest is None:
+            self._check_frozen(model)
+        expected = self._frozen_digest
+        digest = quick_digest(self._frozen(model).values())
+        packed, block = self._fill(model, block, waits=False)
+
+        def result() -> bytes | None:
+            if digest() == expected:
+                return packed
+            self._frozen_digest = None
+            return None
+
+        return result, block
+
+    def _fill(self, model: Tree, block: Block | None, *, waits: bool) -> tuple[bytes, Block]:
+        packer = ModelPacker(self._as_built)
+        packed = packer.pack(model)
+        if block is None or block.size < packer.size:
+            block = Block(packer.size)
+        block.fill(packer, waits=waits)
         return packed, block
 
-    def _plan(self, model: Tree) -> tuple[bytes, ModelPacker]:
-        if self._as_built:  # by the bits, since a write through `.data` leaves no other trace
-            held = {key: tensor for key, tensor in held_tensors(model).items() if key in self._as_built}
-            now = zip(held, fingerprints(held.values()), strict=True)
-            self._as_built = {key: bits for key, bits in now if self._as_built[key] == bits}
-        packer = ModelPacker(self._as_built)
-        return packer.pack(model), packer
+    def _frozen(self, model: Tree) -> dict[int, torch.Tensor]:
+        if not self._as_built:
+            return {}
+        return {key: tensor for key, tensor in held_tensors(model).items() if key in self._as_built}
+
+    def _check_frozen(self, model: Tree) -> None:
+        """Go by the bits, since a write through `.data` leaves no other trace."""
+        frozen = self._frozen(model)
+        now = zip(frozen, fingerprints(frozen.values()), strict=True)
+        self._as_built = {key: bits for key, bits in now if self._as_built[key] == bits}
+        self._frozen_digest = quick_digest(self._frozen(model).values())()

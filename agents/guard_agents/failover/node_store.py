@@ -31,6 +31,7 @@ class NodeStore(Store, Source):
         self._connections: dict[str, socket.socket] = {}
         self._is_securing = False
         self._role = Role()
+        self._sending_small = threading.Lock()
         self._troubles: dict[str, str | None] = {}
         """By connection, the node's last word on why its neighbour lacks those copies."""
         deadline = time.monotonic() + _START_SECONDS
@@ -73,7 +74,8 @@ class NodeStore(Store, Source):
         return next(filter(None, self._troubles.values()), None)
 
     def hand_over(self, label: Label, payload: bytes) -> None:
-        local_socket.send(self._connection("small"), ["put", label], payload)
+        with self._sending_small:
+            local_socket.send(self._connection("small"), ["put", label], payload)
 
     def vacate(self, label: Label) -> None:
         local_socket.send(self._connection("models"), ["drop", label])

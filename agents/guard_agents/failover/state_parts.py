@@ -35,17 +35,15 @@ class StateParts:
     def reassess(self) -> None:
         self._light = [name for name, thing in self._watched.others.items() if is_light(thing)]
 
-    def own(self) -> Own:
-        """Pack what no other rank could supply."""
-        return self._queue_own()()
-
-    def queue_handover(self) -> tuple[Callable[[], str], Callable[[], Own]]:
-        """Capture the model's `digest` and the `own` part with no wait. Any thread may call their readers.
-
-        Only the training thread may call this.
-        """
+    def queue_own(self) -> Callable[[], Own]:
+        """Capture what no other rank could supply, with no wait. Any thread may call the reader."""
         with scales_left_on_device(self._watched.scalers.values()):
-            return self._queue_digest(self.model()), self._queue_own()
+            return self._queue_own()
+
+    def model_without_waiting(self) -> Tree:
+        """Return `model` with each scaler's numbers left as tensors. Only the training thread may call it."""
+        with scales_left_on_device(self._watched.scalers.values()):
+            return self.model()
 
     def _queue_own(self) -> Callable[[], Own]:
         watched = self._watched
@@ -71,9 +69,10 @@ class StateParts:
 
     def digest(self, model: Tree) -> str:
         """Return a digest of the tensors and numbers in `model` that the own part does not replace."""
-        return self._queue_digest(model)()
+        return self.queue_digest(model)()
 
-    def _queue_digest(self, model: Tree) -> Callable[[], str]:
+    def queue_digest(self, model: Tree) -> Callable[[], str]:
+        """Begin the `digest` with no wait. Any thread may call the reader."""
         own_objects = {*self._light, *self._watched.scalers}
         own_buffers = {id(buffer) for buffer in self._small_buffers().values()}
         shared = {

@@ -118,7 +118,7 @@ class TorchrunStore(Store):
         while True:
             copies = call_with_timeout(self._agent.read_all, _READ_SECONDS, "the store")
             is_whole = len(at_moment(copies, offers[0].label.moment)) == len(self._all_ranks)
-            if is_whole or time.monotonic() > deadline:
+            if is_whole or not alarm.is_fatal or time.monotonic() > deadline:
                 return copies
             time.sleep(0.1)
 
