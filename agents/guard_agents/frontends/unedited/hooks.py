@@ -40,6 +40,7 @@ def install(_: object = None) -> None:
     torch.serialization.save = torch.save
     wrap(torch.nn.utils, "clip_grad_norm_", _clip_gradients)
     torch.nn.utils.clip_grad.clip_grad_norm_ = torch.nn.utils.clip_grad_norm_
+    wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
     if dist.is_available():
         wrap(dist, "destroy_process_group", _destroy_group)
     os.register_at_fork(after_in_child=_after_fork)
@@ -131,6 +132,12 @@ def _save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     if _script is not None:
         _script.settle()
     write(f) if _script is None else _script.save(obj, f, write)
+
+
+def _end_capture(original: Any, graph: torch.cuda.CUDAGraph) -> None:
+    original(graph)
+    if _script is not None:
+        _script.after_capture()
 
 
 def _destroy_group(original: Any, group: Any = None) -> None:

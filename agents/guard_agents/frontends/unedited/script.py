@@ -34,6 +34,7 @@ from guard_agents.frontends.unedited.training import Training
 from guard_agents.frontends.unedited.turns import Turns
 from guard_agents.model.stand_in import StandIn
 from guard_agents.model.watched import parameters_of
+from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.tensors.norms import is_finite
 from guard_agents.tensors.rng import preserved_rng
 from guard_agents.torch_internals import distributed
@@ -86,6 +87,8 @@ class Script:
         self.has_own_guard = False
         self.is_left_to_a_trainer = False
         self.updates_seen = 0
+        self._captured: list[Optimizer] = []
+        """Those whose update has gone into the CUDA graph that is being recorded."""
         self._assignment: Assignment | None = None
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, _Birth] = weakref.WeakKeyDictionary()
         """Those in no training yet."""
@@ -115,9 +118,9 @@ class Script:
     @property
     def is_active(self) -> bool:
         self.has_own_guard |= CALLED_BY_SCRIPT.is_set()
-        return (
-            not (self._is_off or self.has_own_guard or self.is_left_to_a_trainer) and self._pid == os.getpid()
-        )
+        if self._is_off or self.has_own_guard or self.is_left_to_a_trainer:
+            return False
+        return self._pid == os.getpid() and not is_capturing()
 
     @property
     def vetoes_updates(self) -> bool:
@@ -229,6 +232,8 @@ class Script:
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """As a pre-hook of `optimizer.step`."""
         self.updates_seen += 1
+        if is_capturing():
+            self._captured.append(optimizer)
         if is_in_backward():
             if self.is_active:
                 with self.harmless():
@@ -248,6 +253,17 @@ class Script:
             with self.harmless():
                 return training.before_update(optimizer, args, kwargs)
         return None
+
+    def after_capture(self) -> None:
+        """End the trainings whose updates a CUDA graph now makes, since they would seem to hang."""
+        while self._captured:
+            optimizer = self._captured.pop()
+            if (training := self._training_of(optimizer)) is not None:
+                self._end(training, Outcome.FINISHED)
+                for each in training.optimizers:
+                    vars(each)[_TRAINING] = None
+                reason = "its update is in a CUDA graph, whose replays only `guard.watch` can check"
+                notices.leave_unguarded("the training", reason)
 
     def after_update(self, optimizer: Optimizer, *_: Any) -> None:
         if is_in_backward():
