@@ -12,7 +12,7 @@ from guard_agents.model.engines import partition_of
 from guard_agents.model.user_masks import user_masks
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.shards import local
-from guard_agents.tensors.spot_samples import SPOTS, spot_count, spots_and_sizes
+from guard_agents.tensors.spot_samples import SPOTS, SpotReader, spot_count
 from guard_agents.tensors.terms import Term, as_term
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.tensors import versions
@@ -96,6 +96,7 @@ class StateSampler:
     def __init__(self, watched: Watched, waiter: Waiter) -> None:
         self._watched = watched
         self._waiter = waiter
+        self._reader = SpotReader()
         self._tensors: Tensors | None = None
 
     def mark(self) -> Mark:
@@ -110,7 +111,7 @@ class StateSampler:
             if isinstance(value, torch.Tensor)
         ]
         sampled_moments = [moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]
-        spots, sizes = spots_and_sizes(self._tensors.sampled() + sampled_moments)
+        spots, sizes = self._reader.read(self._tensors.sampled() + sampled_moments)
         return Mark(
             self._tensors,
             spots,

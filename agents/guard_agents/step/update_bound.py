@@ -1,5 +1,6 @@
 """Shows by the optimizer's own arithmetic that an update has left the weights finite, with no read."""
 
+import math
 from typing import Any
 
 import torch
@@ -81,9 +82,10 @@ class UpdateBound:
 def _is_tame(group: dict[str, Any]) -> bool:
     rate, decay, epsilon = group["lr"], group["weight_decay"], group.get("eps", 1.0)
     momenta = group.get("betas") or (group["momentum"], group["dampening"])
-    if any(isinstance(each, torch.Tensor) for each in (rate, decay, epsilon, *momenta)):
+    numbers = (rate, decay, epsilon, *momenta)
+    if any(map(torch.is_tensor, numbers)) or math.isnan(sum(numbers)):
         return False
-    is_damped = all(0 <= each <= _MOST_MOMENTUM for each in momenta) and 0 <= decay <= 1
+    is_damped = min(momenta) >= 0 and max(momenta) <= _MOST_MOMENTUM and 0 <= decay <= 1
     return bool(
         is_damped and 0 <= rate <= _MOST_RATE and rate * decay <= _MOST_DECAY and epsilon >= _LEAST_EPSILON
     )
