@@ -273,3 +273,14 @@ def test_a_restore_leaves_the_optimizers_tensors_where_they_are(tmp_path):
     job.guarded(tmp_path, batches(35), body=body)
     assert job.actions == ["rollback"]
     assert all(each == addresses[0] for each in addresses)
+
+
+def test_a_fused_update_that_the_scaler_skips_is_no_write(tmp_path, monkeypatch):
+    taken, take = [], ScriptWrites.take
+    monkeypatch.setattr(
+        ScriptWrites, "take", lambda *args, **more: taken.append(take(*args, **more)) or taken[-1]
+    )
+    job = Job(mlp, partial(torch.optim.AdamW, fused=True), scale=64.0)
+    job.before_update = lambda: job.run.index == 3 and job.bare.fc1.weight.grad.fill_(torch.inf)
+    job.guarded(tmp_path, batches(6))
+    assert job.scaler.get_scale() == 32 and not any(map(any, taken))

@@ -280,6 +280,10 @@ class Gate:
             awaits_pre_hooks = update.is_told_apart and not update.has_closure
             if self._barrier.is_on(SUPERVISION) and not awaits_pre_hooks:
                 self.before_landing()
+        elif self._barrier.is_on(SUPERVISION):
+            # A fused optimizer that is told to skip counts its steps up and down again, which is no edit.
+            self.before_landing()
+            self._afterwards.append(self.after_landing)
         return admission
 
     def _judge_gradients(self, context: StepContext, update: _Update) -> _Admission:
