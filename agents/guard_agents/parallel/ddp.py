@@ -13,6 +13,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.layout import BackwardHooks, Layout, Placement
+from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.tensors.names import unwrap
 from guard_agents.tensors.norms import norms
 from guard_agents.tensors.shards import is_sharded
@@ -82,6 +83,8 @@ class Ddp(Layout):
         self._usually_synced, self._is_fresh = self._synced, False
 
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
+        if is_capturing():
+            return
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
             work = partial(self._after_backward, wrapper, trainable)

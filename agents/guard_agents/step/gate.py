@@ -25,6 +25,7 @@ from guard_agents.step.context import ANY_FINITE, Gradients, StepContext
 from guard_agents.step.device_veto import DeviceVeto, keeps_its_state, takes_device_veto
 from guard_agents.step.foresight import Foresight
 from guard_agents.step.update_bound import LARGEST, UpdateBound
+from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.tensors.norms import norms, total_norm
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.torch_internals.optimizers import takes_hooks
@@ -161,7 +162,7 @@ class Gate:
 
     def _begin_update(self, optimizer: Optimizer, closure: Closure | None) -> Closure | None:
         context = self._context
-        if context is None:
+        if context is None or is_capturing():  # the graph's replays are then like updates by hand
             return None
         if self._update is not None:
             if is_nested_step():  # a container steps an optimizer inside it, or a subclass its parent
