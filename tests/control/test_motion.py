@@ -118,6 +118,15 @@ def test_writing_slowly_is_work(tmp_path):
     assert Motion.WORKING in motions_during(write, done.set, until=lambda seen: Motion.WORKING in seen)
 
 
+def test_frequent_heartbeats_do_not_make_work_look_idle(monkeypatch):
+    heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=300)
+    heartbeat.is_opaque = True
+    heartbeat.enter(Activity.STEPPING)
+    later = time.monotonic() + 100
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert {heartbeat.pulse().activity for _ in range(3)} == {Activity.USER_CODE}
+
+
 def test_a_save_is_seen():
     heartbeat = Heartbeat(Collectives(torch.device("cpu")), hang_timeout=0.0)
     waits = set()

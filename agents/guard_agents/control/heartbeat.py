@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
-from guard.records import Activity, Motion, Pulse
+from guard.records import Activity, Motion, Pulse, Wait
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.motion import MotionDetector, stream_query
 from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
+_SHORTEST_LOOK = 0.2
+"""As a share of the time after which an activity is suspicious."""
 _OWN_WORK = (Activity.FETCHING, Activity.STEPPING)
 
 
@@ -38,6 +40,8 @@ class Heartbeat:
         self._thread = threading.current_thread()
         self._detector = MotionDetector(ranks.waiter, stream_query(device or torch.device("cpu")))
         self._looking = threading.Lock()
+        self._motion = Motion.WORKING
+        self._next_look = 0.0
         self._stillness: _Stillness | None = None
         self.is_opaque = False
         """The step holds work of unknown length, such as an evaluation, so time alone shows no hang."""
@@ -91,7 +95,7 @@ class Heartbeat:
         frame = sys._current_frames().get(self._thread.ident or 0)
         found = whereabouts_of(frame) if frame else Whereabouts()
         del frame
-        motion = Motion.WORKING if found.is_compiling else self._detector.look(self._thread, found.wait)
+        motion = Motion.WORKING if found.is_compiling else self._motion_in(found.wait)
         # A first step may tune kernels or fill a shuffle buffer.
         has_time_limit = pulse.activity in _OWN_WORK and not self.is_opaque and self._steps_done > 0
         if has_time_limit and motion is Motion.SPINNING:  # it is overdue even if it computes
@@ -114,6 +118,13 @@ class Heartbeat:
             motion=stillness.motion if stillness else Motion.WORKING,
             still_seconds=time.monotonic() - max(stillness.since, self._progressed) if stillness else 0.0,
         )
+
+    def _motion_in(self, wait: Wait | None) -> Motion:
+        """Repeat the last answer to a frequent caller, since light work would not show in so short a time."""
+        if time.monotonic() >= self._next_look:
+            self._motion = self._detector.look(self._thread, wait)
+            self._next_look = time.monotonic() + _SHORTEST_LOOK * self._suspicious_after
+        return self._motion
 
     def _is_open_ended(self, activity: Activity) -> bool:
         """Return whether signs of work put off the `hang_timeout` of this activity."""

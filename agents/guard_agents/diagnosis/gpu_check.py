@@ -37,7 +37,7 @@ def wrong_result_on(device: torch.device) -> str | None:
 
 def _check(index: int) -> dict[str, object]:
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
         if index >= torch.cuda.device_count():
             return {"is_missing": True}
         return {"wrong": wrong_result_on(torch.device("cuda", index))}
