@@ -115,8 +115,8 @@ class PruningConfig(Section):
     """Steps between mask updates."""
     power: _Number = Field(3.0, gt=0)
     """The exponent of the polynomial schedule; 1 is linear."""
-    scope: Annotated[Literal["layer", "global"], _AnyCase] = "layer"
-    """Whether magnitudes are ranked within each layer or across all of them."""
+    scope: Annotated[Literal["layer", "global", "lamp"], _AnyCase] = "layer"
+    """Whether magnitudes are ranked within each layer or across all. `lamp` first scales each layer's."""
     structure: Annotated[Literal["unstructured", "2:4", "channel"], _AnyCase] = "unstructured"
     """What is removed: single weights, at most two of every four, or whole output channels."""
     include: _Patterns = ()

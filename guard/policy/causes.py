@@ -178,6 +178,12 @@ CAUSES = {
     "dead_units": Cause("units die of too high a learning rate, or of one that is not warmed up"),
     "dead_model": Cause("lower the learning rate or warm it up, and check that the inputs are normalised"),
     "early_rise": Cause("trained weights need a lower learning rate than new ones, or a warm-up"),
+    "gradient_underflow": Cause(
+        "scale the loss with a `GradScaler`, or use bf16 (the config key `precision`)"
+    ),
+    "updates_round_away": Cause("keep the weights in fp32, and let `autocast` narrow the computation"),
+    "pruned_too_soon": Cause("train the dense model first, and raise the sparsity over more steps"),
+    "pruned_too_hard": Cause("prune over more steps, or set `pruning.scope: lamp` to spare small layers"),
     "garbage_data": Cause("look for a corrupt shard, or for labels that are out of step with their inputs"),
     "stuck_reader": Cause("look for a reader that hands out its last batch again after an error"),
     "lr_rise": Cause("the schedule has more than doubled the learning rate since the metric was at its best"),

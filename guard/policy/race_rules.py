@@ -61,7 +61,7 @@ def standing(case: Case) -> Entry | Result:
                 continue
             if CONTROL not in laps:
                 return Entry(None)
-            if _beats(lap, laps[CONTROL], case.evidence):
+            if _beats(lap, laps[CONTROL], case.evidence, contender.least_gain):
                 return Result(contender)
             break
     return Result(None)
@@ -123,11 +123,13 @@ def _can_afford(case: Case, contender: Contender) -> bool:
     return spent + case.step - start + 2 * COOL_DOWN_STEPS <= case.evidence.race_allowance
 
 
-def _beats(lap: Lap, control: Lap, evidence: Evidence) -> bool:
+def _beats(lap: Lap, control: Lap, evidence: Evidence, least_gain: float) -> bool:
     if lap.last_loss is None or control.last_loss is None:  # the run itself may well get past that batch
         return False
     share = _MARGIN_IN_MID_RUN if evidence.onset else _MARGIN_FROM_THE_START
-    margin = max(share * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss))
+    margin = max(
+        max(share, least_gain) * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss)
+    )
     return lap.last_loss < control.last_loss - margin
 
 

@@ -50,7 +50,8 @@ def _after_a_sign(case: Case) -> LapRequest | None:
     cool_down_steps = race_rules.COOL_DOWN_STEPS
     if entry.contender is None:
         return LapRequest(race_rules.CONTROL, case.step, case.step, case.overrides, cool_down_steps)
-    name, plan = entry.contender
+    name = entry.contender.entry
+    plan = entry.contender.plan
     assert plan.rollback_to is not None
     overrides = overrides_after(case, plan)
     return LapRequest(name, plan.rollback_to, case.step, overrides, cool_down_steps, entry.has_successor)

@@ -143,6 +143,16 @@ def test_a_fault_that_pruning_did_not_cause_leaves_the_masks_alone(tmp_path):
     assert sparsities(job.model) == {"fc1.weight": 0.5, "fc2.weight": 0.5}
 
 
+def test_lamp_reaches_the_sparsity_and_empties_no_layer_of_small_weights(tmp_path):
+    job = Job(mlp)
+    job.model.fc2.weight.data.mul_(1e-3)
+    job.optimizer.param_groups[0]["lr"] = 1e-6
+    job.guarded(tmp_path, batches(2), {"pruning": {"final_sparsity": 0.75, "end_step": 0, "scope": "lamp"}})
+    weights = [job.model.fc1.weight, job.model.fc2.weight]
+    assert sparsity(torch.cat([weight.flatten() for weight in weights])) == 0.75
+    assert sparsity(weights[1]) < sparsity(weights[0])
+
+
 def test_a_sparsity_that_ruins_the_loss_is_lowered_last(tmp_path):
     def narrow():
         return layers(fc1=nn.Linear(6, 1))

@@ -1,8 +1,8 @@
 """Follows a run's signs of damage, and raises a fault for one that lasts."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from guard.records import Evidence, Fault, Incident, Kind
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.gauges import Gauges
+from guard_agents.diagnosis.scout import Scout
 from guard_agents.model.watched import Watched
 from guard_agents.restore.schedule import spacing_at
 from guard_agents.step.detectors import Detectors
@@ -66,6 +67,7 @@ class SignWatch:
         barrier: Barrier,
         config: GuardConfig,
         gauges: Gauges,
+        scouts: Sequence[Scout],
         defer: Callable[[Fault], None],
         detectors: Detectors,
         progress: Progress,
@@ -75,6 +77,7 @@ class SignWatch:
         self._barrier = barrier
         self._config = config
         self._gauges = gauges
+        self._scouts = scouts
         self._defer = defer
         self._detectors = detectors
         self._progress = progress
@@ -83,11 +86,13 @@ class SignWatch:
         self._detector = DamageDetector()
         self._suspicion = _Suspicion()
         self._is_sampled = False
+        self._due_scouts: list[Scout] = []
 
     @property
     def may_race_soon(self) -> bool:
         """Whether a sign has been seen, for which a race is allowed."""
-        if self._suspicion.due_at is None:
+        step = self._progress.index
+        if self._suspicion.due_at is None and not any(scout.expects_a_race(step) for scout in self._scouts):
             return False
         return race_rules.allowance(self._config, self._progress.index, self.spent) > 0
 
@@ -109,10 +114,18 @@ class SignWatch:
         detector = self._detector
         is_due = detector.is_due or self._is_looked_for_again(detector.age)
         self._is_sampled = is_due and self._barrier.is_on(SIGNS)
-        if not self._is_sampled:
-            return nullcontext()
-        # The audits listen to attention in the second step, and only one listener can.
-        return self._gauges.sampling(with_attention=detector.age != 1)
+        self._due_scouts = [scout for scout in self._scouts if scout.is_due(self._progress.index)]
+        return self._sampling() if self._is_sampled or self._due_scouts else nullcontext()
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._is_sampled:
+                # The audits listen to attention in the second step, and only one listener can.
+                stack.enter_context(self._gauges.sampling(with_attention=self._detector.age != 1))
+            for scout in self._due_scouts:
+                stack.enter_context(scout.sampling())
+            yield
 
     def after_commit(self, result: StepResult, *, may_raise: bool) -> None:
         """Take in an accepted step. Without `may_raise`, another fault is being dealt with."""
@@ -120,6 +133,21 @@ class SignWatch:
             self._barrier.together(SIGNS, self._take_in, result.context.index, result.verdict, may_raise)
         else:
             self.note_step(result.context.index, result.verdict)
+        for scout in self._scouts:
+            scout.note_step(result)
+        for scout in self._due_scouts:
+            self._barrier.together(SIGNS, self._hear, scout, result, may_raise)
+
+    def _hear(self, scout: Scout, result: StepResult, may_raise: bool) -> None:
+        sighting = scout.look(result, self.untrained_loss)
+        if sighting is None or sighting.sign.name in self._suspicion.dismissed:
+            return
+        step = result.context.index
+        onset = self._onset_of_a_sign_at(step)
+        if sighting.onset is not None:
+            onset = sighting.onset - sighting.onset % spacing_at(sighting.onset)
+        if may_raise and onset >= self._progress.floor and self._loss_measures_progress():
+            self._defer(self._as_fault(sighting.sign, step + 1, onset))
 
     def _take_in(self, step: int, verdict: Verdict, may_raise: bool) -> None:
         readings = self._gauges.take()
@@ -157,7 +185,9 @@ class SignWatch:
         """Take in the answer to a sign. If that is a rollback, it takes this state back too."""
         suspicion = self._suspicion
         suspicion.spent += sum(lap.steps for lap in fault.evidence.laps)
-        if was_interrupted:
+        if any(fault.evidence.cause in scout.signs for scout in self._scouts):
+            suspicion.dismissed += [] if was_interrupted else [str(fault.evidence.cause)]
+        elif was_interrupted:
             suspicion.due_at = self._detector.age
         elif not suspicion.is_rematch and race_rules.deserves_rematch(fault, _LONGEST_WAIT):
             suspicion.is_rematch = True
@@ -195,7 +225,7 @@ class SignWatch:
         if suspicion.due_at is None:
             wait = min(max(age * 3 // 2, _YOUNGEST_RACE - age), _LONGEST_WAIT)
             suspicion.due_at = age + wait - 1
-        fault = self._as_fault(sign, step + 1)
+        fault = self._as_fault(sign, step + 1, suspicion.onset)
         if is_due or race_rules.needs_no_race(Case(fault, self._progress.overrides, self._config)):
             suspicion.due_at = None
             self._defer(fault)
@@ -206,7 +236,7 @@ class SignWatch:
         marked = [Mark(*mark).step for mark in self._suspicion.marks]
         return max((mark for mark in marked if mark <= step - _STEPS_LOOKED_BACK), default=marked[0])
 
-    def _as_fault(self, sign: Sign, step: int) -> Fault:
+    def _as_fault(self, sign: Sign, step: int, onset: int) -> Fault:
         text, where = sign.text, None
         if sign.layer is not None:
             # Under a pipeline, only one rank has that layer.
@@ -214,8 +244,8 @@ class SignWatch:
             own = [self._watched.label(sign.layer), self._watched.where(sign.layer)] if is_mine else None
             label, where = next(filter(None, self._ranks.gather(own)), ("a layer", None))
             text = text.format(label)
-        is_dead_from_the_start = sign.name == DEAD_MODEL and self._suspicion.onset == 0
+        is_dead_from_the_start = sign.name == DEAD_MODEL and onset == 0
         is_evident = is_dead_from_the_start and self._detector.has_learnt_nothing_since_a_blow_up
         incident = Incident(step=step, kind=Kind.DAMAGE, message=text, where=where or None)
-        evidence = Evidence(onset=self._suspicion.onset, cause=sign.name, unstable=is_evident)
+        evidence = Evidence(onset=onset, cause=sign.name, unstable=is_evident)
         return Fault(incident=self._ranks.share(Incident, [incident])[0], evidence=evidence)

@@ -31,6 +31,7 @@ from guard_agents.diagnosis.live import LiveDiagnosis
 from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.lost_time import LostTime
+from guard_agents.diagnosis.pruning_scout import PruningScout
 from guard_agents.diagnosis.race import Race
 from guard_agents.diagnosis.recompute import Recompute
 from guard_agents.diagnosis.repeat_check import RepeatCheck
@@ -39,6 +40,7 @@ from guard_agents.diagnosis.replayer import Replayer, Rerun
 from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.repro_files import ReproFiles
+from guard_agents.diagnosis.rounding_scout import RoundingScout
 from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.claim import Claim
@@ -314,8 +316,20 @@ def diagnoses(core: Core, script_name: str | None) -> Callable[[Rerun], Diagnosi
 
 def _sign_watch(core: Core, gauges: Gauges) -> SignWatch:
     defer = core.between.defer
+    rounding = RoundingScout(core.barrier, core.applier, core.progress, core.watched, core.ranks)
+    detector = rounding.detector
+    core.state.register("rounding", detector.state_dict, detector.load_state_dict, Scope.HISTORY)
+    scouts = (rounding, PruningScout(core.config, core.detectors, core.progress))
     signs = SignWatch(
-        core.barrier, core.config, gauges, defer, core.detectors, core.progress, core.watched, core.ranks
+        core.barrier,
+        core.config,
+        gauges,
+        scouts,
+        defer,
+        core.detectors,
+        core.progress,
+        core.watched,
+        core.ranks,
     )
     core.state.register("signs", signs.state_dict, signs.load_state_dict, Scope.HISTORY)
     return signs

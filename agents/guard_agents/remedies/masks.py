@@ -19,15 +19,29 @@ def scheduled_sparsity(schedule: PruningConfig, step: int) -> float:
     return schedule.final_sparsity - (schedule.final_sparsity - schedule.initial_sparsity) * remaining
 
 
-def scores(weight: torch.Tensor, structure: str, live_channels: bool) -> torch.Tensor:
+def scores(weight: torch.Tensor, structure: str, live_channels: bool, *, lamp: bool = False) -> torch.Tensor:
     """One row per output channel and one score per unit that can be pruned; inf for one that must stay."""
     rows = weight.detach().float().abs().reshape(len(weight) if weight.dim() > 1 else 1, -1)
     if structure == "channel":
         rows = rows.mean(1).reshape(1, -1)
-    elif structure == "2:4":
+    if lamp:
+        rows = _lamp_scores(rows)
+    if structure == "2:4":
         fours = rows.reshape(-1, 4)
         rows = fours.scatter(1, fours.topk(2).indices, math.inf).reshape(rows.shape)
     return rows.scatter(1, rows.argmax(1, keepdim=True), math.inf) if live_channels else rows
+
+
+def _lamp_scores(magnitudes: torch.Tensor) -> torch.Tensor:
+    """Return each square as a share of those that are at least as large, which is layer-adaptive pruning.
+
+    The order within the layer stays. Its largest score is 1 whatever its scale, so no layer is emptied.
+    """
+    squares, order = magnitudes.flatten().square().sort(descending=True, stable=True)
+    # A GPU's running sums differ from run to run, and every rank has to make the same mask.
+    sums = squares.cpu().double().cumsum(0).float().to(squares.device)
+    shares = (squares / sums).nan_to_num(0.0)
+    return torch.empty_like(shares).scatter_(0, order, shares).view_as(magnitudes)
 
 
 def mask_without(count: int, unit_scores: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -145,10 +145,12 @@ class Pruner:
 
         def scores_of(weight: Any) -> torch.Tensor:
             whole = weight.full_tensor() if is_sharded(weight) else weight
-            return masks.scores(whole, schedule.structure, settings.live_channels)
+            return masks.scores(
+                whole, schedule.structure, settings.live_channels, lamp=schedule.scope == "lamp"
+            )
 
         threshold = None
-        if schedule.scope == "global":
+        if schedule.scope != "layer":
             threshold = masks.global_threshold(lambda: map(scores_of, targets.values()), sparsity)
         self._removed, emptied, gone, zeros = {}, [], [], 0
         for key, weight in targets.items():

@@ -52,6 +52,8 @@ class Contender(NamedTuple):
     """It completes "training", as "with a warm-up" does. No other contender in the race may have it."""
     plan: Plan
     """What is done if it wins. It has to roll back, and its lap starts there."""
+    least_gain: float = 0.0
+    """The share of the loss by which it has to win, if that is more than the race's own margin."""
 
 
 class Wording(NamedTuple):

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from guard.detectors.rounding import LOST_UPDATES
 from guard.policy import plans
 from guard.policy.case import Case, Plan
-from guard.policy.remedies.contract import Clues, RemedyType, Variant, Wording
+from guard.policy.remedies.contract import Clues, Contender, RemedyType, Variant, Wording
+from guard.policy.remedies.precision import LEAST_GAIN
 from guard.records import Action
 
 EXPERIMENT = "master_weights"
@@ -28,8 +30,14 @@ class MasterWeights(RemedyType):
             yield Variant(EXPERIMENT, {self.setting: True})
 
     def cure(self, case: Case, experiment: str) -> Plan:
-        plan = Plan("gave the optimizer fp32 master weights", (self.action,), {self.setting: True})
-        return plans.give_back_skips(case, plan)
+        return plans.give_back_skips(case, self._plan())
+
+    def contenders(self, case: Case) -> Iterator[Contender]:
+        if case.evidence.cause == LOST_UPDATES and (plan := plans.roll_back(case, self._plan())):
+            yield Contender(self.experiments[0].condition, plan, LEAST_GAIN)
+
+    def _plan(self) -> Plan:
+        return Plan("gave the optimizer fp32 master weights", (self.action,), {self.setting: True})
 
     def cause(self, traced: str | None) -> str:
         return "half_optimizer"

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 
 from guard.config import Precision
+from guard.detectors.rounding import UNDERFLOW
 from guard.policy import plans
 from guard.policy.case import Case, Plan
-from guard.policy.remedies.contract import Clues, RemedyType, Variant, Wording
+from guard.policy.remedies.contract import Clues, Contender, RemedyType, Variant, Wording
 from guard.records import Action
 
+LEAST_GAIN = 0.02
+"""The script has chosen its precision for speed or memory, and a wider one has to win clearly."""
 _BAD_IN_ANY_PRECISION = ("bad_input", "invalid_parameter")
 _OVERFLOWS = (None, "half_overflow", "exp_overflow")
 
@@ -34,8 +37,17 @@ class WiderPrecision(RemedyType):
             yield Variant("fp32", {self.setting: "fp32"})
 
     def cure(self, case: Case, experiment: str) -> Plan:
-        plan = Plan(f"changed the precision to {experiment}", (self.action,), {self.setting: experiment})
-        return plans.give_back_skips(case, plan)
+        return plans.give_back_skips(case, self._change_to(experiment))
+
+    def contenders(self, case: Case) -> Iterator[Contender]:
+        if case.evidence.cause != UNDERFLOW:
+            return
+        for name in ("bf16", "fp32"):
+            if name in case.evidence.precisions and (plan := plans.roll_back(case, self._change_to(name))):
+                yield Contender(f"in {name}", plan, LEAST_GAIN)
+
+    def _change_to(self, name: str) -> Plan:
+        return Plan(f"changed the precision to {name}", (self.action,), {self.setting: name})
 
     def cause(self, traced: str | None) -> str | None:
         if traced in _BAD_IN_ANY_PRECISION:
