@@ -21,7 +21,7 @@ from guard_agents.comm.collectives import Collectives
 from guard_agents.step.checks import StepChecks
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.undo import Undo
-from guard_agents.torch_internals.distributed import default_store
+from guard_agents.torch_internals.distributed import default_store, has_nccl_communicator
 from tests import imitation
 from tests.support import nodes
 from tests.support.device_job import DeviceJob, on_gpus
@@ -128,6 +128,58 @@ def test_a_step_that_updates_twice_agrees_on_the_norm_of_its_last_update(tmp_pat
         assert verdicts[-1].grad_norm == pytest.approx(last.item())
 
     on_gpus(2, train)
+
+
+def test_rates_and_metrics_that_live_on_the_device_are_agreed_on_there(tmp_path):
+    def two_groups(parameters, fused):
+        first, *others = parameters
+        rates = [torch.tensor(rate, device="cuda") for rate in (1e-3, 1e-2)]
+        groups = [{"params": [first], "lr": rates[0]}, {"params": others, "lr": rates[1]}]
+        return torch.optim.AdamW(groups, fused=fused)
+
+    def train(rank):
+        job = ddp(optimizer=two_groups, schedule=lambda each: torch.optim.lr_scheduler.StepLR(each, 1000))
+        verdicts, observe = [], Detectors.observe
+        Detectors.observe = lambda self, *args: verdicts.append(args[1]) or observe(self, *args)
+
+        def step(batch):
+            score = NAN if rank == 0 and job.run.index == 4 else 1.0 + rank
+            return {"loss": DeviceJob.step(job, batch), "score": torch.full((), score, device="cuda")}
+
+        job.step = step
+        job.guarded(tmp_path, batches(6, rank), {"monitor": {"metric": "score", "goal": "max"}})
+        assert [(each.lr, each.scale) for each in verdicts] == [(pytest.approx(1e-2), 64.0)] * 6
+        return [each.metrics[0] for each in verdicts]
+
+    assert on_gpus(2, train) == [[1.5, 1.5, 1.5, 1.5, 2.0, 1.5]] * 2
+
+
+def test_a_rank_whose_step_raises_still_meets_the_others_in_the_jobs_group(tmp_path):
+    def train(rank):
+        job, data = ddp(), batches(SETTLED + 4, rank)
+
+        def step(batch):
+            if rank == 1 and torch.equal(batch[0], data[SETTLED + 1][0]):
+                raise KeyError("a bad row")
+            return DeviceJob.step(job, batch)
+
+        job.step = step
+        bits = job.guarded(tmp_path, data, {"on_step_error": "skip"})
+        assert_same_bits(bits, ddp().plain(data, without={SETTLED + 1}))
+        return [(each.kind, each.rank, each.actions) for each in job.incidents]
+
+    assert on_gpus(2, train) == [[("step_error", 1, ("skip",))]] * 2
+
+
+def test_a_default_group_that_the_script_never_uses_gets_no_communicator(tmp_path):
+    def train(rank):
+        job = ddp(wrap=partial(DistributedDataParallel, process_group=dist.new_group()))
+        job.guarded(tmp_path, batches(4, rank))
+        counts = [imitation.counts().communicators, has_nccl_communicator(torch.device("cuda", rank))]
+        dist.barrier()
+        return [*counts, has_nccl_communicator(torch.device("cuda", rank))]
+
+    assert on_gpus(2, train) == [[1, False, True]] * 2
 
 
 def test_what_only_one_ranks_device_knows_reaches_all(tmp_path):

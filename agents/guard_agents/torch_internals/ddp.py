@@ -19,8 +19,9 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 def join_gradient_sync(ddp: Any, *, with_buffers: bool) -> None:
     """Take part in the collectives of a forward and backward pass without running either, as `join` does."""
     ddp.reducer._rebuild_buckets()
-    if with_buffers:
-        ddp._check_and_sync_module_buffers()
+    # The method that `join` calls first elects a rank, in a collective that the others never come to.
+    if with_buffers and ddp._check_sync_bufs_pre_fwd():
+        ddp._sync_buffers()
     ddp._match_all_reduce_for_bwd_pass()
     if ddp.find_unused_parameters:
         ddp._match_unused_params_allreduce()
