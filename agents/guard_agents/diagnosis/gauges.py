@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
@@ -56,7 +56,9 @@ class Gauges:
         self._values = {}
         self._calls.clear()
         taps = Taps(self._watched)
-        listeners = [(owner, name, self._note_units) for owner, name in _ACTIVATIONS]
+        listeners: list[tuple[Any, str, Callable[..., None]]] = [
+            (owner, name, self._note_units) for owner, name in _ACTIVATIONS
+        ]
         if with_attention:
             listeners.append((F, "scaled_dot_product_attention", self._note_fused_attention))
             listeners += [(owner, "softmax", self._note_softmax) for owner in (torch, torch.Tensor)]
