@@ -62,6 +62,11 @@ class Case:
         return self.settings.pruning or self.config.pruning
 
     @property
+    def goes_forward(self) -> bool:
+        """Whether the script's steps go on from here after a rollback, since they cannot be run again."""
+        return self.evidence.update is not None
+
+    @property
     def cause(self) -> Cause | None:
         return CAUSES.get(self.evidence.cause or "")
 

@@ -88,7 +88,7 @@ def _plan(case: Case) -> Plan:
     is_new_start = case.incident.kind is Kind.NEW_START
     if rule is None or (search_rules.only_observes(case.overrides, case.config) and not is_new_start):
         return Plan()
-    if case.evidence.update is not None:
+    if case.evidence.update is not None and case.incident.kind is not Kind.DAMAGE:
         rule = live_rules.for_failed_step
     elif case.incident.kind is Kind.NON_FINITE and case.incident.phase is Phase.STATE:
         rule = step_rules.for_bad_state

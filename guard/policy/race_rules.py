@@ -1,5 +1,6 @@
 """Rules for a sign of damage. It only starts a race from before the damage, and the race decides."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from guard.policy import plans, remedies
 from guard.policy.case import Case, Plan
 from guard.policy.remedies import lower_rate
 from guard.policy.remedies.contract import Contender
-from guard.records import Action, Evidence, Fault, Lap
+from guard.records import Action, Fault, Lap
 from guard.records.directives import WARM_UP
 
 CONTROL = "as it is"
@@ -20,6 +21,8 @@ COOL_DOWN_STEPS = 12
 """A lower rate always looks better for a while, so both sides run theirs down to 0 before they are judged."""
 _MARGIN_FROM_THE_START = 0.0075
 _MARGIN_IN_MID_RUN = 0.05
+_MARGIN_ON_OTHER_BATCHES = 0.03
+"""The sides have not trained on the same data, and a rollback gives up steps that do not come again."""
 _LEAST_SHARE_OF_FIRST_LOSS = 0.004
 """Near a loss of 0, any share of it is noise."""
 _CLOSE = 0.03
@@ -52,6 +55,7 @@ def standing(case: Case) -> Entry | Result:
     """Return the next lap, or else the result."""
     laps = {lap.entry: lap for lap in case.evidence.laps}
     for contenders in _line_ups(case):
+        lowest = math.inf
         for contender in contenders:
             has_successor = contender is not contenders[-1]
             lap = laps.get(contender.entry)
@@ -61,9 +65,12 @@ def standing(case: Case) -> Entry | Result:
                 continue
             if CONTROL not in laps:
                 return Entry(None)
-            if _beats(lap, laps[CONTROL], case.evidence, contender.least_gain):
+            if _beats(lap, laps[CONTROL], case, contender.least_gain):
                 return Result(contender)
-            break
+            # A lap on recorded steps shows no signs, so only the next one tells whether it did damage too.
+            if not case.goes_forward or lap.last_loss > lowest + _CLOSE * abs(lowest):
+                break
+            lowest = min(lowest, lap.last_loss)
     return Result(None)
 
 
@@ -71,7 +78,7 @@ def deserves_rematch(fault: Fault, steps_later: int) -> bool:
     """Tell whether a lost race is worth running again over more steps, since a lower rate starts slowly."""
     evidence = fault.evidence
     spent = sum(lap.steps for lap in evidence.laps)
-    if evidence.onset or 2 * spent + steps_later > evidence.race_allowance:
+    if evidence.onset or evidence.update is not None or 2 * spent + steps_later > evidence.race_allowance:
         return False
     ends = {lap.entry: lap.last_loss for lap in evidence.laps if lap.last_loss is not None}
     control = ends.pop(CONTROL, None)
@@ -123,13 +130,14 @@ def _can_afford(case: Case, contender: Contender) -> bool:
     return spent + case.step - start + 2 * COOL_DOWN_STEPS <= case.evidence.race_allowance
 
 
-def _beats(lap: Lap, control: Lap, evidence: Evidence, least_gain: float) -> bool:
+def _beats(lap: Lap, control: Lap, case: Case, least_gain: float) -> bool:
     if lap.last_loss is None or control.last_loss is None:  # the run itself may well get past that batch
         return False
-    share = _MARGIN_IN_MID_RUN if evidence.onset else _MARGIN_FROM_THE_START
-    margin = max(
-        max(share, least_gain) * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss)
-    )
+    share = _MARGIN_IN_MID_RUN if case.evidence.onset else _MARGIN_FROM_THE_START
+    if case.goes_forward:
+        share = _MARGIN_ON_OTHER_BATCHES
+    share = max(share, least_gain)
+    margin = max(share * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss))
     return lap.last_loss < control.last_loss - margin
 
 

@@ -1,4 +1,4 @@
-"""In an unedited script, a model that dies at the start is cured, and a mere sign changes no bit."""
+"""In an unedited script, a race on recorded steps cures too high a rate, and leaves a sound run alone."""
 
 import pytest
 import torch
@@ -10,14 +10,16 @@ from tests.support.unedited import exec_script
 pytestmark = pytest.mark.slow
 
 
-def train(network, rate):
+def train(network, rate, clip=None):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), rate)
     for batch in damage.labelled(250):
         optimizer.zero_grad()
         damage.cross_entropy(model, batch).backward()
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
-    return [model.state_dict(), damage.held_out_loss(model)]
+    return [model.state_dict(), damage.held_out_loss(model), torch.get_rng_state()]
 
 
 def test_a_dead_model_is_rolled_back_until_it_learns(tmp_path):
@@ -25,7 +27,15 @@ def test_a_dead_model_is_rolled_back_until_it_learns(tmp_path):
     assert "lower_lr" in ended.actions and ended.result[1] < 0.6
 
 
-def test_a_sign_is_only_a_warning(tmp_path):
-    ended = exec_script(lambda: train(damage.Fading, damage.SOUND_RATE), tmp_path, plain=True)
-    assert [incident.where for incident in ended.incidents if incident.kind == "damage"] == ["branch.act"]
+def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
+    ended = exec_script(lambda: train(damage.classifier, 0.15, clip=1.0), tmp_path, plain=True)
+    first = next(incident for incident in ended.incidents if incident.actions)
+    assert first.kind == "damage" and "A race" in first.message and ended.result[1] < ended.plain[1]
+
+
+@pytest.mark.parametrize("config", [{}, {"race_steps": 0}])
+def test_a_sign_in_a_healthy_run_changes_no_bit(tmp_path, config):
+    ended = exec_script(lambda: train(damage.Fading, damage.SOUND_RATE), tmp_path, config=config, plain=True)
+    (sign,) = [incident for incident in ended.incidents if incident.kind == "damage"]
+    assert sign.where == "branch.act" and (sign.message in ended.stderr) == bool(config)
     assert_same_bits(ended.result, ended.plain)

@@ -15,6 +15,7 @@ from guard_agents.diagnosis.live_examiner import LiveExaminer
 from guard_agents.diagnosis.live_trials import LiveTrials
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
 from guard_agents.diagnosis.probe import LiveProbe
+from guard_agents.diagnosis.recorded_race import RecordedRace
 from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.diagnosis.summary import summarise
 from guard_agents.diagnosis.tracing import first_origin, origin_of
@@ -39,6 +40,7 @@ class LiveDiagnosis(Diagnosis[None]):
         examiner: LiveExaminer,
         trials: LiveTrials,
         signs: SignWatch,
+        race: RecordedRace,
         undo: Undo,
         detectors: Detectors,
         finiteness: FinitenessCheck,
@@ -50,6 +52,7 @@ class LiveDiagnosis(Diagnosis[None]):
         self._examiner = examiner
         self._trials = trials
         self._signs = signs
+        self._race = race
         self._undo = undo
         self._detectors = detectors
         self._finiteness = finiteness
@@ -73,6 +76,9 @@ class LiveDiagnosis(Diagnosis[None]):
         self._probe = LiveProbe(self._watched) if can_probe else None
         with contextlib.suppress(RuntimeError):  # compiled code has called the optimizer
             self._probing.enter_context(self._examiner.recording())
+            is_free = self._examiner.held_since is None and self._probe is None
+            if self._race.wants_recording(self._signs) and is_free:
+                self._probing.enter_context(self._race.recording())
         self._probing.enter_context(self._signs.sampling())
         if self._probe is not None:
             self._probing.enter_context(self._probe)
@@ -86,12 +92,14 @@ class LiveDiagnosis(Diagnosis[None]):
         if not (result.verdict.failed or result.verdict.overflowed):
             self._trials.after_sound_step()
         alarm = self._examiner.alarm_to_answer(alarm, result)
-        self._signs.after_commit(result, may_raise=alarm is None and self._examiner.held_since is None)
+        self._race.after_step(result)
+        is_taken_up = alarm is not None or self._examiner.held_since is not None or self._race.holds_a_sign
+        self._signs.after_commit(result, may_raise=not is_taken_up)
         return alarm
 
     def examine(self, fault: Fault) -> Fault:
         if fault.incident.kind is Kind.DAMAGE:
-            self._signs.after_race(fault)
+            return self._race.after_sign(fault, self._signs)
         return self._examiner.examine(fault)
 
     def take_back(self, result: StepResult) -> None:
@@ -102,6 +110,7 @@ class LiveDiagnosis(Diagnosis[None]):
 
     def investigate(self, failure: Failure, result: StepResult) -> Fault:
         """Say what is known of the failed step, and take back what can be."""
+        self._race.forget_step()
         findings = self._trace(failure, result)
         evidence = self._evidence(failure, result, findings.origin)
         findings = self._trials.after_failed_step(failure, evidence, findings)

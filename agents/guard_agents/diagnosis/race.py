@@ -103,9 +103,9 @@ class Race:
                 self._train(lap, self._replayer.train_to(start, request.end, request.overrides))
                 if not (lap.losses or lap.has_failed):
                     raise Inconclusive("no step was left to try it on")
-                fault = _with_lap(fault, lap)
+                fault = with_lap(fault, lap.as_record())
         except Inconclusive as obstacle:
-            return _with_remark(fault, f"a trial of a lower rate could not run ({obstacle})")
+            return with_remark(fault, f"a trial of a lower rate could not run ({obstacle})")
         return fault
 
     def after_sign(self, fault: Fault) -> Fault:
@@ -120,7 +120,7 @@ class Race:
             except Inconclusive as obstacle:
                 self._contender = None
                 was_interrupted = isinstance(obstacle, Interrupted)
-                fault = _with_remark(fault, f"no race could tell whether that does harm ({obstacle})")
+                fault = with_remark(fault, f"no race could tell whether that does harm ({obstacle})")
         self._signs.after_race(fault, was_interrupted=was_interrupted)
         return fault
 
@@ -162,7 +162,7 @@ class Race:
                 work.now_at(f"training steps {request.start} to {step} {request.entry}")
                 self._run_to_the_present(lap, starts[request.start])
                 self._cool_down(lap)
-                fault = _with_lap(fault, lap)
+                fault = with_lap(fault, lap.as_record())
         result = race_rules.standing(Case(fault, self._progress.overrides, self._config))
         if result == race_rules.Result(None):
             self._contender = None
@@ -233,12 +233,12 @@ class Race:
             raise Inconclusive(f"step {step} has another loss or learning rate when it is run again")
 
 
-def _with_lap(fault: Fault, lap: _RunningLap) -> Fault:
-    laps = (*fault.evidence.laps, lap.as_record())
+def with_lap(fault: Fault, lap: Lap) -> Fault:
+    laps = (*fault.evidence.laps, lap)
     return fault.replace(evidence=fault.evidence.replace(laps=laps))
 
 
-def _with_remark(fault: Fault, remark: str) -> Fault:
+def with_remark(fault: Fault, remark: str) -> Fault:
     return fault.replace(incident=fault.incident.replace(message=f"{fault.incident.message}; {remark}"))
 
 

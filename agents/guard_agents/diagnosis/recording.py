@@ -67,6 +67,8 @@ class Recording:
         """Under which the nodes of the script's graph hold the slots of their outputs."""
         self._count = 0
         self._copied_bytes = 0
+        self.held_bytes = 0
+        """Of the constants that it keeps alive, be they copies or not."""
         self._sources = {self._new_slot(tensor): key for key, tensor in sources.items()}
         self._calls: list[_Call] = []
         self._roots: list[Slot] = []
@@ -191,6 +193,7 @@ class Recording:
         if (slot := self._slot_of(tensor)) is not None:
             return slot
         constant = tensor.detach()
+        self.held_bytes += _span_of(tensor) * tensor.element_size()
         if _span_of(tensor) <= _LARGEST_COPY:
             self._copied_bytes += _span_of(tensor) * tensor.element_size()
             constant = _copy_of(constant)

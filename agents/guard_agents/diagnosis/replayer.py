@@ -27,6 +27,7 @@ from guard_agents.step.runner import StepResult, StepRunner
 from guard_agents.step.undo import Undo, is_light
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import tensors_in
+from guard_agents.torch_internals.compiler import has_compiled_code
 
 _MOST_STEPS_TO_A_START = 100
 
@@ -138,6 +139,11 @@ class Replayer:
 
         All is put back afterwards, the place in the data too.
         """
+        groups = [
+            group for each in self._watched.optimizers.values() for group in getattr(each, "param_groups", ())
+        ]
+        if self._ranks.any(has_compiled_code() or any(group.get("capturable") for group in groups)):
+            raise Inconclusive("compiled or captured code might run otherwise afterwards")
         if self._ranks.any(not self._check.may_read_again(self._feed)):
             raise Inconclusive("the data may not come back the same if it is read again")
         progress = self._progress

@@ -97,6 +97,11 @@ class SignWatch:
         return race_rules.allowance(self._config, self._progress.index, self.spent) > 0
 
     @property
+    def onset(self) -> int:
+        """The step from which a race for the latest sign would start."""
+        return self._suspicion.onset
+
+    @property
     def untrained_loss(self) -> float:
         """The run's first loss, or 0 if that is not known."""
         return 0.0 if self._suspicion.origin else self._detector.first_loss

@@ -9,7 +9,7 @@ import torch
 
 from guard import policy
 from guard.config import ConfigSource, GuardConfig, load_config
-from guard.records import Incident
+from guard.records import Fault, Incident
 from guard.runs.assignment import Assignment
 from guard.runs.run_folder import RunFolder
 from guard.system.gpu_health import watch_gpus
@@ -34,6 +34,7 @@ from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.diagnosis.pruning_scout import PruningScout
 from guard_agents.diagnosis.race import Race
 from guard_agents.diagnosis.recompute import Recompute
+from guard_agents.diagnosis.recorded_race import RecordedRace
 from guard_agents.diagnosis.repeat_check import RepeatCheck
 from guard_agents.diagnosis.replayed_losses import LatestSteps
 from guard_agents.diagnosis.replayer import Replayer, Rerun
@@ -209,10 +210,20 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
     examiner = LiveExaminer(
         core.config, HeldAlarm(), core.points, core.detectors, core.topology, progress, watched, core.ranks
     )
-    signs = _sign_watch(core, Gauges(core.barrier, watched, core.ranks))
+    race = RecordedRace(core.config, core.between.defer, core.points, progress, watched, core.ranks)
+    signs = _sign_watch(core, Gauges(core.barrier, watched, core.ranks), race.take_sign)
     trials = LiveTrials(core.config, core.applier, core.pruner, progress, watched, core.ranks)
     diagnosis = LiveDiagnosis(
-        examiner, trials, signs, core.undo, core.detectors, core.finiteness, progress, watched, core.ranks
+        examiner,
+        trials,
+        signs,
+        race,
+        core.undo,
+        core.detectors,
+        core.finiteness,
+        progress,
+        watched,
+        core.ranks,
     )
     supervisor, fallback = _supervision(core, LiveForm(diagnosis, trials, core.runner, progress))
     session = Session(core.barrier, supervisor, fallback, core.gate, progress)
@@ -310,12 +321,11 @@ def diagnoses(core: Core, script_name: str | None) -> Callable[[Rerun], Diagnosi
     gauges = Gauges(core.barrier, core.watched, core.ranks)
     stretch = Stretch()
     core.state.register("stretch", stretch.state_dict, stretch.load_state_dict, Scope.HISTORY)
-    lasting = _Lasting(check, held, gauges, _sign_watch(core, gauges), stretch)
+    lasting = _Lasting(check, held, gauges, _sign_watch(core, gauges, core.between.defer), stretch)
     return partial(_diagnosis_by_replay, core, script_name, lasting)
 
 
-def _sign_watch(core: Core, gauges: Gauges) -> SignWatch:
-    defer = core.between.defer
+def _sign_watch(core: Core, gauges: Gauges, defer: Callable[[Fault], None]) -> SignWatch:
     rounding = RoundingScout(core.barrier, core.applier, core.progress, core.watched, core.ranks)
     detector = rounding.detector
     core.state.register("rounding", detector.state_dict, detector.load_state_dict, Scope.HISTORY)

@@ -46,14 +46,9 @@ class LowerRate(MeasuredRemedy):
         if case.evidence.cause not in _SIGNS:
             return
         for factor in _factors_after_a_sign(case):
-            entry = entry_for(factor)
-            cut = _cut_to(factor)
-            if case.evidence.onset == 0:
-                entry = f"{entry}, with a warm-up"
-                reason = f"{cut.reason}, with a warm-up of {warm_up.STEPS} steps"
-                cut = replace(cut, reason=reason, changes={**cut.changes, **warm_up.starting_at(0)})
-            if rolled := plans.roll_back(case, cut):
-                yield Contender(entry, rolled)
+            entry = entry_for(factor) + (", with a warm-up" if case.evidence.onset == 0 else "")
+            if plan := _cut_after_a_sign(case, factor):
+                yield Contender(entry, plan)
 
 
 def entry_for(factor: float) -> str:
@@ -77,7 +72,16 @@ def cut_was_too_small(case: Case) -> bool:
 def further_cut(case: Case) -> Plan | None:
     """Roll back to before a sign, and lower the rate with no race. Return None if it is at its floor."""
     factors = _factors_after_a_sign(case)
-    return plans.roll_back(case, _cut_to(factors[0])) if factors else None
+    return _cut_after_a_sign(case, factors[0]) if factors else None
+
+
+def _cut_after_a_sign(case: Case, factor: float) -> Plan | None:
+    cut = _cut_to(factor)
+    if case.evidence.onset == 0:
+        warming = warm_up.starting_at(case.step if case.goes_forward else 0)
+        reason = f"{cut.reason}, with a warm-up of {warm_up.STEPS} steps"
+        cut = replace(cut, reason=reason, changes={**cut.changes, **warming})
+    return plans.roll_back(case, cut)
 
 
 def _cut_to(factor: float, evidence: str = "") -> Plan:

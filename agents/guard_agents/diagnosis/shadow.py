@@ -1,0 +1,133 @@
+"""A copy of the weights and of their optimizer, which trains on recorded steps and touches nothing else."""
+
+import inspect
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.optim import Optimizer
+
+from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.recorded_losses import RecordedStep
+from guard_agents.model.watched import Watched
+from guard_agents.restore.host_copy import size_of
+from guard_agents.restore.memory_budget import MEMORY
+from guard_agents.tensors.trees import copy_tree, same
+
+
+class _Parked(NamedTuple):
+    """A tensor that waits in host memory."""
+
+    values: torch.Tensor
+    device: torch.device
+
+
+def can_be_shadowed(watched: Watched) -> bool:
+    """Tell whether one of torch's own optimizers trains plain tensors, and so holds nothing unknown."""
+    optimizers = list(watched.optimizers.values())
+    is_torchs = len(optimizers) == 1 and type(optimizers[0]).__module__.startswith("torch.optim.")
+    are_plain = all(type(weight) is torch.nn.Parameter for weight in watched.parameters.values())
+    return is_torchs and are_plain and not watched.engines
+
+
+class Shadow:
+    """It waits on the host until its first step."""
+
+    def __init__(self, watched: Watched, tensors: dict[str, Any], state: dict[str, Any]) -> None:
+        self._watched = watched
+        self._tensors = tensors
+        self._state = state
+        self._optimizer: Optimizer | None = None
+
+    @classmethod
+    def of_the_present(cls, watched: Watched) -> Self:
+        """Raises `MemoryError` if the host has no room."""
+        (optimizer,) = watched.optimizers.values()
+        state = {watched.key_of[id(weight)]: dict(own) for weight, own in optimizer.state.items()}
+        live = {"tensors": _changing_tensors(watched), "state": state}
+        if size_of(live) > MEMORY.room():
+            raise MemoryError("the host has no room for a copy of the state")
+        parked = copy_tree(live, lambda tensor: tensor.detach().to("cpu", copy=True), same)
+        devices = copy_tree(live, lambda tensor: tensor.device, same)
+        return cls(watched, **_paired(parked, devices))
+
+    @classmethod
+    def of_the_start(cls, watched: Watched, weights: EarlierWeights) -> Self:
+        """The optimizer has no state yet."""
+        tensors = {}
+        for key, live in _changing_tensors(watched).items():
+            earlier = weights.value(key, live)
+            tensors[key] = live.detach().clone() if earlier is None else earlier
+        return cls(watched, tensors, {})
+
+    def train(self, step: RecordedStep, share_of_rate: float, largest_norm: float) -> float:
+        """Return the loss of the step, and make its update at this share of the script's present rate.
+
+        The script's own clipping is not in a recording, so the gradient is held to `largest_norm`.
+        """
+        optimizer = self._optimizer or self._wake()
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        step.rng.restore(self._watched.device)
+        with torch.enable_grad():
+            total = sum(term.sum() for term in step.recording.replay(self._tensor, _no_black_box))
+            assert isinstance(total, torch.Tensor)
+            gradients = torch.autograd.grad(total, weights, allow_unused=True)
+        loss = float(total.detach()) * step.factor
+        norms = [
+            torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients if each is not None
+        ]
+        norm = float(torch.stack(norms).norm()) * step.factor
+        if not (math.isfinite(norm) and norm):
+            return loss
+        scale = step.factor * min(1.0, largest_norm / norm)
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = None if gradient is None else (gradient * scale).contiguous()
+        for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate * share_of_rate
+        with torch.no_grad():
+            inspect.unwrap(type(optimizer).step)(optimizer)  # so that no hook takes it for the script's
+        for weight in weights:
+            weight.grad = None
+        return loss
+
+    def _tensor(self, key: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._tensors.get(key)  # type: ignore[assignment]
+        return self._watched.parameters[key].detach() if tensor is None else tensor
+
+    def _wake(self) -> Optimizer:
+        (real,) = self._watched.optimizers.values()
+        key_of = self._watched.key_of
+        self._tensors = {key: _unparked(value) for key, value in self._tensors.items()}
+        groups = []
+        for group in real.param_groups:
+            keys = [key_of[id(weight)] for weight in group["params"] if weight.requires_grad]
+            groups.append({**group, "params": [self._tensors[key].requires_grad_() for key in keys]})
+        state: dict[torch.Tensor, Any] = defaultdict(dict)
+        for key, own in self._state.items():
+            if key in self._tensors:
+                state[self._tensors[key]] = {name: _unparked(value) for name, value in own.items()}
+        self._state = {}
+        self._rates = [float(group["lr"]) for group in groups]
+        self._optimizer = object.__new__(type(real))
+        vars(self._optimizer).update(defaults=real.defaults, state=state, param_groups=groups)
+        return self._optimizer
+
+
+def _changing_tensors(watched: Watched) -> dict[str, torch.Tensor]:
+    trained = {key: weight for key, weight in watched.parameters.items() if weight.requires_grad}
+    return trained | watched.buffers()
+
+
+def _paired(values: Any, devices: Any) -> Any:
+    if isinstance(values, dict):
+        return {key: _paired(value, devices[key]) for key, value in values.items()}
+    return _Parked(values, devices) if isinstance(values, torch.Tensor) else values
+
+
+def _unparked(value: Any) -> Any:
+    return value.values.to(value.device) if isinstance(value, _Parked) else value
+
+
+def _no_black_box(*_: Any) -> Any:
+    raise RuntimeError("a part of the model is compiled or sharded")
