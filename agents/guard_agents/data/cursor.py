@@ -3,6 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -73,6 +74,7 @@ class Cursor:
         self._untouched_batches = 0
         self._batches: Iterator[Any] | None = None
         self._sought: Position | None = None
+        self._reported: Position | None = None
         self._fetched_from: Position | None = None
         self._ahead: deque[_Ahead] = deque()
         self._lengths: list[int | None] = []
@@ -176,7 +178,18 @@ class Cursor:
         if step and (position := self.position())["own"] is None:  # else the script has restored it
             self.seek({**position, "offset": step * self.accumulate, "delivered": None})
 
+    @contextmanager
+    def reporting(self, position: Position | None) -> Iterator[None]:
+        """Meanwhile, `position` returns this one, though the cursor stays where it is."""
+        self._reported = position
+        try:
+            yield
+        finally:
+            self._reported = None
+
     def position(self) -> Position:
+        if self._reported is not None:
+            return self._reported
         if self._sought is not None:
             return {**self._sought, "closed": self.epoch_closed}
         if self._ahead:

@@ -14,7 +14,7 @@ from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import Cursor, Position
 from guard_agents.data.trail import USUAL_LENGTH, Trail
-from guard_agents.tensors.rng import RngState
+from guard_agents.tensors.rng import RngState, preserved_rng
 
 
 class Feed:
@@ -117,6 +117,15 @@ class Feed:
     def before_fetch(self, index: int) -> tuple[Position | None, RngState | None]:
         """What it takes to fetch this step's batch again in another process."""
         return self._cursor.fetched_from, self._trail.get(index, self._cursor.epoch)
+
+    @contextmanager
+    def as_before_fetch(self, index: int) -> Iterator[None]:
+        """Meanwhile, the position and the generators read as they did before this step's fetch."""
+        position, rng = self.before_fetch(index)
+        with preserved_rng(self._device), self._cursor.reporting(position):
+            if rng is not None:
+                rng.restore(self._device)
+            yield
 
     def note_use(self, batch: Batch, restore_point: int) -> None:
         """A replay would begin at that step."""

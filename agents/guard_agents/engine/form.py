@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -92,6 +93,10 @@ class Form(ABC):
     @abstractmethod
     def undo_vetoed_step(self) -> None:
         """Take back what the guard may of a step whose update did not land."""
+
+    def before_the_fetch(self) -> AbstractContextManager[None]:
+        """Meanwhile, a restore point holds the run as it was before this step's batch was fetched."""
+        return nullcontext()
 
     @abstractmethod
     def put_batch_back(self) -> None:

@@ -1,6 +1,7 @@
 """The form of a front end that hands over its step as a function, and its data."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -98,6 +99,9 @@ class ReplayingForm(Form):
 
     def undo_vetoed_step(self) -> None:
         self._runner.undo_step(is_whole=True)
+
+    def before_the_fetch(self) -> AbstractContextManager[None]:
+        return self._feed.as_before_fetch(self._progress.index)
 
     def put_batch_back(self) -> None:
         self._feed.put_back(self._progress.index, with_rng=False)

@@ -203,7 +203,8 @@ class Supervisor:
             self._progress.floor = self._progress.index
         else:
             self._form.undo_vetoed_step()
-            self._between.accept_edit()
+            with self._form.before_the_fetch():
+                self._between.accept_edit()
 
     def _commit(self, step: StepResult, alarm: Alarm | None) -> Committed | RolledBack:
         self._diagnosis.after_commit(self._batch)
