@@ -177,7 +177,9 @@ CAUSES = {
     ),
     "dead_units": Cause("units die of too high a learning rate, or of one that is not warmed up"),
     "dead_model": Cause("lower the learning rate or warm it up, and check that the inputs are normalised"),
-    "early_rise": Cause("trained weights need a lower learning rate than new ones, or a warm-up"),
+    "early_rise": Cause(
+        "unless the objective is meant to grow harder, lower the learning rate or warm it up"
+    ),
     "gradient_underflow": Cause(
         "scale the loss with a `GradScaler`, or use bf16 (the config key `precision`)"
     ),

@@ -15,6 +15,7 @@ from guard.detectors.horizons import EARLY_STEPS
 from guard.policy import race_rules
 from guard.policy.case import Case
 from guard.policy.race_rules import COOL_DOWN_STEPS
+from guard.policy.remedies import lower_rate
 from guard.policy.requests import LapRequest, next_lap
 from guard.records import Fault, Lap, Update
 from guard.text.progress import SlowWork
@@ -156,7 +157,9 @@ class RecordedRace:
         tape, age = self._tape, self._progress.updates
         case = Case(fault, self._progress.overrides, self._config)
         is_known = fault.evidence.unstable or race_rules.needs_no_race(case)
-        if is_known or tape is None or age > len(self._rates) or not self._next_lap(self._allowed(fault)):
+        # A recording has its precision and masks built in, so only the rate can differ between the sides.
+        can_race = fault.evidence.cause in lower_rate.SIGNS and age <= len(self._rates)
+        if is_known or tape is None or not (can_race and self._next_lap(self._allowed(fault))):
             self._defer(fault)
             return
         try:

@@ -24,6 +24,8 @@ from guard_agents.step.verdict import Signals
 
 _PREEMPTED_EXIT_CODE = 143
 _REVIEW_EVERY = 10
+_OF_THE_WEIGHTS = (Kind.DAMAGE, Kind.BAD_STRETCH)
+"""A rollback gives up the steps that these were seen in."""
 
 
 class BetweenSteps:
@@ -163,6 +165,7 @@ class BetweenSteps:
         return self._ranks.any(self._writes.has_written_since_step())
 
     def after_rollback(self) -> None:
+        self._deferred = [fault for fault in self._deferred if fault.incident.kind not in _OF_THE_WEIGHTS]
         self._state_audit.go_back_to(self._progress.index)
         self._auditor.start_again()
         self._writes.forget()

@@ -11,9 +11,11 @@ from guard.policy.remedies import warm_up
 from guard.policy.remedies.contract import Contender, MeasuredRemedy, OptimizerFacts, Rehearsal
 from guard.records import Action, Kind, Lap
 
-_SIGNS = (damage.HARD_ATTENTION, damage.DEAD_UNITS, damage.DEAD_MODEL, damage.EARLY_RISE)
+SIGNS = (damage.HARD_ATTENTION, damage.DEAD_UNITS, damage.DEAD_MODEL, damage.EARLY_RISE)
 _NOTCHES_AFTER_A_SIGN = 1.5
 """A rate that does damage is about three times the best one, or more."""
+_LEAST_GAINS = {damage.EARLY_RISE: 0.05}
+"""An objective may grow harder in its first steps."""
 _MOST_CUTS_FOR_SIGNS = 3
 _MOST_TRIALS = 6
 _LEAST_STRIDE = 0.5
@@ -43,12 +45,12 @@ class LowerRate(MeasuredRemedy):
         update.scale_rates(value)
 
     def contenders(self, case: Case) -> Iterator[Contender]:
-        if case.evidence.cause not in _SIGNS:
+        if case.evidence.cause not in SIGNS:
             return
         for factor in _factors_after_a_sign(case):
             entry = entry_for(factor) + (", with a warm-up" if case.evidence.onset == 0 else "")
             if plan := _cut_after_a_sign(case, factor):
-                yield Contender(entry, plan)
+                yield Contender(entry, plan, _LEAST_GAINS.get(case.evidence.cause, 0.0))
 
 
 def entry_for(factor: float) -> str:
@@ -59,7 +61,7 @@ def entry_for(factor: float) -> str:
 def cut_was_too_small(case: Case) -> bool:
     """Tell whether this sign comes soon after the guard has cut a rate that was shown to be too high."""
     cuts = [remedy for remedy in case.overrides.remedies if Action.LOWER_LR in remedy.actions]
-    if case.evidence.cause not in _SIGNS or not cuts or case.settings.lr_factor >= 1:
+    if case.evidence.cause not in SIGNS or not cuts or case.settings.lr_factor >= 1:
         return False
     last = cuts[-1]
     if last.kind is Kind.COMMAND or case.step > last.seen_at + EARLY_STEPS:
