@@ -1,9 +1,9 @@
 """What it takes to watch a training loop from outside."""
 
 import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,8 +19,14 @@ def backward_pass() -> int | None:
 
     Reentrant checkpointing starts such an inner pass from the `backward` of an autograd function.
     """
-    calls = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    return None if BackwardCFunction.apply.__code__ in calls else torch._C._current_graph_task_id()
+    inner_pass = BackwardCFunction.apply.__code__
+    # `traceback.walk_stack` works out each line's number, which a hook of every pass would pay for.
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is inner_pass:
+            return None
+        frame = frame.f_back
+    return torch._C._current_graph_task_id()
 
 
 def has_gradient_hooks(weight: torch.Tensor) -> bool:
