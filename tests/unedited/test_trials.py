@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import guard
 from tests.support.training import NAN, assert_same_bits, batches, mlp, mse
@@ -57,6 +59,37 @@ def test_an_overflow_in_fp16_is_cured_by_bf16(tmp_path, ranks):
     assert cures(ended) == ["change_precision"]
     (cure,) = (incident for incident in ended.incidents if "change_precision" in incident.actions)
     assert (cure.step, cure.where, cure.phase) == (10, "1", "forward")
+    assert ended.result[11:].isfinite().all()
+
+
+def checkpointed(model):
+    return model, lambda batch: in_half(lambda x: checkpoint(model, x, use_reentrant=False), batch)
+
+
+def compiled(model):
+    fast = torch.compile(model, backend="aot_eager")
+    return model, lambda batch: in_half(fast, batch)
+
+
+def sharded(model):
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.float16, output_dtype=torch.float32))
+    return model, lambda batch: mse(model, batch)
+
+
+@pytest.mark.parametrize(
+    ("form", "ranks"),
+    [
+        (checkpointed, 1),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(compiled, 1), (sharded, 2)]),
+    ],
+)
+def test_the_trial_reaches_code_that_is_recomputed_compiled_or_sharded(tmp_path, form, ranks):
+    def script():
+        model, loss_of = form(loud_net())
+        return train(model, lambda _, batch: loss_of(batch))
+
+    ended = exec_script(script, tmp_path, ranks=ranks)
+    assert cures(ended) == ["change_precision"]
     assert ended.result[11:].isfinite().all()
 
 

@@ -1,6 +1,6 @@
 """Reads, in a few real steps, how much of the gradients and updates half precision rounds away."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -80,6 +80,9 @@ class RoundingScout(Scout):
         sign = self.detector.judge(result.context.index, share_of_first_loss, coarse, unmoved)
         return None if sign is None else Sighting(sign)
 
+    def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
+        self._barrier.alone(ROUNDING, work, *arguments)
+
     def _begin(self, taps: Taps) -> None:
         watched = self._watched
         matrices = [
@@ -89,9 +92,13 @@ class RoundingScout(Scout):
         ]
         matrices = matrices[:: len(matrices) // _MOST_LAYERS + 1]
         if not any(scaler.is_enabled() for scaler in watched.scalers.values()):
-            keys = {id(watched.owner(key)): watched.owner_key(key) for key in matrices}
-            listener = partial(self._barrier.alone, ROUNDING, self._follow_output, keys)
-            taps.on_layers([watched.owner(key) for key in matrices], listener)
+            layers = {
+                key: watched.modules[key]
+                for key in map(watched.owner_key, matrices)
+                if key in watched.modules
+            }
+            keys = {id(layer): key for key, layer in layers.items()}
+            taps.on_layers(list(layers.values()), partial(self._safely, self._follow_output, keys))
         if not self._applier.uses_masters(self._progress.settings):
             half = (key for key in matrices if watched.parameters[key].dtype in HALF_TYPES)
             self._weights_before = {key: spot_sample([watched.parameters[key]]) for key in half}
@@ -100,9 +107,7 @@ class RoundingScout(Scout):
         """It is the gradients of the activations that underflow. Those of the weights are their sums."""
         is_plain = type(output) is torch.Tensor and output.layout is torch.strided and not output.is_nested
         if is_plain and output.dtype is torch.float16 and output.requires_grad and output.numel():
-            output.register_hook(
-                partial(self._barrier.alone, ROUNDING, self._note_gradient, keys[id(args[0])])
-            )
+            output.register_hook(partial(self._safely, self._note_gradient, keys[id(args[0])]))
 
     def _note_gradient(self, key: str, gradient: torch.Tensor | None) -> None:
         if gradient is None or is_under_a_transform():
