@@ -6,6 +6,7 @@ import os
 import threading
 import weakref
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -41,12 +42,17 @@ class Copy:
             for offset in range(0, os.fstat(self.descriptor).st_size, _CHUNK_BYTES):
                 yield offset, os.pread(self.descriptor, _CHUNK_BYTES, offset)
 
+    def block(self) -> memoryview:
+        if self.descriptor is None:
+            return memoryview(b"")
+        return memoryview(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ))
+
     def checksum(self) -> int:
         """Return a CRC-32 of the sums of each page, which is quicker than one of the bytes."""
         crc = zlib.crc32(self.payload)
         if self.descriptor is None:
             return crc
-        content = np.frombuffer(mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+        content = np.frombuffer(self.block(), np.uint8)
         pages, rest = np.split(content, [len(content) - len(content) % (8 * _WORDS_PER_SUM)])
         sums = pages.view(np.uint64).reshape(-1, _WORDS_PER_SUM).sum(axis=1)
         return zlib.crc32(sums.tobytes() + rest.tobytes(), crc)
@@ -181,3 +187,21 @@ def directory_for(ranks: set[int], node: str, held: Mapping[str, list[Label]]) -
         if label.has_model and (label.moment, label.replica) in wanted
     }
     return own | {label: found[label] for label in models.values()}
+
+
+def newest_whole_state(held: Mapping[str, list[Label]]) -> dict[Label, str]:
+    """Return the fewest copies that give every rank its state at the newest moment, and who holds each."""
+    by_moment: defaultdict[Moment, dict[Label, str]] = defaultdict(dict)
+    for holder, labels in held.items():
+        for label in labels:
+            by_moment[label.moment][label] = holder
+    for moment in sorted(by_moment, key=lambda each: (each.revision, each.step, each.serial), reverse=True):
+        holders = by_moment[moment]
+        models = {label.replica: label for label in holders if label.has_model}
+        small = [label for label in holders if not label.has_model]
+        with_own_model = [label for label in holders if label.has_model]
+        usable = [label for label in (*with_own_model, *small, *models.values()) if label.replica in models]
+        by_rank = {label.rank: label for label in usable}  # the last of a rank's labels adds the least
+        if len(by_rank) == moment.world_size:
+            return {label: holders[label] for label in (*by_rank.values(), *models.values())}
+    return {}

@@ -14,7 +14,9 @@ from typing import Any
 
 from guard.launch.memory_store import Copy, MemoryStore, Peer
 from guard.launch.spare_client import spare_name
+from guard.runs import rescue_file
 from guard.runs.copies import Label, Moment
+from guard.runs.run_folder import RunFolder
 from guard.system import local_socket
 from guard.system.local_socket import Message
 
@@ -37,6 +39,7 @@ class NodeService:
         self._donors: set[tuple[Moment, str]] = set()
         self._fetching: defaultdict[Label, threading.Lock] = defaultdict(threading.Lock)
         self._largest_state = 0
+        self._run_url = ""
         self._spare: subprocess.Popen[bytes] | None = None
         threading.Thread(target=self._accept, args=(local_socket.listen(name),), daemon=True).start()
 
@@ -81,6 +84,22 @@ class NodeService:
                         connection.settimeout(patience)
                         local_socket.receive(connection)
 
+    def write_out(self, labels: list[Label]) -> bool:
+        """Write these copies to the run's folder, and return whether all of them are there."""
+        copies = [copy for label in labels if (copy := self._store.get(label, self._node))]
+        if len(copies) < len(labels) or not self._run_url:
+            return False
+        root, _, name = self._run_url.rpartition("/")
+        folder = RunFolder(root or "/", name)
+        files = [[copy] for copy in copies if copy.label.has_model]
+        files.append([copy for copy in copies if not copy.label.has_model])
+        for content in filter(None, files):
+            first = content[0].label
+            name = rescue_file.file_name(first.moment, first.rank, has_model=first.has_model)
+            payloads = [(copy.label, copy.payload) for copy in content]
+            rescue_file.write(folder, name, payloads, content[0].block())
+        return True
+
     def _accept(self, listener: socket.socket) -> None:
         while True:
             threading.Thread(target=self._serve, args=(listener.accept()[0],), daemon=True).start()
@@ -109,7 +128,8 @@ class NodeService:
                 self._writers.add(threading.current_thread())
                 copy = Copy(Label.from_json(label), message.payload, next(iter(message.descriptors), None))
                 local_socket.send(connection, store.secure(copy, forward=forward))
-            case ["size", size]:
+            case ["run", url, size]:
+                self._run_url = url
                 self._largest_state = max(self._largest_state, size)
             case ["release", run_id, start, moment]:
                 store.release(run_id, but_start=start, but_moment=moment and Moment(*moment))

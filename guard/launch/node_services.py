@@ -11,9 +11,10 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from guard.launch.memory_store import directory_for
+from guard.launch.memory_store import directory_for, newest_whole_state
 from guard.launch.node_service import NodeService
 from guard.launch.spare_client import service_name, through_spare
+from guard.runs.copies import Label
 
 _CALLS_AT_ONCE = 64
 _ANSWER_SECONDS = 10.0
@@ -47,9 +48,7 @@ class NodeServices:
         """Tell each node where its ranks' state is, and who its neighbour is. Call it before a start."""
         if not self.is_available:
             return
-        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        asked = {node: actor.labels.remote() for node, actor in self._actors.items() if node in alive}
-        held = _answers(asked, _ANSWER_SECONDS)
+        held = self._held()
         in_use = list(dict.fromkeys(nodes.values()))
         for node in self._actors.keys() - (held.keys() & {*in_use, *self._in_use}):
             ray.kill(self._actors.pop(node))
@@ -84,6 +83,18 @@ class NodeServices:
             ray.kill(self._actors.pop(node))
         _answers({node: call for node, call in calls.items() if node in self._actors}, seconds + 1)
 
+    def write_out(self, seconds: float) -> int | None:
+        """Save the newest state in the nodes' memory to the run's folder, and return its step, if any."""
+        state = newest_whole_state(self._held())
+        calls = {
+            node: self._actors[node].write_out.remote([label for label in state if state[label] == node])
+            for node in set(state.values())
+        }
+        answers = _answers(calls, seconds)
+        if not calls or not all(answers.get(node) for node in calls):
+            return None
+        return next(iter(state)).moment.step
+
     def runtime_env(self, pythons: set[str], workers_own: Mapping[str, Any]) -> dict[str, Any]:
         """Return what forks Ray's next processes from the spares, if all use the same Python."""
         keys = {*ray.get_runtime_context().runtime_env, *workers_own}
@@ -99,6 +110,11 @@ class NodeServices:
     def close(self) -> None:
         while self._actors:
             ray.kill(self._actors.popitem()[1])
+
+    def _held(self) -> dict[str, list[Label]]:
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        asked = {node: actor.labels.remote() for node, actor in self._actors.items() if node in alive}
+        return _answers(asked, _ANSWER_SECONDS)
 
     def _start(self, node: str) -> Any:
         service: Any = ray.remote(NodeService)

@@ -44,6 +44,7 @@ _LEAST_SAVE_SECONDS = 60.0
 _SAVED_BYTES_PER_SECOND = 50e6
 """For each rank, on storage that all write to at once."""
 _HOST_FAULTS = (ExitKind.DEVICE_FAILED, ExitKind.LINK_FAILED, ExitKind.TIMED_OUT)
+_WITHOUT_A_SAVE = (ExitKind.LOST, ExitKind.HUNG, *COLLECTIVE_FAILURES)
 
 
 def seconds_to_save(state_bytes: int) -> float:
@@ -90,7 +91,7 @@ class _Job:
 
     def run(self, assignment: Assignment) -> Any:
         while True:
-            group = self._group or self._start_group(self._hosts_to_avoid())
+            group = self._group or self._start_group_or_save()
             if group.is_broken:  # a node went away during the start
                 ended = root_cause(group.exits.values())
             else:
@@ -102,6 +103,9 @@ class _Job:
                 ended = Attempt(group, self._coordination, self._stops, self._grace).watch()
             if ended.kind is ExitKind.FINISHED:
                 return group.finish()
+            if self._stops[:1] == [signal.SIGTERM] and ended.kind in _WITHOUT_A_SAVE:
+                self._services.rescue(None, is_hung=False, seconds=self._grace())
+                self._write_out_state()
             self._obey_stop(ended)
             ended, bad_nodes = diagnose_gpus(
                 ended, group.exits.values(), group.nodes, group.gpus, self._obey_stop
@@ -124,6 +128,19 @@ class _Job:
         self._group = None
         if group:
             group.shutdown()
+
+    def _start_group_or_save(self) -> WorkerGroup:
+        try:
+            return self._start_group(self._hosts_to_avoid())
+        except (Halted, Preempted):  # no node came to replace a lost one
+            self._write_out_state()
+            raise
+
+    def _write_out_state(self) -> None:
+        """Keep what the survivors have saved in the nodes' memory, which ends with the launcher."""
+        step = self._services.write_out(self._grace())
+        if step is not None:
+            logger.warning("the state before step %d is saved in the run's folder, for the next start", step)
 
     def _grace(self) -> float:
         return self._config.preemption_grace or seconds_to_save(self._services.largest_state())

@@ -3,6 +3,7 @@
 import contextlib
 import random
 import re
+import signal
 import sys
 import time
 
@@ -56,76 +57,78 @@ def assert_each_fault_cost_one_step_at_most(storage):
     assert len(repeats) >= 3
     assert max(repeats) <= 1
     assert sum(repeats) <= 2
+    assert not (storage / "runs/job/rescue").exists()
     ends = dict(re.findall(r"rank (\d) on \w ends with (\w+)", events))
     assert [ends[rank] for rank in "012"] == on_ranks(3, killed_job.plain_digest, "replicas", STEPS)
 
 
-def test_under_guard_run(hosts, storage):
+@pytest.fixture
+def start(storage):
+    """Gives a function that starts a command on a host."""
+    with contextlib.ExitStack() as stack:
+        yield lambda host, command: stack.enter_context(host.launch(command, storage))
+
+
+def test_under_guard_run(hosts, storage, start):
     head, second, third = hosts
     address = f"{head.address}:6379"
-    with contextlib.ExitStack() as stack:
+    guard_run = [sys.executable, "-m", "guard", "run", "--ray-address", address, "--workers", 3, *JOB]
 
-        def start_ray(host, *options):
-            command = [*RAY, *ONE_WORKER, f"--node-ip-address={host.address}", *options]
-            node = stack.enter_context(host.launch(command, storage))
-            node.await_line("Ray runtime started")
-            return node
+    def start_ray(host):
+        role = ["--head", "--include-dashboard=false"] if host is head else [f"--address={address}"]
+        node = start(host, [*RAY, *ONE_WORKER, f"--node-ip-address={host.address}", *role])
+        node.await_line("Ray runtime started")
+        return node
 
-        start_ray(head, "--head", "--include-dashboard=false")
-        start_ray(second, f"--address={address}")
-        third_node = start_ray(third, f"--address={address}")
-        command = [sys.executable, "-m", "guard", "run", "--ray-address", address, "--workers", 3, *JOB]
-        launch = stack.enter_context(head.launch(command, storage))
+    *_, third_node = map(start_ray, hosts)
+    launch = start(head, guard_run)
+    await_any_moment_after(20, storage, launch)
+    second.cut_power()
+    launch.await_line("waiting up to 300 s for another node")
+    second.power_on()
+    start_ray(second)
 
-        await_any_moment_after(20, storage, launch)
-        second.cut_power()
-        launch.await_line("restarting the workers")
-        second.power_on()
-        start_ray(second, f"--address={address}")
+    await_any_moment_after(45, storage, launch)
+    third.partition()
+    launch.await_line("waiting up to 300 s for another node")
+    terminate(launch)  # this time none comes before the job is ended
+    assert launch.finish() == 128 + signal.SIGTERM
+    third.reconnect()
+    third_node.finish()  # Ray does not take back a node that it has given up
+    start_ray(third)
 
-        await_any_moment_after(45, storage, launch)
-        third.partition()
-        launch.await_line("restarting the workers")
-        third.reconnect()
-        third_node.finish()  # Ray does not take back a node that it has given up
-        start_ray(third, f"--address={address}")
-        assert launch.finish() == 0
+    assert start(head, guard_run).finish() == 0
     assert_each_fault_cost_one_step_at_most(storage)
 
 
-def test_under_torchrun(hosts, storage):
+def test_under_torchrun(hosts, storage, start):
     """torchrun notices no silent host, so the test ends the job and starts it again, as a scheduler does."""
     first, _, third = hosts
-    with contextlib.ExitStack() as stack:
 
-        def start_job(port):
-            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--nproc-per-node=1"]
-            torchrun += [f"--master-addr={first.address}", f"--master-port={port}"]
-            return [
-                stack.enter_context(host.launch([*torchrun, f"--node-rank={rank}", *JOB], storage))
-                for rank, host in enumerate(hosts)
-            ]
+    def start_job(port):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=3", "--nproc-per-node=1"]
+        torchrun += [f"--master-addr={first.address}", f"--master-port={port}"]
+        return [start(host, [*torchrun, f"--node-rank={rank}", *JOB]) for rank, host in enumerate(hosts)]
 
-        def end_job(agents):
-            for agent in agents:
-                terminate(agent)
-            for agent in agents:
-                agent.finish()
+    def end_job(agents):
+        for agent in agents:
+            terminate(agent)
+        for agent in agents:
+            agent.finish()
 
-        agents = start_job(29500)
-        await_any_moment_after(20, storage, agents[0])
-        first.cut_power()  # with torchrun's store, the coordinator and the lease on the run
-        end_job(agents[1:])
-        first.power_on()
+    agents = start_job(29500)
+    await_any_moment_after(20, storage, agents[0])
+    first.cut_power()  # with torchrun's store, the coordinator and the lease on the run
+    end_job(agents[1:])
+    first.power_on()
 
-        agents = start_job(29501)
-        await_any_moment_after(45, storage, agents[0])
-        third.partition()
-        while not any((storage / "runs/job/rescue").glob("step-4*")):  # the survivors need no signal
-            time.sleep(0.5)
-        end_job(agents)
-        third.reconnect()
+    agents = start_job(29501)
+    await_any_moment_after(45, storage, agents[0])
+    third.partition()
+    while not any((storage / "runs/job/rescue").glob("step-4*")):  # the survivors need no signal
+        time.sleep(0.5)
+    end_job(agents)
+    third.reconnect()
 
-        assert [agent.finish() for agent in start_job(29502)] == [0, 0, 0]
+    assert [agent.finish() for agent in start_job(29502)] == [0, 0, 0]
     assert_each_fault_cost_one_step_at_most(storage)
-    assert not (storage / "runs/job/rescue").exists()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from guard.launch.memory_store import newest_whole_state
 from guard_agents.failover import model_copy
 from guard_agents.model.heap import alive
 from tests.support.nodes import Nodes
@@ -232,6 +233,18 @@ def test_replicas_that_are_all_lost_and_one_with_its_node_resume_from_their_last
     nodes.start(train, tmp_path, replicas, config, ("forward", 9, [0, 1]))
     del nodes.services["b"]
     assert 0 < assert_resumed(nodes, tmp_path, replicas, config) < 9
+
+
+@slow
+@pytest.mark.parametrize(("make", "hosts"), [(replicas, "aab"), (shards, "ab")])
+def test_what_the_nodes_hold_can_outlive_the_launcher(tmp_path, make, hosts):
+    nodes = Nodes(hosts)
+    nodes.start(train, tmp_path, make, {}, ("after update", 9, [len(hosts) - 1]))
+    del nodes.services["b"]
+    state = newest_whole_state({"a": nodes.services["a"].labels()})
+    assert sum(label.has_model for label in state) == (1 if make is replicas else 2)
+    assert nodes.services["a"].write_out(list(state))
+    assert assert_resumed(Nodes(hosts), tmp_path, make, {}) == 9
 
 
 def test_a_run_that_ends_on_a_checkpoint_leaves_no_copies(tmp_path):

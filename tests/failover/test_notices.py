@@ -35,7 +35,7 @@ def test_a_condition_is_told_once_it_has_lasted_and_once_for_each_reason(caplog,
 def node():
     name = f"test/{new_id()}"
     service = NodeService(name, "a")
-    store = NodeStore(name, 0)
+    store = NodeStore(name, 0, "runs/job")
     yield service, store
     store.close()
 

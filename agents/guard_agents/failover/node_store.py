@@ -26,8 +26,9 @@ _FETCH_SECONDS = 900.0
 class NodeStore(Store, Source):
     """Small copies and models have a connection each, so that the former never queue behind the latter."""
 
-    def __init__(self, name: str, rank: int) -> None:
+    def __init__(self, name: str, rank: int, run_url: str) -> None:
         self._name, self._rank = name, rank
+        self._run_url = run_url
         self._connections: dict[str, socket.socket] = {}
         self._is_securing = False
         self._role = Role()
@@ -61,7 +62,7 @@ class NodeStore(Store, Source):
 
     def assume(self, role: Role) -> None:
         self._role = role
-        local_socket.send(self._connection("models"), ["size", role.state_bytes])
+        local_socket.send(self._connection("models"), ["run", self._run_url, role.state_bytes])
 
     @property
     def keeps_models(self) -> bool:

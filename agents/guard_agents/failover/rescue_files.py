@@ -1,17 +1,13 @@
-"""The files in which survivors leave the state in the run's folder.
-
-A file is a line of JSON with the labels, lengths and a CRC-32, then each payload, then the model's block.
-"""
+"""The files in which survivors leave the state in the run's folder."""
 
 import contextlib
-import json
 import zlib
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 
+from guard.runs import rescue_file
 from guard.runs.copies import Label, Moment
 from guard.runs.run_folder import STORAGE_SECONDS, RunFolder
 from guard.system.deadline import call_with_timeout
@@ -19,7 +15,6 @@ from guard_agents.failover.agent_store import SmallCopy
 from guard_agents.failover.model_copy import Block
 from guard_agents.failover.store import Content, Source
 
-RESCUE_VERSION = 1
 _MID_STEP_SLOTS = ("early 0", "early 1")
 """A file of an earlier release may hold these. They were taken inside a step, and are not resumed from."""
 _READ_SECONDS = 1800.0
@@ -40,14 +35,15 @@ class RescueWriter:
 
     def write_model(self, label: Label, payload: bytes, block: Block, others: Sequence[SmallCopy]) -> str:
         """Save a model with the small copies that go with it, and return the file's URL."""
-        name = self._name("step", label.moment)
+        name = rescue_file.file_name(label.moment, self._rank, has_model=True)
         self._write(name, [(label, payload), *others], block.bytes.numpy().data)
         self._moments.add(label.moment)
         return f"{self._folder.url}/{name}"
 
     def write_small(self, copies: Sequence[SmallCopy]) -> None:
         """Save small copies, for a model that another rank saves."""
-        name = self._name("own", max(copy.label.moment for copy in copies))
+        newest = max(copy.label.moment for copy in copies)
+        name = rescue_file.file_name(newest, self._rank, has_model=False)
         if name not in self._names:
             self._write(name, copies, memoryview(b""))
 
@@ -64,20 +60,8 @@ class RescueWriter:
             self._folder.fs.rmdir(f"{self._folder.path}/rescue")
 
     def _write(self, name: str, copies: Sequence[tuple[Label, bytes]], block: memoryview) -> None:
-        payloads = b"".join(payload for _, payload in copies)
-        header = {
-            "version": RESCUE_VERSION,
-            "copies": [[label, len(payload)] for label, payload in copies],
-            "crc": zlib.crc32(block, zlib.crc32(payloads)),
-            "bytes": len(payloads) + len(block),
-        }
         self._names.add(name)
-        with self._folder.create(name) as file:
-            for part in (json.dumps(header).encode() + b"\n", payloads, block):
-                file.write(part)
-
-    def _name(self, kind: str, moment: Moment) -> str:
-        return f"rescue/{kind}-{moment.step}-{moment.start}-{moment.serial}-rank-{self._rank}"
+        rescue_file.write(self._folder, name, copies, block)
 
 
 class RescueFiles(Source):
@@ -117,11 +101,12 @@ class RescueFiles(Source):
     def _read_headers(self) -> None:
         for path in self._files.ls(self._place, detail=False):
             with self._files.open(path, "rb") as file:
-                self._paths |= {label: path for label, _ in _header(file, self._files.size(path))[0]}
+                copies, _ = rescue_file.read_header(file, self._files.size(path))
+            self._paths |= {label: path for label, _ in copies}
 
     def _read(self, path: str) -> dict[Label, Content]:
         with self._files.open(path, "rb") as file:
-            copies, crc = _header(file, self._files.size(path))
+            copies, crc = rescue_file.read_header(file, self._files.size(path))
             payloads = {label: file.read(length) for label, length in copies}
             block = bytearray(self._files.size(path) - file.tell())
             file.readinto(block)
@@ -129,16 +114,3 @@ class RescueFiles(Source):
             raise OSError(f"{path} is damaged, or was cut short")
         tensors = torch.frombuffer(block, dtype=torch.uint8) if block else None
         return {label: (payload, tensors) for label, payload in payloads.items()}
-
-
-def _header(file: Any, size: int) -> tuple[list[tuple[Label, int]], int | None]:
-    """Empty for a file that was cut short, or is of a later release."""
-    try:
-        header = json.loads(file.readline())
-        rest = size - file.tell()
-        if header.get("bytes", rest) != rest:
-            return [], None
-        copies = header["copies"] if header["version"] == RESCUE_VERSION else []
-        return [(Label.from_json(fields), int(length)) for fields, length in copies], header["crc"]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return [], None

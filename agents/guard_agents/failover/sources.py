@@ -42,7 +42,7 @@ class Sources:
         if not (can_resume and config.failover.enabled):
             return
         if assignment is not None and assignment.supervised:
-            self.store = _node_store(assignment, ranks)
+            self.store = _node_store(assignment, folder, ranks)
             self.start = _new_start(ranks) if self.store else ""
         elif ranks.size > 1 and not TorchrunStore.is_launcher():
             self.why_no_store = "it needs `guard run`, `GuardedTrainer` or torchrun"
@@ -76,12 +76,12 @@ def _new_start(ranks: Collectives) -> str:
     return start
 
 
-def _node_store(assignment: Assignment, ranks: Collectives) -> NodeStore | None:
+def _node_store(assignment: Assignment, folder: RunFolder, ranks: Collectives) -> NodeStore | None:
     if assignment.service is None:
         return None
     store, problem = None, None
     try:
-        store = NodeStore(assignment.service, ranks.rank)
+        store = NodeStore(assignment.service, ranks.rank, folder.url)
     except OSError as error:
         problem = f"{ranks.host} has no store for copies of the state ({error})"
     if (problem := ranks.reduce(problem)) and ranks.rank == 0:
