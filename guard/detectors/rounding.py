@@ -18,7 +18,8 @@ _FIRST_LOOKS = (53, 113, 413, 2013, 10_013)
 """The later ones are for runs with a long warm-up. None is a step in which the audits listen to layers."""
 _STEPS_FOR_LOST_UPDATES_TO_SHOW = 100
 """A rate that is so small lowers the loss too slowly for an earlier race to tell."""
-_STEPS_TO_SECOND_LOOK = 9
+_STEPS_TO_SECOND_LOOK = 24
+"""A hand-written loop has its race on recordings of the steps in between."""
 _MOSTLY_COARSE = 0.5
 _MOSTLY_UNMOVED = 0.6
 _SHARE_OF_HIGHEST_RATE = 0.5

@@ -48,20 +48,20 @@ def sparsity(model):
 
 def test_gradients_that_underflow_end_as_in_a_run_that_had_bf16_all_along(tmp_path):
     job = fp16_job(2e-7)
-    bits = job.guarded(tmp_path, batches(80))
+    bits = job.guarded(tmp_path, batches(95))
     (incident,) = (each for each in job.incidents if each.kind == "damage")
     assert (incident.step, incident.kind, incident.actions) == (
-        63,
+        78,
         "damage",
         ("rollback", "change_precision"),
     )
-    assert_same_bits(bits, fp16_job(2e-7).guarded(tmp_path / "bf16", batches(80), {"precision": "bf16"}))
+    assert_same_bits(bits, fp16_job(2e-7).guarded(tmp_path / "bf16", batches(95), {"precision": "bf16"}))
 
 
 def test_all_ranks_race_if_gradients_underflow(tmp_path):
     def scenario(rank):
         job = fp16_job(2e-7)
-        job.guarded(tmp_path, batches(80, rank))
+        job.guarded(tmp_path, batches(95, rank))
         return [action for action in job.actions if action == "change_precision"]
 
     assert on_ranks(2, scenario) == [["change_precision"]] * 2
@@ -70,34 +70,44 @@ def test_all_ranks_race_if_gradients_underflow(tmp_path):
 @pytest.mark.parametrize(("gain", "scale"), [(1.0, None), (2e-7, 2.0**22)])
 def test_fp16_that_is_in_range_or_scaled_keeps_its_bits(tmp_path, gain, scale):
     job = fp16_job(gain, scale=scale)
-    assert_same_bits(job.guarded(tmp_path, batches(80)), fp16_job(gain, scale=scale).plain(batches(80)))
+    assert_same_bits(job.guarded(tmp_path, batches(95)), fp16_job(gain, scale=scale).plain(batches(95)))
     assert job.incidents == []
 
 
 @pytest.mark.parametrize("config", [{"search": True}, {"race_steps": 0}])
 def test_with_no_race_an_underflow_is_a_warning_that_names_the_layer(tmp_path, config):
     job = fp16_job(2e-7)
-    assert_same_bits(job.guarded(tmp_path, batches(80), config), fp16_job(2e-7).plain(batches(80)))
+    assert_same_bits(job.guarded(tmp_path, batches(95), config), fp16_job(2e-7).plain(batches(95)))
     (incident,) = (each for each in job.incidents if each.kind == "damage")
     assert incident.where in ("fc1", "fc2") and not incident.actions
 
 
-def test_a_hand_written_loop_is_warned_of_an_underflow(tmp_path):
-    ended = exec_script(lambda: fp16_job(2e-7).plain(batches(70)), tmp_path, plain=True)
-    assert_same_bits(ended.result, ended.plain)
-    assert [each.actions for each in ended.incidents if each.kind == "damage"] == [()]
+@pytest.mark.parametrize(
+    ("make", "steps"),
+    [(lambda: fp16_job(2e-7), 140), (lambda: bf16_job(2e-4), 400)],
+    ids=["underflow", "updates"],
+)
+def test_a_hand_written_loop_has_its_precision_raced_on_recordings(tmp_path, make, steps):
+    def script():
+        job = make()
+        job.plain(batches(steps))
+        return job.loss(job.model, batches(1, size=256)[0]).item()
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert ended.actions == ["rollback", "change_precision"]
+    assert ended.result < 0.9 * ended.plain
 
 
 def test_updates_that_round_away_get_master_weights(tmp_path):
     job = bf16_job(2e-4)
-    job.guarded(tmp_path, batches(140))
+    job.guarded(tmp_path, batches(155))
     assert job.actions == ["rollback", "change_precision"]
     assert all(weight.dtype is torch.bfloat16 for weight in job.model.parameters())
 
 
 def test_bf16_weights_that_move_keep_their_bits(tmp_path):
     job = bf16_job(1e-2)
-    assert_same_bits(job.guarded(tmp_path, batches(140)), bf16_job(1e-2).plain(batches(140)))
+    assert_same_bits(job.guarded(tmp_path, batches(155)), bf16_job(1e-2).plain(batches(155)))
     assert job.actions == []
 
 
@@ -112,7 +122,7 @@ def test_still_weights_are_a_sign_only_at_the_full_rate_and_far_from_the_end(
     detector = RoundingDetector()
     for rate in rates:
         detector.note_rate(rate)
-    signs = [detector.judge(step, share_of_first_loss, {}, {"fc": 0.9}) for step in (113, 122)]
+    signs = [detector.judge(step, share_of_first_loss, {}, {"fc": 0.9}) for step in (113, 137)]
     assert [sign and sign.name for sign in signs] == [None, expected]
 
 

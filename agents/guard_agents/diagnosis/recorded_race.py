@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from guard.config import GuardConfig
 from guard.detectors.horizons import EARLY_STEPS
+from guard.detectors.rounding import LOST_UPDATES, UNDERFLOW
 from guard.policy import race_rules
 from guard.policy.case import Case
 from guard.policy.race_rules import COOL_DOWN_STEPS
@@ -29,9 +30,11 @@ from guard_agents.diagnosis.recording import Recording
 from guard_agents.diagnosis.shadow import Shadow, can_be_shadowed
 from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.model.watched import Watched
+from guard_agents.remedies.precision import DTYPES, overridden_autocast
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
+from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.rng import RngState, preserved_rng
 from guard_agents.torch_internals.compiler import has_compiled_code
 
@@ -157,8 +160,7 @@ class RecordedRace:
         tape, age = self._tape, self._progress.updates
         case = Case(fault, self._progress.overrides, self._config)
         is_known = fault.evidence.unstable or race_rules.needs_no_race(case)
-        # A recording has its precision and masks built in, so only the rate can differ between the sides.
-        can_race = fault.evidence.cause in lower_rate.SIGNS and age <= len(self._rates)
+        can_race = self._can_differ(fault) and age <= len(self._rates)
         if is_known or tape is None or not (can_race and self._next_lap(self._allowed(fault))):
             self._defer(fault)
             return
@@ -185,6 +187,15 @@ class RecordedRace:
         signs.after_race(fault)
         return fault
 
+    def _can_differ(self, fault: Fault) -> bool:
+        """Tell whether the sides can differ as this sign asks. A recording has casts and masks built in."""
+        cause = fault.evidence.cause
+        if cause == UNDERFLOW and any(
+            weight.dtype in HALF_TYPES for weight in self._watched.parameters.values()
+        ):
+            return False
+        return cause in lower_rate.SIGNS or (cause in (UNDERFLOW, LOST_UPDATES) and fault.evidence.onset == 0)
+
     def _allowed(self, fault: Fault) -> Fault:
         allowance = race_rules.allowance(self._config, fault.incident.step, self._spent)
         return fault.replace(evidence=fault.evidence.replace(race_allowance=allowance))
@@ -210,6 +221,8 @@ class RecordedRace:
     def _lap(self, request: LapRequest, tape: _Tape, held: _HeldSign, weights: EarlierWeights) -> Lap:
         is_control = request.entry == race_rules.CONTROL
         shadow = held.control if is_control else Shadow.of_the_start(self._watched, weights)
+        settings = request.overrides.latest
+        shadow.has_masters = settings.master_weights
         cool_down = tape.steps[held.steps_before :][:COOL_DOWN_STEPS]
         steps = [] if is_control else list(islice(cycle(tape.steps[: held.steps_before]), len(held.rates)))
         rates = [] if is_control else list(held.rates)
@@ -219,7 +232,8 @@ class RecordedRace:
         for place, (step, rate) in enumerate(zip([*steps, *cool_down], rates, strict=True)):
             heed_sigterm(self._ranks)
             factor = request.overrides.settings_at(request.end + place).lr_factor
-            losses.append(shadow.train(step, factor * rate / present_rate, tape.largest_norm))
+            with overridden_autocast(DTYPES[settings.precision]) if settings.precision else nullcontext():
+                losses.append(shadow.train(step, factor * rate / present_rate, tape.largest_norm))
             if not math.isfinite(losses[-1]):
                 return Lap(
                     entry=request.entry, end=request.end, steps=len(losses), first_loss=0, last_loss=None

@@ -13,6 +13,7 @@ from guard_agents.diagnosis.recorded_losses import RecordedStep
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.memory_budget import MEMORY
+from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.trees import copy_tree, same
 
 
@@ -39,6 +40,8 @@ class Shadow:
         self._tensors = tensors
         self._state = state
         self._optimizer: Optimizer | None = None
+        self.has_masters = False
+        """Half-precision weights are updated in fp32. Set it before the first step."""
 
     @classmethod
     def of_the_present(cls, watched: Watched) -> Self:
@@ -93,12 +96,18 @@ class Shadow:
 
     def _tensor(self, key: str) -> torch.Tensor:
         tensor: torch.Tensor = self._tensors.get(key)  # type: ignore[assignment]
-        return self._watched.parameters[key].detach() if tensor is None else tensor
+        live = self._watched.parameters.get(key)
+        if tensor is None:
+            return self._watched.parameters[key].detach()
+        return tensor if live is None else tensor.to(live.dtype)
 
     def _wake(self) -> Optimizer:
         (real,) = self._watched.optimizers.values()
         key_of = self._watched.key_of
         self._tensors = {key: _unparked(value) for key, value in self._tensors.items()}
+        for key, weight in self._watched.parameters.items():
+            if self.has_masters and key in self._tensors and weight.dtype in HALF_TYPES:
+                self._tensors[key] = self._tensors[key].float()
         groups = []
         for group in real.param_groups:
             keys = [key_of[id(weight)] for weight in group["params"] if weight.requires_grad]
