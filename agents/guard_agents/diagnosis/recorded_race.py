@@ -42,7 +42,8 @@ _MOST_BYTES = 2**27
 """Of the batches and other constants in all recordings, which stay on the device."""
 _MOST_RATES = 2 * EARLY_STEPS
 _FEWEST_STEPS = 20
-_ROUNDING = 0.01
+_OTHER_DROPOUT = 0.25
+"""By this share a recording's loss may differ from the step's, whose loader drew random numbers first."""
 
 
 @dataclass
@@ -238,7 +239,7 @@ class RecordedRace:
                 return Lap(
                     entry=request.entry, end=request.end, steps=len(losses), first_loss=0, last_loss=None
                 )
-        if is_control and not math.isclose(losses[0], cool_down[0].loss, rel_tol=_ROUNDING):
+        if is_control and not math.isclose(losses[0], cool_down[0].loss, rel_tol=_OTHER_DROPOUT):
             raise Inconclusive("the recorded loss does not repeat")
         return Lap(
             entry=request.entry,
