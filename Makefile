@@ -9,7 +9,7 @@ PYTEST := $(UNDER) $(BIN)/python -m pytest -q
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(BIN):$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test test-slow test-imitation test-extra test-stacks lint bench gpu
+.PHONY: demo test test-slow test-imitation test-extra test-stacks lint bench gpu gpu-wheels
 
 demo: .venv/.product
 	$(UNDER) $(BIN)/guard demo
@@ -57,10 +57,18 @@ bench: .venv/.benchmarks
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; HF_HUB_OFFLINE=1 PYTHONPATH=.tools/peers $(UNDER) $(BIN)/python benchmarks/$$name.py; done
 	$(if $(CURVES),$(BIN)/python benchmarks/curves.py "$(CURVES)")
 
-gpu: .venv/.development
-	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'no CUDA device')"
-	$(PYTEST) -m gpu tests/gpu
-	$(BIN)/python benchmarks/step_cost.py --gpu
+# With the machine's own Python and torch, and no network.
+gpu:
+	$(PYTHON) -m tests.gpu
+
+# What `make gpu` needs beyond the usual packages of a PyTorch image. Fetch it where there is a network.
+GPU_PYTHON ?= 3.12
+WHEELS := $(PYTHON) -m pip download --quiet --dest .tools/gpu-wheels --only-binary :all: --python-version $(GPU_PYTHON) \
+	--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
+gpu-wheels:
+	rm -rf .tools/gpu-wheels
+	$(WHEELS) pydantic cryptography beautifulsoup4 json5 json-repair
+	$(WHEELS) --no-deps grpcio-health-checking==1.62.3
 
 .venv/.product: pyproject.toml constraints.txt
 	test -d .venv || $(PYTHON) -m venv .venv

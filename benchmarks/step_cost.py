@@ -11,7 +11,7 @@ which the wall times include.
 
 `arc-training` (AGPL) and `lightning` are measured if they are installed.
 
-Usage: python benchmarks/step_cost.py [--gpu] [--steps N] [--ranks N ...]
+Usage: python benchmarks/step_cost.py [--steps N] [--ranks N ...]
 """
 
 import argparse
@@ -26,7 +26,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from types import FrameType, SimpleNamespace
@@ -52,7 +52,6 @@ FIRST_CHECKPOINT_SECONDS = 3
 # Copies take a share of the time on the clock, and here only a part of that time is the guard's.
 CONFIG = {"failover.time_share": guard.GuardConfig().failover.time_share * TURN / (TURN + 1)}
 SMALL = {"width": 256, "layers": 6, "heads": 4, "context": 128, "vocabulary": 512}
-GPT2 = {"width": 768, "layers": 12, "heads": 12, "context": 1024, "vocabulary": 50304}
 Step = Callable[[], object]
 
 
@@ -91,29 +90,24 @@ def _wrapped_by(frame: FrameType | None) -> object:
 
 
 class Training:
-    def __init__(self, on_gpu: bool) -> None:
+    def __init__(self) -> None:
         torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
-        self.device, shape = ("cuda", GPT2) if on_gpu else ("cpu", SMALL)
-        self.model = gpt = GPT(**shape).to(self.device)
-        if on_gpu:
-            gpt.head.weight = gpt.tokens.weight
+        self.model = gpt = GPT(**SMALL)
         if dist.is_initialized():
             self.model = torch.nn.parallel.DistributedDataParallel(gpt)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4, fused=on_gpu or None)
-        self.text, self.context, self.is_warming_up = load_text(), shape["context"], True
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=3e-4)
+        self.text, self.context, self.is_warming_up = load_text(), SMALL["context"], True
         self.wall_in_model = self.cpu_in_model = 0.0
         self.remark = ""
 
     def batch(self) -> torch.Tensor:
-        rows, length = (4, 8) if self.is_warming_up and self.device == "cpu" else (8, self.context)
+        rows, length = (4, 8) if self.is_warming_up else (8, self.context)
         return self.text[torch.randint(len(self.text) - length - 1, (rows, 1)) + torch.arange(length + 1)]
 
     def step(self, batch: torch.Tensor, check: Callable[[torch.Tensor], object] = id) -> torch.Tensor:
-        batch = batch.to(self.device, non_blocking=True)
         self.optimizer.zero_grad()
-        with self._timing_the_model() if self.device == "cpu" else nullcontext():
-            with torch.autocast(self.device, torch.bfloat16, enabled=self.device == "cuda"):
-                loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+        with self._timing_the_model():
+            loss = F.cross_entropy(self.model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
             loss.backward()
         check(loss)
         self.optimizer.step()
@@ -213,9 +207,9 @@ def with_spike_detection(training: Training, folder: str) -> Iterator[Step]:
     from lightning.fabric.strategies import DDPStrategy, SingleDeviceStrategy
     from lightning.fabric.utilities.spike import SpikeDetection
 
-    strategy = SingleDeviceStrategy(training.device)
+    strategy = SingleDeviceStrategy("cpu")
     if dist.is_initialized():
-        devices = [torch.device(training.device)] * dist.get_world_size()
+        devices = [torch.device("cpu")] * dist.get_world_size()
         strategy = DDPStrategy(parallel_devices=devices, cluster_environment=LightningEnvironment())
     fabric, count = SimpleNamespace(strategy=strategy, global_rank=0), itertools.count()
     detection = SpikeDetection(exclude_batches_path=folder)
@@ -299,7 +293,7 @@ def background_seconds(plain_threads: set[int]) -> float:
 
 
 def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain_threads: set[int]) -> str:
-    training = Training(baseline.device == "cuda")
+    training = Training()
     with variant.running(training, folder) as step:
         for _ in range(variant.small_steps):
             step()
@@ -320,7 +314,7 @@ def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain
         f"{rounds * TURN:3} steps beside {1e3 * usual.wall:.0f} ms",
         f"wall time {extra('wall', usual.wall)}",
     ]
-    if training.device == "cpu" and variant.is_outside_the_model:
+    if variant.is_outside_the_model:
         cells += [
             f"outside the model {extra('wall_outside_model', usual.wall)}",
             f"CPU time {extra('cpu_outside_model', usual.cpu, background)}",
@@ -329,21 +323,21 @@ def compare(variant: Variant, baseline: Training, steps: int, folder: str, plain
     return "  ".join([*cells, training.remark]).rstrip()
 
 
-def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> None:
+def measure(rank: int, ranks: int, steps: int, folder: str) -> None:
     warnings.filterwarnings("ignore", "Anomaly Detection")
     torch.set_num_threads(1)
     if ranks > 1:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
     else:  # so that the guard's threads cannot hide on an idle core
-        os.sched_setaffinity(0, os.sched_getaffinity(0) if on_gpu else {max(os.sched_getaffinity(0))})
-    baseline = Training(on_gpu)
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    baseline = Training()
     baseline.is_warming_up = False
     for _ in range(3):
         baseline.logged_step()
     plain_threads = {thread.id for thread in psutil.Process().threads()}
     say = partial(print, flush=True) if rank == 0 else id
     size = sum(parameter.numel() for parameter in baseline.model.parameters())
-    say(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on {baseline.device}. Extra, ± standard error:")
+    say(f"{size / 1e6:.1f}M parameters, {ranks} rank(s) on cpu. Extra, ± standard error:")
     for variant in VARIANTS:
         if importlib.util.find_spec(variant.module) is None:
             say(f"  {variant.name:17} is not installed")
@@ -353,15 +347,14 @@ def measure(rank: int, ranks: int, steps: int, on_gpu: bool, folder: str) -> Non
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="GPT-2 124M in bf16, 8 x 1,024 tokens, one GPU")
     parser.add_argument("--steps", type=int, help="of `guard.watch` (default: 90 on one rank, 54 on several)")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    for ranks in [1] if options.gpu else options.ranks:
+    for ranks in options.ranks:
         steps = options.steps or (90 if ranks == 1 else 54)
         with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(measure, (ranks, steps, options.gpu, folder), nprocs=ranks)
+            torch.multiprocessing.spawn(measure, (ranks, steps, folder), nprocs=ranks)
 
 
 if __name__ == "__main__":

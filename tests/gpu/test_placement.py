@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.device_job import DeviceJob, on_gpus
+from tests import imitation
+from tests.support.device_job import DeviceJob, on_gpus, require_gpus
+from tests.support.ranks import on_ranks
 from tests.support.training import NAN, assert_same_bits, batches, layers
 
 pytestmark = pytest.mark.gpu
@@ -50,8 +53,7 @@ def test_weights_that_are_offloaded_to_the_host_draw_on_the_gpu(tmp_path):
 
 
 def test_a_model_that_is_spread_over_two_gpus_draws_on_both(tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+    require_gpus(2)
 
     def spread(model):
         model.fc2.to(1)
@@ -66,3 +68,27 @@ def test_a_model_that_is_spread_over_two_gpus_draws_on_both(tmp_path):
             assert_skip_and_resume_are_exact(make, tmp_path / str(fused), with_a_bad_batch())
 
     on_gpus(1, train)
+
+
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.extra), True])
+def test_ranks_that_never_set_their_device_get_no_context_on_another(tmp_path, fused):
+    require_gpus(2)
+
+    def train(rank):
+        def make():
+            return DeviceJob(
+                f"cuda:{rank}", fused=fused, wrap=lambda model: DistributedDataParallel(model, [rank])
+            )
+
+        # This check of torch's own asks the current device, whichever that is.
+        torch.optim.Optimizer._accelerator_graph_capture_health_check = lambda optimizer: None
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        assert_skip_and_resume_are_exact(make, tmp_path, with_a_bad_batch(rank))
+        assert not imitation.IS_ACTIVE or (imitation.contexts(), imitation.counts().communicators) == (
+            [rank],
+            1,
+        )
+        dist.destroy_process_group()
+
+    on_ranks(2, train)

@@ -93,7 +93,7 @@ def device_memory(size):
 
 @contextlib.contextmanager
 def noise(share=1.0):
-    """Flip last bits in this share of the matrix products, convolutions and unordered sums.
+    """Flip last bits in this share of the matrix products, convolutions' gradients and unordered sums.
 
     No seed repeats the noise, and `torch.use_deterministic_algorithms` switches it off.
     """

@@ -12,12 +12,17 @@ from tests.support.training import CountsRuns, Job, stateful_mlp
 _CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 on_each_device = pytest.mark.parametrize("device", ["cpu", _CUDA])
 on_accelerators = pytest.mark.parametrize("device", [_CUDA])
+on_one_and_two_gpus = pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.extra), 2])
+
+
+def require_gpus(count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
 
 
 def on_gpus(world_size, function, *args, **options):
     """Return `function(rank, *args)` of each rank of an NCCL group, whose current device is its own GPU."""
-    if torch.cuda.device_count() < world_size:
-        pytest.skip("NCCL needs a GPU for each rank")
+    require_gpus(world_size)
     return on_ranks(world_size, function, *args, backend="nccl", **options)
 
 

@@ -30,15 +30,18 @@ class Ended(NamedTuple):
         return [str(action) for incident in self.incidents for action in incident.actions]
 
 
-def exec_script(script, folder, *, ranks=1, config=None, plain=False):
-    """Rank 0's end. `plain` may be another script, to be run without the guard."""
+def exec_script(script, folder, *, ranks=1, config=None, plain=False, backend="gloo"):
+    """Rank 0's end. `plain` may be another script, to be run without the guard.
+
+    One rank has a process group only on NCCL.
+    """
 
     def on_rank(rank):
         from guard_agents.adapters.deepspeed import hooks as deepspeed
         from guard_agents.frontends.unedited import hooks
 
         os.chdir(folder)
-        if ranks == 1:
+        if ranks == 1 and backend == "gloo":
             dist.destroy_process_group()
         seed_everything(0)
         expected = plain and (script if plain is True else plain)()
@@ -56,6 +59,6 @@ def exec_script(script, folder, *, ranks=1, config=None, plain=False):
         return expected, result, stderr.getvalue()
 
     cloudpickle.register_pickle_by_value(sys.modules[script.__module__])
-    ended = on_ranks(ranks, on_rank)[0]
+    ended = on_ranks(ranks, on_rank, backend=backend)[0]
     record = RunFolder(folder / "runs", "job").read_record()
     return Ended(*ended, list(record.incidents) if record else [])
