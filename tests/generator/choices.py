@@ -664,6 +664,39 @@ LOSS = {
     ),
 }
 
+_SIDE_BRANCH = """
+class SideBranch(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += self.training
+        {}
+        return x + 0.001 * side.reshape(x.shape)
+"""
+
+
+def _side_branch(line: str) -> Option:
+    return Option(
+        definitions=_SIDE_BRANCH.format(line),
+        model="body.append(SideBranch())",
+        tags="long statistics",
+        excludes="grows",
+    )
+
+
+# Each shows a sign of damage by design, so that the guard races a lower rate on a healthy run.
+SIGN = {
+    "none": Option(weight=14),
+    "idle_units": _side_branch("side = F.relu(x - 0.1 * (self.calls - 5).clamp(min=0).to(x.dtype))"),
+    "sharp_attention": _side_branch(
+        "rows = x.detach().view(-1, 1, 4, 4)\n        "
+        "side = F.scaled_dot_product_attention(rows * (self.calls**3 / 8).to(x.dtype), rows, rows)"
+    ),
+    "early_rise": Option(loss="loss = loss + 0.2 * min(step, 8)", tags="long"),
+}
+
 DRAWS = {
     "none": Option(weight=10),
     "mixup": Option(
@@ -856,6 +889,7 @@ BOOKKEEPING = {
         compare="history",
         excludes="fault restarts",
     ),
+    "progress_line": Option(weight=3, imports="import sys", after_update="print(step, file=sys.stderr)"),
     "evaluation": Option(weight=2, body='if step % 15 == 14:\n    print("held out", evaluate(model))'),
     "gradient_norm": Option(
         body="""
@@ -1172,6 +1206,7 @@ CHOICES = {
     "data": DATA,
     "epochs": EPOCHS,
     "loss": LOSS,
+    "sign": SIGN,
     "mistake": MISTAKE,
     "draws": DRAWS,
     "routine_write": ROUTINE_WRITE,

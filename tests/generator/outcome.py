@@ -125,7 +125,10 @@ class Outcome:
 
     def _events(self, rank: int) -> list[dict]:
         path = self.folder / f"trace-{rank}.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        if not path.exists():
+            return []
+        written, _, _ = path.read_bytes().partition(b"\0")
+        return [json.loads(line) for line in written.splitlines()]
 
 
 def _accepted(calls: list[Call], step: int, previous: Call | None) -> Call:

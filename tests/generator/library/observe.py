@@ -1,12 +1,14 @@
 """How a generated program tells the oracles what it saw. It imports this as `observe`.
 
 Observing must not change what the guard does. So nothing here keeps state, holds a tensor or adds a hook,
-and within a step the weights are read as raw memory, with no operation of torch's.
+and within a step the weights are read as raw memory, with no operation of torch's. The trace goes to mapped
+memory, since the guard does not repeat a step that writes to a file.
 """
 
 import ctypes
 import functools
 import json
+import mmap
 import os
 import random
 import signal
@@ -17,12 +19,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
+_TRACE_BYTES = 2**23
+
 
 def start(folder):
     """Open this rank's trace, and have torch's optimizers report the rate with which they really update."""
     global _trace
     path = Path(folder, f"trace-{os.environ.get('RANK', 0)}.jsonl")
-    _trace = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    with path.open("a+b") as file:
+        file.truncate(_TRACE_BYTES)
+        _trace = mmap.mmap(file.fileno(), _TRACE_BYTES)
+    _trace.seek(_trace.find(b"\0"))
     for kernel in ("sgd", "adam", "adamw", "rmsprop"):
         module = sys.modules[f"torch.optim.{kernel}"]
         setattr(module, kernel, _reporting_rate(getattr(module, kernel)))
@@ -136,7 +143,7 @@ def _reporting_rate(kernel):
 
 
 def _note(event, **fields):
-    os.write(_trace, json.dumps({"event": event, **fields}).encode() + b"\n")
+    _trace.write(json.dumps({"event": event, **fields}).encode() + b"\n")
 
 
 if "TRACES" in os.environ:
