@@ -11,7 +11,10 @@ if TYPE_CHECKING:  # `import guard` is not to load pydantic
 
 
 class Halted(GuardError):
-    """No remedy is left. The watched objects hold the last healthy state."""
+    """No remedy is left. It is raised on every rank, and `.incident` says why.
+
+    The watched objects hold the last healthy state.
+    """
 
     def __init__(self, incident: Incident) -> None:
         super().__init__(incident)

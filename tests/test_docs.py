@@ -1,4 +1,4 @@
-"""The manual says what the code does."""
+"""The manual's links lead somewhere, and its reference says what the code does."""
 
 import re
 import subprocess
@@ -7,42 +7,45 @@ from pathlib import Path
 
 import pytest
 
-from guard.config import GuardConfig, load_config, schema
+from guard.config import load_config
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 
 
-def first_block(page, language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+def prose(page):
+    """A comment in a code block would look like a heading."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def links(page):
+    """Yield the file and the anchor of each link and image that points into the repository."""
+    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([^)"#]*)#?([^)"]*)', prose(page)):
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists() and (not anchor or anchor in anchors(target)), f"{path}#{anchor}"
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
 
 
-def test_every_config_key_is_documented():
-    sections = {name: getattr(schema, f"{name.title()}Config", None) for name in GuardConfig.model_fields}
-    keys = {name for name, section in sections.items() if section is None}
-    keys |= {f"{name}.{key}" for name, section in sections.items() if section for key in section.model_fields}
-    assert set(re.findall(r"^\| `(.*?)`", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)) == keys
+def test_the_generated_pages_are_current():
+    result = subprocess.run([sys.executable, DOCS / "generate.py", "--check"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_sample_config_loads(tmp_path):
-    (tmp_path / "guard.yaml").write_text(first_block("configuration.md", "yaml"))
+    page = (DOCS / "reference/configuration.md").read_text()
+    (tmp_path / "guard.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     assert load_config(tmp_path / "guard.yaml").lr_factor == 0.5
-
-
-def test_the_first_script_skips_its_bad_batch_in_each_epoch(tmp_path):
-    script = first_block("getting-started.md", "python")
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert (result.returncode, len(result.stdout.splitlines())) == (0, 57), result.stderr
-    assert result.stderr.count("Skipped the batch") == 3

@@ -7,9 +7,12 @@ from typing import Annotated, Any
 import typer
 
 JobName = Annotated[str | None, typer.Option("--name", help="The run's name. The same name resumes a run.")]
-JobDir = Annotated[str | None, typer.Option("--dir", help="The folder or URL that holds runs.")]
+JobDir = Annotated[
+    str | None, typer.Option("--dir", help="The folder or URL that holds runs.", show_default="runs")
+]
 ConfigFile = Annotated[
-    str | None, typer.Option("--config", help="A YAML, JSON or TOML file, merged over the script's.")
+    str | None,
+    typer.Option("--config", metavar="FILE", help="A YAML, JSON or TOML file, merged over the script's."),
 ]
 
 
@@ -25,6 +28,7 @@ JobMode = Annotated[
     Mode | None,
     typer.Option(
         "--mode",
+        metavar="|".join(Mode),
         case_sensitive=False,
         help="What a fault leads to. `observe` changes nothing, and says what the guard would have done.",
         show_default="repair",

@@ -66,18 +66,20 @@ class CheckpointConfig(Section):
     """When checkpoints are written to storage, and how many are kept."""
 
     every: _Count | None = Field(None, ge=1)
-    """Steps between durable checkpoints. Unset, `minutes` decides."""
+    """Steps between the guard's checkpoints. Unset, `minutes` decides."""
     minutes: _Number = Field(10.0, gt=0)
-    """Time between durable checkpoints when `every` is unset."""
+    """Minutes between checkpoints when `every` is unset."""
     keep: _Count = Field(3, ge=1)
-    """Healthy checkpoints to keep. Newer ones that are still on probation come on top."""
+    """Healthy checkpoints to keep. Some newer ones, not yet known to be healthy, are kept too. On a full disk
+    there are fewer."""
 
 
 class SnapshotConfig(Section):
     """The budget for restore points in host memory."""
 
     memory: _Bytes | None = None
-    """The most host memory for each rank's snapshots, such as `8GiB`, or 0. Unset, only a few are kept."""
+    """The most host memory for each rank's snapshots, such as `8GiB`. Up to eight are kept within it. Unset,
+    a state over 21 MiB has three. With 0, only checkpoints are used."""
     time_share: _Number | None = Field(None, gt=0, le=1)
     """A share of training time for further snapshots between the fixed ones, which shorten replays."""
 
@@ -86,7 +88,7 @@ class FailoverConfig(Section):
     """What is kept ready for the workers that replace lost ones."""
 
     enabled: bool = True
-    """Whether to keep copies of the latest state, and under a launcher of ours a spare process."""
+    """Whether to keep copies of the latest state in memory, and under `guard run` a spare process."""
     time_share: _Number = Field(0.01, gt=0, le=1)
     """The share of training time that those copies may take."""
 
@@ -101,7 +103,7 @@ class ReproConfig(Section):
 
 
 class PruningConfig(Section):
-    """A schedule of gradual magnitude pruning."""
+    """A schedule of gradual magnitude pruning, which the guard runs if this section is given."""
 
     initial_sparsity: _Number = Field(0.0, ge=0, lt=1)
     """The share of weights removed at `begin_step`."""
@@ -116,13 +118,14 @@ class PruningConfig(Section):
     power: _Number = Field(3.0, gt=0)
     """The exponent of the polynomial schedule; 1 is linear."""
     scope: Annotated[Literal["layer", "global", "lamp"], _AnyCase] = "layer"
-    """Whether magnitudes are ranked within each layer or across all. `lamp` first scales each layer's."""
+    """Whether magnitudes are ranked within each layer or across all. `lamp` first scales each layer's, which
+    spares small layers."""
     structure: Annotated[Literal["unstructured", "2:4", "channel"], _AnyCase] = "unstructured"
     """What is removed: single weights, at most two of every four, or whole output channels."""
     include: _Patterns = ()
     """Glob patterns of modules or parameters to prune. Unset: all but biases and norm weights."""
     exclude: _Patterns = ()
-    """Glob patterns of modules or parameters to leave dense."""
+    """Glob patterns of modules or parameters to leave dense. One that matches nothing is an error."""
 
     @model_validator(mode="before")
     @classmethod
@@ -159,13 +162,16 @@ class GuardConfig(Section):
     """Everything that a user can configure. The defaults are meant to need no tuning."""
 
     mode: Annotated[Literal["repair", "halt", "observe"], _AnyCase] = "repair"
-    """What a fault leads to: a remedy, a halt, or only a report."""
+    """What a fault leads to: a remedy, a halt, or only a report. `--mode` sets it too."""
     on_loss_rise: Annotated[Literal["repair", "warn"] | None, _AnyCase] = None
-    """What a loss that stays up leads to. Unset: `warn` for adversarial losses, else `repair`."""
+    """What a loss that stays up leads to. Unset, it is `warn` where optimizers serve different losses, as in
+    a GAN, and otherwise `repair`."""
     search: bool | None = None
-    """Whether this is a trial of a hyperparameter search. Unset: in Optuna, Ray Tune and W&B sweeps."""
+    """Whether this is a trial of a hyperparameter search, where bad batches are skipped, the rest is only
+    reported, and nothing halts. Unset, it is true under Optuna, Ray Tune, W&B sweeps and scikit-learn."""
     on_step_error: Annotated[Literal["skip", "raise"], _AnyCase] = "skip"
-    """What an exception that follows one batch, and that no bad value explains, leads to."""
+    """What to do when one batch raises an exception that no bad value explains. With `raise` it propagates at
+    once, and nothing is saved."""
     precision: Annotated[Precision | None, _AnyCase] = None
     """The precision that the step starts in. Unset, your own code decides."""
     lr_factor: _Number = Field(0.5, gt=0, lt=1)
@@ -173,35 +179,40 @@ class GuardConfig(Section):
     min_lr_factor: _Number = Field(1 / 64, gt=0, le=1)
     """The lowest share of your learning rate that the guard will train with."""
     lr_trial_steps: _Count = Field(100, ge=0)
-    """How far past a fault each lower rate is tried before one is chosen. With 0, it is cut by one notch."""
+    """How many steps past a fault each lower learning rate is tried before one is chosen. With 0, the rate is
+    multiplied by `lr_factor` once."""
     race_steps: _Count = Field(400, ge=0)
-    """The steps that races may train on a run that may be healthy, plus 1% of its own. With 0 none is run."""
+    """The steps that may be spent on racing other settings against a run that may be healthy, plus 1% of its
+    own. With 0 no race is run, and a sign of damage is only a warning."""
     lr_recovery_steps: _Count | None = Field(None, ge=1)
-    """Quiet steps after which a lowered rate is raised by one notch. Unset, it stays lowered."""
+    """Steps without a fault after which one cut of the learning rate is taken back. Unset, none is."""
     max_skip_share: _Number = Field(0.1, ge=0, le=0.5)
-    """The largest share of recent batches that may be skipped."""
+    """The largest share of the last 200 batches that may be skipped. Five always may, unless it is 0."""
     max_remedies: _Count = Field(8, ge=0)
-    """Remedies that may follow one another before the run has made progress."""
+    """Remedies that may follow one another before the run gets 100 steps past its faults."""
     max_restarts: _Count = Field(3, ge=0)
-    """Restarts of dead or hung workers that may follow one another before the run has made progress."""
+    """Restarts of dead or hung workers that may follow one another with no new checkpoint between them."""
     restart_for: Annotated[tuple[Literal["precision", "pruning"], ...], BeforeValidator(_listed)] = ()
     """Remedies that always restart the workers under `guard run`, for code that cannot take them live."""
     hang_timeout: _Seconds = Field(300.0, gt=0)
     """Seconds without progress after which a rank is hung."""
     decision_timeout: _Seconds = Field(60.0, gt=0)
-    """Seconds that an incident waits for the coordinator before the run halts with its state saved."""
+    """Seconds that a fault waits for the coordinator before rank 0 decides by the same policy."""
     node_timeout: _Seconds | None = Field(None, gt=0)
-    """Seconds that the launcher waits for a lost node to be replaced. Unset, it is `hang_timeout`."""
+    """Seconds that the launcher waits for a lost node to be replaced before the run halts. Unset, it is
+    `hang_timeout`."""
     preemption_grace: _Seconds | None = Field(None, gt=0)
-    """Seconds that the launcher waits for the workers to save. Unset, it follows the size of the state."""
+    """Seconds that the launcher waits for the workers to save, after SIGTERM or a lost rank. Unset, it is 60,
+    and 20 more for each GB of a rank's state."""
     check_replicas: bool = True
     """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
     audit_every: _Count = Field(500, ge=1)
-    """Steps between audits for silent faults."""
+    """The most steps between audits for silent faults."""
     recompute_every: _Count | None = Field(None, ge=0)
-    """Steps between checks that each rank computes alike twice, or 0. Unset, 1999 where it is harmless."""
+    """Steps between checks for silent data corruption, in which each rank computes a step twice. With 0 there
+    are none. Unset, it is 1,999 if the step is safe to repeat."""
     metrics: str | None = None
-    """HOST:PORT on which an embedded coordinator serves Prometheus metrics."""
+    """The `HOST:PORT` on which an embedded coordinator serves Prometheus metrics. Unset, it serves none."""
     trackers: bool = True
     """Whether incidents go to the TensorBoard, W&B or MLflow run that the script has open."""
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -27,19 +27,19 @@ _HELP = {
     "learning_rate_factor": "What the guard multiplies the learning rate by.",
     "loss_scale": "The GradScaler's scale.",
     "sparsity_ratio": "The share of prunable weights that is removed.",
-    "precision_info": "The precision that the guard imposes, or unmanaged.",
+    "precision_info": "The precision that the guard imposes: fp16, bf16 or fp32, or else unmanaged.",
     "incidents_total": "Incidents, by kind.",
     "actions_total": "What was done about incidents, by action.",
-    "checkpoints": "Durable checkpoints, by state.",
+    "checkpoints": "Checkpoints that are written, verified, healthy or rejected.",
     "healthy_checkpoint_step": "The step of the newest healthy checkpoint.",
     "healthy_checkpoint_timestamp_seconds": "When the newest healthy checkpoint was written.",
     "checkpoint_duration_seconds": "How long the newest checkpoint took to write and verify.",
     "checkpoint_size_bytes": "The size of the newest checkpoint.",
     "recoveries_total": "Rollbacks, restarts and other remedies after which training went on.",
     "recovery_seconds_total": "Time from the last step before each recovery to the first one after it.",
-    "useful_time_ratio": "The share of the time in steps and recoveries that gained new ground.",
+    "useful_time_ratio": "Time in steps that were not repeats, over the time in all steps and recoveries.",
     "steps_at_risk": "The most steps that would be trained again if a worker died now.",
-    "agents_live": "Ranks with a recent heartbeat.",
+    "agents_live": "Ranks heard within hang_timeout or 60 s, whichever is less.",
     "agents_expected": "The run's world size.",
 }
 _STATES = ("running", "lost", *Outcome)
@@ -60,7 +60,11 @@ class Metrics:
         self._webhook_failures = webhook_failures
         self._requests: Counter[tuple[str, str]] = Counter()
         self._durations = Histogram(
-            "guard_rpc_duration_seconds", "Time to answer.", ["method"], registry=None, buckets=_RPC_BUCKETS
+            "guard_rpc_duration_seconds",
+            "The time to answer a call. PlaceOrder waits on purpose.",
+            ["method"],
+            registry=None,
+            buckets=_RPC_BUCKETS,
         )
 
     def observe(self, method: str, code: grpc.StatusCode, seconds: float) -> None:
@@ -88,7 +92,7 @@ class Metrics:
 
     def _of_the_server(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(
-            "guard_rpc_requests_total", "Calls answered.", labels=["method", "code"]
+            "guard_rpc_requests_total", "Calls, by gRPC status.", labels=["method", "code"]
         )
         for labels, count in self._requests.items():
             requests.add_metric(labels, count)

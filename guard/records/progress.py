@@ -17,8 +17,9 @@ class Step:
     index: int
     """The position in the data stream, from 0. A skip leaves a gap and a rollback goes back."""
     epoch: int
+    """The epoch, counted from 0."""
     loss: float
-    """The mean over all ranks."""
+    """The loss, as the mean over all ranks."""
     metrics: Mapping[str, float]
     """The other scalars that the step function returned on this rank."""
 

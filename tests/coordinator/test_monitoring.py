@@ -81,7 +81,7 @@ def test_the_number_of_series_does_not_grow_with_ranks_and_the_manual_lists_them
     for rank in range(4096):
         bench.sync(worker(rank=rank, world_size=4096), pulse=pulse(), incidents=[incident(rank=rank)])
     assert sum(len(family.samples) for family in metrics.collect()) == series
-    manual = (Path(__file__).parents[2] / "docs" / "coordinator.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     assert [family.name for family in metrics.collect() if f"`{family.name}" not in manual] == []
 
 

@@ -23,7 +23,8 @@ def attach(
 ) -> Run:
     """Guard a Hugging Face or Lightning `Trainer`, and then call `train()` or `fit()` as usual.
 
-    The same `name` and `dir` resume a run; with no name a run is new. Every rank calls this.
+    Every rank calls this. `name`, `dir` and `config` are those of `guard.watch`. When no remedy is left,
+    `train()` or `fit()` raises `guard.Halted`.
     """
     note_call_by_script()
     load_config(config)  # a wrong key is told now, and not after the data has been prepared

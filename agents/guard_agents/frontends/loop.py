@@ -40,10 +40,14 @@ def watch(
     dir: str | os.PathLike[str] | None = None,
     config: ConfigSource = None,
 ) -> Run:
-    """Put training state under guard. The same `name` and `dir` resume a run; with no name a run is new.
+    """Put training state under guard, and return the run. Every rank calls this.
 
-    `objects` are modules, optimizers, schedulers, a GradScaler and anything else with `state_dict` and
-    `load_state_dict`, or one mapping of names to them. Every rank calls this.
+    - `objects` are modules, optimizers, schedulers, a `GradScaler`, generators and anything else with
+      `state_dict` and `load_state_dict`. Models may be compiled or sharded. To name the objects, pass one
+      mapping such as `{"G": g, "D": d}`, whose names then prefix `Incident.where`.
+    - `name` and `dir` identify the run, and the same pair resumes it. With no name a run is new.
+    - `dir` is a folder that all ranks share, or an fsspec URL. It is `runs` by default.
+    - `config` is a `GuardConfig`, a mapping, or the path of a YAML, JSON or TOML file.
     """
     note_call_by_script()
     free_leftovers()  # a model that was copied or unpickled has registered no parameter

@@ -19,6 +19,7 @@ from guard_agents.tensors.shards import is_sharded
 def prepare(model: nn.Module, **ddp_options: Any) -> nn.Module:
     """Join the process group, move the model to this worker's device, and wrap it in DDP if there are others.
 
+    It also applies the run's precision. Calling it is optional: a model that you wrap yourself works too.
     Build the optimizer afterwards. `ddp_options` go to `DistributedDataParallel`.
     """
     join_process_group(with_slurm_tasks=True)

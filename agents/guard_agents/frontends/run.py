@@ -47,29 +47,34 @@ class Run(ABC):
 
     @property
     def name(self) -> str:
+        """The run's name, which the guard chooses if the script gave none."""
         return self._name if self._controls is None and self._name else self._begun().name
 
     @property
     def index(self) -> int:
-        """Inside the step, its position in the data stream. Outside, that of the next step."""
+        """The position in the data: inside the step its own, and outside that of the next step."""
         return self._controls.index if self._controls else 0
 
     @property
     def epoch(self) -> int:
+        """The current epoch, counted from 0."""
         return self._position.epoch
 
     @property
     def state(self) -> dict[str, Any]:
-        """Saved and restored with the run. It is copied on every step, so keep it small."""
+        """A dict that is saved and restored with the run. It is copied on every step, so keep it small."""
         return self._controls.user_state if self._controls else self._early_state
 
     @property
     def incidents(self) -> list[Incident]:
-        """Oldest first, those of earlier starts included."""
+        """Every incident so far, oldest first, including those of earlier starts."""
         return list(self._controls.incidents if self._controls else ())
 
     def report(self, **metrics: SupportsFloat) -> None:
-        """Give validation results, from any rank. While they are not finite, no checkpoint is healthy."""
+        """Give validation results, from any rank.
+
+        While a loss among them, or all of them, is not finite, no checkpoint becomes healthy.
+        """
         try:
             numbers = {name: float(value) for name, value in metrics.items()}
         except (TypeError, ValueError, RuntimeError) as error:
@@ -78,7 +83,10 @@ class Run(ABC):
             self._controls.report(numbers)
 
     def expect_change(self, reason: str) -> None:
-        """Announce an intended shift in the loss, from any rank. The baselines start again."""
+        """Announce an intended shift in the loss, such as a new data mix, from any rank.
+
+        The detectors' baselines start again.
+        """
         if self._controls is not None:
             log.info("step %d: expecting a change: %s", self.index, reason)
             self._controls.expect_change()
@@ -109,11 +117,23 @@ class Run(ABC):
         accumulate: int = 1,
         on_epoch_end: Callable[[int], object] | None = None,
     ) -> Iterator[Step]:
-        """Call `step_fn(batch)` for each position in `data`, and yield each accepted step.
+        """Call `step_fn(batch)` for each position in `data`, and yield a `Step` for each accepted one.
 
-        `steps` and `epochs` count from the start of the run, and whichever comes first ends it. With neither,
-        the data is gone through once. `step_fn` may be called more than once for a batch.
+        - `step_fn` makes one update, and returns the loss or a mapping with `"loss"` and other scalars. It
+          may be called more than once for a batch. If it steps several optimizers, all commit or none do.
+        - `data` is an iterable, or a function of the epoch that returns one. The guard calls
+          `sampler.set_epoch`.
+        - `steps` and `epochs` are totals for the run, across resumes and calls, and skipped steps count. The
+          first to be reached ends the call. With neither, the call ends with its epoch.
+        - `start` is the step at which a new run begins, for a script that has loaded a checkpoint of its own.
+          A run that was saved under this name goes on from where it was.
+        - With `accumulate` above 1, `step_fn` gets a list of that many batches, or fewer at an epoch's end.
+        - `on_epoch_end` is called with the epoch, even if its last batch was skipped. Step an epoch scheduler
+          or unfreeze layers there. Like the step, it may run again.
 
-        `start` is the step at which a new run begins, for a script that has loaded a checkpoint of its own.
-        A run that was saved under this name goes on from where it was.
+        Leaving the loop early saves and closes the run, unless the loop's body has just written to the
+        weights. If you keep the iterator in a variable, call its `close()`.
+
+        It raises `guard.Halted` when no remedy is left. An exception that comes from a bad value or from one
+        batch is an incident. Any other propagates, after the last good state is saved if possible.
         """

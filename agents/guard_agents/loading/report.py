@@ -14,7 +14,9 @@ class LoadReport:
     path: str
     """The checkpoint that was loaded, which tells the choice when a folder of them was given."""
     format: str = ""
+    """The format that it was in."""
     warnings: list[str] = field(default_factory=list)
+    """What was left out or looks wrong, such as optimizer state that did not fit."""
     adapted: list[str] = field(default_factory=list)
     """Each way in which the checkpoint or the model was changed to fit the other."""
     masks: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)

@@ -12,11 +12,14 @@ def run(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[ARG]...", help="Passed to the script.")
     ] = None,
-    workers: Annotated[int, typer.Option(min=1, help="Ranks to start.")] = 1,
+    workers: Annotated[int, typer.Option(min=1, metavar="N", help="Ranks to start.")] = 1,
     gpus_per_worker: Annotated[
         float | None,
         typer.Option(
-            min=0, help="GPUs for each rank, or a fraction of one.", show_default="1 if there are GPUs"
+            min=0,
+            metavar="N",
+            help="GPUs for each rank, or a fraction of one.",
+            show_default="1 if there are GPUs",
         ),
     ] = None,
     ray_address: Annotated[
