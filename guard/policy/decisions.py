@@ -31,6 +31,7 @@ from guard.records import (
     Phase,
     Remedy,
     Settings,
+    Update,
 )
 
 _RULES = {
@@ -94,7 +95,7 @@ def _plan(case: Case) -> Plan:
         rule = step_rules.for_bad_state
     plan = rule(case)
     if Action.HALT in plan.actions and _script_rides_it_out(case):
-        plan = Plan("skipped the batch, as the script's GradScaler does too", (Action.SKIP,))
+        plan = Plan("skipped the batch, since the script alone would get past it too", (Action.SKIP,))
     limited = _within_limits(case, plan)
     if case.config.search and case.config.mode == "repair":
         limited = search_rules.within_a_search(case, limited)
@@ -107,6 +108,7 @@ def _script_rides_it_out(case: Case) -> bool:
     may_be_data = evidence.cause == "bad_input" or (evidence.cause is None and evidence.update is not None)
     has_trained = case.step > len(case.overrides.skipped)
     is_left_out = evidence.overflowed and case.incident.kind is Kind.NON_FINITE
+    is_left_out &= evidence.update in (None, Update.VETOED)
     return is_left_out and may_be_data and has_trained and len(case.recent_skips) < RECENT_STEPS // 4
 
 

@@ -116,7 +116,7 @@ class Evidence(Record):
     inert: tuple[Action, ...] = ()
     """Actions that would change nothing, as a lower rate does where no optimizer is watched."""
     overflowed: bool = False
-    """The script's own GradScaler left the update out, so the script would train on without the guard."""
+    """The script would train on without the guard, thanks to its GradScaler or its clipping by value."""
     update: Update | None = None
     """Only for a step that cannot be run again."""
     laps: tuple[Lap, ...] = ()

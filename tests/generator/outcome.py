@@ -132,7 +132,13 @@ class Outcome:
 
 
 def _accepted(calls: list[Call], step: int, previous: Call | None) -> Call:
-    """Experiments follow a step that goes forward, and trials precede the first step after a rollback."""
+    """Experiments follow a step that goes forward, and trials precede the first step after a rollback.
+
+    The laps of a race precede a step too, and they begin with earlier ones.
+    """
     candidates = [call for call in calls if call.step == step and call.name == calls[-1].name]
     went_back = previous is not None and previous.name == calls[-1].name and step <= previous.step
-    return candidates[-1] if went_back else candidates[0]
+    if went_back:
+        return candidates[-1]
+    has_raced = any(call.step < step for call in calls[: calls.index(candidates[0])])
+    return candidates[-1] if has_raced else candidates[0]

@@ -24,6 +24,7 @@ REGRESSIONS = [
     "schedule=multiplied",
     "model=dropout precision=scaler optimizer=rmsprop data=loader epochs=ragged loss=rising fault=inf_target",
     "bookkeeping=second_model start=killed_at_turn",
+    "clipping=value data=split loss=noisy fault=inf_target",
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
     "model=conv frozen=mode_from_turn precision=bf16_weights optimizer=container passes=closure epochs=one "
     "loss=task_change mistake=ranking average=wrapper saving=best start=killed_at_turn fault=huge_rate",

@@ -240,5 +240,5 @@ def trend_evidence(failure: Failure, detectors: Detectors, rising_since: int | N
         cause=detectors.schedule_as_cause(onset),
         grad_norm=detectors.usual_grad_norm,
         unstable=rising_since is not None,
-        overflowed=failure.overflowed,
+        overflowed=failure.is_ridden_out,
     )

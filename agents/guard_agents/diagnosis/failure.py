@@ -25,8 +25,8 @@ class Failure:
     """If a detector has dated it."""
     landed: bool = False
     """An optimizer had made its update."""
-    overflowed: bool = False
-    """A GradScaler had left one out."""
+    is_ridden_out: bool = False
+    """A GradScaler had left one out, or only the loss was not finite, as after clipping by value."""
     spoils_the_job: bool = True
     """False if the script itself, or its GradScaler, left out the bad update."""
 
@@ -37,9 +37,10 @@ class Failure:
     @classmethod
     def of_step(cls, result: StepResult, own_gradient_norm: float | None, ranks: Collectives) -> "Failure":
         """From the most telling of the ranks' symptoms."""
-        return replace(
-            cls._of_symptoms(result, own_gradient_norm, ranks), overflowed=result.verdict.overflowed
-        )
+        failure = cls._of_symptoms(result, own_gradient_norm, ranks)
+        norm = result.verdict.grad_norm
+        is_only_the_loss = failure.symptom.phase is Phase.LOSS and norm is not None and math.isfinite(norm)
+        return replace(failure, is_ridden_out=result.verdict.overflowed or is_only_the_loss)
 
     @classmethod
     def _of_symptoms(
