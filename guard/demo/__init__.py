@@ -1,1 +1,1 @@
-"""`guard demo`: a small GPT meets four faults, with the guard and without."""
+"""`guard demo`: a small GPT is trained through several faults, with the guard and without."""

@@ -1,4 +1,4 @@
-"""The demo's training script. Each scenario is trained twice from the same seed: plain, and guarded."""
+"""The demo's Ray job. Each scenario is trained twice from the same seed: plain, and guarded."""
 
 import logging
 import sys
@@ -16,6 +16,7 @@ from guard.demo.scenarios import SCENARIOS, Update
 
 BATCH, CONTEXT, PADDING = 16, 32, 0
 BAD_BATCH_AT, PRUNE_AT = 120, 100
+RATE, HIGH_RATE, WARM_UP = 5e-3, 5e-2, 20
 UPDATE_EVERY = 5
 
 
@@ -45,16 +46,12 @@ class Training:
         self.model = nn.parallel.DistributedDataParallel(
             self.gpt.half() if scenario == "half-precision" else self.gpt
         )
-        self.optimizer = (
-            torch.optim.SGD(self.model.parameters(), lr=4, momentum=0.9)
-            if scenario == "divergence"
-            else torch.optim.AdamW(self.model.parameters(), lr=5e-3)
-        )
+        rate = HIGH_RATE if scenario == "high-rate" else RATE
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=rate)
         self.scheduler = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: self.lr_factor(step))
 
     def lr_factor(self, step: int) -> float:
-        warm_up = 200 if self.scenario == "divergence" else 20
-        return min((step + 1) / warm_up, (self.steps - step) / (self.steps - warm_up))
+        return min((step + 1) / WARM_UP, (self.steps - step) / (self.steps - WARM_UP))
 
     def step(self, batch: torch.Tensor) -> torch.Tensor:
         self.optimizer.zero_grad()

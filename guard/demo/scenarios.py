@@ -17,8 +17,8 @@ class Scenario(NamedTuple):
 
 SCENARIOS = {
     "bad-batch": Scenario("A bad batch", "One batch on rank 1 is nothing but padding.", 200),
-    "divergence": Scenario(
-        "Too high a learning rate", "The warm-up climbs past what the model can take.", 400
+    "high-rate": Scenario(
+        "Too high a learning rate", "Nothing blows up and the loss falls, but the model learns little.", 400
     ),
     "half-precision": Scenario("Half precision", "The model is cast with .half(), and Adam follows it.", 60),
     "pruning": Scenario("Pruning", "In mid-run, the smallest 60% of all weights are pruned at once.", 200),

@@ -1,6 +1,5 @@
-"""Launches the demo's job, and shows its progress in the terminal."""
+"""Launches the demo's jobs, and shows their progress in the terminal."""
 
-import math
 import time
 from pathlib import Path
 
@@ -8,22 +7,42 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.padding import Padding
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
 from rich.text import Text
 
+from guard.demo.results import Result, format_loss, results_table
 from guard.demo.scenarios import SCENARIOS, Update
+from guard.demo.unedited import SCRIPT, compare_unedited
 from guard.launch.script import launch_script
 
 WORKERS = 2
 
 
 def run_demo(dir: str, console: Console) -> str:
-    """Returns what the names of its runs begin with."""
+    """Run both parts of the demo, and return what the names of its runs begin with."""
     prefix = time.strftime("demo-%Y%m%d-%H%M%S")
     console.print(
-        f"A small GPT learns Python's language reference on {WORKERS} Ray workers.\n"
-        "It meets four faults, each twice from the same seed: unguarded, and guarded."
+        "A small GPT learns Python's language reference.\n"
+        "Each job is trained twice from the same seed: unguarded, and guarded."
     )
+    results = [_show_unedited(prefix, dir, console), *_show_scenarios(prefix, dir, console)]
+    console.print(Padding(results_table(results), (1, 0)))
+    return prefix
+
+
+def _show_unedited(prefix: str, dir: str, console: Console) -> Result:
+    console.rule("Part 1: a script with no edits", align="left")
+    console.print("One batch is nothing but padding, and the learning-rate schedule has a typo.")
+    console.print(f"$ guard exec -- python -m {SCRIPT}", style="bold")
+    with console.status("training"):
+        result = compare_unedited(f"{prefix}-unedited", dir, lambda line: _say(console, line, "yellow"))
+    _say_final_loss(console, "unguarded", result.unguarded_loss)
+    _say_final_loss(console, "guarded", result.guarded_loss)
+    return result
+
+
+def _show_scenarios(prefix: str, dir: str, console: Console) -> list[Result]:
+    console.print()
+    console.rule(f"Part 2: guard.watch on {WORKERS} Ray workers", align="left")
     columns = (TextColumn("  {task.description}"), BarColumn(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True) as progress:
         view = ProgressView(progress)
@@ -36,18 +55,17 @@ def run_demo(dir: str, console: Console) -> str:
             dir=dir,
             on_line=view.on_line,
         )
-    console.print(Padding(view.results(), (1, 0)))
-    return prefix
+    return list(view.results.values())
 
 
 class ProgressView:
-    """Turns the job's output into a progress bar, incidents and a table of results."""
+    """Turns the Ray job's output into a progress bar, incidents and a result for each scenario."""
 
     def __init__(self, progress: Progress) -> None:
-        self._progress, self._console = progress, progress.console
+        self._progress = progress
+        self._console = progress.console
         self._bar = progress.add_task("starting Ray", total=None)
-        self._losses: dict[tuple[str, bool], float] = {}
-        self._actions: dict[str, list[str]] = {}
+        self.results: dict[str, Result] = {}
 
     def on_line(self, rank: int, line: str) -> None:
         try:
@@ -56,34 +74,28 @@ class ProgressView:
             self._console.print(Text(line, style="dim"))
             return
         title, mistake, steps = SCENARIOS[update.scenario]
-        if update.scenario not in self._actions:
-            self._actions[update.scenario] = []
+        if update.scenario not in self.results:
+            self.results[update.scenario] = Result(title)
             self._console.print(Text.assemble("\n", (f"{title}. ", "bold"), mistake))
+        result = self.results[update.scenario]
         side = "guarded" if update.guarded else "unguarded"
         self._progress.update(
             self._bar, description=f"{side:<9}  loss {update.loss:6.3f}", completed=update.step, total=steps
         )
         for incident in update.incidents:
-            self._actions[update.scenario] += incident.actions
-            self._say(Text(str(incident), style="yellow"))
+            result.actions += incident.actions
+            _say(self._console, str(incident), "yellow")
         if update.is_final:
-            self._losses[update.scenario, update.guarded] = update.loss
-            self._say(Text(f"{side}, it ends with a loss of {_format_loss(update.loss)}"))
-
-    def _say(self, text: Text) -> None:
-        self._console.print(Padding(text, (0, 0, 0, 2), expand=False))
-
-    def results(self) -> Table:
-        table = Table(title="Final loss on held-out text", title_justify="left")
-        table.add_column("Fault")
-        table.add_column("Unguarded", justify="right")
-        table.add_column("Guarded", justify="right")
-        table.add_column("What the guard did")
-        for scenario, actions in self._actions.items():
-            losses = (_format_loss(self._losses[scenario, guarded]) for guarded in (False, True))
-            table.add_row(SCENARIOS[scenario].title, *losses, ", ".join(dict.fromkeys(actions)) or "nothing")
-        return table
+            if update.guarded:
+                result.guarded_loss = update.loss
+            else:
+                result.unguarded_loss = update.loss
+            _say_final_loss(self._console, side, update.loss)
 
 
-def _format_loss(loss: float) -> str:
-    return "NaN" if math.isnan(loss) else f"{loss:.2f}"
+def _say_final_loss(console: Console, side: str, loss: float) -> None:
+    _say(console, f"{side}, it ends with a loss of {format_loss(loss)}")
+
+
+def _say(console: Console, text: str, style: str = "") -> None:
+    console.print(Padding(Text(text, style=style), (0, 0, 0, 2), expand=False))

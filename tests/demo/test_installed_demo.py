@@ -29,7 +29,7 @@ def test_the_wheel_takes_no_name_but_its_own(wheel):
     assert {top for top in tops if not top.endswith(".dist-info")} == {"guard", "guard_agents"}
 
 
-def test_the_demo_recovers_from_all_four_faults(wheel, tmp_path):
+def test_the_demo_recovers_from_every_fault(wheel, tmp_path):
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, wheel], check=True)
 
@@ -41,13 +41,21 @@ def test_the_demo_recovers_from_all_four_faults(wheel, tmp_path):
 
     shown = guard("demo")
     rows = [[cell.strip() for cell in line.split("│")[1:-1]] for line in shown.splitlines() if "│" in line]
-    for (_, plain, guarded, actions), remedy in zip(
-        rows, ["skip", "lower_lr", "change_precision", "adjust_pruning"], strict=True
-    ):
-        assert math.isnan(float(plain)) or float(plain) > 4, shown
-        assert float(guarded) < 3 and remedy in actions, shown
+    results = {job: (float(plain), float(guarded), actions) for job, plain, guarded, actions in rows}
+    remedies = {
+        "A script with no edits": "skip, rollback, lower_lr",
+        "A bad batch": "skip",
+        "Half precision": "change_precision",
+        "Pruning": "adjust_pruning",
+    }
+    for job, remedy in remedies.items():
+        plain, guarded, actions = results[job]
+        assert math.isnan(plain) and guarded < 3 and remedy in actions, shown
+    # This run never blows up, and ends below the loss of an untrained model, 4.85, even unguarded.
+    plain, guarded, actions = results["Too high a learning rate"]
+    assert guarded + 0.3 < plain < 4 and "lower_lr" in actions, shown
 
-    name = re.search(r"--name (\S+)-divergence", shown)[1]
+    name = re.search(r"--name (\S+)-high-rate", shown)[1]
     (incident,) = json.loads(guard("incidents", "--dir", "runs", "--name", f"{name}-bad-batch", "--json"))
     assert incident["rank"] == 1 and incident["actions"] == ["skip"]
 
