@@ -1,4 +1,4 @@
-# A coordinator, Prometheus and Grafana on one machine. See docs/kubernetes.md.
+# A coordinator, Prometheus and Grafana on one machine. See docs/reference/chart.md.
 name: training-guard
 
 services:

@@ -1,4 +1,4 @@
-"""The bounds on what travels and what is kept. docs/coordinator.md lists them for users."""
+"""The bounds on what travels and what is kept. docs/reference/coordinator.md lists them for users."""
 
 REQUEST_BYTES = 4 * 2**20
 REPLY_BYTES = 256 * 2**20

@@ -92,8 +92,8 @@ def as_pods(objects):
     ]
 
 
-def manuals_example(number):
-    return yaml.safe_load((ROOT / "docs/kubernetes.md").read_text().split("```yaml")[number].split("```")[0])
+def manuals_example(page):
+    return yaml.safe_load((ROOT / "docs" / page).read_text().split("```yaml")[1].split("```")[0])
 
 
 def secrets_in(cluster, namespace):
@@ -213,7 +213,7 @@ def test_kubernetes_and_ray_both_leave_a_deleted_pod_the_time_to_save(job, secon
 
 
 def test_the_manuals_values_for_rdma_and_a_queue_reach_the_job(cluster):
-    values = manuals_example(2)
+    values = manuals_example("reference/chart.md")
     values["job"]["enabled"] = True
     objects = rendered(values, namespace="default")
     cluster.dry_run("default", objects)
@@ -236,7 +236,7 @@ def test_the_manuals_values_for_rdma_and_a_queue_reach_the_job(cluster):
 
 
 def test_the_manuals_example_asks_for_sixteen_gpus():
-    launch = only("ConfigMap", rendered(manuals_example(1)), "-job")["data"]["launch.sh"]
+    launch = only("ConfigMap", rendered(manuals_example("how-to/kubernetes.md")), "-job")["data"]["launch.sh"]
     assert all(words in launch for words in ("--workers 16", "--gpus-per-worker 1", "'--steps' '100000'"))
 
 

@@ -1,4 +1,4 @@
-"""Runs generated training programs plain and guarded, and reports each harm. See docs/generator.md."""
+"""Runs generated programs plain and guarded, and reports each harm. See docs/internals/generator.md."""
 
 import argparse
 import functools

@@ -98,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as packages:
         use_source_tree_and_wheels(packages)
         if not in_time(Stage("the device and the packages", [sys.executable, "-c", PROBE])):
-            sys.exit("This needs a GPU, and the packages in docs/gpus.md. Try `make gpu-wheels`.")
+            sys.exit("This needs a GPU, and the packages in docs/reference/gpus.md. Try `make gpu-wheels`.")
         # These two need the device to themselves.
         benchmark = Stage("benchmark", [sys.executable, "benchmarks/gpu_step.py", *tiny])
         passed = [run(benchmark, began + SHARE_FOR_BENCHMARK * seconds)]

@@ -2,7 +2,7 @@
 
 `native/` stands in for NVIDIA's libraries, and `kernels.py` for torch's kernels. torch's allocators, streams,
 graphs, autograd threads, ProcessGroupNCCL and its watchdog are the real ones. This module is what a test
-uses to watch the imitation and to make trouble. docs/gpus.md says what it can show.
+uses to watch the imitation and to make trouble. docs/internals/imitation.md says what it can show.
 """
 
 import contextlib

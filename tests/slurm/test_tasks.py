@@ -118,4 +118,4 @@ def test_a_port_that_is_taken_is_no_error():
 
 
 def test_the_docs_give_the_file_that_is_tested():
-    assert (ROOT / "examples/train.sbatch").read_text() in (ROOT / "docs/slurm.md").read_text()
+    assert (ROOT / "examples/train.sbatch").read_text() in (ROOT / "docs/how-to/slurm.md").read_text()

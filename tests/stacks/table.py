@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/libraries.md from the latest outcomes: python -m tests.stacks.table"""
+"""Rewrites the table in docs/reference/libraries.md from the latest outcomes: python -m tests.stacks.table"""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 from tests.stacks.harness import ROOT, STACKS
 from tests.stacks.test_stacks import CHECKS, KNOWN_FAILURES
 
-PAGE = ROOT / "docs" / "libraries.md"
+PAGE = ROOT / "docs/reference/libraries.md"
 BEGIN, END = "<!-- Made by tests/stacks/table.py -->\n", "<!-- End of the table -->\n"
 HEADINGS = ("Library", "What runs", "Healthy", "NaN batch", "Rate jump", "Kill and resume")
 

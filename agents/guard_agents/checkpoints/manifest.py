@@ -1,4 +1,4 @@
-"""The records of the checkpoint format, which docs/checkpoints.md specifies."""
+"""The records of the checkpoint format, which docs/internals/formats.md specifies."""
 
 import hashlib
 import re
