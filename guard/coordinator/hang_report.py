@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from guard.records import Activity, Incident, Kind, Motion, Pulse, Wait, Worker
-from guard.text.display import labelled
+from guard.text.messages import labelled
 from guard.wire.codec import clip
 
 _GROUPS_SHOWN = 6

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from guard.records import Action, Incident, Kind
+from guard.text.messages import compose
 
 STRIKES = 3
 MEMORY_SECONDS = 24 * 3600.0
@@ -31,8 +32,10 @@ class FaultyHosts:
             step=incident.step,
             kind=Kind.FAULTY_HOST,
             host=incident.host,
-            message=f"Host {incident.host} has had {STRIKES} retried steps, lost workers or hangs "
-            "within a day. Check its hardware.",
+            message=compose(
+                f"Host {incident.host} has had {STRIKES} retried steps, lost workers or hangs within a day",
+                advice="have its hardware checked, and keep jobs off it until then",
+            ),
         )
 
     def faulty(self, now: float) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from guard.coordinator.hang_report import Hang, Sighting, is_deadlock, is_waiting, listed
 from guard.records import Activity, Incident, Kind, Pulse, Worker
+from guard.text.messages import NO_ACTION, compose
 
 _ORDER_IN_A_STEP = {Activity.FETCHING: 0, Activity.STEPPING: 1, Activity.AGREEING: 2}
 _STUCK_IN = {Activity.FETCHING: "its data loader", Activity.STEPPING: "the step"}
@@ -196,9 +197,13 @@ class Liveness:
             rank = self.ranks[number]
             if now - since >= _STRAGGLER_SECONDS and rank.pulse.steps_done - steps_then >= _STRAGGLER_STEPS:
                 own = rank.pulse.own_seconds
-                problem = f"holds the others up: it takes {own:.3g} s a step, and they take {typical:.3g} s"
                 host = rank.worker.host
-                message = f"Rank {number} on {host} {problem}."
+                message = compose(
+                    f"Rank {number} on {host} is a straggler, and holds the others up",
+                    evidence=f"it takes {own:.3g} s a step, and the typical rank takes {typical:.3g} s",
+                    action=NO_ACTION,
+                    advice="check that host for a throttled GPU, slow data loading, or another job",
+                )
                 found.append(
                     Incident(
                         step=rank.pulse.step, kind=Kind.STRAGGLER, message=message, rank=number, host=host

@@ -21,6 +21,7 @@ from guard.records import (
     Overrides,
     StepReport,
 )
+from guard.text.messages import CORRECTION, parse
 from guard.wire import limits
 from guard.wire.messages import Decision, LostWorker, RelayedHeartbeat, SyncRequest
 
@@ -90,8 +91,7 @@ class Run:
     def record(self, incident: Incident, *, news: bool = True) -> None:
         """Add an incident or replace its earlier version. Without `news`, nobody is told."""
         known = self.incidents.get(incident.id)
-        # A correction adds to the message, and may take actions away.
-        is_correction = known is not None and incident.message.startswith(f"{known.message} ")
+        is_correction = CORRECTION in parse(incident.message).lines  # it may take actions away
         has_lost_actions = known is not None and known.actions and not (incident.actions or is_correction)
         if known and (known == incident or known.count > incident.count or has_lost_actions):
             return  # a duplicate, or a version that was overtaken on its way

@@ -12,12 +12,13 @@ from urllib.parse import urlsplit
 
 from guard.errors import UsageError
 from guard.records import Action, Incident
+from guard.text.messages import parse
 
 log = logging.getLogger(__name__)
 
 _QUEUED = 1000
-_LINES_PER_MESSAGE = 10
-_LINE_CHARS = 600
+_INCIDENTS_PER_MESSAGE = 10
+_INCIDENT_CHARS = 1500
 _PAUSE_SECONDS = 1.0  # Slack takes one message a second
 _TRIES = 3
 _POST_SECONDS = 5.0
@@ -39,7 +40,7 @@ class Webhook:
 
     def notify(self, run: str, incident: Incident) -> None:
         actions = ", ".join(incident.actions) or "warning"
-        line = f"{run} [{actions}] {incident}".partition("\n")[0][:_LINE_CHARS]
+        line = parse(f"{run} [{actions}] {incident}").without_details[:_INCIDENT_CHARS]
         # Slack's own escaping, which keeps a `<!channel>` in a user's text from ringing everyone.
         (self._halts if Action.HALT in incident.actions else self._others).append(
             html.escape(line, quote=False)
@@ -63,9 +64,9 @@ class Webhook:
                 self._wake.wait()
 
     def _next_message(self) -> str:
-        lines = [self._halts.popleft() for _ in range(min(len(self._halts), _LINES_PER_MESSAGE))]
+        lines = [self._halts.popleft() for _ in range(min(len(self._halts), _INCIDENTS_PER_MESSAGE))]
         others = [self._others.popleft() for _ in range(len(self._others))]
-        room = _LINES_PER_MESSAGE - len(lines)
+        room = _INCIDENTS_PER_MESSAGE - len(lines)
         rest = [f"... and {len(others) - room} more: see `guard incidents`"] if len(others) > room else []
         return "\n".join(lines + others[:room] + rest)
 

@@ -175,8 +175,8 @@ def _hard_attention(entropies: Readings, first: Readings, limits: _Limits, *, is
     for name in sorted(entropies, key=entropies.__getitem__):
         if entropies[name] < min(lowest, limits.share_of_first_entropy * first[name]):
             text = (
-                f"the attention of {{}} has hardened: its entropy is {entropies[name]:.0%} of the most "
-                f"that it can be, against {first[name]:.0%} at first"
+                f"the attention of {{}} has collapsed: its entropy is {entropies[name]:.0%} of the "
+                f"maximum, against {first[name]:.0%} at first"
             )
             return Sign(HARD_ATTENTION, text, Gauge.parse(name).layer)
     return None

@@ -11,6 +11,7 @@ from guard.detectors.horizons import HISTORY_POINTS
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
 from guard.records import Kind
+from guard.text.messages import compose
 
 SHARE_OF_GAIN = 0.5
 SHARE_OF_BEST = 0.25
@@ -237,8 +238,8 @@ class EntropyCollapse(Stateful):
         if self._is_reported or not 0 <= level < ENTROPY_LEFT * self._start:
             return None
         self._is_reported = True
-        message = (
-            f"`{name}` fell from {self._start:.3g} to {level:.3g}, so the policy hardly explores any more. "
-            "Unless the task is solved, lower the learning rate, or add a KL penalty or an entropy bonus"
+        message = compose(
+            f"`{name}` fell from {self._start:.3g} to {level:.3g}, so the policy hardly explores any more",
+            advice="unless the task is solved, lower the learning rate, or add a KL or an entropy term",
         )
         return Alarm(Kind.ENTROPY_COLLAPSE, step, self._last_high, None, message)

@@ -60,10 +60,10 @@ class NonFiniteLoss(Failures):
         if self.streak >= NON_FINITE_STREAK:
             onset, message = (
                 self._streak_since,
-                f"the loss has not been finite since step {self._streak_since}",
+                f"the loss has been NaN or inf since step {self._streak_since}",
             )
         elif self.recent >= MOST_FAILURES:
-            onset, message = self.since, f"{self.recent} of the last {WINDOW} losses were not finite"
+            onset, message = self.since, f"{self.recent} of the last {WINDOW} losses were NaN or inf"
         else:
             return None
         self.reported = True

@@ -9,7 +9,7 @@ from pathlib import Path
 from guard.exec.slurm import Task, tasks_on_this_node
 from guard.system.gpu_health import with_gpu_health
 from guard.system.gpu_testing import Verdict, run_gpu_test
-from guard.text.display import labelled
+from guard.text.messages import labelled
 
 log = logging.getLogger("guard")
 

@@ -14,6 +14,7 @@ from guard.errors import GuardError, UsageError
 from guard.records import Action, Incident, Kind, Outcome
 from guard.runs.assignment import ADDRESS_VARIABLE, Assignment
 from guard.runs.run_folder import RunFolder
+from guard.text.messages import compose
 from guard.wire.endpoint import PLAINTEXT_VARIABLE, Endpoint
 from guard.wire.methods import NameTaken
 from guard.wire.supervisor import Supervisor
@@ -47,7 +48,12 @@ class Coordination:
             self._verdicts[self.attempt] = incident
         return incident
 
-    def give_up(self, message: str) -> Incident:
+    def give_up(self, reason: str) -> Incident:
+        message = compose(
+            reason,
+            action="halted",
+            advice="add nodes to the cluster or ask for fewer workers, and start again",
+        )
         step = self._verdicts[max(self._verdicts)].step if self._verdicts else 0
         incident = Incident(step=step, kind=Kind.WORKER_LOST, message=message, actions=(Action.HALT,))
         with self._lock:

@@ -22,6 +22,16 @@ class Blame(Enum):
     """The model makes its own targets, and they move as it learns."""
 
 
+_VERDICTS = {
+    Blame.WEIGHTS: "So the weights have got worse",
+    Blame.OBJECTIVE: "So the rise belongs to the data or the objective, or has passed",
+    Blame.OWN_TARGETS: (
+        "But the gradients point to the present weights. That is normal where a model makes its own "
+        "targets, as in Q-learning"
+    ),
+}
+
+
 def blame_for(found: Comparison, rise: float) -> Blame:
     # The present weights are the control, for a few unlucky steps or a schedule that took the rise back.
     is_still_worse = _is_worse(found.present, found.earlier, _SHARE_OF_THE_RISE * rise, _CLEARLY_WORSE)
@@ -35,18 +45,16 @@ def blame_for(found: Comparison, rise: float) -> Blame:
 
 
 def describe(found: Comparison, blame: Blame) -> str:
-    weights = f"the weights of step {found.step}"
-    numbers = f"on the latest batches ({found.earlier:.3g} against {min(found.present, found.logged):.3g})"
-    if blame is Blame.OBJECTIVE:
-        verdict = "it belongs to the data or the objective, or has passed"
-        return f"{weights} explain too little of it {numbers}, so {verdict}"
-    if blame is Blame.OWN_TARGETS:
-        return (
-            f"{weights} have a lower loss {numbers}, but the gradient leads from them to the present ones, "
-            "as it does where a model makes its own targets"
-        )
-    lowest = min(found.earlier, found.earlier if found.all_earlier is None else found.all_earlier)
-    return f"{weights} do better on the latest batches ({lowest:.3g} against {found.present:.3g})"
+    earlier = found.earlier
+    present = min(found.present, found.logged)
+    if blame is Blame.WEIGHTS:
+        earlier = min(found.earlier, found.earlier if found.all_earlier is None else found.all_earlier)
+        present = found.present
+    measured = (
+        f"on the latest batches the loss is {present:.3g} now, "
+        f"and {earlier:.3g} with the weights of step {found.step}"
+    )
+    return f"{measured}.\n{_VERDICTS[blame]}"
 
 
 def _is_worse(loss: float, other: float, margin: float, times: float) -> bool:

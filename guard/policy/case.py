@@ -30,7 +30,9 @@ class Plan:
     abandons: bool = False
     """What was saved after this step is dropped, though nothing is restored."""
     finding: str = ""
-    """What an experiment showed, to be told before the reason."""
+    """What an experiment showed, which is told as evidence."""
+    advice: str = ""
+    """What the user should do, if the rule knows better than the cause and the kind tell."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cause:
+    """A known cause, with the words that an incident has for it."""
+
     advice: str
     needs_code_change: bool = False
     """A lower learning rate would at best put the fault off."""
@@ -15,6 +17,8 @@ class Cause:
     """A pattern for the exception that this cause raises."""
     is_about_values: bool = True
     """False for an exception that follows a batch with no NaN or inf behind it, so no setting cures it."""
+    explanation: str = ""
+    """What went wrong, where the headline and the advice do not make that plain."""
 
 
 def _of(names: str) -> frozenset[str]:
@@ -24,60 +28,79 @@ def _of(names: str) -> frozenset[str]:
 CAUSES = {
     "bad_input": Cause("find what writes these values in the dataset or its preprocessing", True),
     "uninitialised": Cause(
-        "initialise it, also after `to_empty()`, or load it from a sound checkpoint", True
+        "initialise it, also after `to_empty()`, or load it from a good checkpoint",
+        True,
+        explanation="the tensor was never initialised",
     ),
     "corrupted_state": Cause("look for code outside the step that writes to it, or for failing memory"),
     "replicas_differ": Cause(
         "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory"
     ),
-    "transient": Cause("if this host shows more such faults, suspect its hardware"),
-    "computes_wrongly": Cause("have that host's hardware checked before it is used again"),
+    "transient": Cause(
+        "if this host shows more such faults, suspect its hardware",
+        explanation="a passing fault, which may be silent data corruption",
+    ),
+    "computes_wrongly": Cause(
+        "have that host's hardware checked before it is used again",
+        explanation="silent data corruption on that host",
+    ),
     "unrepeatable": Cause(
-        "look for a random generator that is not passed to `guard.watch`, or for a step that fetches data "
-        "itself: until the step repeats, the fault cannot be traced"
+        "look for a random generator (RNG) that is not passed to `guard.watch`, or for a step that "
+        "fetches data itself",
+        explanation="the step is not deterministic, so the fault cannot be traced",
     ),
     "root_at_zero": Cause(
-        "a root has no derivative at 0: move the epsilon inside the root, or clamp its argument",
+        "move the epsilon inside the root, or clamp its argument",
         True,
         _of("sqrt rsqrt pow std std_mean norm linalg_vector_norm hypot cdist dist"),
         in_backward=True,
+        explanation="a root has no derivative at 0",
     ),
     "arc_at_edge": Cause(
-        "the derivative is infinite at the edge of the domain: clamp the argument just inside it",
+        "clamp the argument just inside the domain",
         True,
         _of("acos asin atanh acosh atan2 erfinv logit"),
         in_backward=True,
+        explanation="the derivative is infinite at the edge of the domain",
     ),
     "equal_singular_values": Cause(
-        "its derivative divides by the differences of the singular values or eigenvalues, and some are "
-        "equal or 0: start from a matrix with distinct ones, use only the values (`svdvals`, `eigvalsh`), or "
-        "keep a matrix orthogonal with `torch.nn.utils.parametrizations.orthogonal`",
+        "start from a matrix with distinct ones, use only the values (`svdvals`, `eigvalsh`), or keep a "
+        "matrix orthogonal with `torch.nn.utils.parametrizations.orthogonal`",
         True,
         _of("linalg_svd linalg_eigh linalg_eig"),
         in_backward=True,
+        explanation=(
+            "its derivative divides by the differences of the singular values or eigenvalues, and some are "
+            "equal or 0"
+        ),
     ),
     "rank_deficient": Cause(
-        "its derivative inverts a matrix that is singular: add a small multiple of the identity first",
+        "add a small multiple of the identity first",
         True,
         _of(
             "linalg_qr linalg_cholesky_ex linalg_slogdet linalg_det linalg_inv_ex linalg_solve_ex "
             "linalg_solve_triangular"
         ),
         in_backward=True,
+        explanation="its derivative inverts a matrix that is singular",
     ),
     "no_derivative": Cause(
-        "the operation has no derivative at this input: keep its input away from that point", True
+        "keep its input away from that point",
+        True,
+        explanation="the operation has no derivative at this input",
     ),
     "unwatched_state": Cause(
-        "state that lives on between steps is taken back only if it is an attribute of a watched module, "
-        "is in `run.state`, or is passed to `guard.watch`",
+        "make that state an attribute of a watched module, keep it in `run.state`, or pass it to "
+        "`guard.watch`",
         True,
+        explanation="the value is in state that the guard does not watch, and so cannot restore",
     ),
     "masked_branch": Cause(
-        "a masked-out value still sends 0 * inf backwards: make the argument safe before `where`, not after",
+        "make the argument safe before `where`, not after",
         True,
         _of("log log2 log10 log1p xlogy exp div reciprocal mul"),
         in_backward=True,
+        explanation="a masked-out value still sends 0 * inf backwards",
     ),
     "outside_domain": Cause(
         "clamp the argument into the function's domain",
@@ -91,18 +114,21 @@ CAUSES = {
     ),
     "division_by_zero": Cause("add an epsilon to the divisor, or clamp it", True, _of("div reciprocal")),
     "zero_weight_norm": Cause(
-        "a weight is divided by its norm, which is 0: start its gain at 0, and not its direction",
+        "start its gain at 0, and not its direction",
         True,
         _of("weight_norm"),
+        explanation="a weight is divided by its norm, which is 0",
     ),
     "mask_in_arithmetic": Cause(
-        "a mask's -inf has reached a sum or a product: mask with a finite value, or leave those places out",
+        "mask with a finite value, or leave those places out",
         True,
+        explanation="a mask's -inf has reached a sum or a product",
     ),
     "impossible_alignment": Cause(
-        "an input is too short for its target: drop such samples, or set `zero_infinity=True`",
+        "drop such samples, or set `zero_infinity=True`",
         True,
         _of("ctc_loss"),
+        explanation="an input is too short for its target",
     ),
     "singular_matrix": Cause(
         "add a small multiple of the identity before factorising or inverting",
@@ -115,20 +141,23 @@ CAUSES = {
         _of("exp exp2 expm1 sinh cosh"),
     ),
     "fully_masked_row": Cause(
-        "a row is masked in full: drop empty sequences, or leave one position unmasked",
+        "drop empty sequences, or leave one position unmasked",
         True,
         _of("softmax log_softmax scaled_dot_product_attention"),
+        explanation="a row is masked in full",
     ),
     "no_labels": Cause(
-        "every label is ignored, so the mean is 0/0: drop such samples, or sum and divide by a clamped count",
+        "drop such samples, or sum and divide by a clamped count",
         True,
         _of("nll_loss nll_loss2d"),
+        explanation="every label is ignored, so the mean is 0/0",
     ),
     "too_few_samples": Cause(
-        "the statistic has too few elements: use `drop_last=True`, or guard against an empty selection",
+        "use `drop_last=True`, or guard against an empty selection",
         True,
         _of("mean var std var_mean std_mean"),
         error=r"Expected more than 1 (value per channel|spatial element)",
+        explanation="the statistic has too few elements",
     ),
     "invalid_parameter": Cause(
         "keep the parameter valid by construction: learn a scale as its logarithm or through `softplus`, "
@@ -137,14 +166,16 @@ CAUSES = {
         error=r"(?s)^Expected parameter \w+ .* to satisfy the constraint|normal expects .*std >= 0",
     ),
     "outside_support": Cause(
-        "a value is outside the distribution's support: clamp or rescale it before `log_prob`",
+        "clamp or rescale it before `log_prob`",
         True,
         error=r"(?s)^Expected value argument .* to be within the support",
+        explanation="a value is outside the distribution's support",
     ),
     "out_of_memory": Cause(
         "cap the length or size of the samples, or make the batches smaller",
         error=r"(?i)out of memory|can't allocate memory|not enough memory|_STATUS_ALLOC_FAILED",
         is_about_values=False,
+        explanation="this batch ran out of memory (OOM)",
     ),
     "index_out_of_range": Cause(
         "look for a label or token id that the model has no row for, or a sample that is too long",
@@ -154,28 +185,43 @@ CAUSES = {
     "unreadable_batch": Cause("repair the sample, or take it out of the dataset", is_about_values=False),
     "raising_batch": Cause("find what is unusual in this batch", is_about_values=False),
     "rejected_value": Cause(
-        "a function refused a bad value that was made earlier",
+        "check that function's inputs for NaN, inf or values out of range",
         error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values",
+        explanation="a function refused a bad value that was made earlier",
     ),
     "stale_mask": Cause(
-        "its parent reads the weight without calling it, so the pruning hook never rebuilds the weight: "
         "prune it through the guard's `pruning` config, or with `torch.nn.utils.parametrize`",
         True,
         error=r"backward through the graph a second time",
+        explanation="its parent reads the weight without calling it, so the pruning hook never runs",
     ),
-    "half_overflow": Cause("the values do not fit in fp16: use bf16, or keep this part in fp32"),
-    "half_rounding": Cause("half precision rounds a small value to 0: keep this part in fp32"),
-    "overflow": Cause("the values have blown up, which usually follows too high a learning rate"),
+    "half_overflow": Cause(
+        "use bf16, or keep this part in fp32", explanation="the values do not fit in fp16"
+    ),
+    "half_rounding": Cause("keep this part in fp32", explanation="half precision rounds a small value to 0"),
+    "overflow": Cause(
+        "use a lower learning rate, or a longer warm-up",
+        explanation="the values have blown up, which usually follows too high a learning rate",
+    ),
     "half_optimizer": Cause(
-        "epsilon and small moments round to 0 in half precision: keep the weights in fp32"
+        "keep the weights in fp32",
+        explanation="the optimizer's epsilon and small moments round to 0 in half precision",
     ),
-    "empty_channel": Cause("pruning emptied a channel: keep one weight in each, or give the norm an epsilon"),
-    "negative_lr": Cause("the learning rate is negative: size the schedule for the whole run", True),
+    "empty_channel": Cause(
+        "keep one weight in each channel, or give the norm an epsilon",
+        explanation="pruning emptied a channel",
+    ),
+    "negative_lr": Cause(
+        "make the schedule as long as the whole run", True, explanation="the learning rate is negative"
+    ),
     "rough_start": Cause("start with a lower learning rate, or warm it up"),
     "hard_attention": Cause(
         "unless the task calls for it, lower the learning rate, or normalise the queries and keys (QK-norm)"
     ),
-    "dead_units": Cause("units die of too high a learning rate, or of one that is not warmed up"),
+    "dead_units": Cause(
+        "use a lower learning rate, or warm it up",
+        explanation="units die of too high a learning rate, or of one that is not warmed up",
+    ),
     "dead_model": Cause("lower the learning rate or warm it up, and check that the inputs are normalised"),
     "early_rise": Cause(
         "unless the objective is meant to grow harder, lower the learning rate or warm it up"
@@ -188,6 +234,12 @@ CAUSES = {
     "pruned_too_hard": Cause("prune over more steps, or set `pruning.scope: lamp` to spare small layers"),
     "garbage_data": Cause("look for a corrupt shard, or for labels that are out of step with their inputs"),
     "stuck_reader": Cause("look for a reader that hands out its last batch again after an error"),
-    "lr_rise": Cause("the schedule has more than doubled the learning rate since the metric was at its best"),
-    "lr_jump": Cause("the schedule raised the learning rate just before"),
+    "lr_rise": Cause(
+        "check the peak of the learning-rate schedule",
+        explanation="the schedule has more than doubled the learning rate since the metric was at its best",
+    ),
+    "lr_jump": Cause(
+        "check the learning-rate schedule around this step",
+        explanation="the schedule raised the learning rate just before",
+    ),
 }

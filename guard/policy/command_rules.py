@@ -24,14 +24,14 @@ def _roll_back(case: Case, step: int | None) -> Plan:
     if step > case.step:
         return Plan(f"refused, because the run has not reached step {step}")
     plan = plans.roll_back(case, Plan(keeps_skips=True), step)
-    return plan or Plan(f"refused, because no restore point is as old as step {step}")
+    return plan or Plan(f"refused, because no snapshot or checkpoint is as old as step {step}")
 
 
 def _set(case: Case, command: Command) -> Plan:
     if command.precision and command.precision not in case.evidence.precisions:
         return Plan(f"refused, because the device cannot compute in {command.precision}")
     if command.lr_factor is not None and Action.LOWER_LR in case.evidence.inert:
-        return Plan("refused, because the step updates through no watched optimizer that has a rate")
+        return Plan("refused, because no watched optimizer has a learning rate")
     asked: list[tuple[str, Any, Action, str]] = [
         ("lr_factor", command.lr_factor, Action.LOWER_LR, f"the learning-rate factor to {command.lr_factor}"),
         ("precision", command.precision, Action.CHANGE_PRECISION, f"the precision to {command.precision}"),

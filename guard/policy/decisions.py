@@ -8,6 +8,7 @@ from guard.config import GuardConfig
 from guard.detectors import Alarm
 from guard.detectors.horizons import RECENT_STEPS
 from guard.policy import (
+    advice,
     command_rules,
     effect_rules,
     live_rules,
@@ -19,7 +20,7 @@ from guard.policy import (
     step_rules,
 )
 from guard.policy.case import Case, Plan
-from guard.policy.remedies import dropped_data, optimizer_reset
+from guard.policy.remedies import dropped_data, lower_rate, optimizer_reset
 from guard.records import (
     Action,
     Directive,
@@ -33,6 +34,7 @@ from guard.records import (
     Settings,
     Update,
 )
+from guard.text.messages import NO_ACTION
 
 _RULES = {
     Kind.NON_FINITE: step_rules.for_failed_step,
@@ -119,7 +121,9 @@ def _within_limits(case: Case, plan: Plan) -> Plan:
         return plans.halt(case, "the mode is `halt`")
     is_budgeted = not (_LOCAL_ACTIONS.issuperset(plan.actions) or plan.tolerates)
     if is_budgeted and len(case.episode) >= case.config.max_remedies:
-        return plans.halt(case, f"the budget of {case.config.max_remedies} remedies is spent")
+        return plans.halt(
+            case, f"it has tried as many remedies as it may (max_remedies: {case.config.max_remedies})"
+        )
     return plan
 
 
@@ -138,11 +142,23 @@ def _with_restart(case: Case, plan: Plan) -> Plan:
 
 
 def _directive(case: Case, plan: Plan) -> Directive:
-    advice = case.cause.advice if case.cause else ""
-    sentences = [text[0].upper() + text[1:] for text in (plan.finding, plan.reason, advice) if text]
-    message = ". ".join([case.incident.message, *sentences]) + "."
-    incident = case.incident.replace(message=message, actions=plan.actions)
+    incident = _explained(case, plan).replace(actions=plan.actions)
     return Directive(incident=incident, overrides=overrides_after(case, plan), rollback_to=plan.rollback_to)
+
+
+def _explained(case: Case, plan: Plan) -> Incident:
+    """Return the incident with what the experiments showed, what is done, and what the user should do."""
+    evidence = [plan.finding]
+    if Action.LOWER_LR in plan.actions and case.incident.kind is not Kind.DAMAGE:
+        evidence.append(lower_rate.describe_laps(case))
+    cause = case.cause.explanation if case.cause else ""
+    if plan.finding and not plan.actions:  # the experiment may have cleared it
+        evidence.append(cause)
+        cause = ""
+    no_action = "none, since the mode is `observe`" if case.config.mode == "observe" else NO_ACTION
+    return case.incident.adding(
+        evidence=evidence, cause=cause, action=plan.reason or no_action, advice=advice.next_steps(case, plan)
+    )
 
 
 def overrides_after(case: Case, plan: Plan) -> Overrides:

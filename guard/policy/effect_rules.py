@@ -33,9 +33,9 @@ def withdrawn(overrides: Overrides) -> list[Action]:
 def corrected(incident: Incident, idle: list[Action]) -> Incident:
     """Return the incident without the actions that turned out to have no effect."""
     listed = [action for action in idle if action in incident.actions]
-    return incident.replace(
-        actions=tuple(action for action in incident.actions if action not in listed),
-        message=f"{incident.message} Correction: {_named(listed)} turned out to have no effect.",
+    actions = tuple(action for action in incident.actions if action not in listed)
+    return incident.adding(correction=f"{_named(listed)} turned out to have no effect").replace(
+        actions=actions
     )
 
 

@@ -49,13 +49,13 @@ class CutOnTrial(NamedTuple):
 def for_failed_step(case: Case) -> Plan:
     evidence = case.evidence
     if evidence.update is Update.APPLIED:
-        return Plan("kept the update, whose gradients were finite, and the buffers as they last were finite")
+        return Plan("kept the update, since its gradients were finite. Buffers keep their last finite values")
     if cure := _cure(case):
         return cure
     if evidence.update is Update.HARMFUL:
         is_first = not (case.episode or evidence.unstable)
         plan = plans.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
-        return plan or plans.halt(case, "its updates keep making the weights non-finite", case.step - 1)
+        return plan or plans.halt(case, "its updates keep putting NaN or inf into the weights", case.step - 1)
     skipped = case.recent_skips
     # A stretch of bad data ends by itself, so only the budget limits its skips.
     is_made_of_data = case.incident.phase is Phase.INPUT and not evidence.unstable
@@ -76,7 +76,7 @@ def for_failed_step(case: Case) -> Plan:
     is_beyond_the_rate = is_bad_data and not evidence.unstable
     if not is_beyond_the_rate and (plan := _lower_lr(case)):
         return plan
-    tried = ", and a lower learning rate did not cure it" if case.tried(Action.LOWER_LR) else ""
+    tried = ", and a lower learning rate did not help" if case.tried(Action.LOWER_LR) else ""
     return plans.halt(case, f"{'every step fails' if is_lasting else 'too many steps fail'}{tried}")
 
 
@@ -113,7 +113,7 @@ def for_new_start(case: Case) -> Plan:
     """The script does its own resuming, so the checkpoints of an earlier start are not this one's past."""
     if case.step > 0 or case.settings == Settings():
         factor = case.settings.lr_factor
-        kept = f"the learning rate stays at {factor:.3g} of yours" if factor != 1 else ""
+        kept = f"the learning rate stays at {factor:.3g} of the script's value" if factor != 1 else ""
         return Plan(kept, abandons=True)
     defaults = Settings().differences_from(case.settings)
     return Plan("dropped the remedies of the earlier start", changes=defaults, abandons=True)
@@ -165,7 +165,7 @@ def follow_cut(
     trial = trial._replace(began_at=None, has_failed=has_failed)
     if not has_failed:
         return trial, None
-    text = f"at the lower rate the loss still went from {sound:.3g} to {level:.3g}"
+    text = f"at the lower learning rate the loss still went from {sound:.3g} to {level:.3g}"
     return trial, Alarm(Kind.DIVERGENCE, step, began_at, level - sound, text)
 
 

@@ -113,9 +113,8 @@ def describe(state: State) -> str:
     """Return a sentence for the incident of the step that has just failed, or else an empty one."""
     wordings = remedies.experiments()
     if isinstance(state, Trying):
-        return (
-            f"As a trial, up to {state.length} steps run {wordings[state.variants[0].experiment].condition}."
-        )
+        condition = wordings[state.variants[0].experiment].condition
+        return f"As a trial, up to {state.length} of the next steps run {condition}."
     if isinstance(state, Proven):
         condition = wordings[state.variant.experiment].condition
         return f"In a trial {state.length} steps passed {condition}, and the fault came back without that."

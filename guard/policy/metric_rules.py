@@ -18,22 +18,24 @@ def blames_the_weights(found: Comparison, fall: float) -> bool:
 def for_metric_collapse(case: Case) -> Plan:
     monitor, found, fall = case.config.monitor, case.evidence.comparison, case.evidence.level
     if monitor is None:
-        return Plan("set `monitor: {metric: reward, goal: max}` to have such a fall rolled back")
+        return Plan(advice="set `monitor: {metric: reward, goal: max}` to have such a fall rolled back")
     if fall is None:
-        return Plan("it began too early to be told from exploration, so training goes on")
+        return Plan("none, since this early in a run it may be exploration")
     if found is None:
         is_evident = case.evidence.unstable or case.evidence.cause in ("lr_jump", "lr_rise")
-        return _repair(case) if is_evident else Plan("nothing shows a fault, so training goes on untouched")
-    numbers = f"({monitor.as_loss(found.earlier):.3g} against {monitor.as_loss(found.present):.3g})"
-    weights = f"the weights of step {found.step}"
+        return _repair(case) if is_evident else Plan("none, since nothing shows a fault")
+    measured = (
+        f"on the latest batches `{monitor.metric}` is {monitor.as_loss(found.present):.3g} now, "
+        f"and {monitor.as_loss(found.earlier):.3g} with the weights of step {found.step}"
+    )
     if blames_the_weights(found, fall):
-        return replace(_repair(case), finding=f"{weights} do better on the latest batches {numbers}")
-    finding = f"{weights} do little or no better on the latest batches {numbers}, so the task has changed"
-    return Plan("training goes on untouched", finding=finding)
+        return replace(_repair(case), finding=f"{measured}.\nSo the weights have got worse")
+    finding = f"{measured}.\nThat is little or no better, so the task has changed"
+    return Plan("none, training goes on", finding=finding)
 
 
 def _repair(case: Case) -> Plan:
     evidence = case.evidence
     if case.reachable(evidence.onset) is None:
-        return Plan("no restore point is older than that, so training goes on")
+        return Plan("none, since no snapshot or checkpoint is older than the fall")
     return lower_rate.plan(case) or plans.halt(case, "the learning rate cannot be lowered any further")

@@ -102,15 +102,15 @@ def for_damage(case: Case) -> Plan:
         return replace(result.winner.plan, finding=finding)
     if is_evident and not any(lap.entry == CONTROL for lap in case.evidence.laps):
         return replace(_cut_without_a_race(case), finding=finding)
-    return Plan("training goes on untouched", finding=finding)
+    return Plan("none, since no other setting did clearly better", finding=finding)
 
 
 def _cut_without_a_race(case: Case) -> Plan:
-    finding = "the last cut of the rate was too small" if lower_rate.cut_was_too_small(case) else ""
+    finding = "the last cut of the learning rate was too small" if lower_rate.cut_was_too_small(case) else ""
     if cut := lower_rate.further_cut(case):
         return replace(cut, finding=finding)
     if case.evidence.cause == DEAD_MODEL and Action.LOWER_LR not in case.evidence.inert:
-        return plans.halt(case, "the model is dead, and the learning rate is at its floor")
+        return plans.halt(case, "the model is dead, and the learning rate is at its floor (`min_lr_factor`)")
     return Plan()
 
 
@@ -141,10 +141,15 @@ def _beats(lap: Lap, control: Lap, case: Case, least_gain: float) -> bool:
     return lap.last_loss < control.last_loss - margin
 
 
+def describe_entry(entry: str) -> str:
+    """Return a lap's entry in the user's words. The entry itself is a key, which is stored and sent."""
+    if entry == CONTROL:
+        return "with the settings unchanged"
+    return entry.replace(" of the rate", " of the learning rate")
+
+
 def _describe(case: Case) -> str:
-    ends = []
+    lines = ["trial runs from before the damage ended like this:"]
     for lap in case.evidence.laps:
-        given_up = "damage too" if lap.sign else "a failure"
-        ending = given_up if lap.last_loss is None else f"a loss of {lap.last_loss:.4g}"
-        ends.append(f"{ending} {lap.entry}")
-    return f"a race from before the damage ended with {'; '.join(ends)}"
+        lines.append(f"- {describe_entry(lap.entry)}: {lower_rate.describe_ending(lap)}")
+    return "\n".join(lines)

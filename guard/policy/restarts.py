@@ -23,10 +23,13 @@ def refill(budget: RestartBudget, checkpoint: CheckpointReport) -> RestartBudget
 def decide_restart(incident: Incident, budget: RestartBudget) -> tuple[Incident, RestartBudget]:
     """The incident with its action, and what is left of the budget."""
     if budget.used < budget.limit:
-        return incident.replace(actions=(Action.RESTART,)), budget.replace(used=budget.used + 1)
-    summary, newline, details = incident.message.partition("\n")
-    reason = (
-        f"Halted: the restarts allowed without a new checkpoint are used up (max_restarts: {budget.limit})."
+        used = budget.used + 1
+        restarted = incident.adding(
+            action=f"restarting the workers (restart {used} of at most {budget.limit})"
+        )
+        return restarted.replace(actions=(Action.RESTART,)), budget.replace(used=used)
+    halted = incident.adding(
+        action=f"halted after too many restarts without a new checkpoint (max_restarts: {budget.limit})",
+        advice="find the cause in the workers' output, then start the job again",
     )
-    message = f"{summary.rstrip('.')}. {reason}{newline}{details}"
-    return incident.replace(actions=(Action.HALT,), message=message), budget
+    return halted.replace(actions=(Action.HALT,)), budget

@@ -18,25 +18,25 @@ def for_divergence(case: Case) -> Plan:
         return Plan()
     if (found := case.evidence.comparison) is None:
         is_evident = case.evidence.unstable or case.evidence.cause == "negative_lr"
-        return _repair(case) if is_evident else Plan("nothing shows a fault, so training goes on untouched")
+        return _repair(case) if is_evident else Plan("none, since nothing shows a fault")
     verdict = blame.blame_for(found, case.evidence.level or 0.0)
-    plan = _repair(case) if verdict is blame.Blame.WEIGHTS else Plan("training goes on untouched")
+    plan = _repair(case) if verdict is blame.Blame.WEIGHTS else Plan("none, training goes on")
     return replace(plan, finding=blame.describe(found, verdict))
 
 
 def _repair(case: Case) -> Plan:
     if case.evidence.cause == "negative_lr":
-        return plans.halt(case, "no remedy changes the sign of the learning rate")
+        return plans.halt(case, "no remedy can mend a negative learning rate")
     failed = _same_rise_before(case)
     remedy = gentler_pruning.plan(case) if _follows_pruning(case) else _calm_the_optimizer(case)
     enough_tries = len(failed) >= _TRIES_BEFORE_BLAMING_DATA or len(case.episode) >= case.config.max_remedies
     if failed and (enough_tries or remedy is None):
         return _blame_the_data(case)
     if case.reachable(case.evidence.onset) is None:
-        return plans.halt(case, "no restore point is older than the rise")
+        return plans.halt(case, "no snapshot or checkpoint is older than the rise")
     if remedy is None and Action.LOWER_LR in case.evidence.inert:
-        return plans.halt(case, "the step updates through no watched optimizer whose rate can be lowered")
-    return remedy or plans.halt(case, "the learning rate is at its floor")
+        return plans.halt(case, "no watched optimizer has a learning rate that can be lowered")
+    return remedy or plans.halt(case, "the learning rate is at its floor (`min_lr_factor`)")
 
 
 def for_loss_spike(case: Case) -> Plan:
@@ -55,12 +55,14 @@ def for_loss_spike(case: Case) -> Plan:
 
 def for_dead_run(case: Case) -> Plan:
     plan = lower_rate.plan(case) if case.evidence.onset > 0 and len(case.unhelpful) < 2 else None
-    return plan or plans.halt(case, "nothing is being learnt")
+    return plan or plans.halt(case, "the model is not learning")
 
 
 def for_quiet_stretch(case: Case) -> Plan:
     factor = min(1.0, case.settings.lr_factor / case.config.lr_factor)
-    return Plan(f"raised the learning rate to {factor:.3g} of yours", changes={"lr_factor": factor})
+    return Plan(
+        f"raised the learning rate to {factor:.3g} of the script's value", changes={"lr_factor": factor}
+    )
 
 
 def _only_warns(case: Case) -> bool:
@@ -113,7 +115,7 @@ def _blame_the_data(case: Case) -> Plan:
     undo = tuple(remedy for remedy in case.episode if case.began_like(remedy))
     reason = "undid the remedies, since the same rise came back at the same place"
     reason += ": it belongs to the data" if case.evidence.comparison is None else ""
-    plan = Plan(reason, undo=undo, tolerates=True)
+    plan = Plan(reason, undo=undo, tolerates=True, advice="look at the data around this step")
     start = max(min(remedy.from_step for remedy in undo), case.evidence.earliest_restore or 0)
     rolled = plans.roll_back(case, plan, start) if start <= case.evidence.onset else None
     return rolled or plan

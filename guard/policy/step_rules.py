@@ -21,7 +21,7 @@ def for_failed_step(case: Case) -> Plan:
     if evidence.passed(Experiment.SAME_BATCH):
         return _retry(case)
     if case.cause is not None and not case.cause.is_about_values:
-        return _SKIP if case.may_skip else _halt(case, "too many batches raise to skip them")
+        return _SKIP if case.may_skip else _halt(case, "too many batches raise errors to keep skipping them")
     cure = _cure(case)
     bad_data = case.incident.phase is Phase.INPUT and evidence.passed(Experiment.EARLIER_BATCH) is not False
     never_worked = evidence.passed(Experiment.NEXT_BATCH) is False and case.step == 0
@@ -32,7 +32,7 @@ def for_failed_step(case: Case) -> Plan:
     if belongs_to_batch and may_skip and not has_better_remedy:
         return _SKIP
     if bad_data:
-        return _halt(case, "too many batches are bad to skip them")
+        return _halt(case, "too many batches are bad to keep skipping them")
     cures_pruning = cure is not None and Action.ADJUST_PRUNING in cure.actions
     if evidence.unstable and not cures_pruning and (plan := lower_rate.plan(case)):
         return plan
@@ -41,10 +41,10 @@ def for_failed_step(case: Case) -> Plan:
     if _may_be_the_rate(case) and (plan := lower_rate.plan(case)):
         return plan
     if belongs_to_batch and case.incident.kind is not Kind.SCALE_COLLAPSE:
-        return _halt(case, "too many batches fail to skip them, and no setting will cure it")
+        return _halt(case, "too many batches fail to keep skipping them, and no remedy helps")
     if case.tried(Action.LOWER_LR):
-        return _halt(case, "a lower learning rate did not cure it")
-    return _halt(case, "no setting will cure it")
+        return _halt(case, "a lower learning rate did not help")
+    return _halt(case, "none of the guard's remedies can fix this")
 
 
 def for_gradient_spike(case: Case) -> Plan:
@@ -52,12 +52,12 @@ def for_gradient_spike(case: Case) -> Plan:
     if case.evidence.passed(Experiment.SAME_BATCH):
         return _retry(case)
     if not _is_isolated(case):
-        return Plan("applied the update, since it is no lone outlier")
+        return Plan("applied the update, since the spike is not peculiar to this batch")
     if case.may_skip:
         return _SKIP
     if clip := clipping.plan(case):
         return plans.give_back_skips(case, clip)
-    return Plan("applied the update, since such batches are too many to skip")
+    return Plan("applied the update, since too many batches have been skipped (`max_skip_share`)")
 
 
 def for_bad_state(case: Case) -> Plan:
@@ -68,7 +68,7 @@ def for_bad_state(case: Case) -> Plan:
     ):
         return plans.halt(case, "it came back after a rollback")
     plan = plans.roll_back(case, Plan(keeps_skips=True))
-    return plan or plans.halt(case, "no restore point is older than the fault")
+    return plan or plans.halt(case, "no snapshot or checkpoint is older than the fault")
 
 
 def for_faulty_host(case: Case) -> Plan:
@@ -99,7 +99,7 @@ def _is_isolated(case: Case) -> bool:
 def _retry(case: Case) -> Plan:
     retried = case.recent(case.overrides.retried)
     if retried.count(case.step) >= _MOST_RETRIES_OF_A_STEP or len(retried) >= _MOST_RECENT_RETRIES:
-        return plans.halt(case, "faults that do not repeat on replay keep coming")
+        return plans.halt(case, "steps that fail once, and pass when run again, keep coming")
     return Plan("ran the step again", (Action.RETRY,))
 
 

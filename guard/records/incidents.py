@@ -2,11 +2,13 @@
 
 from enum import StrEnum
 from time import time as now
+from typing import Self, Unpack
 
 from pydantic import Field, field_serializer
 
 from guard.records.base import Record, new_id
 from guard.text.display import printable
+from guard.text.messages import Lines, compose, parse
 
 
 class Phase(StrEnum):
@@ -217,6 +219,7 @@ class Incident(Record):
     kind: Kind
     """What was seen."""
     message: str
+    """A headline, then labelled lines: where, the evidence, what the guard did, and what to do next."""
     """The text for people."""
     rank: int | None = None
     """Where the fault arose; None when it belongs to no one rank."""
@@ -246,6 +249,15 @@ class Incident(Record):
     def _as_utf8(self, text: str) -> str:
         """A file name that is not UTF-8 brings lone surrogates, which could be neither sent nor stored."""
         return text.encode(errors="backslashreplace").decode()
+
+    @property
+    def headline(self) -> str:
+        """The first line of the message, which says what happened."""
+        return parse(self.message).headline
+
+    def adding(self, **lines: Unpack[Lines]) -> Self:
+        """Return a copy whose message also has these texts, each under its label."""
+        return self.replace(message=compose(self.message, **lines))
 
     def __str__(self) -> str:
         rank = "" if self.rank is None else f", rank {self.rank}"

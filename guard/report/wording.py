@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from guard.policy import remedies
+from guard.policy import race_rules, remedies
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
 from guard.text.display import date_and_time
 from guard.text.display import duration as duration  # for the template
+from guard.text.messages import parse as parse  # for the template
 
 _EXPERIMENTS: dict[str, str] = {
     Experiment.SAME_BATCH: "same batch",
@@ -39,6 +40,8 @@ def explanation(report: Report) -> Iterator[str]:
     halt = halting_incident(report)
     if halt:
         yield _gist(halt)
+        lines = parse(halt.message).lines
+        yield from (lines[label] for label in ("Action", "Next") if label in lines)
         return
     if report.state in _NOTES:
         yield _NOTES[report.state]
@@ -51,7 +54,7 @@ def explanation(report: Report) -> Iterator[str]:
 
 
 def _gist(incident: ExplainedIncident) -> str:
-    return sentence(incident.message.partition("\n")[0])
+    return sentence(incident.headline)
 
 
 def tally(report: Report) -> str:
@@ -147,10 +150,13 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
         )
     for trial in evidence.rate_trials:
         ending = "failed" if trial.last_loss is None else f"loss {number(trial.last_loss)}"
-        yield f"trial at rate \N{MULTIPLICATION SIGN}{trial.lr_factor:.3g}", ending
+        yield f"trial at learning rate \N{MULTIPLICATION SIGN}{trial.lr_factor:.3g}", ending
     for lap in evidence.laps:
         given_up = "failed" if lap.sign is None else lap.sign.replace("_", " ")
-        yield f"trial {lap.entry}", given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}"
+        yield (
+            f"trial {race_rules.describe_entry(lap.entry)}",
+            given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}",
+        )
     if evidence.unstable:
         yield "beforehand", "already unstable"
     yield "parameters", _some(list(evidence.parameters))

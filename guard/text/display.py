@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Mapping
 
 # Control characters but for tab and line feed, those that reorder or break a line, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -17,14 +16,6 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """The same, for a name that must not start a line of its own."""
     return printable(text).replace("\n", "\\n")
-
-
-def labelled(headline: str, lines: Mapping[str, str]) -> str:
-    """Return the headline, and under it each text that is not empty behind its label, in one column."""
-    width = max(map(len, lines)) + len(": ")
-    indent = "\n  " + " " * width
-    rows = [f"  {label + ':':<{width}}" + text.replace("\n", indent) for label, text in lines.items() if text]
-    return "\n".join([headline, *rows])
 
 
 def without_password(url: str) -> str:

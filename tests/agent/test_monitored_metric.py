@@ -18,7 +18,7 @@ def test_a_collapse_is_rolled_back_to_before_it_began(tmp_path):
 
     assert plain.final_reward() < 0.4 and job.final_reward() > 0.8
     assert set(kinds(job)) == {"metric_collapse"} and set(job.actions) == {"rollback", "lower_lr"}
-    assert "`reward` after a trial" in job.incidents[0].message
+    assert "of the learning rate: `reward`" in job.incidents[0].message
     assert job.indices.count(TOO_FAST_FROM) > 1
 
 

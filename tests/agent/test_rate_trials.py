@@ -30,7 +30,8 @@ def test_one_rollback_finds_the_rate_wherever_the_restore_points_fell(tmp_path):
         bits = job.guarded(tmp_path / name, data, config, steps=110)
         (cut,) = [each for each in job.incidents if "lower_lr" in each.actions]
         factor = RunFolder(tmp_path / name, "job").read_record().overrides.latest.lr_factor
-        assert "failed at 0.5, failed at 0.25" in cut.message and factor <= 1 / 16 and job.final_loss() < 0.02
+        assert all(f"at {share} of the learning rate: failed" in cut.message for share in (0.5, 0.25))
+        assert factor <= 1 / 16 and job.final_loss() < 0.02
         results.append([bits, cut.step, factor])
     assert_same_bits(*results)
 
@@ -55,6 +56,6 @@ def test_updates_by_hand_end_in_a_halt_that_claims_no_remedy(tmp_path):
 
     weights = list(model.parameters())
     run = guard.watch(model, SGD(weights, 0.1), dir=tmp_path)
-    with pytest.raises(guard.Halted, match="no watched optimizer whose rate can be lowered"):
+    with pytest.raises(guard.Halted, match="no watched optimizer has a learning rate"):
         list(run.train(step, batches(120)))
     assert [each.actions for each in run.incidents] == [("rollback", "halt")]

@@ -165,7 +165,7 @@ def test_a_true_fault_soon_after_an_accepted_rise_is_still_repaired(tmp_path):
     job.guarded(tmp_path, data, {"lr_trial_steps": 0})
     accepted, repaired = job.incidents
     assert not accepted.actions and repaired.step < accepted.step + 100
-    assert repaired.actions == ("rollback", "lower_lr") and "do better" in repaired.message
+    assert repaired.actions == ("rollback", "lower_lr") and "have got worse" in repaired.message
 
 
 def test_an_experiment_that_cannot_run_leads_to_a_warning_and_nothing_else(tmp_path):

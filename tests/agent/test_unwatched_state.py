@@ -83,7 +83,7 @@ def test_state_outside_any_module_gets_advice(tmp_path):
         return mse(model, batch) + 0 * held[0]
 
     job, held = Job(mlp, loss=loss), [torch.tensor(NAN)]
-    with pytest.raises(Exception, match=r"is in `run\.state`"):
+    with pytest.raises(Exception, match=r"keep it in `run\.state`"):
         job.guarded(tmp_path, poisoned())
 
 

@@ -189,7 +189,7 @@ def test_a_fault_in_the_update_comes_with_the_optimizers_state(repro):
     with pytest.raises(Exception, match="step 5"):
         script()
     code, output = repro(script)
-    assert code == 0 and "The update made `fc1.weight` non-finite" in output and "Exact" in output
+    assert code == 0 and "The update put NaN or inf into `fc1.weight`" in output and "Exact" in output
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ class NumpyLog(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("activation", "phase", "source", "says"),
     [
-        (root_of_squares, "backward", line_of(root_of_squares, ".sqrt"), "its input is exactly 0"),
+        (root_of_squares, "backward", line_of(root_of_squares, ".sqrt"), "Its input is exactly 0"),
         (root_behind_where, "backward", line_of(root_behind_where, ".sqrt"), "safe before `where`"),
         (fractional_power, "forward", line_of(fractional_power, "**"), "goes down to -"),
         (log_in_place, "forward", line_of(log_in_place, ".log_"), "goes down to -"),

@@ -57,8 +57,8 @@ def entropy_over_a_mask(model, batch):
         (pairwise_distances, "backward", "sqrt", "sqrt", "epsilon inside the root"),
         (unconstrained_variance, "loss", "log", ".log()", "goes down to -"),
         (kl_from_one_hot, "loss", "log", ".log()", "exactly 0"),
-        (cold_contrastive, "loss", "exp", ".exp()", "its input reaches 100"),
-        (entropy_over_a_mask, "loss", "mul", "softmax", "mask with a finite value"),
+        (cold_contrastive, "loss", "exp", ".exp()", "Its input reaches 100"),
+        (entropy_over_a_mask, "loss", "mul", "softmax", "Mask with a finite value"),
     ],
 )
 def test_a_loss_that_never_works_halts(tmp_path, loss, phase, operation, line, says):
@@ -123,7 +123,7 @@ def whitened(model, batch):
 @pytest.mark.parametrize(
     ("loss", "phase", "line", "says"),
     [
-        (over_positives, "loss", "mse_loss", "its input is empty"),
+        (over_positives, "loss", "mse_loss", "Its input is empty"),
         (relative_error, "loss", "return", "its divisor is exactly 0"),
         (weighted_rmse, "backward", "sqrt", "no derivative at 0"),
         (whitened, "loss", "cholesky", "multiple of the identity"),

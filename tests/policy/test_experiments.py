@@ -47,7 +47,7 @@ def test_only_weights_that_got_worse_are_a_fault(measured, is_a_fault):
     fault = rise(comparison=Comparison(**{"step": 60, "logged": 2.0, "present": 2.0, **measured}))
     assert decided(fault).incident.actions == (("rollback", "lower_lr") if is_a_fault else ())
     assert (Action.HALT in decided(fault, mode="halt").incident.actions) == is_a_fault
-    assert "The weights of step 60" in decided(fault, mode="halt").incident.message
+    assert "the weights of step 60" in decided(fault, mode="halt").incident.message
 
 
 def test_weights_that_an_explosion_has_left_at_chance_are_a_fault():

@@ -45,9 +45,9 @@ def test_the_page_leads_with_the_halt_and_shows_evidence_remedies_and_checkpoint
     run, _, halt = job
     assert guard("report", *run) == (0, "troubled-report.html\n")
     page = Page(Path("troubled-report.html").read_text())
-    assert page.texts("header") == [
-        f"Run troubled Halted at step {halt.step} {halt.message.replace('`', '')}"
-    ]
+    (header,) = page.texts("header")
+    assert header.startswith(f"Run troubled Halted at step {halt.step} {halt.headline.replace('`', '')}")
+    assert "Halted because" in header and "Find what writes these values" in header
     entries = page.texts("article")
     assert "same batch: failed" in entries[0]
     assert "the batch before: passed" in entries[0]

@@ -56,7 +56,7 @@ def test_overflows_accumulation_and_its_own_checkpoints_are_left_as_they_are(tmp
     ended = exec_script(script, tmp_path, ranks=2, plain=True)
     assert_same_bits(ended.result[0], ended.plain[0])
     assert ended.result[1] > 0 and ended.incidents == []
-    assert "(293 trained weights)" in ended.stderr and "unguarded" not in ended.stderr, ended.stderr
+    assert "(293 trainable parameters)" in ended.stderr and "unguarded" not in ended.stderr, ended.stderr
 
 
 @pytest.mark.parametrize("stage", [1, 3])

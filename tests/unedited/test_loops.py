@@ -75,8 +75,8 @@ def test_a_healthy_run_keeps_its_bits_and_hears_one_line(tmp_path, shape):
     ended = exec_script(lambda: loop(**options), tmp_path, ranks=ranks, plain=True)
     assert_same_bits(ended.result, ended.plain)
     (line,) = (each for each in ended.stderr.splitlines() if each.startswith("guard"))
-    assert "Sequential (241 trained weights), AdamW, a scheduler" in line and "as run job" in line
-    assert "Covered: " in ended.stderr and "Not covered: " in ended.stderr
+    assert "Sequential (241 trainable parameters), AdamW, a scheduler" in line and "as run job" in line
+    assert "Mode:   repair" in ended.stderr and "Limits: " in ended.stderr
     assert ended.incidents == []
 
 

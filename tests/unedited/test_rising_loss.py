@@ -53,8 +53,10 @@ def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):
 
 def test_a_rise_that_the_earlier_weights_do_not_have_is_rolled_back(tmp_path):
     ended = exec_script(lambda: train(rate=lambda step: min(0.01 * 1.5 ** max(step - 150, 0), 1.0)), tmp_path)
-    assert "lower_lr" in ended.actions and "do better on the latest batches" in ended.stderr, ended.stderr
-    assert "at the lower rate the loss still went" in ended.stderr and ended.result[2] < 0.2, ended.stderr
+    assert "lower_lr" in ended.actions and "the weights have got worse" in ended.stderr, ended.stderr
+    assert "at the lower learning rate the loss still went" in ended.stderr and ended.result[2] < 0.2, (
+        ended.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_a_sharded_model_is_judged_too(tmp_path, layout, is_healthy):
 
     ended = exec_script(script, tmp_path, ranks=2, plain=is_healthy)
     rise = next(each for each in ended.incidents if each.kind == "divergence")
-    assert "The weights of step" in rise.message and ("rollback" in rise.actions) != is_healthy, ended.stderr
+    assert "the weights of step" in rise.message and ("rollback" in rise.actions) != is_healthy, ended.stderr
     if is_healthy:
         assert_same_bits(ended.result, ended.plain)
 
@@ -166,7 +168,7 @@ def test_compiled_code_is_neither_recompiled_nor_run_eagerly(tmp_path, compiled)
         return model.state_dict()
 
     ended = exec_script(script, tmp_path, plain=True)
-    assert not ended.actions and "The weights of step" in ended.incidents[0].message, ended.stderr
+    assert not ended.actions and "the weights of step" in ended.incidents[0].message, ended.stderr
     assert_same_bits(ended.result, ended.plain)
 
 

@@ -27,7 +27,7 @@ def train(is_bad):
 def test_one_bad_rollout_costs_only_its_own_updates(tmp_path, share):
     ended = exec_script(lambda: train(lambda rollout, update: rollout == 3 and update % share == 0), tmp_path)
     assert ended.actions == ["skip"] * (UPDATES // share) and ended.result < 0.1
-    assert len(ended.stderr.splitlines()) < 20
+    assert ended.stderr.count("guard: ") < 20
 
 
 def test_data_that_stays_bad_halts_before_most_of_the_run_is_skipped(tmp_path):

@@ -8,7 +8,9 @@ import torch
 from torch.optim import Optimizer
 
 from guard.records import Incident, Kind
+from guard.text.messages import compose
 from guard_agents.audits.audit import Audit
+from guard_agents.audits.finding import warning
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.step.runner import StepResult
 from guard_agents.tensors.norms import plain_values
@@ -52,12 +54,13 @@ class ScaledClipping(Audit):
     def conclude(self, summaries: list[Any], step: int, explained: set[Kind]) -> list[Incident]:
         if not (found := next(filter(None, summaries), None)):
             return []
-        text = (
-            f"the size of the gradients keeps being {found[0]:g} divided by the GradScaler's scale of "
-            f"{found[1]:g}, as when they are clipped with the scale still in them. Call "
-            "`scaler.unscale_(optimizer)` before clipping."
+        text = compose(
+            "the gradients seem to be clipped before the GradScaler has unscaled them",
+            evidence=f"their size keeps being {found[0]:g} divided by the loss scale of {found[1]:g}",
         )
-        return [Incident(step=step, kind=Kind.SCALED_CLIPPING, message=text)]
+        return [
+            warning(step, Kind.SCALED_CLIPPING, text, "Call `scaler.unscale_(optimizer)` before clipping")
+        ]
 
     def close(self) -> None:
         self._limits: defaultdict[str, Counter[float]] = defaultdict(Counter)

@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from guard.records import Incident, Kind
+from guard.text.messages import compose
 from guard_agents.audits.audit import Audit
+from guard_agents.audits.finding import warning
 from guard_agents.audits.taps import Taps
 from guard_agents.model.watched import Watched
 from guard_agents.step.runner import StepResult
@@ -59,12 +61,15 @@ class CollapsedEmbeddings(Audit):
         is_spreading = history[-1] > 2 * min(history[:-1], default=0) + 1e-4
         if len(history) < _SAMPLES or is_spreading or not all(each < _COLLAPSED for each in history):
             return []
-        text = (
-            "the embeddings have collapsed: whatever the loss says, different inputs get the same embedding "
-            f"(their mean cosine is {1 - history[-1]:.4f}). Push samples apart with negatives or a "
-            "variance term, or stop the gradient in one branch and add a predictor."
+        text = compose(
+            "the embeddings have collapsed: different inputs get the same embedding",
+            evidence=f"their mean cosine similarity is {1 - history[-1]:.4f}, whatever the loss says",
         )
-        return [Incident(step=result.context.index, kind=Kind.COLLAPSED_EMBEDDINGS, message=text)]
+        advice = (
+            "Push samples apart with negatives or a variance term, or stop the gradient in one branch and "
+            "add a predictor"
+        )
+        return [warning(result.context.index, Kind.COLLAPSED_EMBEDDINGS, text, advice)]
 
     def _note_output(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         for output in filter(_is_matrix, (each for _, each in tensors_in(result))):

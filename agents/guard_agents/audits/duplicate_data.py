@@ -6,6 +6,7 @@ from typing import Any
 
 from guard.records import Incident, Kind
 from guard_agents.audits.audit import Audit
+from guard_agents.audits.finding import warning
 from guard_agents.audits.taps import Taps
 from guard_agents.model.watched import Watched
 from guard_agents.step.pending import ddp_wrappers
@@ -39,11 +40,9 @@ class DuplicateData(Audit):
             return []
         if not self._averages_gradients():  # tensor and pipeline ranks rightly share a batch
             return []
-        text = (
-            f"all {len(summaries)} ranks gave the model the same batches in every step that was sampled. "
-            "Unless that is meant, give the loader a `DistributedSampler`, or shard the data by rank."
-        )
-        return [Incident(step=step, kind=Kind.DUPLICATE_DATA, message=text)]
+        text = f"all {len(summaries)} ranks gave the model the same batches in every step that was sampled"
+        advice = "Unless that is meant, give the loader a `DistributedSampler`, or shard the data by rank"
+        return [warning(step, Kind.DUPLICATE_DATA, text, advice)]
 
     def close(self) -> None:
         self._steps = []

@@ -10,6 +10,7 @@ import torch
 
 import guard_agents
 from guard.records import Incident, Kind
+from guard.text.messages import NO_ACTION, compose
 from guard_agents.model.watched import Watched
 
 _TORCH = f"{Path(torch.__file__).parent}/"
@@ -36,8 +37,8 @@ def finding(
 
 def warning(step: int, kind: Kind, text: str, advice: str, source: str | None = None) -> Incident:
     """Return a warning that gives the evidence, the user's line if it is known, and the mend."""
-    line = f" ({source})" if source else ""
-    return Incident(step=step, kind=kind, message=f"{text}{line}. {advice}.", source=source)
+    message = compose(text, where=source or "", action=NO_ACTION, advice=advice)
+    return Incident(step=step, kind=kind, message=message, source=source)
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str | None:

@@ -1,6 +1,7 @@
 """A learning rate that cannot train."""
 
 from guard.records import Incident, Kind
+from guard_agents.audits.finding import warning
 
 _VANISHED = 1e-6
 _FEWEST_STEPS = 25
@@ -20,18 +21,13 @@ class LearningRates:
             self._vanished_since = None
             return []
         if lr < 0:
-            text = (
-                f"the learning rate is negative ({lr:.3g}), so updates climb the loss. "
-                "Size the schedule for the whole run."
-            )
-            return [Incident(step=step, kind=Kind.LEARNING_RATE, message=text)]
+            text = f"the learning rate is negative ({lr:.3g}), so each update raises the loss"
+            return [warning(step, Kind.LEARNING_RATE, text, "Make the schedule as long as the whole run")]
         since = self._vanished_since = (
             step if self._vanished_since is None else min(step, self._vanished_since)
         )
         if step - since < max(_FEWEST_STEPS, _SHARE_OF_RUN * step):  # a decay to zero ends like this
             return []
-        text = (
-            f"the learning rate has been {lr:.3g} or near it since step {since}. "
-            "The schedule may be too short, or be stepped per batch in place of per epoch."
-        )
-        return [Incident(step=step, kind=Kind.LEARNING_RATE, message=text)]
+        text = f"the learning rate has been {lr:.3g} or near it since step {since}"
+        advice = "Check that the schedule is long enough, and is not stepped per batch in place of per epoch"
+        return [warning(step, Kind.LEARNING_RATE, text, advice)]

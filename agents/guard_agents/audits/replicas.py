@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from guard.records import Incident, Kind
+from guard.text.messages import compose
 from guard_agents.audits.drift import SKETCH_LENGTH, Drift, odd_ranks, sketch
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.user_masks import user_masks
@@ -132,12 +133,17 @@ class ReplicaCheck:
         whose = "differs between ranks"
         if ranks:
             whose = f"on rank {', '.join(map(str, ranks))} differs from the others"
-        more = f", as do {count - 1} more tensors" if count > 1 else ""
-        text = f"{whose} by more than rounding explains{more}; they agreed at step {agreed_at}"
+        message = compose(
+            f"{self._watched.label(key)} {whose} by more than rounding explains",
+            evidence=[
+                f"{count} tensors differ in all" if count > 1 else "",
+                f"they agreed at step {agreed_at}",
+            ],
+        )
         return Incident(
             step=step,
             kind=Kind.REPLICA_MISMATCH,
-            message=f"{self._watched.label(key)} {text}",
+            message=message,
             rank=ranks[0] if ranks else None,
             host=reports[ranks[0]][1] if ranks else None,
             where=self._watched.where(key),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from guard.errors import GuardError
 from guard.system.device_errors import device_error, is_loss_of_peer
+from guard.text.messages import compose
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.exchange import CheckpointUnreachable
 
@@ -217,9 +218,10 @@ def _is_open() -> bool:
 
 def message_of(failure: PartFailure) -> str:
     place = f" at {failure.source}" if failure.source else ""
-    return (
-        f"the guard's {failure.part} failed{place} ({failure.error}), and is switched off. "
-        f"Training goes on. {failure.loss}."
+    return compose(
+        f"the guard's {failure.part} failed{place} ({failure.error}), and is switched off",
+        action=["training goes on", failure.loss],
+        advice="restart the job if you need that part. If it fails again, report a bug in the guard",
     )
 
 

@@ -21,6 +21,7 @@ from guard.records.base import new_id
 from guard.runs.assignment import ADDRESS_VARIABLE, Assignment
 from guard.runs.fence import RunLost
 from guard.runs.run_folder import RunFolder, RunRecord
+from guard.text.messages import compose
 from guard.wire.link import Link
 from guard.wire.messages import Decision
 from guard_agents.comm.collectives import Collectives
@@ -192,7 +193,7 @@ class CoordinatorClient:
 
     def refuse(self, order: Fault, overrides: Overrides, reason: str) -> None:
         """Answers an operator's order that the job turned out to be unable to carry out."""
-        incident = order.incident.replace(message=f"{order.incident.message}. Refused, because {reason}.")
+        incident = order.incident.adding(action=f"refused, because {reason}")
         incident = self.note(self._ranks.share(Incident, [incident])[0])
         if self._leader:
             directive = Directive(incident=incident, overrides=overrides)
@@ -204,8 +205,8 @@ class CoordinatorClient:
                 route.confirm(directive.id, step)
 
     def warn(self, kind: Kind, step: int, text: str, *, topic: str | None = None, **fields: Any) -> None:
-        """Add a warning, in rank 0's words."""
-        incident = Incident(step=step, kind=kind, message=f"{text}.", **fields)
+        """Add a warning, in rank 0's words. `text` is a headline, or a whole message."""
+        incident = Incident(step=step, kind=kind, message=compose(text), **fields)
         self.note(self._ranks.share(Incident, [incident])[0], topic=topic)
 
     def correct(self, incident: Incident) -> None:

@@ -3,6 +3,7 @@
 import logging
 
 from guard.records import Action, Incident
+from guard.text.messages import parse
 
 log = logging.getLogger("guard")
 
@@ -11,7 +12,7 @@ _ALWAYS_PRINTED = 4
 
 
 class IncidentPrinter:
-    """Prints ever fewer of a stretch of skipped steps that fail in the same way."""
+    """Prints ever fewer of a stretch of skipped steps that fail in the same way, and each in one line."""
 
     def __init__(self) -> None:
         self._last_skip: Incident | None = None
@@ -23,12 +24,13 @@ class IncidentPrinter:
             return
         self._alike = self._alike + 1 if self._is_like_the_last(incident) else 1
         self._last_skip = incident
-        if self._alike <= _ALWAYS_PRINTED:
+        if self._alike == 1:
             log.warning("%s", incident)
+        elif self._alike <= _ALWAYS_PRINTED:
+            log.warning("%s", _in_one_line(incident))
         elif self._alike.bit_count() == 1:
-            log.warning(
-                "%s That makes %d such steps. `guard incidents` lists them all.", incident, self._alike
-            )
+            count = f"That makes {self._alike} such steps. `guard incidents` lists them all."
+            log.warning("%s %s", _in_one_line(incident), count)
 
     def _is_like_the_last(self, skip: Incident) -> bool:
         last = self._last_skip
@@ -40,3 +42,8 @@ class IncidentPrinter:
             last.where,
             last.rank,
         )
+
+
+def _in_one_line(incident: Incident) -> str:
+    headline, lines, _ = parse(str(incident))
+    return " ".join([headline, *lines.get("Action", "").splitlines()])

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from guard.errors import UsageError
+from guard.text.messages import compose
 from guard_agents.comm.barrier import call_script
 from guard_agents.data.delivery import Delivery
 from guard_agents.data.indices import IndexLog
@@ -19,13 +20,15 @@ from guard_agents.data.unreadable import is_tapped, iterate
 from guard_agents.tensors.rng import RngState, from_bytes, to_bytes
 from guard_agents.tensors.trees import cloned, copy_tree
 
-_OTHER_BATCHES = (
-    "the data did not come back the same: its first {offset} batches of epoch {epoch} are not those that "
-    "were trained on, so in this epoch some samples may be seen twice and some not at all"
+_OTHER_BATCHES = compose(
+    "the data did not come back the same",
+    evidence="its first {offset} batches of epoch {epoch} are not those that were trained on",
+    action="training goes on, so in this epoch some samples may be seen twice and some not at all",
 )
-_GOES_ON = (
-    "the data did not come back the same: iterated again, it begins with another batch, as a queue does. "
-    "So the run goes on forward from that batch, and not from the place where it stood"
+_GOES_ON = compose(
+    "the data did not come back the same",
+    evidence="iterated again, it begins with another batch, as a queue does",
+    action="the run goes on forward from that batch, and not from the place where it stood",
 )
 
 

@@ -10,6 +10,7 @@ from guard.detectors import stretches
 from guard.detectors.history import BLOCK
 from guard.detectors.state import Stateful
 from guard.records import Comparison, Evidence, Fault, Incident, Kind
+from guard.text.messages import compose
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.digest import digest
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
@@ -195,10 +196,11 @@ class StretchWatch:
         if comparison is not None:
             if not comparison.logged > _HARMED * comparison.earlier:
                 return None
-            text += (
-                f"; on the batches after them the loss is {comparison.logged:.3g}, against "
-                f"{comparison.earlier:.3g} with the weights of step {comparison.step}"
+            harm = (
+                f"on the batches after them the loss is {comparison.logged:.3g} now, "
+                f"and {comparison.earlier:.3g} with the weights of step {comparison.step}"
             )
+            text = compose(text, evidence=harm)
         incident = with_samples(
             Incident(step=self._progress.index, kind=Kind.BAD_STRETCH, message=text), samples, ()
         )

@@ -49,8 +49,8 @@ def compare(losses: Losses, rise: float, credit: float) -> Comparison:
 
 def not_compared(fault: Fault, obstacle: Inconclusive) -> Fault:
     """The same fault, whose incident says why it has no comparison."""
-    text = f"{fault.incident.message}; it could not be compared with earlier weights ({obstacle})"
-    return fault.replace(incident=fault.incident.replace(message=text))
+    text = f"it could not be compared with earlier weights ({obstacle})"
+    return fault.replace(incident=fault.incident.adding(evidence=text))
 
 
 def _with_path(found: Comparison, losses: Losses) -> Comparison:

@@ -20,7 +20,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.torch_internals.graphs import value_of
 from guard_agents.torch_internals.hooks import is_in_backward
 
-GAUGES = Part("sampling of layers", "Dead units and hardened attention go unnoticed")
+GAUGES = Part("sampling of layers", "Dead units and attention collapse go unnoticed")
 
 _ACTIVATIONS = (
     (torch, "relu"),

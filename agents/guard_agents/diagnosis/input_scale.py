@@ -26,11 +26,11 @@ def with_input_scale(fault: Fault, batch: Batch, ranks: Collectives) -> Fault:
     if largest is None:
         return fault
     size, path = largest
-    text = (
-        f"{fault.incident.message}; the values of `{path}` are about {size:.3g} in size, and inputs that "
-        "large need a far lower rate unless they are standardised"
+    incident = fault.incident.adding(
+        evidence=f"the values of `{path}` are about {size:.3g} in size",
+        advice="standardise the inputs: such large ones need a far lower learning rate",
     )
-    return fault.replace(incident=fault.incident.replace(message=text))
+    return fault.replace(incident=incident)
 
 
 def _may_be_features(tensor: torch.Tensor) -> bool:

@@ -170,7 +170,7 @@ def _minding_data(origin: Origin) -> Origin:
         is_a_target = origin.of_the_data and origin.phase is Phase.LOSS  # a gradient needs no gradient either
         return origin.replace(phase=Phase.INPUT) if is_a_target else origin
     reader = f"`{origin.operation}`" + (f" ({origin.source})" if origin.source else "")
-    detail = f"what {reader} read held {origin.value} already, from the data or from an earlier step"
+    detail = f"the input of {reader} held {origin.value} already, from the data or from an earlier step"
     return Origin(
         phase=Phase.INPUT, source=origin.source, value=origin.value, detail=detail, cause="bad_input"
     )

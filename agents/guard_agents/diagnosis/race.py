@@ -105,7 +105,7 @@ class Race:
                     raise Inconclusive("no step was left to try it on")
                 fault = with_lap(fault, lap.as_record())
         except Inconclusive as obstacle:
-            return with_remark(fault, f"a trial of a lower rate could not run ({obstacle})")
+            return with_remark(fault, f"a trial of a lower learning rate could not run ({obstacle})")
         return fault
 
     def after_sign(self, fault: Fault) -> Fault:
@@ -120,7 +120,7 @@ class Race:
             except Inconclusive as obstacle:
                 self._contender = None
                 was_interrupted = isinstance(obstacle, Interrupted)
-                fault = with_remark(fault, f"no race could tell whether that does harm ({obstacle})")
+                fault = with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")
         self._signs.after_race(fault, was_interrupted=was_interrupted)
         return fault
 
@@ -148,7 +148,7 @@ class Race:
         step = fault.incident.step
         self._contender = None
         work = SlowWork(
-            f"racing other settings at step {step}, since {fault.incident.message}",
+            f"trying other settings at step {step}, since {fault.incident.headline}",
             shown=self._ranks.rank == 0,
         )
         with work, replayer.excursion() as present:
@@ -159,7 +159,9 @@ class Race:
                     self._contender = None  # so that its copy of the state is freed first
                 if request.start not in starts:
                     starts[request.start] = replayer.exact_state_at(request.start)
-                work.now_at(f"training steps {request.start} to {step} {request.entry}")
+                work.now_at(
+                    f"training steps {request.start} to {step} {race_rules.describe_entry(request.entry)}"
+                )
                 self._run_to_the_present(lap, starts[request.start])
                 self._cool_down(lap)
                 fault = with_lap(fault, lap.as_record())
@@ -239,7 +241,7 @@ def with_lap(fault: Fault, lap: Lap) -> Fault:
 
 
 def with_remark(fault: Fault, remark: str) -> Fault:
-    return fault.replace(incident=fault.incident.replace(message=f"{fault.incident.message}; {remark}"))
+    return fault.replace(incident=fault.incident.adding(evidence=remark))
 
 
 def _is_hopeless(losses: list[float]) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from guard.errors import RaisedElsewhere
 from guard.records import Evidence, Experiment, Fault, Incident, Phase, Trial
+from guard.text.messages import compose
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.sites import Sites
@@ -62,11 +63,11 @@ def as_fault(
     else:
         return NotAFault(raised.error)
     place = [f"in {watched.label(raised.key)}" if raised.key else "", raised.source and f"at {raised.source}"]
-    site = " ".join(filter(None, place))
+    site = ", ".join(filter(None, place))
     incident = Incident(
         step=failure.index,
         kind=failure.symptom.kind,
-        message=failure.symptom.text + (f" ({site})" if site else "") + f"; {result}",
+        message=compose(failure.symptom.text, where=site, evidence=result),
         rank=failure.rank,
         phase=raised.phase,
         where=watched.where(raised.key),

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from guard.records import Evidence, Fault, Incident, Kind
 from guard.system.gpu_health import with_gpu_health
+from guard.text.messages import compose
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.data.batch import Batch
@@ -137,10 +138,10 @@ class Recompute:
         since = "" if self._last_clean is None else f", though they agreed at step {self._last_clean}"
         is_a_few = 2 * len(self._misses) <= self._ranks.size
         where = f" on rank {', '.join(map(str, sorted(self._misses)[:8]))}" if is_a_few else ""
-        text = (
-            f"two runs of the step from one state differ by more than rounding error{where}{since}. Look for "
-            "a random generator that is not passed to `guard.watch`. "
-            "No more steps are recomputed"
+        text = compose(
+            f"two runs of the same step differ by more than rounding error{where}{since}",
+            action="no more steps are recomputed, so silent data corruption would go unnoticed",
+            advice="look for a random generator (RNG) that is not passed to `guard.watch`",
         )
         if self._is_asked_for or since or where:
             self._coordinator.warn(Kind.NOT_REPEATABLE, step, text)
@@ -150,12 +151,14 @@ class Recompute:
     def _convict(self, step: int, rank: int, host: str, witness: int | None) -> None:
         assert self._last_clean is not None
         confirmed = "" if witness is None else f", as does rank {witness} on the same batch"
-        text = (
-            f"rank {rank} on {host} has given results for one step from one state that differ by more than "
-            f"rounding error, since the clean check of step {self._last_clean}. Most ranks repeat theirs"
-            f"{confirmed}"
+        evidence_text = (
+            f"they differ by more than rounding error, since the clean check of step {self._last_clean}. "
+            f"Most ranks repeat their results{confirmed}"
         )
-        text = self._ranks.reduce(with_gpu_health(text) if self._ranks.rank == rank else "")
+        text = compose(
+            f"rank {rank} on {host} gives different results when it runs the same step again",
+            evidence=self._ranks.reduce(with_gpu_health(evidence_text) if self._ranks.rank == rank else ""),
+        )
         incident = Incident(step=step, kind=Kind.FAULTY_HOST, message=text, rank=rank, host=host)
         evidence = Evidence(onset=self._last_clean, cause="computes_wrongly")
         self._on_fault(Fault(incident=self._ranks.share(Incident, [incident])[0], evidence=evidence))

@@ -210,11 +210,11 @@ class RecordedRace:
             raise Inconclusive("no restore point is as old as step 0")
         weights = attempt(partial(EarlierWeights, self._watched, start), self._ranks)
         work = SlowWork(
-            f"racing other settings at step {fault.incident.step}, since {fault.incident.message}"
+            f"trying other settings at step {fault.incident.step}, since {fault.incident.headline}"
         )
         with work, preserved_rng(self._watched.device):
             while request := self._next_lap(fault):
-                work.now_at(f"training a copy of the model {request.entry}")
+                work.now_at(f"training a copy of the model {race_rules.describe_entry(request.entry)}")
                 lap = attempt(partial(self._lap, request, tape, held, weights), self._ranks)
                 fault = with_lap(fault, lap)
         return fault
@@ -251,4 +251,4 @@ class RecordedRace:
 
 
 def _not_raced(fault: Fault, obstacle: object) -> Fault:
-    return with_remark(fault, f"no race could tell whether that does harm ({obstacle})")
+    return with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")

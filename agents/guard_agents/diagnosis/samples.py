@@ -61,7 +61,7 @@ def with_samples(incident: Incident, samples: Sequence[int], earlier: Sequence[I
     before = (each.step for each in earlier if each.step < incident.step and {*each.samples} & {*samples})
     if (step := next(before, None)) is not None:
         text += f", as at step {step}"
-    return incident.replace(samples=tuple(samples), message=f"{incident.message}; the fault is in {text}")
+    return incident.adding(where=text).replace(samples=tuple(samples))
 
 
 def _search(parts: list[Part]) -> Search:

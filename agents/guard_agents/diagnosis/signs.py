@@ -24,7 +24,9 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
 from guard_agents.step.verdict import Verdict
 
-SIGNS = Part("watch for signs of damage", "A run that learns too slowly at too high a rate goes unnoticed")
+SIGNS = Part(
+    "watch for signs of damage", "A run that learns too slowly at too high a learning rate goes unnoticed"
+)
 
 _YOUNGEST_RACE = 50
 _LONGEST_WAIT = 80

@@ -3,6 +3,7 @@
 from guard.policy import remedies
 from guard.policy.remedies import dense_layers, live_channels
 from guard.records import Evidence, Experiment, Fault, Incident, Kind, Phase
+from guard.text.messages import compose
 from guard_agents.diagnosis.experiments import Findings
 from guard_agents.diagnosis.failure import Failure
 from guard_agents.diagnosis.origin import OUTSIDE_PYTORCH, Origin
@@ -13,6 +14,7 @@ _PASSES = {
     Experiment.NEXT_BATCH: "other batches pass",
     Experiment.EARLIER_BATCH: "the batch before still passes",
 }
+_OUTSIDE_THE_MODEL = {Phase.INPUT: "before the model", Phase.LOSS: "in the loss"}
 
 
 def summarise(
@@ -25,7 +27,7 @@ def summarise(
     if origin is not None and origin.cause == "invalid_parameter" and origin.detail:
         clauses = ["a distribution refused its argument"]  # torch's own text is mostly shapes
     if symptom.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
-        clauses = [f"{symptom.text}, against a usual {evidence.grad_norm:.3g}"]
+        clauses = [f"{symptom.text}, against a usual norm of {evidence.grad_norm:.3g}"]
     if origin is not None:
         clauses += [_birth(origin, watched), origin.detail]
     masks_cure = any(map(evidence.passed, (live_channels.EXPERIMENT, dense_layers.EXPERIMENT)))
@@ -35,11 +37,12 @@ def summarise(
             f"pruning has {'emptied channels of' if emptied else 'thinned'} {watched.label(blamed[0])}"
         )
     clauses += _results(evidence, findings)
+    headline, *facts = [clause for clause in clauses if clause] or [symptom.text]
     key = origin.key if origin is not None else next(iter(symptom.keys), None)
     incident = Incident(
         step=failure.index,
         kind=symptom.kind,
-        message="; ".join(filter(None, clauses)),
+        message=compose(headline, where=_place(origin, watched) if origin else "", evidence=facts),
         rank=findings.rank,
         host=hosts[findings.rank] if findings.rank is not None and findings.is_repeatable else None,
         phase=origin.phase if origin is not None else symptom.phase,
@@ -51,19 +54,26 @@ def summarise(
 
 
 def _birth(origin: Origin, watched: Watched) -> str:
-    outside = {Phase.INPUT: "before the model", Phase.LOSS: "in the loss"}.get(
-        origin.phase, "outside the model"
-    )
-    place = f"in {watched.label(origin.key)}" if origin.key else outside
-    if origin.phase is Phase.OPTIMIZER:
-        place = "in the update" + (f" of {watched.label(origin.key)}" if origin.key else "")
-    place += f" ({origin.source})" if origin.source else ""
     if origin.value is None:
-        return f"it was raised {place}"
+        return ""
     if origin.operation is None:
         return f"{watched.label(origin.key)} holds {origin.value}" if origin.key else ""
     what = "code outside PyTorch" if origin.operation == OUTSIDE_PYTORCH else f"`{origin.operation}`"
-    return f"{'the backward of ' * (origin.phase is Phase.BACKWARD)}{what} {place} gave {origin.value}"
+    if origin.phase is Phase.BACKWARD:
+        return f"the backward of {what} gave {origin.value}"
+    return f"{what} gave {origin.value}"
+
+
+def _place(origin: Origin, watched: Watched) -> str:
+    if origin.value is not None and origin.operation is None:  # the headline names the tensor
+        return origin.source or ""
+    if origin.phase is Phase.OPTIMIZER:
+        place = "in the update" + (f" of {watched.label(origin.key)}" if origin.key else "")
+    elif origin.key:
+        place = f"in {watched.label(origin.key)}"
+    else:
+        place = _OUTSIDE_THE_MODEL.get(origin.phase, "outside the model")
+    return f"{place}, at {origin.source}" if origin.source else place
 
 
 def _results(evidence: Evidence, findings: Findings) -> list[str]:
@@ -80,8 +90,8 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
     asks_for_more = not passes and findings.origin is not None and findings.origin.operation is not None
     precision = "the step is in fp32 already" if asks_for_more and findings.halves == set() else ""
     untested = f"some experiments could not run ({findings.obstacle})" if findings.obstacle else ""
-    varies = "" if findings.is_repeatable else "each run of the step gives another loss"
-    return [precision, "the same " + " and ".join(same) if same else "", *passes, varies, untested]
+    varies = "" if findings.is_repeatable else "each run of the step gives a different loss"
+    return [precision, "it also fails " + " and ".join(same) if same else "", *passes, varies, untested]
 
 
 def _cause(findings: Findings, evidence: Evidence) -> str | None:

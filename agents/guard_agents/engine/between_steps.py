@@ -7,6 +7,7 @@ from guard.config import GuardConfig
 from guard.endings import Preempted
 from guard.records import Command, Evidence, Fault, Incident, Kind, Overrides
 from guard.runs.assignment import SIGTERM_SEEN
+from guard.text.messages import compose
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives
@@ -138,7 +139,11 @@ class BetweenSteps:
         self._coordinator.take_notices()
         yield from self._audit_state()
         if (since := self._detectors.high_since) is not None:
-            text = f"the run ends in a rise of the loss that began at step {since}, too soon to judge it"
+            text = compose(
+                f"the run ends in a rise of the loss that began at step {since}",
+                action="none: there were too few steps left to tell whether it is a fault",
+                advice=f"evaluate the final model against a checkpoint from before step {since}",
+            )
             self._coordinator.warn(Kind.LOSS_SPIKE, step, text, topic=f"ending at {step}")
         if warning := self._detectors.last_warning(self._ranks):
             kind, text = warning
@@ -236,5 +241,11 @@ class BetweenSteps:
         self._storage.collect(abandon=not self._storage.make_way())  # the grace period is short
         step, is_saved = self._progress.index, self._points.save(final=True)
         text = f"all ranks saved at step {step}" if is_saved else f"step {step} could not be saved"
-        self._coordinator.warn(Kind.PREEMPTED, step, f"a worker was told to end, and {text}", topic=str(step))
+        resumes_from = "this step" if is_saved else "the newest state that was saved"
+        message = compose(
+            "the job was preempted: a worker got SIGTERM",
+            action=text,
+            advice=f"start the same command again, to resume from {resumes_from}",
+        )
+        self._coordinator.warn(Kind.PREEMPTED, step, message, topic=str(step))
         raise Preempted(_PREEMPTED_EXIT_CODE, text)

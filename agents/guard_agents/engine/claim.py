@@ -44,7 +44,7 @@ class Claim:
         self._repro_files = repro_files
         self._progress = progress
         self._trackers = trackers
-        self._summary = summary
+        self.summary = summary
         self._pid = os.getpid()
         self._is_held = self._is_training = False
 
@@ -60,7 +60,7 @@ class Claim:
             self._coordinator.close(Outcome.FAILED)
             raise
         self._is_held, _latest[self._url] = True, self
-        self._summary.begin(self._coordinator.incidents)
+        self.summary.begin(self._coordinator.incidents)
 
     def release(self, outcome: Outcome) -> None:
         if self._pid != os.getpid() or not self._is_held:  # a forked loader worker has a copy
@@ -73,7 +73,8 @@ class Claim:
         finally:
             self._coordinator.close(outcome)
             self._trackers.flush()
-            self._summary.end(outcome, self._coordinator.incidents, self._coordinator.unprinted)
+            checkpoints = self._storage.known_usable(self._progress.overrides)
+            self.summary.end(outcome, self._coordinator.incidents, self._coordinator.unprinted, checkpoints)
 
     @contextmanager
     def training(self, was_stopped: Callable[[], bool]) -> Iterator[None]:
@@ -81,7 +82,7 @@ class Claim:
         outcome = Outcome.FAILED
         self.take()
         self._is_training = True
-        self._summary.begin(self._coordinator.incidents)
+        self.summary.begin(self._coordinator.incidents)
         try:
             self._trackers.start(self._progress.index, self._coordinator.incidents, self._progress.overrides)
             yield

@@ -9,6 +9,7 @@ from guard.detectors.rise import SHARE_OF_BASELINE
 from guard.detectors.robust import noise
 from guard.errors import UsageError
 from guard.records import Action, Incident, Kind
+from guard.text.messages import compose
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.signals import SignalRelay
@@ -162,18 +163,18 @@ class Controls:
     def warn(self, kind: Kind, text: str, *, topic: str | None = None, where: str | None = None) -> None:
         self._coordinator.warn(kind, self.index, text, topic=topic, where=where)
 
-    def add_to_last_remedy(self, sentence: str) -> Incident | None:
-        """Add to the message of the latest rollback or halt, and return that. Every rank calls this."""
+    def name_checkpoint(self, sentence: str) -> Incident | None:
+        """Add the checkpoint to use to the latest rollback or halt, and return that. A collective."""
         for incident in reversed(self.incidents):
             if Action.ROLLBACK in incident.actions or Action.HALT in incident.actions:
-                amended = incident.replace(message=f"{incident.message} {sentence}")
+                amended = incident.adding(checkpoint=sentence)
                 self._coordinator.correct(amended)
                 return amended
         return None
 
     def warn_alone(self, kind: Kind, text: str, *, topic: str) -> None:
         """On any one rank. Only rank 0's warning is recorded."""
-        self._coordinator.note(Incident(step=self.index, kind=kind, message=f"{text}."), topic=topic)
+        self._coordinator.note(Incident(step=self.index, kind=kind, message=compose(text)), topic=topic)
 
     def reset_optimizer(self, names: Sequence[str]) -> None:
         if self._runner.running_index is not None:

@@ -9,6 +9,7 @@ from guard import policy
 from guard.config import GuardConfig
 from guard.endings import Halted, Preempted
 from guard.records import Action, Activity, Incident, Kind, Step
+from guard.text.messages import compose
 from guard_agents.comm.barrier import Barrier, Part, PartFailure, message_of
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
@@ -115,10 +116,15 @@ class Fallback:
         """Leave a replay or a restore that was cut short, whose state may be a mixture of two steps."""
         tree = self._barrier.together(_RESTORING, self._points.go_back, index)
         if tree is None:
-            self._halt("the guard failed in the middle of a rollback, and cannot make the state whole again")
+            self._halt(
+                "the guard failed in the middle of a rollback, and cannot make the state whole again",
+                "do not use the weights in memory. Start the job again, to resume from a checkpoint",
+            )
         step = tree["run"]["index"]
-        text = (
-            f"the guard failed in the middle of a rollback or a replay. The run is back before step {step}."
+        text = compose(
+            "the guard failed in the middle of a rollback or a replay",
+            action=f"the model and optimizer are back at step {step}",
+            advice="start the job again to get the whole guard back",
         )
         self._note(Incident(step=index, kind=Kind.GUARD_FAILURE, message=text, actions=(Action.ROLLBACK,)))
         return RolledBack(self._progress.index)
@@ -141,16 +147,23 @@ class Fallback:
         self._barrier.alone(UNDO, self._form.undo_vetoed_step)
         if not progress.overrides.skips(index):
             if not policy.may_skip(index, progress.overrides, self._config):
-                self._halt("too many steps have gradients that are not finite")
+                self._halt(
+                    "too many steps have NaN or inf gradients",
+                    "start the job again, so that the whole guard can look for the cause",
+                )
             skipped = tuple(sorted({*progress.overrides.skipped, index}))
             progress.overrides = progress.overrides.replace(skipped=skipped)
-            text = "a gradient is not finite or is extreme. Skipped the update, with no diagnosis."
+            text = compose(
+                "a gradient is NaN, inf or extreme",
+                action="skipped the update, with no diagnosis, since that part of the guard is off",
+                advice="look at this step's batch",
+            )
             self._note(Incident(step=index, kind=Kind.NON_FINITE, message=text, actions=(Action.SKIP,)))
         progress.index = index + 1
         return Skipped()
 
-    def _halt(self, reason: str) -> NoReturn:
-        text = f"halted because {reason}."
+    def _halt(self, reason: str, advice: str) -> NoReturn:
+        text = compose(reason, action="halted", advice=advice)
         incident = Incident(
             step=self._progress.index, kind=Kind.GUARD_FAILURE, message=text, actions=(Action.HALT,)
         )

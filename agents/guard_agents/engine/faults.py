@@ -7,6 +7,7 @@ from guard import policy
 from guard.config import GuardConfig
 from guard.endings import Halted, RestartRequested
 from guard.records import Action, Activity, Directive, Evidence, Fault, Incident, Kind
+from guard.text.messages import counted
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.control.heartbeat import Heartbeat
@@ -120,9 +121,10 @@ class FaultHandler:
         return Resolution(incident, rolled_back)
 
     def halt_for_lack_of_restore_point(self, incident: Incident) -> NoReturn:
-        text = f"{incident.message.rstrip('.')}. Halted because no sound restore point is left to go back to."
-        halt = Incident(**incident.model_dump(exclude={"id", "time"})).replace(
-            message=text, actions=(Action.HALT,)
+        halt = Incident(**incident.model_dump(exclude={"id", "time"})).replace(actions=(Action.HALT,))
+        halt = halt.adding(
+            action="halted because no good snapshot or checkpoint is left to roll back to",
+            advice="do not use the weights in memory. Resume from a checkpoint that `guard check` passes",
         )
         raise Halted(self._coordinator.note(self._ranks.share(Incident, [halt])[0]))
 
@@ -180,12 +182,12 @@ class FaultHandler:
         """Name the step that the run is really back at, which may lie before the one that was asked for."""
         self._lost.steps += lost
         sentences = [
-            incident.message,
-            f"The run is back before step {step} (steps lost: {lost}).",
+            "" if Action.ROLLBACK in incident.actions else "the diagnosis itself needed a rollback",
+            f"the model and optimizer are back at step {step} ({counted(lost, 'step')} of training undone)",
             self._form.describe_data_after_rollback(),
         ]
         actions = dict.fromkeys((Action.ROLLBACK, *incident.actions))
-        return incident.replace(message=" ".join(filter(None, sentences)), actions=tuple(actions))
+        return incident.adding(action=sentences).replace(actions=tuple(actions))
 
     def _is_spoilt(self) -> bool:
         return self._ranks.any(not self._finiteness.model_is_finite())

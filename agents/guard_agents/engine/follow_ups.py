@@ -10,7 +10,7 @@ from guard_agents.step.detectors import Detectors
 
 def follow_ups(step: int, overrides: Overrides, detectors: Detectors, config: GuardConfig) -> Iterator[Fault]:
     if _has_been_quiet(step, overrides, config.lr_recovery_steps):
-        text = f"the last {config.lr_recovery_steps} steps were quiet"
+        text = f"the last {config.lr_recovery_steps} steps needed no remedy"
         incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=text)
         yield Fault(incident=incident, evidence=Evidence(onset=step))
     # After a blow-up in the first steps, a start that is still rough calls for a further cut.

@@ -14,7 +14,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 
 _QUOTE_THE_LOSS = (Kind.DIVERGENCE, Kind.LOSS_SPIKE, Kind.DEAD_RUN)
-_UNITS = "A step is one update, and its loss is the sum of all that `backward` got in it."
+_UNITS = "A step is one optimizer update, and its loss is the sum over its `backward()` calls."
 
 
 class LiveForm(Form):
@@ -75,10 +75,11 @@ class LiveForm(Form):
         return rollback.updates_undone
 
     def with_units(self, incident: Incident) -> Incident:
-        addition = _UNITS if incident.kind in _QUOTE_THE_LOSS else ""
+        if incident.kind in _QUOTE_THE_LOSS:
+            return incident.adding(evidence=_UNITS)
         if incident.kind is Kind.NON_FINITE and Action.HALT not in incident.actions:
-            addition = self._trials.describe()
-        return incident.replace(message=f"{incident.message} {addition}") if addition else incident
+            return incident.adding(action=self._trials.describe())
+        return incident
 
     def describe_data_after_rollback(self) -> str:
         return "The script's own data and schedule go on forward."

@@ -120,7 +120,7 @@ class ReplayingForm(Form):
     def describe_data_after_rollback(self) -> str:
         if self._has_skipped_ahead:
             self._has_skipped_ahead = False
-            return f"The race has trained those steps again, so it goes on at step {self._progress.index}."
+            return f"The best trial has retrained them, so the run goes on at step {self._progress.index}."
         return "" if self._feed.can_rewind else _STREAM_GOES_ON
 
     def _diagnose(self, failure: Failure, step: StepResult, batch: Batch) -> Fault | NotAFault:

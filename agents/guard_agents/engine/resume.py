@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from guard.errors import CheckpointError
 from guard.records import Kind, Outcome
+from guard.text.messages import compose
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
@@ -170,9 +171,10 @@ class Resumer:
         now = self._progress.index
         if ended_at is None:
             self.restore_newest()
-            text = (
-                "a call of `train` that an earlier release finished is passed over: the code after it, and "
-                f"whatever that saves, has the weights of step {now}"
+            text = compose(
+                "a call of `train` that an earlier release finished is passed over",
+                action=f"the code after it, and whatever that saves, has the weights of step {now}",
+                advice="check any file that the script saves between its calls of `train`",
             )
             self._coordinator.warn(Kind.INEXACT_RESUME, now, text, topic="stage")
             return
@@ -199,17 +201,24 @@ class Resumer:
         if edits := self._ranks.gather(describe(self._hyperparameters.edits))[0]:
             self._coordinator.warn(Kind.SETTING_CHANGED, step, edits, topic=edits)
         if tree["run"]["world_size"] != self._ranks.size:
-            text = (
-                f"the run was saved by {tree['run']['world_size']} workers and goes on with "
-                f"{self._ranks.size}. Each carries on at the same batch number of its new share, "
-                "so in this epoch some samples are seen twice and some not at all"
+            text = compose(
+                f"the run was saved by {tree['run']['world_size']} workers "
+                f"and goes on with {self._ranks.size}",
+                action=(
+                    "each carries on at the same batch number of its new share, so in this epoch some "
+                    "samples are seen twice and some not at all"
+                ),
+                advice="if the global batch size has changed, check that the learning rate still suits it",
             )
             self._coordinator.warn(Kind.RESIZED, step, text)
 
     def report_other_data(self, text: str) -> None:
         """Record that the data did not come back as it was. Every rank calls this."""
         step = self._progress.index
-        self._coordinator.warn(Kind.DATA_CHANGED, step, text)
+        advice = (
+            "for an exact resume, seed the data's order, or give the data `state_dict` and `load_state_dict`"
+        )
+        self._coordinator.warn(Kind.DATA_CHANGED, step, compose(text, advice=advice))
 
 
 def _group_counts(tree: Tree) -> dict[str, int]:

@@ -6,9 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from guard.records import Action, Incident, Outcome
+from guard.policy import remedies
+from guard.records import Action, CheckpointReport, CheckpointState, Incident, Kind, Outcome
 from guard.runs.run_folder import RunFolder
 from guard.text.display import duration, without_password
+from guard.text.messages import counted, labelled
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.engine.withheld import WithheldRemedies
 from guard_agents.step.progress import Progress
@@ -17,11 +19,27 @@ log = logging.getLogger("guard")
 
 QUIET_SECONDS = 60.0
 """Training that is shorter than this, and has no incident, ends without a word."""
-_REMEDIES_LISTED = 5
+_MOST_LISTED = 5
+_NOT_ABOUT_THE_MODEL = (
+    Kind.CHECKPOINT_DAMAGED,
+    Kind.CHECKPOINT_FAILED,
+    Kind.WORKER_LOST,
+    Kind.HANG,
+    Kind.STRAGGLER,
+    Kind.PREEMPTED,
+    Kind.RESIZED,
+    Kind.COMMAND,
+    Kind.NEW_START,
+    Kind.SETTING_CHANGED,
+    Kind.QUIET_STRETCH,
+)
 
 
 class RunSummary:
-    """Rank 0 tells what happened since `begin`, what it cost, and how to see more."""
+    """Rank 0 tells what is known of the model, what was changed since `begin`, and which checkpoint to use.
+
+    It gives what was counted or timed, and no guess at what would have happened without the guard.
+    """
 
     def __init__(
         self, folder: RunFolder, lost: LostTime, withheld: WithheldRemedies, progress: Progress, rank: int
@@ -31,16 +49,32 @@ class RunSummary:
         self._withheld = withheld
         self._progress = progress
         self._rank = rank
-        self._known: set[str] = set()
-        self._began, self._first_step = time.time(), 0
+        self._counts_before: dict[str, int] = {}
+        self._began = time.time()
+        self._first_step = 0
+        self.scripts_checkpoint = ""
+        """A sentence on the checkpoint to use, from a front end whose script saves its own."""
+        self.high_since: int | None = None
+        """The onset of a rise of the loss in which training ends, if no incident tells of it."""
 
     def begin(self, incidents: Sequence[Incident]) -> None:
-        self._known, self._began = {incident.id for incident in incidents}, time.time()
+        self._counts_before = {incident.id: incident.count for incident in incidents}
+        self._began = time.time()
         self._first_step = self._progress.index
-        self._lost.seconds, self._lost.steps = 0.0, 0
+        self._lost.seconds = 0.0
+        self._lost.steps = 0
+        self.scripts_checkpoint = ""
+        self.high_since = None
 
-    def end(self, outcome: Outcome, incidents: Sequence[Incident], unprinted: set[str]) -> None:
-        known = self._known
+    def end(
+        self,
+        outcome: Outcome,
+        incidents: Sequence[Incident],
+        unprinted: set[str],
+        checkpoints: Sequence[CheckpointReport],
+    ) -> None:
+        """Print the summary. `checkpoints` are the guard's own that can be resumed from, newest first."""
+        known = self._counts_before
         new = [incident for incident in incidents if incident.id not in known]
         seconds = time.time() - self._began
         is_long = seconds >= QUIET_SECONDS and self._progress.index != self._first_step
@@ -48,33 +82,89 @@ class RunSummary:
         has_news = any(incident.id not in unprinted for incident in new)
         if self._rank or outcome is Outcome.RESTARTING or not (has_news or is_long or is_observed):
             return
-        earlier = f", and {len(known)} before" if known else ""
-        lines = [
-            f"{self._folder.name} {outcome} at step {self._progress.index} after {duration(seconds)}, "
-            f"with {_counted(new)}{earlier}.",
-            self._describe_withheld() if is_observed else self._describe_loss(new),
-            f"Report: {self._report_command()}",
-        ]
-        log.warning("%s", "\n  ".join(filter(None, lines)))
-
-    def _describe_loss(self, incidents: Sequence[Incident]) -> str:
-        """Gives what was counted or timed, and no guess at what would have happened without the guard."""
-        if not incidents:
-            return ""
-        skipped = sum(Action.SKIP in incident.actions for incident in incidents)
-        return (
-            f"Lost: {_steps(self._lost.steps)} rolled back, {_steps(skipped)} skipped, "
-            f"and {duration(round(self._lost.seconds, 2))} in diagnosis and repair."
+        earlier = f", and {len(known)} before this start" if known else ""
+        step = self._progress.index
+        if outcome is Outcome.HALTED:  # the state may have gone back to an earlier step since
+            step = next((halt.step for halt in reversed(new) if Action.HALT in halt.actions), step)
+        headline = (
+            f"{self._folder.name} {outcome} at step {step} after {duration(seconds)}, "
+            f"with {_tally(new)}{earlier}."
         )
+        faults = [
+            incident
+            for incident in incidents
+            if incident.kind not in _NOT_ABOUT_THE_MODEL and incident.id not in unprinted
+        ]
+        lost_seconds = round(self._lost.seconds, 2)
+        lines = {
+            "Model": self._describe_model(outcome, faults),
+            "Changed": self._describe_changes(new),
+            "Checkpoint": self._describe_checkpoints(checkpoints),
+            "Time lost": f"{duration(lost_seconds)} in diagnosis and repair." if lost_seconds else "",
+            "Report": self._report_command(),
+        }
+        log.warning("%s", labelled(headline, lines))
 
-    def _describe_withheld(self) -> str:
-        remedies = self._withheld.remedies
-        said = "The guard only observed. In `repair` mode it would have"
-        if not remedies:
-            return f"{said} changed nothing either."
-        more = f", and {len(remedies) - _REMEDIES_LISTED} more" if len(remedies) > _REMEDIES_LISTED else ""
-        spoilt = " Without that, the model was no longer finite." if self._withheld.is_spoilt else ""
-        return f"{said} {'; '.join(remedies[:_REMEDIES_LISTED])}{more}.{spoilt}"
+    def _describe_model(self, outcome: Outcome, faults: Sequence[Incident]) -> str:
+        if self._withheld.is_spoilt:
+            return "Do not use it: it holds NaN or inf."
+        # A warning that an earlier start gave too is counted on that one.
+        seen = [fault for fault in faults if fault.count != self._counts_before.get(fault.id)]
+        sentences = []
+        if outcome is Outcome.HALTED:
+            sentences.append("Not fully trained: the run halted. The incident says what to do.")
+        elif outcome is Outcome.FAILED:
+            sentences.append("It may not be fully trained: the script ended with an error.")
+        doubts = [
+            f"{fault.kind} at step {fault.step}"
+            for fault in seen
+            if not fault.actions or fault.kind is Kind.GUARD_FAILURE
+        ]
+        if self.high_since is not None:
+            doubts.append(f"a rise of the loss since step {self.high_since}")
+        if doubts:
+            sentences.append(f"Check it before you use it. Not repaired: {_listed(doubts)}.")
+        if not sentences:
+            sentences.append("No known fault is left in it." if seen else "The guard found no fault in it.")
+        old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
+        if old_warnings:
+            sentences.append(f"Also see {counted(old_warnings, 'warning')} from before this start.")
+        return "\n".join(sentences)
+
+    def _describe_changes(self, incidents: Sequence[Incident]) -> str:
+        changes = [
+            remedy.describe(value) for remedy, value in remedies.in_force(self._progress.overrides.latest)
+        ]
+        actions = Counter(action for incident in incidents for action in incident.actions)
+        # A stretch of dropped batches is among the settings above.
+        skips = sum(Action.SKIP in each.actions and each.kind is not Kind.BAD_STRETCH for each in incidents)
+        if skips:
+            changes.append(f"{counted(skips, 'step')} skipped")
+        if actions[Action.ROLLBACK]:
+            changes.append(f"{counted(self._lost.steps, 'step')} rolled back")
+        if actions[Action.RESET_OPTIMIZER]:
+            changes.append("the optimizer's state reset")
+        changed = f"{'; '.join(changes) or 'nothing in the training'}."
+        changed = changed[0].upper() + changed[1:]
+        if not self._withheld.is_observing:
+            return changed
+        withheld = _listed(self._withheld.remedies) or "changed nothing either"
+        return f"{changed}\nThe guard only observed. In `repair` mode it would have {withheld}."
+
+    def _describe_checkpoints(self, checkpoints: Sequence[CheckpointReport]) -> str:
+        # A fault that was only observed has reached the script's later saves.
+        has_kept_a_fault = self._withheld.is_spoilt or bool(self._withheld.remedies)
+        if self.scripts_checkpoint and not has_kept_a_fault:
+            return self.scripts_checkpoint
+        if not checkpoints:
+            return "None that is known to be good."
+        newest = checkpoints[0]
+        folder = without_password(self._folder.checkpoints_url)
+        text = f"{folder}/{newest.name} (step {newest.step}, read back and finite)"
+        healthy = next((report for report in checkpoints if report.state is CheckpointState.HEALTHY), newest)
+        if healthy is not newest:
+            text += f"\nThe newest after which training stayed well is {healthy.name} (step {healthy.step})."
+        return text
 
     def _report_command(self) -> str:
         name = self._folder.name
@@ -82,13 +172,14 @@ class RunSummary:
         return shlex.join(["guard", "report", "--name", name, "--dir", dir])
 
 
-def _steps(count: int) -> str:
-    return "1 step" if count == 1 else f"{count} steps"
+def _listed(items: Sequence[str]) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return "; ".join(items[:_MOST_LISTED]) + more
 
 
-def _counted(incidents: Sequence[Incident]) -> str:
+def _tally(incidents: Sequence[Incident]) -> str:
     if not incidents:
         return "no incident"
     kinds = Counter(" + ".join(incident.actions) or "warning" for incident in incidents)
     parts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-    return f"{len(incidents)} incident{'s' * (len(incidents) > 1)} ({parts})"
+    return f"{counted(len(incidents), 'incident')} ({parts})"

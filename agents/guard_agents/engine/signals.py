@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from guard.records import Kind
 from guard.runs.assignment import SIGTERM_SEEN
+from guard.text.messages import compose
 from guard_agents.comm.barrier import Barrier
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.failover.failover import Failover
@@ -77,7 +78,11 @@ class SignalRelay:
         if signals.bad_metric or signals.good_metric:
             self._storage.note_validation(step, passed=not signals.bad_metric)
         if signals.bad_metric:
-            text = "a validation result is not finite, so no checkpoint since the last good one is healthy"
+            text = compose(
+                "a validation result is NaN or inf",
+                action="no checkpoint since the last finite result counts as healthy",
+                advice="check the validation data, and the model's outputs in eval mode",
+            )
             self._coordinator.warn(Kind.BAD_METRIC, step, text)
 
     def take(self) -> Signals:

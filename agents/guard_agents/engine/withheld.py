@@ -37,8 +37,10 @@ class WithheldRemedies:
         self, incident: Incident, fault: Fault, overrides: Overrides, is_spoilt: Callable[[], bool]
     ) -> Incident:
         """Return the decided incident, with what `repair` would have done. Every rank calls this."""
-        if not self.is_observing or self.is_spoilt or fault.command is not None:
+        if not self.is_observing or fault.command is not None:
             return incident
+        if self.is_spoilt:
+            return incident.adding(cause="the model has held NaN or inf since a fault that was only observed")
         if self._misses_first_batch and fault.evidence.cause == "uninitialised":
             return incident
         self.is_spoilt = is_spoilt()
@@ -47,4 +49,4 @@ class WithheldRemedies:
             return incident
         remedy = " and ".join(_IN_WORDS.get(action, action) for action in actions)
         self.remedies.append(f"{remedy} at step {incident.step}")
-        return incident.replace(message=f"{incident.message} In `repair` mode the guard would have {remedy}.")
+        return incident.adding(action=f"in `repair` mode the guard would have {remedy}")

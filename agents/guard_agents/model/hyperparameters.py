@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from guard.text.messages import compose
 from guard_agents.model.watched import Watched
 
 _LONGEST_LIST = 64
@@ -77,12 +78,14 @@ def describe(edits: list[Edit]) -> str:
         for side in (True, False)
     )
     sentences = [f"the script has changed {used}, and the run goes on with the new value"] if used else []
+    advice = ""
     if kept:
         sentences.append(
             f"the script has changed {kept}, but the run goes on with the old value, which its schedule "
-            "depends on. Scale the rate with `guard set --lr-factor`, or load the checkpoint into a new run"
+            "depends on"
         )
-    return "; ".join(sentences)
+        advice = "scale the learning rate with `guard set --lr-factor`, or load the checkpoint into a new run"
+    return compose("; ".join(sentences), advice=advice) if sentences else ""
 
 
 def _plain(name: Any, value: Any) -> Any:

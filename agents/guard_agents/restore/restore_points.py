@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from guard.detectors.horizons import RECENT_STEPS
 from guard.records import Kind
+from guard.text.messages import compose
 from guard_agents.checkpoints.disk_budget import Worth
 from guard_agents.checkpoints.store import CheckpointUnreachable
 from guard_agents.comm.barrier import Agreed, Barrier, Part
@@ -121,7 +122,11 @@ class RestorePoints:
         try:
             snapshot = self._snapshotter.take(step, self._state.capture(), reach, is_timed=is_timed)
         except SnapshotFailed as problem:
-            text = f"no snapshot could be taken ({problem}), so fewer are kept from now on"
+            text = compose(
+                f"no snapshot could be taken in memory ({problem})",
+                action="fewer are kept from now on, so a rollback may lose more steps",
+                advice="free some host memory, or lower `snapshot.memory`",
+            )
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="snapshot")
             snapshot = None
         self._memory.forget_before(self._progress.floor)
@@ -287,7 +292,7 @@ class RestorePoints:
         try:
             return tier.read(point, self._like)
         except CheckpointUnreachable as error:
-            text = f"a checkpoint is out of reach: {error}"
+            text = compose(f"a checkpoint is out of reach: {error}", advice="check the run's storage")
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, point.step, text)
             return None
 

@@ -10,6 +10,7 @@ from guard.errors import CheckpointError
 from guard.records import CheckpointReport, CheckpointState, Incident, Kind, Overrides
 from guard.runs import reproductions
 from guard.runs.run_folder import RunFolder
+from guard.text.messages import compose
 from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
 from guard_agents.checkpoints.stage_ends import mark_of, stage_end_at
 from guard_agents.checkpoints.store import CheckpointStore, CheckpointUnreachable
@@ -25,6 +26,8 @@ _CALLED_OFF = "the job needs the memory of its snapshot"
 _MOST_VALIDATIONS = 1000
 _UNSAVED = -1
 """As `last_step`: equal to no step, so that a run which ends now saves again."""
+_CHECK_STORAGE = "check the storage under the run's folder: its free space, permissions and connection"
+_IF_IT_RECURS = "if this happens again, have the storage checked"
 
 
 class StorageTier(Tier):
@@ -101,7 +104,10 @@ class StorageTier(Tier):
     def _warn_of_lost(self) -> None:
         """Record, on rank 0 alone, that a checkpoint which retention would never delete has given way."""
         for report in self._store.take_lost():
-            text = f"checkpoint {report.name} was removed, since the script needs the room on the disk."
+            text = compose(
+                f"checkpoint {report.name} was removed, since the script needs the room on the disk",
+                advice="free some disk space, or put the run's folder on another disk",
+            )
             incident = Incident(step=report.step, kind=Kind.CHECKPOINT_FAILED, message=text)
             self._coordinator.note(incident, topic=f"gave way {report.name}")
 
@@ -115,13 +121,11 @@ class StorageTier(Tier):
     def _usable(self, overrides: Overrides) -> list[CheckpointReport]:
         """Newest first, the same on every rank. None is deleted before the next `start` or `review`."""
         self.make_way()
-        reports = [
-            report
-            for report in self._store.pin()
-            if report.state in _USABLE and not overrides.abandons(report.step, report.revision)
-        ]
-        reports.sort(key=lambda report: (report.step, report.time), reverse=True)
-        return self._ranks.share(CheckpointReport, reports)
+        return self._ranks.share(CheckpointReport, _newest_first(self._store.pin(), overrides))
+
+    def known_usable(self, overrides: Overrides) -> list[CheckpointReport]:
+        """Return the usable checkpoints that this rank knows of, newest first. It waits for nothing."""
+        return _newest_first(self._store.reports(), overrides)
 
     def warn_of_unreadable(self) -> None:
         """The store lists a checkpoint with a damaged manifest as rejected, though no incident says so."""
@@ -235,7 +239,11 @@ class StorageTier(Tier):
         """For a checkpoint that is due while storage is stalled."""
         self.count_from(step)
         self.last_step = _UNSAVED
-        text = f"the checkpoint of step {step} was left out, as the storage has stopped answering"
+        text = compose(
+            f"the checkpoint of step {step} was left out, as the storage has stopped answering",
+            action="training goes on without checkpoints until it answers again",
+            advice=_CHECK_STORAGE,
+        )
         self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic="stalled")
 
     def collect(self, *, abandon: bool = False) -> bool:
@@ -262,9 +270,9 @@ class StorageTier(Tier):
             problem = f"({report.name}) was rejected: {report.reason}"
         step = self._saving_step
         self.last_step = _UNSAVED if self.last_step == step else self.last_step
-        text = f"the checkpoint of step {step} {problem}"
+        text = compose(f"the checkpoint of step {step} {problem}", advice=_CHECK_STORAGE)
         if self._is_last:  # with a topic of its own, so that it is not merely counted on an earlier warning
-            text = f"{text}. {self._describe_unsaved(step)}"
+            text = compose(text, checkpoint=self._describe_unsaved(step))
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text, topic=f"last at {step}")
         else:
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, step, text)
@@ -291,11 +299,21 @@ class StorageTier(Tier):
 
     def _warn_of_frozen_damage(self, step: int, remedy: str) -> None:
         if damage := self._store.take_frozen_damage():
-            text = f"frozen weights that the checkpoints share were damaged, and were {remedy}: {damage}"
+            text = compose(
+                "frozen weights that the checkpoints share were damaged",
+                evidence=damage,
+                action=f"they were {remedy}",
+                advice=_IF_IT_RECURS,
+            )
             self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, step, text, topic=f"{remedy} {damage}")
 
     def _warn_of_damage(self, point: RestorePoint, reason: str) -> None:
-        text = f"checkpoint {point.name} is damaged, so an older one is used: {reason}"
+        text = compose(
+            f"checkpoint {point.name} is damaged",
+            evidence=reason,
+            action="it is passed over, and an older one is used if there is one",
+            advice=_IF_IT_RECURS,
+        )
         self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, point.step, text, topic=point.name)
 
     def review(self, overrides: Overrides, settled_before: int) -> None:
@@ -327,3 +345,13 @@ def _is_in_doubt(step: int, validations: list[tuple[int, bool]]) -> bool:
     """Going by the first validation of that state or a later one, or else by the latest."""
     later = (passed for validated, passed in validations if validated >= step)
     return bool(validations) and not next(later, validations[-1][1])
+
+
+def _newest_first(reports: list[CheckpointReport], overrides: Overrides) -> list[CheckpointReport]:
+    """Return those of the checkpoints that can be resumed from."""
+    usable = [
+        report
+        for report in reports
+        if report.state in _USABLE and not overrides.abandons(report.step, report.revision)
+    ]
+    return sorted(usable, key=lambda report: (report.step, report.time), reverse=True)

@@ -12,6 +12,7 @@ import fsspec
 from guard.records import Kind
 from guard.records.base import new_id
 from guard.system.deadline import call_with_timeout
+from guard.text.messages import compose
 from guard_agents.checkpoints.disk_budget import DISK, OwnFile, Worth
 from guard_agents.checkpoints.retention import needed
 from guard_agents.comm.collectives import Collectives
@@ -78,7 +79,10 @@ class TrainerCheckpoints:
     def validate(self, path: str) -> bool:
         problem = self._ranks.gather(_WRITER.validate(path) if self._leads else None)[0]
         if problem is not None:
-            text = f"the trainer's checkpoint {path} is not healthy: {problem}"
+            text = compose(
+                f"the trainer's checkpoint {path} is not healthy: {problem}",
+                advice="do not resume from it. `guard check` on it gives the details",
+            )
             self._run.warn(Kind.CHECKPOINT_DAMAGED, text, topic=path)
         return problem is None
 

@@ -130,9 +130,9 @@ class StepChecks:
             return self._gradient_symptom(reading)
         if keys := self._finiteness.non_finite(tensors, each[: len(tensors)]):
             if keys[0] in self._watched.parameters:
-                text = f"the update made {label(keys[0])} non-finite, from finite gradients"
+                text = f"the update put NaN or inf into {label(keys[0])}, though the gradients were finite"
                 return Symptom(Kind.NON_FINITE, Phase.OPTIMIZER, text, tuple(keys))
-            return Symptom(Kind.NON_FINITE, Phase.BUFFER, f"{label(keys[0])} became non-finite", tuple(keys))
+            return Symptom(Kind.NON_FINITE, Phase.BUFFER, f"{label(keys[0])} became NaN or inf", tuple(keys))
         if keys := self._finiteness.non_finite(moments, each[len(tensors) :]):
             text = f"the optimizer's state for {label(keys[0])} overflowed"
             return Symptom(Kind.NON_FINITE, Phase.OPTIMIZER, text, tuple(keys))
@@ -147,7 +147,7 @@ class StepChecks:
         if math.isfinite(reading.total):
             text = f"the gradient norm is {reading.total:.3g}, most of it in {self._watched.label(key)}"
             return Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text, (key,))
-        text = f"the gradient of {self._watched.label(key)} is non-finite"
+        text = f"the gradient of {self._watched.label(key)} is NaN or inf"
         return Symptom(Kind.NON_FINITE, Phase.BACKWARD, text, (key,))
 
 

@@ -9,6 +9,7 @@ from guard.detectors import Alarm
 from guard.detectors.horizons import PROGRESS_STEPS
 from guard.detectors.metric import WARNING_WAIT_STEPS, EntropyCollapse, MetricCollapse
 from guard.records import Kind
+from guard.text.messages import compose
 from guard_agents.step.context import StepContext
 from guard_agents.tensors.terms import Term, as_term
 
@@ -107,8 +108,7 @@ class MonitoredMetrics:
             was_overdue = self._is_overdue
             self._steps_without = None if values and values[0] is not None else self._steps_without + 1
             if self._is_overdue and not was_overdue:
-                text = f"{self._not_seen()}. Until it appears, it cannot judge the run"
-                self._alarms.append(Alarm(Kind.MISSING_METRIC, step, step, None, text))
+                self._alarms.append(Alarm(Kind.MISSING_METRIC, step, step, None, self._not_seen()))
 
     @property
     def is_logged(self) -> bool:
@@ -124,7 +124,11 @@ class MonitoredMetrics:
             return Kind.MISSING_METRIC, self._not_seen()
         name, detector = self._followed[0] if self._followed else ("", None)
         if isinstance(detector, MetricCollapse) and (since := detector.clear_onset) is not None:
-            text = f"the run ends with `{name}` far worse than before step {since}, too soon to judge it"
+            text = compose(
+                f"the run ends with `{name}` far worse than before step {since}",
+                action="none: there were too few steps left to tell whether it is a fault",
+                advice=f"evaluate the final model against a checkpoint from before step {since}",
+            )
             return Kind.METRIC_COLLAPSE, text
         return None
 
@@ -156,7 +160,8 @@ class MonitoredMetrics:
     def _not_seen(self) -> str:
         name = self.names[0]
         others = [f"`{each}`" for each in sorted(self._other_names - {name})[:_MOST_NAMES]]
-        seen = (
-            f"the names seen are {', '.join(others)}" if others else "have the step return it beside its loss"
+        return compose(
+            f"the monitored metric `{name}` has had no finite value in {self._steps_without} steps",
+            evidence=f"the names seen are {', '.join(others)}" if others else "",
+            advice="check the name in `monitor.metric`, or have the step return it beside its loss",
         )
-        return f"the monitored metric `{name}` has had no finite value in {self._steps_without} steps: {seen}"

@@ -47,9 +47,13 @@ class TensorBoard(Tracker):
             writer.add_scalar(tag, value, entry.step)
         if entry.incident is not None:
             # Indented, or Markdown would take `__init__` and `<lambda>` for markup.
-            text = textwrap.indent(textwrap.fill(str(entry.incident), 110, break_on_hyphens=False), "    ")
+            text = textwrap.indent("\n".join(map(_wrapped, str(entry.incident).splitlines())), "    ")
             writer.add_text("guard/incident", text, entry.step)
         writer.flush()
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, 110, subsequent_indent="    ", break_on_hyphens=False)
 
 
 def _is_open(writer: Any) -> bool:

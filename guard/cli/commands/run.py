@@ -56,7 +56,7 @@ def run(
             terminal=terminal,
         )
     except Halted as halt:
-        is_known = terminal.has_just_shown(halt.incident.message)  # rank 0 logs its own incidents
+        is_known = terminal.has_just_shown(halt.incident.headline)  # rank 0 logs its own incidents
         detail = f"step {halt.incident.step}" if is_known else halt.incident
         raise GuardError(f"the run halted at {detail}") from None
     except Preempted as preemption:

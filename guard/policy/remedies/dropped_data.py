@@ -17,7 +17,7 @@ class DroppedData(RemedyType):
     setting = DROPPED
 
     def describe(self, value: list[list[int]]) -> str:
-        return "without steps " + ", ".join(f"{start} to {end - 1}" for start, end in value)
+        return "dropped the batches of steps " + ", ".join(f"{start} to {end - 1}" for start, end in value)
 
     def abbreviate(self, value: list[list[int]]) -> str:
         return f"{sum(end - start for start, end in value)} batches dropped"
@@ -33,6 +33,6 @@ def plan(case: Case) -> Plan:
     stretches = [*(case.settings.value(DROPPED) or []), [start, end]]
     dropped = sum(last - first for first, last in stretches)
     if dropped > case.config.max_skip_share * max(case.step, _LEAST_STEPS_COUNTED):
-        return Plan("kept them, since `max_skip_share` has no room for so many")
+        return Plan("none, since `max_skip_share` does not allow dropping so many batches")
     drop = Plan(f"dropped these {end - start} batches", (DroppedData.action,), {DROPPED: stretches})
-    return plans.roll_back(case, drop) or Plan("kept them, since no restore point is older")
+    return plans.roll_back(case, drop) or Plan("none, since no snapshot or checkpoint is older")

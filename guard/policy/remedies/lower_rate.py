@@ -1,6 +1,6 @@
 """Lowers the learning rate, by a factor that a race chooses. The worker's `RateCut` applies it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from guard.detectors import damage
@@ -86,8 +86,8 @@ def _cut_after_a_sign(case: Case, factor: float) -> Plan | None:
     return plans.roll_back(case, cut)
 
 
-def _cut_to(factor: float, evidence: str = "") -> Plan:
-    reason = f"lowered the learning rate to {factor:.3g} of yours{evidence}"
+def _cut_to(factor: float) -> Plan:
+    reason = f"lowered the learning rate to {factor:.3g} of the script's value"
     return Plan(reason, (LowerRate.action,), {LowerRate.setting: factor})
 
 
@@ -108,7 +108,7 @@ def plan(case: Case) -> Plan | None:
         return None
     known = case.evidence.rate_known_to_work or 1.0
     factor = _chosen_factor(case) or min(factors[0], max(known, case.config.min_lr_factor))
-    cut = _cut_to(factor, _describe_laps(case))
+    cut = _cut_to(factor)
     # A fault that comes back may have begun earlier than it seemed.
     margin = ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful)
     if known < 1 and case.evidence.comparison is not None and not case.unhelpful:
@@ -181,18 +181,23 @@ def _best_of(laps: Sequence[Lap]) -> Lap | None:
     return next((lap for lap, loss in ends if loss <= lowest + _WORTH_A_CUT * abs(lowest)), None)
 
 
-def _describe_laps(case: Case) -> str:
+def describe_laps(case: Case) -> str:
+    """Return how the trials of lower rates ended, or an empty text if there were none."""
     monitor = case.config.monitor
-    name = "the loss"
-    shown: Callable[[float], float] = float
-    if monitor is not None and case.incident.kind is Kind.METRIC_COLLAPSE:
-        name, shown = f"`{monitor.metric}`", monitor.as_loss
-    ends = []
+    lines = []
     for factor, lap in _laps_by_factor(case).items():
-        given_up = "failed" if lap.sign is None else lap.sign.replace("_", " ")
-        ending = given_up if lap.last_loss is None else f"{shown(lap.last_loss):.3g}"
-        ends.append(f"{ending} at {factor:.3g}")
-    return f" ({name} after a trial: {', '.join(ends)})" if ends else ""
+        ending = describe_ending(lap)
+        if monitor is not None and case.incident.kind is Kind.METRIC_COLLAPSE and lap.last_loss is not None:
+            ending = f"`{monitor.metric}` {monitor.as_loss(lap.last_loss):.3g}"
+        lines.append(f"- at {factor:.3g} of the learning rate: {ending}")
+    return "\n".join(["trial runs from before the fault ended like this:", *lines]) if lines else ""
+
+
+def describe_ending(lap: Lap) -> str:
+    """Return the loss at the end of a lap, or why the lap was given up."""
+    if lap.last_loss is not None:
+        return f"loss {lap.last_loss:.4g}"
+    return "failed" if lap.sign is None else f"given up ({lap.sign.replace('_', ' ')})"
 
 
 def _trials_can_tell(case: Case) -> bool:

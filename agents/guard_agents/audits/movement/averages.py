@@ -143,10 +143,10 @@ class UnwatchedCopies:
         kind = f"`{lost.label.removeprefix('a ')}`"
         text = (
             f"a copy of the weights that keeps changing, as an EMA does, is not watched ({kind}), so no "
-            "skip, rollback or resume takes it back. Pass it to `guard.watch`; under a trainer, make it part "
-            "of the model."
+            "skip, rollback or resume restores it"
         )
-        return [Incident(step=step, kind=Kind.UNWATCHED_STATE, message=text)]
+        advice = "Pass it to `guard.watch`; under a trainer, make it part of the model"
+        return [warning(step, Kind.UNWATCHED_STATE, text, advice)]
 
 
 def _is_among(tensor: torch.Tensor, saved: list[torch.Tensor]) -> bool:

@@ -158,7 +158,7 @@ class Reproducer:
         if not is_traced and self._incident.operation is None:  # the probe runs compiled code eagerly
             result = again(None)
         if not self._has_failed(result):
-            self._say(f"The step passes now. The run saw: {self._incident.message}", "did not come", doubts)
+            self._say(f"The step passes now. The run saw: {self._incident.headline}", "did not come", doubts)
             return PASSED
         error, was_an_error = result.context.error, self._incident.kind is Kind.STEP_ERROR
         if self._ranks.any(error is not None and not was_an_error and not may_be_explained(error)):
@@ -224,11 +224,14 @@ class Reproducer:
         if failure.symptom.kind is Kind.STEP_ERROR:
             source = examine(result.context.error, failure, self._watched, self._ranks).source
             if origin is None and source:
-                incident = incident.replace(message=f"{incident.message.rstrip('.')} (at {source})")
-        text = with_samples(incident, self._incident.samples, ()).message.rstrip(".")
-        advice = f"\nWhat to do: {cause.advice}." if (cause := CAUSES.get(fault.evidence.cause or "")) else ""
-        on_rank = f"On rank {rank}, " if rank is not None and self._ranks.size > 1 else ""
-        return f"{on_rank}{text if on_rank else text[:1].upper() + text[1:]}.{advice}"
+                incident = incident.adding(where=source)
+        incident = with_samples(incident, self._incident.samples, ())
+        if cause := CAUSES.get(fault.evidence.cause or ""):
+            incident = incident.adding(cause=cause.explanation, advice=cause.advice)
+        text = incident.message
+        if rank is not None and self._ranks.size > 1:
+            return f"On rank {rank}, {text}"
+        return text[:1].upper() + text[1:]
 
     def _say(self, diagnosis: str, verb: str, doubts: list[str]) -> None:
         saved = self._saved

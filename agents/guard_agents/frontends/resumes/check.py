@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from guard.errors import GuardError
 from guard.records import Kind
+from guard.text.messages import compose
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.engine.controls import Controls
@@ -135,11 +136,17 @@ class ResumeCheck:
 
     def _describe_weights(self, start: Start, mark: Mark) -> str:
         names = ", ".join(map(self._watched.label, start.unloaded[:_MOST_NAMED]))
-        return (
+        return compose(
             f"the script has resumed its optimizer from its checkpoint of step {mark.step}, but not all "
-            f"of the weights: {len(start.unloaded)} of the {len(mark.state.weights)} that were compared are "
-            f"not as they were then, such as {names}. Look at what `load_state_dict` returns: with "
-            "`strict=False` it passes over keys that have a wrapper's prefix, such as `module.`"
+            "of the weights",
+            evidence=(
+                f"{len(start.unloaded)} of the {len(mark.state.weights)} tensors that were compared are not "
+                f"as they were saved, such as {names}"
+            ),
+            advice=(
+                "look at what `load_state_dict` returns: with `strict=False` it ignores keys that have a "
+                "wrapper's prefix, such as `module.`."
+            ),
         )
 
 
@@ -150,8 +157,11 @@ def _describe_schedule(now: Schedule, mark: Mark) -> str:
     )
     if now.position is not None and saved.position is not None:
         evidence = f"its scheduler was at {saved.position} and is at {now.position}, and {evidence}"
-    return (
-        f"the script has resumed from its checkpoint of step {mark.step}, but its schedule has begun again: "
-        f"{evidence}. If that is not meant, save and load the scheduler's `state_dict`, or the step that the "
-        "rate is computed from"
+    return compose(
+        f"the script has resumed from its checkpoint of step {mark.step}, but its schedule has begun again",
+        evidence=evidence,
+        advice=(
+            "if that is not meant, save and load the scheduler's `state_dict`, or the step that the learning "
+            "rate is computed from"
+        ),
     )

@@ -201,7 +201,7 @@ class Driver:
         text = f"checkpoint that is safe to resume from is {path}."
         if self._ranks.rank == 0:
             log.warning("the %s", text)
-        return self._controls.add_to_last_remedy(f"The {text}")
+        return self._controls.name_checkpoint(f"The {text}")
 
     def _provide_for_a_restart(self) -> None:
         """The trainer has saved. A start from that checkpoint must be able to see a rise, and to undo it."""

@@ -66,7 +66,7 @@ class Found(NamedTuple):
         if fsdp.flat_handles(self.models):
             extras.append("the first FSDP")
             share = " on this rank"
-        return ", ".join([f"{models} ({weights:,} trained weights{share})", optimizers, *extras])
+        return ", ".join([f"{models} ({weights:,} trainable parameters{share})", optimizers, *extras])
 
 
 def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[torch.amp.GradScaler]) -> Found:

@@ -74,7 +74,7 @@ class InBackward:
         if self._left_out_at_first:
             notices.say(
                 f"left out {self._left_out_at_first} updates in the first backward pass, since their "
-                "gradients were not finite. Check the first batch"
+                "gradients were NaN or inf. Check the first batch"
             )
             self._left_out_at_first = 0
         stand_in = self._stand_in()

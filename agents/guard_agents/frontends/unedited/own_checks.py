@@ -13,6 +13,7 @@ from guard.detectors.horizons import RECENT_STEPS
 from guard.records import Action, Incident
 from guard.system.deadline import call_with_timeout
 from guard.system.device_errors import device_error, is_loss_of_peer
+from guard.text.messages import compose
 from guard_agents.frontends.unedited.losses import Losses
 from guard_agents.model.watched import Watched
 from guard_agents.step.errors import quoted
@@ -56,10 +57,11 @@ def explain_end(
         ending = Ending(error, [])  # the variables may still hold the loss of the step that was skipped
     how = "ended" if error is None else f"raised {quoted(error)}"
     if not _is_finite_so_far(ending, losses, watched):
-        return f"the loss or a gradient is not finite, and the script {how} before the update. {_ADVICE}"
+        text = f"the loss or a gradient is NaN or inf, and the script {how} before the update"
+        return compose(text, advice=_ADVICE)
     if error is None or not skips or step - skips[-1] > RECENT_STEPS or not _SPEAKS_OF_NAN.search(str(error)):
         return None
-    return f"the script {how}, though the update of step {skips[-1]} was skipped. {_ADVICE}"
+    return compose(f"the script {how}, though the update of step {skips[-1]} was skipped", advice=_ADVICE)
 
 
 def _is_finite_so_far(ending: Ending, losses: Losses, watched: Watched) -> bool:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from guard.endings import Halted
 from guard.records import Action, Kind, Outcome
 from guard.runs.assignment import Assignment
+from guard.text.messages import compose
 from guard_agents.engine.assembly import assemble_live
 from guard_agents.engine.outcomes import Committed, RolledBack, StepOutcome, Stopped
 from guard_agents.frontends.leftovers import expect_leftovers
@@ -162,6 +163,8 @@ class Training:
             self._controls.note_logged(take_logged())
             self._open.close()
             self.checkpoints.close()
+            self._claim.summary.scripts_checkpoint = self.checkpoints.describe_newest()
+            self._claim.summary.high_since = self._controls.high_since
         finally:
             self._claim.release(outcome)
             expect_leftovers()
@@ -181,7 +184,9 @@ class Training:
         if resume.weights_problem is not None and resume.saved_step is not None:
             place = self.checkpoints.keep_resumed_save(resume.saved_step, in_sight=resume.lacks_most_weights)
             if place is not None:
-                problem = f"{resume.weights_problem}. A copy of that checkpoint is kept as {place}"
+                problem = compose(
+                    resume.weights_problem, action=f"a copy of that checkpoint is kept as {place}"
+                )
                 resume = resume._replace(weights_problem=problem)
         self._resumes.carry_on(resume)
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from guard.errors import GuardError
 from guard.records import Incident, Kind
+from guard.text.messages import compose
 from guard_agents.checkpoints.disk_budget import DISK
 from guard_agents.engine.assembly import LiveParts
 from guard_agents.frontends.resumes import ledger
@@ -58,6 +59,8 @@ class ScriptCheckpoints:
         self._rolled_back_at = 0
         self._abandoned_steps: set[int] = set()
         """Of saves that were still being written at a rollback."""
+        self._last_named: tuple[int, str] | None = None
+        """The step of the latest rollback or halt, and what was then said of the checkpoint to use."""
         self._rise_provided_for: int | None = None
         self._rescues_earlier_files = False
         """The weights did not load, so what the script displaces first is its only good checkpoint."""
@@ -116,8 +119,26 @@ class ScriptCheckpoints:
         sentence = self._ranks.gather(sentence)[0]
         if sentence is None:
             return None
+        self._last_named = (self._controls.index, sentence)
         notices.say(sentence[0].lower() + sentence[1:])
-        return self._controls.add_to_last_remedy(sentence)
+        return self._controls.name_checkpoint(sentence)
+
+    def describe_newest(self) -> str:
+        """Return a sentence on the checkpoint to use at the end, or an empty one. It reads no checkpoint."""
+        return self._alone(self._describe_newest) or ""
+
+    def _describe_newest(self) -> str:
+        saves = self._shelf.saves
+        sound = [save for save in saves if not save.is_abandoned]
+        onset = self._controls.high_since
+        if onset is not None:
+            may_have_risen = partial(self._controls.may_have_risen, onset)
+            sound = [save for save in sound if save.step <= onset or not may_have_risen(save.step)]
+        if self._last_named is not None:
+            named_at, sentence = self._last_named
+            if all(save.step < named_at for save in saves):  # that sentence came of reading them back
+                return sentence
+        return reports.name_newest_save(sound, saves, is_before_a_rise=onset is not None)
 
     def keep_resumed_save(self, step: int, *, in_sight: bool) -> Path | None:
         """Copy the save of this step to where the script will not overwrite it, and return that place."""
@@ -237,9 +258,12 @@ class ScriptCheckpoints:
                 files = [file for file in save.files if file.is_stashed and file.now_at is not None]
                 place = self._shelf.keep_as_last_good(save, files, in_sight=False)
                 if place is not None:
-                    self._warn(
-                        f"the script last saved in a rise of the loss, so {place} keeps the save before"
+                    text = compose(
+                        "the script last saved in a rise of the loss",
+                        action=f"its save from before the rise is kept as {place}",
+                        advice="evaluate both, and use the earlier one if the last is worse",
                     )
+                    self._warn(text)
             wanted -= series
 
     def _warn(self, text: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from guard.text.messages import compose
 from guard_agents.frontends.unedited.saves.records import Save
 from guard_agents.frontends.unedited.saves.rollback_plan import RollbackPlan, own_folder
 from guard_agents.restore.writers import writer_named
@@ -15,23 +16,27 @@ _MOST_BYTES_READ_BACK = 2 << 30
 
 def describe_moves(plan: RollbackPlan, places: Sequence[str]) -> str | None:
     """`places` are where the abandoned files have gone."""
-    sentences = []
+    spoilt = {**plan.aside, **plan.stuck}
+    actions = []
+    advice = "nothing. Do not resume from what was set aside" if plan.aside else "nothing"
     if plan.aside:
-        sentences.append(
-            f"the script saved {_listed(plan.aside)} at {_steps(plan.aside.values())}, after the fault "
-            f"began, so that is set aside as {_listed(places)}"
-        )
+        actions.append(f"set aside as {_listed(places)}")
     if plan.back:
-        sentences.append(
-            f"The earlier {_listed(plan.back)}, of {_steps(plan.back.values())}, is back in its place"
+        actions.append(
+            f"the earlier {_listed(plan.back)}, of {_steps(plan.back.values())}, is back in its place"
         )
     if plan.stuck:
-        sentences.append(
-            f"the script saved {_listed(plan.stuck)} at {_steps(plan.stuck.values())}, after the fault "
-            "began, and no earlier version is left to put back. Do not resume from it before the next save"
+        actions.append(f"no earlier version of {_listed(plan.stuck)} is left to put back")
+        advice = f"do not resume from {_listed(plan.stuck)} before the script's next save"
+    if not actions:
+        return None
+    headline = "a checkpoint from after the fault began had displaced an earlier one"
+    if spoilt:
+        headline = (
+            f"the script saved {_listed(spoilt)} at {_steps(spoilt.values())}, after the fault began, "
+            "so its weights may be damaged"
         )
-    text = ". ".join(sentence[0].upper() + sentence[1:] for sentence in sentences)
-    return text[:1].lower() + text[1:] or None
+    return compose(headline, action=actions, advice=advice)
 
 
 def name_safe_save(sound: Sequence[Save], saves: Sequence[Save]) -> str:
@@ -44,7 +49,18 @@ def name_safe_save(sound: Sequence[Save], saves: Sequence[Save]) -> str:
             saved = f"saved at step {save.step}" if save.step >= 0 else "from before this start"
             return f"The checkpoint that is safe to resume from is {names}, {saved}.{damage}"
         damage += f" Do not resume from {names}: {problem.rstrip('.')}."
-    return f"The script has no sound checkpoint in place that is known to be from before the fault.{damage}"
+    return f"The script has no good checkpoint in place that is known to be from before the fault.{damage}"
+
+
+def name_newest_save(sound: Sequence[Save], saves: Sequence[Save], *, is_before_a_rise: bool) -> str:
+    """Return a line on the newest of the `sound` saves that is in place, or an empty one."""
+    in_place = [save for save in sound if save.state_files and save.step >= 0 and _is_in_place(save)]
+    if not in_place:
+        return ""
+    save = in_place[-1]
+    names = _listed(own_folder(save, saves) or _loose_names(save))
+    which = "saved by the script before the rise" if is_before_a_rise else "saved by the script"
+    return f"{names} (step {save.step}, {which})"
 
 
 def _is_in_place(save: Save) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from guard.text.messages import compose
 from guard_agents.checkpoints.disk_budget import is_out_of_room
 from guard_agents.frontends.saving import bytes_described, least_size_of
 from guard_agents.frontends.unedited.hooks import wrap
@@ -69,7 +70,7 @@ class Saver:
         else:
             self._write(path, target, write, partial(least_size_of, value), holds_state=holds_state)
         if bad is not None and path is not None:
-            self._warn(f"what the script saved to {path} is not finite in {bad}")
+            self._warn(compose(_describe_bad_save(path, bad), advice="do not resume from that file"))
         elif holds_state and path is not None:
             self._observer.note_state(path)
         if holds_state or is_a_weight:
@@ -103,7 +104,11 @@ class Saver:
             atomic.write_atomically(path, write, size, drafts_home, before_replacing)
 
     def _save_beside(self, path: Path, write: Callable[[Any], None], tensor: str) -> None:
-        text = f"what the script saved to {path} is not finite in {tensor}"
+        text = compose(
+            _describe_bad_save(path, tensor),
+            action=f"the earlier file is kept as {path.name}",
+            advice="resume from the earlier file, and look for where that value comes from",
+        )
         with file_events.unobserved():
             rejected = self._shelf.rejected_name(path)
             try:
@@ -113,10 +118,14 @@ class Saver:
                 rejected.unlink(missing_ok=True)
                 if not is_full:
                     raise
-                self._warn(f"{text}, so the earlier file is kept. The disk has no room for the new one too")
+                self._warn(compose(text, action="the disk has no room for the new one too"))
                 return
             STAND_INS.add(path, rejected, is_released=True)
-        self._warn(f"{text}, so it went to {rejected.name} and the earlier file is kept")
+        self._warn(compose(text, action=f"the new one went to {rejected.name}"))
+
+
+def _describe_bad_save(path: Path, tensor: str) -> str:
+    return f"what the script saved to {path} holds NaN or inf in {tensor}"
 
 
 @functools.cache

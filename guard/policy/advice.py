@@ -1,0 +1,54 @@
+"""What the user is told to do next about a fault that the policy has decided on."""
+
+from guard.policy.case import Case, Plan
+from guard.records import Action, Kind, Phase
+
+_FAILED_STEPS = (Kind.NON_FINITE, Kind.STEP_ERROR, Kind.SCALE_COLLAPSE)
+_NOTHING = "nothing"
+_UNLESS_MEANT = "check the learning rate and the data around this step, unless the change is expected"
+
+_WITHOUT_A_REMEDY = {
+    Kind.NON_FINITE: "look at this step's batch, and at the learning rate",
+    Kind.STEP_ERROR: "look at this step's batch, and at the line that raised",
+    Kind.SCALE_COLLAPSE: "use bf16, or lower the learning rate",
+    Kind.GRADIENT_SPIKE: "if the loss rises too, clip the gradients or lower the learning rate",
+    Kind.LOSS_SPIKE: "nothing, unless spikes keep coming: then lower the learning rate or clip the gradients",
+    Kind.DIVERGENCE: _UNLESS_MEANT,
+    Kind.METRIC_COLLAPSE: _UNLESS_MEANT,
+    Kind.DEAD_RUN: "check that the loss depends on the weights, and that the learning rate is not too high",
+    Kind.MOMENT_OVERFLOW: "reset the optimizer's state, and clip the gradients",
+    Kind.REPLICA_MISMATCH: "look for code that changes the weights on some ranks only",
+    Kind.NO_EFFECT: "make that change in the script itself, since the guard cannot",
+}
+"""For a warning or a halt whose cause is not known."""
+
+_AFTER_A_REMEDY = {
+    Action.LOWER_LR: "nothing now. In later runs, use the lower learning rate or a longer warm-up",
+    Action.CHANGE_PRECISION: "nothing now. In later runs, use this precision from the start",
+    Action.ADJUST_PRUNING: "check that the sparsity is still what you need",
+    Action.CLIP_GRADIENTS: "nothing now. In later runs, clip the gradients in the script",
+    Action.RESET_OPTIMIZER: "nothing, unless it comes back: then clip the gradients",
+    Action.SKIP: "nothing, unless it keeps happening: then look at the batches of those steps",
+}
+"""The first action of these that a plan has decides."""
+
+
+def next_steps(case: Case, plan: Plan) -> list[str]:
+    """Return the sentences for the incident's last line. There are none if nothing has gone wrong."""
+    kind = case.incident.kind
+    is_halt = Action.HALT in plan.actions and kind is not Kind.COMMAND
+    sentences = [plan.advice or _mend(case, plan, is_halt)]
+    can_run_again = kind in _FAILED_STEPS and case.incident.phase is not Phase.STATE and not case.goes_forward
+    if is_halt and can_run_again and case.config.repro.max_size != 0:
+        sentences.append("to debug the failed step, run it again with `guard repro`")
+    return sentences
+
+
+def _mend(case: Case, plan: Plan, is_halt: bool) -> str:
+    if case.cause is not None:
+        return case.cause.advice
+    if case.fault.command is not None:
+        return ""
+    if is_halt or not plan.actions:
+        return _WITHOUT_A_REMEDY.get(case.incident.kind, "")
+    return next((text for action, text in _AFTER_A_REMEDY.items() if action in plan.actions), _NOTHING)
