@@ -5,8 +5,6 @@ import logging
 import sys
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from guard.cli.commands.check import check
 from guard.cli.commands.demo import demo
@@ -58,6 +56,9 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
+    from rich.console import Console  # slow to import, and `guard exec` needs it for nothing else
+    from rich.text import Text
+
     Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), printable(message)))
     sys.exit(code)
 

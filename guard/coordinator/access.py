@@ -6,10 +6,6 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Self
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 from guard.wire.endpoint import as_ip
 from guard.wire.methods import BadToken, Role, WrongRole
 
@@ -60,6 +56,11 @@ class Access:
 
 
 def self_signed(host: str, common_name: str = "guard") -> Certificate:
+    # These are slow to import, and a coordinator that listens on loopback needs no certificate.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     key = ec.generate_private_key(ec.SECP256R1())
     now = datetime.now(UTC)
     subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])

@@ -64,3 +64,26 @@ def test_it_keeps_no_large_tensor_alive(monkeypatch):
     reader, memory = warm_reader([weight]), weakref.ref(weight.untyped_storage())
     weight.data = torch.zeros(1)
     assert memory() is None and reader.read([weight])[1] == [1]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        torch.randn(300, 7).T,
+        torch.randn(200).expand(3, 200),
+        torch.empty(0, 4),
+        torch.tensor(2.0),
+        torch.randn(500, dtype=torch.float64),
+        torch.randn(500, dtype=torch.cfloat).conj().imag,
+    ],
+)
+def test_kept_views_read_what_fresh_ones_do(other):
+    for tensors in ([nn.Parameter(torch.randn(40, 9)), other], [other]):
+        assert torch.equal(warm_reader(tensors).read(tensors)[0], spot_sample(tensors))
+
+
+def test_a_sample_stays_as_it_was_read():
+    weight = torch.ones(5)
+    sample, _ = warm_reader([weight]).read([weight])
+    weight.zero_()
+    assert sample.tolist() == [1.0] * 5

@@ -73,6 +73,7 @@ class Auditor:
         ]
         for audit in self._audits:
             audit.barrier = barrier
+        self._continuous = [audit for audit in self._audits if audit.is_continuous]
         self._opened_at: int | None = None
         self._steps: int | None = None
         """In the open window. None between windows."""
@@ -163,7 +164,7 @@ class Auditor:
         self._tell()
 
     def _listening(self) -> list[Audit]:
-        return self._audits if self._steps is not None else [a for a in self._audits if a.is_continuous]
+        return self._audits if self._steps is not None else self._continuous
 
     def _ask(self, audits: Sequence[Audit], event: Callable[[Audit], list[Incident] | None]) -> None:
         for audit in audits:

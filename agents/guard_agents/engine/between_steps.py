@@ -17,7 +17,7 @@ from guard_agents.engine.signals import SignalRelay
 from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.storage_tier import StorageTier
-from guard_agents.step.changes import Change, ModelChanges
+from guard_agents.step.changes import NO_CHANGE, Change, ModelChanges
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.edits import ScriptWrites, Writes
 from guard_agents.step.progress import Progress
@@ -203,6 +203,8 @@ class BetweenSteps:
     def notice_outside_changes(self) -> None:
         """Catch up with layers or parameter groups that the script has added, replaced or pruned."""
         change = self._changes.look()
+        if change is NO_CHANGE:
+            return
         if Change.FORM in change:
             self._auditor.start_again()
         if Change.PARAMETERS in change:

@@ -15,6 +15,8 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.edits import Writes
 from guard_agents.step.verdict import Signals
 
+_NO_NEWS = Signals(saving=True, holds_up_copy=True)
+
 
 class SignalRelay:
     """Collects this rank's signals, and holds the ranks' agreed ones until they are acted on."""
@@ -87,5 +89,6 @@ class SignalRelay:
 
     def take(self) -> Signals:
         """Those of the last step, once. With no news, a save may still be in flight."""
-        agreed, self._agreed = self._agreed, Signals(saving=True, holds_up_copy=True)
+        agreed = self._agreed
+        self._agreed = _NO_NEWS
         return agreed

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from guard_agents.model.heap import alive, everything
+from guard_agents.model.heap import alive
 from guard_agents.model.optimizer_adapter import optimizers_in
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
@@ -99,15 +99,16 @@ def outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:
 
 def find_copies(watched: Watched, *, in_containers: bool = False) -> list[Copy]:
     """By a scan of the heap, which takes about a tenth of a second."""
-    heap = everything()
+    heap = alive((Optimizer, nn.Module, list, dict) if in_containers else (Optimizer, nn.Module))
     originals = _originals(watched)
-    wrappers: list[Optimizer] = alive(Optimizer, heap)
+    holders = alive((Optimizer, nn.Module), heap)
+    wrappers: list[Optimizer] = alive(Optimizer, holders)
     optimizers = [each for each in wrappers if "param_groups" in vars(each)]
     trained = {
         id(each) for optimizer in optimizers for each in parameters_of(optimizer)
     } | watched.key_of.keys()
     modules = [
-        copy for root in outermost(alive(nn.Module, heap)) for copy in _inside(root, originals, trained)
+        copy for root in outermost(alive(nn.Module, holders)) for copy in _inside(root, originals, trained)
     ]
     modules += [copy for wrapper in wrappers for copy in _slow_weights(wrapper, watched)]
     if not in_containers:

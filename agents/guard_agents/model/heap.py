@@ -26,8 +26,11 @@ def is_frozen(objects: list[Any]) -> bool:
     return gc.get_freeze_count() > 0 and not any(thing is sys.modules for thing in objects)
 
 
-def alive(kind: type[Any], heap: Iterable[Any] | None = None) -> list[Any]:
-    """Return the objects of this class. It does not use `isinstance`, which would wake lazy proxies."""
+def alive(kind: type[Any] | tuple[type[Any], ...], heap: Iterable[Any] | None = None) -> list[Any]:
+    """Return the objects of these classes. It does not use `isinstance`, which would wake lazy proxies.
+
+    A pass over the whole heap is slow, so ask for all classes at once and sort the result.
+    """
     things = everything() if heap is None else list(heap)
     # A process has about a million objects, so no line of Python runs for each.
     return list(compress(things, map(issubclass, map(type, things), repeat(kind))))

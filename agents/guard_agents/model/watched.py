@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,6 +24,19 @@ from guard_agents.torch_internals.tensors import has_values
 SMALL_ELEMENTS = 2**16
 """A buffer or an object of this size is cheap enough to copy on every step."""
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+
+
+class _Shape(NamedTuple):
+    """What the models and the optimizers' groups are made of."""
+
+    members: list[Any]
+    counts: list[int]
+
+    def is_same_as(self, other: "_Shape") -> bool:
+        """It calls no `id`, since each such call runs the audit hook that hears of a script's saves."""
+        if self.counts != other.counts or len(self.members) != len(other.members):
+            return False
+        return all(map(is_, self.members, other.members))
 
 
 class Watched:
@@ -144,24 +158,23 @@ class Watched:
             for place, parameter in enumerate(parameters_of(optimizer)):
                 yield f"{name}/{place}", parameter
 
-    def _current_shape(self) -> tuple[Any, ...]:
-        members = list(map(id, chain.from_iterable([table.values() for table in self._tables if table])))
-        groups = [
-            list(map(id, group["params"])) for each in self.optimizers.values() for group in each.param_groups
-        ]
+    def _current_shape(self) -> _Shape:
+        tables = [table.values() for table in self._tables if table]
+        groups = [group["params"] for each in self.optimizers.values() for group in each.param_groups]
         materialised = sum(map(has_values, self._without_values.values()))
-        return members, groups, sum(map(len, self._buffer_tables)), materialised
+        counts = [*map(len, groups), sum(map(len, self._buffer_tables)), materialised]
+        return _Shape(list(chain(*tables, *groups)), counts)
 
     def refresh(self) -> bool:
         """Catch up with layers that were added, replaced or pruned. Returns whether there were any."""
-        if self._current_shape() == self._shape:
+        if self._current_shape().is_same_as(self._shape):
             return False
         self.reshard()  # between a forward pass and its backward pass, gathered weights stand in their places
-        if self._current_shape() == self._shape:
+        if self._current_shape().is_same_as(self._shape):
             return False
         before = self._shape
         self._index()
-        return self._shape != before
+        return not self._shape.is_same_as(before)
 
     def optimizers_and_parts(self) -> list[Optimizer]:
         """Return the optimizers, and those inside them, which may have groups and a schedule of their own."""

@@ -133,10 +133,12 @@ class Pruner:
             local(self._watched.parameters[key]).copy_(weight)
         return True
 
-    @torch.no_grad()
     def apply(self) -> None:
-        for key, removed in self._removed.items():
-            local(self._watched.parameters[key]).masked_fill_(removed, 0)
+        if not self._removed:
+            return
+        with torch.no_grad():
+            for key, removed in self._removed.items():
+                local(self._watched.parameters[key]).masked_fill_(removed, 0)
 
     @torch.no_grad()
     def _prune(self, step: int, schedule: PruningConfig, settings: Settings, sparsity: float) -> None:

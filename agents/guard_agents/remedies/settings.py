@@ -61,6 +61,7 @@ class SettingsApplier:
         self._update_remedies: list[tuple[UpdateRemedy, Any]] = []
         self._until_update_ends = ExitStack()
         self._until_masters_leave = ExitStack()
+        self._has_changed_update = False
 
     def precisions(self) -> tuple[Precision, ...]:
         """Return the precisions in which a step can be run."""
@@ -122,11 +123,13 @@ class SettingsApplier:
     def on_gradients(self, settings: Settings, adapter: OptimizerAdapter, norm: float | None) -> None:
         """Apply the remedies that act on an update, once its gradients are there and have this norm."""
         for remedy, value in self._on_updates(settings):
+            self._has_changed_update = True
             remedy.before_update(AdaptedUpdate(adapter, norm, self._until_update_ends), value)
 
     def on_admission(self, settings: Settings, adapter: OptimizerAdapter) -> None:
         """Call this when an update that has no closure is sure to land."""
         if self.uses_masters(settings):
+            self._has_changed_update = True
             for part in adapter.parts():
                 self._masters.swap_in(part, self._watched.key_of)
                 self._until_masters_leave.callback(self._masters.swap_out, part)
@@ -140,8 +143,10 @@ class SettingsApplier:
 
     def end_update(self) -> None:
         """Take back what was changed for one update. Call it however that has ended."""
-        self._until_masters_leave.close()
-        self._until_update_ends.close()
+        if self._has_changed_update:
+            self._until_masters_leave.close()
+            self._until_update_ends.close()
+            self._has_changed_update = False
 
     def _on_updates(self, settings: Settings) -> list[tuple[UpdateRemedy, Any]]:
         if settings is not self._last_settings:  # every step asks

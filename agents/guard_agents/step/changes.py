@@ -23,6 +23,9 @@ class Change(Flag):
     """There are other parameters, or they are grouped otherwise."""
 
 
+NO_CHANGE = Change(0)
+
+
 class ModelChanges:
     """Keeps the parts that index the model up to date."""
 
@@ -53,7 +56,7 @@ class ModelChanges:
         parameters = watched.parameters
         group_sizes = watched.group_sizes
         if not self.refresh():
-            return Change(0)
+            return NO_CHANGE
         change = Change.FORM
         if parameters.keys() != watched.parameters.keys():
             change |= Change.NAMES

@@ -291,7 +291,7 @@ class Gate:
         optimizer = update.adapter.optimizer
         if isinstance(optimizer, BackwardStandIn):
             return self._judge_loss(context, optimizer)
-        place, parameters = self._places[id(optimizer)], _fed(optimizer)
+        place, parameters = self._places[id(optimizer)], _fed(update.adapter)
         if self._may_leave_it_to_the_device(context, place) and takes_device_veto(optimizer, parameters):
             later = self._yet_to_step(context, optimizer)
             disarm = self._device_veto.arm(
@@ -373,9 +373,10 @@ class Gate:
             return {}
         if self.optimizer_count == 1:
             return {}
-        others = enumerate(self._watched.optimizers.values())
         return {
-            at: _fed(other) for at, other in others if not (other is optimizer or isinstance(other, LBFGS))
+            at: _fed(other)
+            for at, other in enumerate(self._watched.adapters)
+            if not (other.optimizer is optimizer or isinstance(other.optimizer, LBFGS))
         }
 
     def _look_ahead(
@@ -445,5 +446,5 @@ def _has_moved(update: _Update) -> bool:
     return not torch.allclose(now, update.weights_before, rtol=0, atol=0, equal_nan=True)
 
 
-def _fed(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+def _fed(adapter: OptimizerAdapter) -> list[torch.Tensor]:
+    return [parameter for parameter in adapter.weights() if parameter.grad is not None]

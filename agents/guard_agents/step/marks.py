@@ -181,8 +181,8 @@ class Gap:
 
     @property
     def has_write(self) -> bool:
-        if self._looks_alike and _same_bits(self.before.on_host.result(), self.after.on_host.result()):
-            return False
+        if self._looks_alike and torch.equal(self.before.on_host.result(), self.after.on_host.result()):
+            return False  # NaN is unequal to itself, and is found unchanged below
         return self.changes_form or self.furthest > 0 or self.has_unmeasured_write
 
     @property

@@ -24,6 +24,8 @@ class Reads:
     def finish(self) -> None:
         """Read what is queued, and make the calls in the order in which they were asked for."""
         queue = self._queue
+        if not queue:
+            return
         self._queue = []
         remote = [
             value

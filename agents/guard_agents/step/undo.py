@@ -42,7 +42,7 @@ class Undo:
         if self._watched.with_schedule:
             self.capture()
         else:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):
                 self._capture_buffers()
 
     @torch.no_grad()

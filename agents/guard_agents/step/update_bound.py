@@ -1,6 +1,7 @@
 """Shows by the optimizer's own arithmetic that an update has left the weights finite, with no read."""
 
 import math
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ def _is_tame(group: dict[str, Any]) -> bool:
     rate, decay, epsilon = group["lr"], group["weight_decay"], group.get("eps", 1.0)
     momenta = group.get("betas") or (group["momentum"], group["dampening"])
     numbers = (rate, decay, epsilon, *momenta)
-    if any(map(torch.is_tensor, numbers)) or math.isnan(sum(numbers)):
+    if any(map(isinstance, numbers, repeat(torch.Tensor))) or math.isnan(sum(numbers)):
         return False
     is_damped = min(momenta) >= 0 and max(momenta) <= _MOST_MOMENTUM and 0 <= decay <= 1
     return bool(

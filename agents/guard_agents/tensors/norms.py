@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from guard_agents.torch_internals.serialization import coo_parts
 from guard_agents.torch_internals.tensors import foreach_norm
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+PLAIN_CLASSES = frozenset({torch.Tensor, torch.nn.Parameter})
 _FUSED_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
 _FLOAT8_TYPES = frozenset(dtype for name, dtype in vars(torch).items() if name.startswith("float8_"))
 _WIDENED_AT_ONCE = 1 << 22
@@ -45,7 +47,6 @@ def _float_blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield values
 
 
-@torch.no_grad()
 def norms(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     """Each tensor's 2-norm in fp32. A finite tensor's can overflow: confirm with `is_finite`.
 
@@ -54,8 +55,13 @@ def norms(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     if not tensors:
         return torch.zeros(0, device=device)
     kinds = list(map(_kind_of, tensors))
-    if kinds.count(kinds[0]) == len(kinds):
-        return _norms_of_one_kind(tensors, device)
+    with torch.set_grad_enabled(False):  # `no_grad` makes three times the calls, and each update comes here
+        if kinds.count(kinds[0]) == len(kinds):
+            return _norms_of_one_kind(tensors, device)
+        return _norms_by_kind(tensors, kinds, device)
+
+
+def _norms_by_kind(tensors: list[torch.Tensor], kinds: list[Any], device: torch.device) -> torch.Tensor:
     groups: dict[object, list[int]] = {}
     for place, kind in enumerate(kinds):
         groups.setdefault(kind, []).append(place)
@@ -67,6 +73,8 @@ def norms(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
 
 def _norms_of_one_kind(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     first = tensors[0]
+    if type(first) in PLAIN_CLASSES and first.dtype is torch.float32 and first.layout is torch.strided:
+        return torch.stack(tuple(foreach_norm(tensors, None))).to(device)
     # The kind of a DTensor does not say what it holds.
     held = tensors if is_sharded(first) else [first]
     if first.dtype in _FLOAT8_TYPES or any(is_wrapper(local(tensor)) for tensor in held):

@@ -3,20 +3,21 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from guard_agents.tensors.norms import plain_values
+from guard_agents.tensors.norms import PLAIN_CLASSES, plain_values
 
 SPOTS = 128
 """How many elements are read of each tensor. A smaller tensor is read whole."""
 
 _MOST_BYTES_HELD = 2**26
 """Kept views delay the freeing of a tensor that the script replaces, until the next sample."""
-_PLAIN_CLASSES = frozenset({torch.Tensor, torch.nn.Parameter})
 _kind_of = attrgetter("__class__", "layout", "dtype", "device")
 _place_of = itemgetter(2, 3)
 _shape_of = attrgetter("shape")
@@ -44,7 +45,29 @@ class _Whereabouts(NamedTuple):
     """Where several tensors lie."""
 
     addresses: list[int]
-    shapes: list[torch.Size]
+    element_counts: list[int]
+
+
+class _KeptViews:
+    """Views of tensors on a CPU, which are read many times."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        # A view of a parameter itself would keep `torch.utils.swap_tensors` from taking it.
+        self._views = _views_of([tensor.detach() for tensor in tensors])
+        self._all = [view for run in self._views.runs for view in run]
+        self._addresses = _addresses_of(tensors)
+        self._arrays = _as_arrays(self._all) if any(self._views.sizes) else None
+
+    @property
+    def are_in_place(self) -> bool:
+        """The script may have freed the memory under them, and a new tensor have got its address."""
+        return _addresses_of(self._all) == self._addresses
+
+    def read(self) -> tuple[torch.Tensor, list[int]]:
+        if self._arrays is None:
+            return _gather(self._views), self._views.sizes
+        # NumPy gathers short strided vectors in a third of torch's time.
+        return torch.frombuffer(np.concatenate(self._arrays), dtype=torch.float32), self._views.sizes
 
 
 def spot_sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -66,7 +89,7 @@ class SpotReader:
 
     def __init__(self) -> None:
         self._whereabouts: _Whereabouts | None = None
-        self._kept: _Views | None = None
+        self._kept: _KeptViews | None = None
         self._is_too_large = False
 
     def read(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
@@ -82,27 +105,37 @@ class SpotReader:
             held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
             self._is_too_large = held > _MOST_BYTES_HELD
             if not self._is_too_large:
-                # A view of a parameter itself would keep `torch.utils.swap_tensors` from taking it.
-                self._kept = _views_of([tensor.detach() for tensor in tensors])
-        # The script may have freed the memory under the views, and a new tensor have got its address.
-        if self._kept and whereabouts and _addresses_of(chain(*self._kept.runs)) != whereabouts.addresses:
-            self._kept = None
-        views = self._kept or _views_of(tensors)
+                self._kept = _KeptViews(tensors)
+        if self._kept is not None and self._kept.are_in_place:
+            return self._kept.read()
+        self._kept = None
+        views = _views_of(tensors)
         return _gather(views), views.sizes
 
 
 def _whereabouts_of(tensors: Sequence[torch.Tensor]) -> _Whereabouts | None:
     """Return what changes when a view of them goes stale, or None unless they are plain ones on a CPU."""
-    if not (tensors[0].is_cpu and _PLAIN_CLASSES.issuperset(map(type, tensors))):
+    if not (tensors[0].is_cpu and PLAIN_CLASSES.issuperset(map(type, tensors))):
         return None
     try:
-        return _Whereabouts(_addresses_of(tensors), list(map(_shape_of, tensors)))
+        return _Whereabouts(_addresses_of(tensors), list(map(torch.Tensor.numel, tensors)))
     except RuntimeError:  # a sparse one has no address
         return None
 
 
 def _addresses_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     return list(map(torch.Tensor.data_ptr, tensors))
+
+
+def _as_arrays(views: list[torch.Tensor]) -> list[NDArray[Any]] | None:
+    """Return arrays that share the memory of these views, or None unless all are plain fp32."""
+    if any(view.dtype is not torch.float32 or view.is_neg() for view in views):
+        return None
+    try:
+        # `Tensor.numpy` would forbid the script to resize these tensors, for good.
+        return [np.from_dlpack(view) for view in views]
+    except (BufferError, RuntimeError, TypeError):  # a mode or a transform of the script's is in the way
+        return None
 
 
 def _views_of(tensors: Sequence[torch.Tensor]) -> _Views:
@@ -135,7 +168,7 @@ def _gather(views: _Views) -> torch.Tensor:
 
 def _is_plain(kind: tuple[type, torch.layout, torch.dtype, torch.device]) -> bool:
     python_class, layout, dtype, _ = kind
-    return python_class in _PLAIN_CLASSES and layout is torch.strided and not dtype.is_complex
+    return python_class in PLAIN_CLASSES and layout is torch.strided and not dtype.is_complex
 
 
 def spot_count(tensors: Sequence[torch.Tensor]) -> int:

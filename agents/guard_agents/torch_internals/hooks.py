@@ -19,11 +19,12 @@ def backward_pass() -> int | None:
 
     Reentrant checkpointing starts such an inner pass from the `backward` of an autograd function.
     """
-    inner_pass = BackwardCFunction.apply.__code__
+    apply = BackwardCFunction.apply
     # `traceback.walk_stack` works out each line's number, which a hook of every pass would pay for.
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is inner_pass:
+        # The globals go first, since each read of `f_code` calls the audit hooks.
+        if frame.f_globals is apply.__globals__ and frame.f_code is apply.__code__:
             return None
         frame = frame.f_back
     return torch._C._current_graph_task_id()

@@ -17,6 +17,12 @@ from torch.optim import Optimizer
 
 _HOOKED_STEP = Optimizer.profile_hook_step(print).__code__
 _TAKES_ORDERS = "_guard_takes_orders"
+_HOME = sys.modules[Optimizer.__module__]
+_HOOK_TABLES = (
+    ("_global_optimizer_pre_hooks", "_optimizer_step_pre_hooks"),
+    ("_global_optimizer_post_hooks", "_optimizer_step_post_hooks"),
+)
+"""The names of the hooks of all optimizers, in `_HOME`, and of one optimizer's own."""
 
 
 class Order(Enum):
@@ -61,7 +67,11 @@ def listen(optimizer: Optimizer, listener: Listener) -> bool:
 
 def count_step_hooks(optimizer: Optimizer) -> int:
     """Return how many hooks run before and after a `step` of this optimizer, the global ones included."""
-    return sum(len(getattr(owner, name)) for owner, name in _hook_tables([optimizer]))
+    own = vars(optimizer)
+    count = 0
+    for global_name, own_name in _HOOK_TABLES:
+        count += len(getattr(_HOME, global_name, ())) + len(own.get(own_name, ()))
+    return count
 
 
 def withdraw_order(optimizer: Optimizer) -> bool:
@@ -86,11 +96,10 @@ def without_step_hooks(optimizers: Sequence[Optimizer]) -> Iterator[None]:
 
 
 def _hook_tables(optimizers: Sequence[Optimizer]) -> list[tuple[Any, str]]:
-    module = sys.modules[Optimizer.__module__]
     tables: list[tuple[Any, str]] = []
-    for moment in ("pre", "post"):
-        tables.append((module, f"_global_optimizer_{moment}_hooks"))
-        tables += [(optimizer, f"_optimizer_step_{moment}_hooks") for optimizer in optimizers]
+    for global_name, own_name in _HOOK_TABLES:
+        tables.append((_HOME, global_name))
+        tables += [(optimizer, own_name) for optimizer in optimizers]
     return [(owner, name) for owner, name in tables if name in vars(owner)]
 
 

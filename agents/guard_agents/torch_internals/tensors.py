@@ -1,16 +1,19 @@
 """Version counters, fused list operations, and the insides of sharded and sparse tensors."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+_version_of = attrgetter("_version")
+
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Each grows when its tensor is written to in place."""
     try:
-        return [tensor._version for tensor in tensors]
+        return list(map(_version_of, tensors))
     except RuntimeError:  # tensors made in inference mode count no versions
         return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 

@@ -5,11 +5,12 @@ import sys
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 
 def demo(dir: Annotated[str, typer.Option(help="The folder that holds runs.")] = "runs") -> None:
     """Train a small GPT through faults, with the guard and without: under `guard exec`, and on Ray."""
+    from rich.console import Console
+
     from guard.demo.terminal import run_demo
     from guard.runs.run_folder import RunFolder
 

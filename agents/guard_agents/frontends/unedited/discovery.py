@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from guard.errors import UsageError
 from guard_agents.model.copies import outermost
 from guard_agents.model.engines import Engine, engines_among
-from guard_agents.model.heap import alive, everything
+from guard_agents.model.heap import alive
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.stand_in import StandIn
 from guard_agents.model.watched import is_fully_sharded, parameters_of
@@ -72,8 +73,8 @@ class Found(NamedTuple):
 def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[torch.amp.GradScaler]) -> Found:
     """`others` are in no training yet, oldest first. Raises `UsageError` for what cannot be guarded."""
     optimizers = _without_overlap(first, list(others))
-    heap = everything()
-    modules = alive(nn.Module, heap)
+    candidates = alive((nn.Module, LRScheduler))
+    modules = alive(nn.Module, candidates)
     engine_of = {id(engine.optimizer): engine for engine in engines_among(modules)}
     engines = [engine_of[id(each)] for each in optimizers if id(each) in engine_of]
     wanted = {id(each) for optimizer in _own(optimizers, engines) for each in parameters_of(optimizer)}
@@ -91,9 +92,7 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
         raise UsageError("its ranks may take different numbers of steps, inside DDP's `join`")
     if any(dist.get_world_size(wrapper.process_group) == 1 < dist.get_world_size() for wrapper in wrappers):
         raise UsageError("each of its ranks trains alone")
-    schedulers = [
-        each for each in alive(torch.optim.lr_scheduler.LRScheduler, heap) if _drives(each, optimizers)
-    ]
+    schedulers = [each for each in alive(LRScheduler, candidates) if _drives(each, optimizers)]
     is_parallel = bool(wrappers or engines) or any(
         is_sharded(one) or fsdp.is_flattened(one) for one in parameters_of(first)
     )

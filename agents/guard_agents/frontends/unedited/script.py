@@ -10,7 +10,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +79,19 @@ class _Loop(threading.local):
         """Of its latest training. At first it is as if a long one had gone before."""
 
 
+class _Catching(AbstractContextManager[None]):
+    """Hands a block's error to a function. Each update enters several, and a generator costs much more."""
+
+    def __init__(self, hold_back: Callable[[BaseException], bool]) -> None:
+        self._hold_back = hold_back
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, stack: object) -> bool:
+        return error is not None and self._hold_back(error)
+
+
 class Script:
     """Gets the events that the hooks see. Apart from a halt or a stop, it raises nothing into the script."""
 
@@ -102,6 +115,7 @@ class Script:
         self._is_in_a_search = False
         self._short_trainings = self._started = 0
         self._is_off = self._has_reported = self._may_hold_garbage = False
+        self._harmless = _Catching(self._hold_back)
         self._pid = os.getpid()
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
         BEFORE_OWN_GUARD.append(self._give_way)
@@ -346,7 +360,7 @@ class Script:
         """Tell whether this update has nothing to learn from. It then counts for nothing."""
         loop = self._loop
         has_started = _TRAINING in vars(optimizer)
-        if not self.is_active or (has_started and (loop.losses.passes or not loop.has_made_backward)):
+        if (has_started and (loop.losses.passes or not loop.has_made_backward)) or not self.is_active:
             return False
         with self.harmless():
             if has_started:
@@ -505,19 +519,21 @@ class Script:
         self._loop.steps_since_start = _SHORT_STEPS  # it was not the script that cut it short
         _exit_without_traceback()
 
-    @contextmanager
-    def harmless(self) -> Iterator[None]:
-        try:
-            yield
-        except Halted:
+    def harmless(self) -> AbstractContextManager[None]:
+        """Keep the guard's own errors inside this block from the script, which then goes on unguarded."""
+        return self._harmless
+
+    def _hold_back(self, error: BaseException) -> bool:
+        """Deal with an error from a `harmless` block, and return whether it ends there."""
+        if isinstance(error, Halted):
             self._halt()
-            raise
-        except Exception as error:
-            if not is_held_back(error):
-                raise
-            self._is_off = True
-            self._close_all(Outcome.FAILED)
-            notices.leave_unguarded("the script", error)
+            return False
+        if not (isinstance(error, Exception) and is_held_back(error)):
+            return False
+        self._is_off = True
+        self._close_all(Outcome.FAILED)
+        notices.leave_unguarded("the script", error)
+        return True
 
 
 def _unwrapped(optimizer: Any) -> Any:
