@@ -1,6 +1,7 @@
 """A sign of damage starts a race, which cures a harmed run and leaves no trace in a healthy one."""
 
 import random
+import signal
 
 import pytest
 import torch
@@ -181,6 +182,43 @@ def test_sigterm_ends_a_race_and_the_run_resumes_to_the_same_bits(tmp_path):
         SIGTERM_SEEN.clear()
     assert job.runs <= 71 and len(job.indices) < 70
     assert_same_bits(healthy_job_with_a_sign().guarded(tmp_path, data), expected)
+
+
+@pytest.fixture
+def handle_signal():
+    earlier = {}
+    yield lambda number, handler: earlier.setdefault(number, signal.signal(number, handler))
+    for number, handler in earlier.items():
+        signal.signal(number, handler)
+
+
+def job_signalled_in_its_race(number):
+    class Signalled(Counted):
+        def after_update(self):
+            if self.runs == 70:
+                signal.raise_signal(number)
+
+    return healthy_job_with_a_sign(Signalled)
+
+
+def test_a_handler_that_saves_on_a_signal_in_a_race_gets_the_runs_own_state(tmp_path, handle_signal):
+    job, data, saved = job_signalled_in_its_race(signal.SIGUSR1), labelled(STEPS), []
+    handle_signal(signal.SIGUSR1, lambda *_: saved.append((len(job.indices), job.bits())))
+    assert_same_bits(job.guarded(tmp_path, data), healthy_job_with_a_sign().plain(data))
+    ((steps, bits),) = saved
+    assert steps < 70
+    assert_same_bits(bits, healthy_job_with_a_sign().plain(data, steps=steps))
+
+
+def test_a_race_does_not_swallow_the_error_of_a_time_limit(tmp_path, handle_signal):
+    def time_is_up(*_):
+        raise TimeoutError
+
+    job, data = job_signalled_in_its_race(signal.SIGVTALRM), labelled(STEPS)
+    handle_signal(signal.SIGVTALRM, time_is_up)
+    with pytest.raises(TimeoutError):
+        job.guarded(tmp_path, data)
+    assert_same_bits(job.bits(), healthy_job_with_a_sign().plain(data, steps=len(job.indices)))
 
 
 def test_a_sound_rate_shows_no_sign(tmp_path):

@@ -247,12 +247,16 @@ class ScriptsIterator:
         return call_script(next, self.inner)
 
 
-def _comes_from_the_script(error: Exception) -> bool:
-    """A signal handler of the script's, as for a time limit, raises wherever the thread happens to be."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+def comes_from_a_signal_handler(error: Exception) -> bool:
+    """Tell whether a handler, as for a time limit, has raised it, wherever the thread happened to be."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    if any(frame.f_code in handlers for frame in frames):
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _comes_from_the_script(error: Exception) -> bool:
+    if comes_from_a_signal_handler(error):
         return True
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return next(filter(_is_the_guards, reversed(frames))).f_code is call_script.__code__
 
 

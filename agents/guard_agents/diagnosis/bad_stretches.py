@@ -14,7 +14,7 @@ from guard.text.messages import compose
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.digest import digest
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
-from guard_agents.diagnosis.obstacles import Inconclusive
+from guard_agents.diagnosis.obstacles import Inconclusive, holding_signals
 from guard_agents.diagnosis.replayed_losses import LatestSteps, PastStep, run_again
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.diagnosis.samples import MOST_SAMPLES, with_samples
@@ -180,7 +180,7 @@ class StretchWatch:
             raise Inconclusive("the step may not be run again")
         weights, _ = self._weights_before(start)
         losses: list[float] = []
-        with self._replayer.sandbox(holds_counters=True) as sandbox:
+        with holding_signals(), self._replayer.sandbox(holds_counters=True) as sandbox:
             for step in reversed(steps):
                 verdict = run_again(step, weights.put_in, sandbox, self._replayer)
                 if verdict.failed or stops_at(verdict.loss):

@@ -16,7 +16,7 @@ from guard.records import Fault, Lap
 from guard.text.progress import SlowWork
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.gauges import Gauges
-from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted
+from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, holding_signals
 from guard_agents.diagnosis.replayer import Replayer
 from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.model.state_tree import Tree
@@ -151,7 +151,7 @@ class Race:
             f"trying other settings at step {step}, since {fault.incident.headline}",
             shown=self._ranks.rank == 0,
         )
-        with work, replayer.excursion() as present:
+        with holding_signals(), work, replayer.excursion() as present:
             starts = {step: present}
             while request := self._next_lap(fault):
                 lap = _RunningLap(request, _LOSS)

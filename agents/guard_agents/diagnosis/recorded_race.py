@@ -22,7 +22,7 @@ from guard.records import Fault, Lap, Update
 from guard.text.progress import SlowWork
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
-from guard_agents.diagnosis.obstacles import Inconclusive, attempt, heed_sigterm
+from guard_agents.diagnosis.obstacles import Inconclusive, attempt, heed_sigterm, holding_signals
 from guard_agents.diagnosis.race import with_lap, with_remark
 from guard_agents.diagnosis.recorded_losses import RecordedStep
 from guard_agents.diagnosis.recorder import Recorder
@@ -212,7 +212,7 @@ class RecordedRace:
         work = SlowWork(
             f"trying other settings at step {fault.incident.step}, since {fault.incident.headline}"
         )
-        with work, preserved_rng(self._watched.device):
+        with holding_signals(), work, preserved_rng(self._watched.device):
             while request := self._next_lap(fault):
                 work.now_at(f"training a copy of the model {race_rules.describe_entry(request.entry)}")
                 lap = attempt(partial(self._lap, request, tape, held, weights), self._ranks)
