@@ -105,6 +105,26 @@ def test_updates_that_round_away_get_master_weights(tmp_path):
     assert all(weight.dtype is torch.bfloat16 for weight in job.model.parameters())
 
 
+class OwnMasters(torch.optim.SGD):
+    """Loses no update, although most leave the bf16 weight as it was."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            master = self.state[weight].setdefault("master", weight.float())
+            weight.copy_(master.sub_(weight.grad.float().sign(), alpha=group["lr"]))
+
+
+def test_a_lost_race_leaves_the_fp32_state_of_an_optimizer_for_bf16_weights(tmp_path):
+    def make():
+        return Job(lambda: mlp().bfloat16(), lambda weights: OwnMasters(weights, 5e-5), bf16_job(0).loss)
+
+    job = make()
+    assert_same_bits(job.guarded(tmp_path, batches(155)), make().plain(batches(155)))
+    assert [each.actions for each in job.incidents if each.kind == "damage"] == [()]
+
+
 def test_bf16_weights_that_move_keep_their_bits(tmp_path):
     job = bf16_job(1e-2)
     assert_same_bits(job.guarded(tmp_path, batches(155)), bf16_job(1e-2).plain(batches(155)))

@@ -1,5 +1,6 @@
 """Keeps fp32 copies of half-precision weights, which the optimizer updates in their place."""
 
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -49,16 +50,37 @@ class MasterWeights:
         self._swapped.clear()
 
 
-def cast_optimizer_state(optimizer: Optimizer, with_masters: bool) -> None:
-    """Give the moments the type of the weights that the optimizer will update."""
+def moments_of_own_type(optimizer: Optimizer) -> set[str]:
+    """Return the names of the moments that it keeps in another type than their weights', such as fp32."""
+    return {
+        name
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, torch.Tensor)
+        for name, moment in _moments(state, parameter).items()
+        if moment.dtype != parameter.dtype
+    }
+
+
+def cast_optimizer_state(optimizer: Optimizer, with_masters: bool, spared: Container[str]) -> None:
+    """Give the moments, but for the `spared`, the type of the weights that the optimizer will update."""
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, torch.Tensor):
             widened = with_masters and parameter.dtype in HALF_TYPES
-            _cast_moments(state, parameter, torch.float32 if widened else parameter.dtype)
+            _cast_moments(state, parameter, torch.float32 if widened else parameter.dtype, spared)
 
 
-def _cast_moments(state: dict[str, Any], parameter: torch.Tensor, dtype: torch.dtype) -> None:
-    for name, value in state.items():
-        is_moment = isinstance(value, torch.Tensor) and value.is_floating_point() and name != "step"
-        if is_moment and value.shape == parameter.shape:
-            state[name] = value.to(dtype)
+def _cast_moments(
+    state: dict[str, Any], parameter: torch.Tensor, dtype: torch.dtype, spared: Container[str] = ()
+) -> None:
+    for name, moment in _moments(state, parameter).items():
+        if name not in spared:
+            state[name] = moment.to(dtype)
+
+
+def _moments(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and name != "step"
+        if value.shape == parameter.shape
+    }

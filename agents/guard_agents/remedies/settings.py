@@ -54,6 +54,8 @@ class SettingsApplier:
         self._repairs = MaskRepairs(watched)
         self._weights_as: tuple[Precision | None, bool] | None = None
         self._has_cast = False
+        self._own_moments: dict[str, set[str]] = {}
+        """By optimizer, those whose type it had chosen itself before the first cast."""
         self._last_precision: Precision | None = None
         self._last_repairs: tuple[bool, tuple[str, ...]] = (False, ())
         self._precision_was_asked_for = config.precision is not None
@@ -96,8 +98,16 @@ class SettingsApplier:
                 self._precision_was_asked_for = True
         return settings
 
+    def note_own_moments(self) -> None:
+        """Call this before a restore, which may go back to when the optimizers had no state."""
+        if self.has_half_weights and not self._has_cast:
+            for key, optimizer in self._watched.optimizers.items():
+                self._own_moments.setdefault(key, set()).update(master_weights.moments_of_own_type(optimizer))
+
     def cast_weights(self, settings: Settings, *, again: bool = False) -> None:
         wanted = name, with_masters = self.precision(settings), self.uses_masters(settings)
+        if any(wanted):
+            self.note_own_moments()
         self._has_cast |= any(wanted)  # a restore point from a trial holds types that no settings tell of
         if not self.has_half_weights or (wanted == self._weights_as and not (again and self._has_cast)):
             return
@@ -107,8 +117,8 @@ class SettingsApplier:
         if any(changed):
             rebuild_masked_weights(self._watched)
             self._topology.weights_were_cast()
-        for optimizer in self._watched.optimizers.values() if any(changed) or self._has_cast else ():
-            master_weights.cast_optimizer_state(optimizer, with_masters)
+        for key, optimizer in self._watched.optimizers.items() if any(changed) or self._has_cast else ():
+            master_weights.cast_optimizer_state(optimizer, with_masters, self._own_moments.get(key, ()))
         if not with_masters:
             self._masters.copies.clear()
 

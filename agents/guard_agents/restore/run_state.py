@@ -118,6 +118,7 @@ class RunState:
         self._changes.refresh()
         state_tree.check_fit(watched, tree)
         settings = progress.overrides.settings_at(run["index"])
+        self._applier.note_own_moments()
         self._applier.cast_weights(settings)
         self.is_half_restored = True
         state_tree.restore(watched, tree)
