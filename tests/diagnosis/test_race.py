@@ -5,6 +5,8 @@ import signal
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.data import DataLoader, TensorDataset
 
 import guard
@@ -219,6 +221,17 @@ def test_a_race_does_not_swallow_the_error_of_a_time_limit(tmp_path, handle_sign
     with pytest.raises(TimeoutError):
         job.guarded(tmp_path, data)
     assert_same_bits(job.bits(), healthy_job_with_a_sign().plain(data, steps=len(job.indices)))
+
+
+def test_reading_layers_leaves_a_tensor_subclass_its_own_attention(tmp_path):
+    def loss(model, batch):
+        hidden = model(batch[0]).view(2, 1, 16, -1)
+        mask = causal_lower_right(4, 16)
+        return F.scaled_dot_product_attention(hidden[:, :, -4:], hidden, hidden, mask).square().mean()
+
+    expected = Job(damage.classifier, loss=loss).plain(labelled(8))
+    job = Job(damage.classifier, loss=loss)
+    assert_same_bits(job.guarded(tmp_path, labelled(8)), expected)
 
 
 def test_a_sound_rate_shows_no_sign(tmp_path):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import has_torch_function
 
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.cuda_graphs import is_capturing
@@ -98,6 +99,7 @@ class Taps:
         if getattr(original, "taps", self._installed) is not self._installed:
             return  # it is another run's, which may be removed before ours
         weak_tell = weakref.WeakMethod(self._tell)
+        is_a_function = name != "__call__" and not is_before
         place = len(self._listeners)
         self._listeners.append(listener)
 
@@ -110,7 +112,10 @@ class Taps:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             if is_before and not torch.compiler.is_compiling():
                 tell(args, kwargs, None)
-            result = original(*args, **kwargs)
+            if is_a_function and has_torch_function((*args, *kwargs.values())):
+                result = _as_itself(owner, name, original, args, kwargs)
+            else:
+                result = original(*args, **kwargs)
             if not (is_before or torch.compiler.is_compiling()):
                 tell(args, kwargs, result)
             return result
@@ -132,6 +137,18 @@ class Taps:
             return
         with torch.autocast(self._watched.device.type, enabled=False):
             self._listeners[place](*call)
+
+
+def _as_itself(
+    owner: Any, name: str, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a function with its stand-in taken off, since a tensor subclass may look it up to recognise it."""
+    stand_in = getattr(owner, name)
+    setattr(owner, name, original)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        setattr(owner, name, stand_in)
 
 
 def listen_for_good(owner: Any, name: str, listener: Listener) -> None:
