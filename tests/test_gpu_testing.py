@@ -107,3 +107,26 @@ def test_a_failed_task_names_its_node_only_if_the_gpu_fails(
     monkeypatch.setenv(BAD_NODES_VARIABLE, str(tmp_path / "bad"))
     look_for_a_bad_gpu(TASK, code)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["gpu07\n"] * is_named
+
+
+@pytest.mark.parametrize(
+    ("visible", "allotted", "report", "is_named"),
+    [
+        ("0,1", "2", {"is_missing": True}, True),
+        ("0,1", "1", {"is_missing": True}, False),
+        ("0,1", "", {"error": "No CUDA GPUs are available"}, False),
+        ("MIG-a,MIG-b", "2", {"is_missing": True}, False),
+    ],
+    ids=["lost", "too many listed", "none asked for", "instances"],
+)
+def test_a_gpu_that_the_task_never_had_convicts_no_node(
+    check_prints, monkeypatch, tmp_path, visible, allotted, report, is_named
+):
+    check_prints({"ends": 1} | report)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", allotted)
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "2")
+    monkeypatch.setenv("SLURM_NODEID", "0")
+    monkeypatch.setenv(BAD_NODES_VARIABLE, str(tmp_path / "bad"))
+    look_for_a_bad_gpu(TASK, 1)
+    assert (tmp_path / "bad").exists() == is_named

@@ -35,7 +35,7 @@ def look_for_a_bad_gpu(task: Task, code: int) -> None:
     if code in _NO_FAILURES or not indices:
         return
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-    result = run_gpu_test(os.environ, indices)
+    result = run_gpu_test(os.environ, indices, are_allotted=_are_visible_gpus_allotted())
     if result.verdict is not Verdict.FAILED:
         log.warning("task %d failed on %s, where %s", task.rank, node, result.finding)
         return
@@ -45,6 +45,12 @@ def look_for_a_bad_gpu(task: Task, code: int) -> None:
         "Next": f"Have {node} drained and checked. A new submission needs --exclude={node}.",
     }
     log.warning("%s", labelled(f"Task {task.rank} failed, and {node} has a bad GPU.", lines))
+
+
+def _are_visible_gpus_allotted() -> bool:
+    """A profile or a wrapper may list GPUs that the job has not asked for, on a node that is sound."""
+    allotted = os.environ.get("SLURM_GPUS_ON_NODE", "")
+    return allotted.isdigit() and len(os.environ["CUDA_VISIBLE_DEVICES"].split(",")) <= int(allotted)
 
 
 def _name_for_the_batch_script(node: str) -> str:

@@ -41,8 +41,13 @@ class GpuTest(NamedTuple):
     """A clause for a message."""
 
 
-def run_gpu_test(environment: Mapping[str, str], indices: Sequence[int]) -> GpuTest:
-    """Test these of the environment's visible GPUs, and return the worst result. It takes seconds."""
+def run_gpu_test(
+    environment: Mapping[str, str], indices: Sequence[int], *, are_allotted: bool = True
+) -> GpuTest:
+    """Test these of the environment's visible GPUs, and return the worst result. It takes seconds.
+
+    Unless they `are_allotted` to the job by a scheduler, one that is missing may never have been there.
+    """
     try:
         with tempfile.NamedTemporaryFile(prefix="guard-gpu-test-") as output:
             process = subprocess.Popen(
@@ -60,7 +65,9 @@ def run_gpu_test(environment: Mapping[str, str], indices: Sequence[int]) -> GpuT
     results = []
     for index in indices:
         name = f"GPU {names[index] if index < len(names) and names[index] else index}"
-        results.append(_judge(name, index, reports, has_ended=has_ended))
+        is_hidden = index > 0 and name.startswith("GPU MIG-")  # a process sees only its first instance
+        is_expected = are_allotted and not is_hidden
+        results.append(_judge(name, index, reports, has_ended=has_ended, is_expected=is_expected))
     worst = min(results, key=lambda result: list(Verdict).index(result.verdict))
     if worst.verdict is Verdict.PASSED and len(results) > 1:
         return GpuTest(Verdict.PASSED, f"all {len(results)} GPUs passed a test in a fresh process")
@@ -94,7 +101,9 @@ def _reports_in(output: Path) -> list[dict[str, Any]]:
     return reports
 
 
-def _judge(name: str, index: int, reports: list[dict[str, Any]], *, has_ended: bool) -> GpuTest:
+def _judge(
+    name: str, index: int, reports: list[dict[str, Any]], *, has_ended: bool, is_expected: bool
+) -> GpuTest:
     def failed(how: str) -> GpuTest:
         return GpuTest(Verdict.FAILED, f"{name} failed a test in a fresh process: {how}")
 
@@ -105,6 +114,10 @@ def _judge(name: str, index: int, reports: list[dict[str, Any]], *, has_ended: b
         return GpuTest(
             Verdict.UNKNOWN, f"{name} could not be tested: the test's process did not get that far"
         )
+    found = device_error_in(report.get("error", ""))
+    is_absent = report.get("is_missing") or (found and found.cause is Cause.NO_GPU)
+    if is_absent and not is_expected:
+        return GpuTest(Verdict.UNKNOWN, f"{name} could not be tested: CUDA does not find it")
     if report.get("is_missing"):
         return failed("CUDA no longer finds it")
     if report.get("wrong"):
@@ -112,7 +125,6 @@ def _judge(name: str, index: int, reports: list[dict[str, Any]], *, has_ended: b
     if "error" not in report:
         return GpuTest(Verdict.PASSED, f"{name} passed a test in a fresh process")
     error = report["error"]
-    found = device_error_in(error)
     if found and found.cause in _OF_A_BAD_GPU and not any(words in error for words in _NO_ROOM):
         return failed(found.summary)
     first_line = error.partition("\n")[0][:_QUOTED_CHARACTERS]
