@@ -72,9 +72,10 @@ def loader(**options):
     [
         lambda: labelled(27),
         loader,
+        lambda: lambda epoch: labelled(27, seed=epoch),
         pytest.param(lambda: loader(num_workers=1, persistent_workers=True), marks=pytest.mark.slow),
     ],
-    ids=["list", "loader", "workers"],
+    ids=["list", "loader", "function", "workers"],
 )
 def test_a_healthy_run_wins_its_race_and_keeps_its_bits_and_output(tmp_path, caplog, make_data):
     expected = healthy_job_with_a_sign().plain(make_data(), epochs=3, body=lambda index: torch.rand(1))
@@ -118,6 +119,16 @@ class OwnGenerator(TensorDataset):
         return inputs + 0.01 * self.generator.random(), label
 
 
+def shuffled_in_place():
+    batches = labelled(STEPS)
+
+    def of_epoch(epoch):
+        random.shuffle(batches)
+        return batches
+
+    return of_epoch
+
+
 def with_own_generator():
     dataset = OwnGenerator(*damage.samples(32 * STEPS))
     dataset.generator = random.Random(0)
@@ -131,6 +142,7 @@ def with_own_generator():
         (LogsNowAndThen, lambda: labelled(STEPS), {}),
         (Counted, lambda: iter(labelled(STEPS)), {}),
         (Counted, with_own_generator, {}),
+        (Counted, shuffled_in_place, {}),
         (Counted, lambda: labelled(STEPS), {"race_steps": 0}),
         (Counted, lambda: labelled(STEPS), {"search": True}),
         (Counted, lambda: labelled(STEPS), {"mode": "halt"}),

@@ -14,7 +14,7 @@ from guard.runs.assignment import SIGTERM_SEEN
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.data.batch import Batch
-from guard_agents.data.epochs import Epochs
+from guard_agents.data.epochs import Epochs, StateOf
 from guard_agents.data.provenance import Provenance
 from guard_agents.data.unreadable import Unreadable
 from guard_agents.tensors.rng import RngState, preserved_rng
@@ -57,6 +57,7 @@ class Cursor:
         device: torch.device,
         heartbeat: Heartbeat,
         report: Callable[[str], None],
+        state_of: StateOf | None = None,
     ) -> None:
         """`report` is told, on all ranks, when the data does not come back the same."""
         self._report = report
@@ -67,7 +68,7 @@ class Cursor:
         """On all ranks."""
         self.data = data
         self.accumulate = accumulate
-        self._epochs = Epochs(data, device, heartbeat.progress)
+        self._epochs = Epochs(data, device, heartbeat.progress, state_of)
         self._ranks = ranks
         self._device = device
         self._heartbeat = heartbeat
@@ -104,6 +105,11 @@ class Cursor:
         return not self.is_one_shot and (
             not self._has_streams or self._second_pass is _SecondPass.STARTS_AGAIN
         )
+
+    @property
+    def opening_leaves_trace(self) -> bool:
+        """Whether opening an epoch again would change this rank's script."""
+        return self._epochs.call_leaves_trace
 
     @property
     def readers(self) -> list[Any]:

@@ -30,6 +30,11 @@ _GOES_ON = compose(
     evidence="iterated again, it begins with another batch, as a queue does",
     action="the run goes on forward from that batch, and not from the place where it stood",
 )
+_CALLS_WATCHED = 2
+"""A function may leave the first epoch as it is."""
+
+StateOf = Callable[[Any], object]
+"""Returns a value that changes with all that a function of the script's can reach, or None if it cannot."""
 
 
 class _Kind(Enum):
@@ -48,13 +53,23 @@ class _Kind(Enum):
 class Epochs:
     """The user's data as iterators. `on_progress` hears of each batch that is read only to be passed over."""
 
-    def __init__(self, data: Any, device: torch.device, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        data: Any,
+        device: torch.device,
+        on_progress: Callable[[], None],
+        state_of: StateOf | None = None,
+    ) -> None:
         if not (_is_iterable(data) or callable(data)):
             raise UsageError(
                 f"data should be an iterable or a function of the epoch, not {type(data).__name__}"
             )
         self._data = data
         self._on_progress = on_progress
+        self._state_of = state_of
+        self._calls = 0
+        self.call_leaves_trace = False
+        """The data is a function that was seen to print, or to change something, as by a shuffle in place."""
         self._device = device
         self._current: Any = None
         self._kind = _Kind.STORED
@@ -239,7 +254,7 @@ class Epochs:
 
     def _select(self, epoch: int) -> None:
         self.has_run_out = False
-        data = self._current = self._data if _is_iterable(self._data) else call_script(self._data, epoch)
+        data = self._current = self._data if _is_iterable(self._data) else self._call(epoch)
         if not _is_iterable(data):
             raise UsageError(f"data({epoch}) should return an iterable, not {type(data).__name__}")
         if not is_map_loader(data):
@@ -258,6 +273,15 @@ class Epochs:
         for sampler in self._samplers():
             if hasattr(sampler, "set_epoch"):
                 call_script(sampler.set_epoch, epoch)
+
+    def _call(self, epoch: int) -> Any:
+        self._calls += 1
+        if self._state_of is None or self._calls > _CALLS_WATCHED or self.call_leaves_trace:
+            return call_script(self._data, epoch)
+        before = self._state_of(self._data)
+        data = call_script(self._data, epoch)
+        self.call_leaves_trace = before is None or before != self._state_of(self._data)
+        return data
 
     def _samplers(self) -> list[Any]:
         batch_sampler = getattr(self._current, "batch_sampler", None)

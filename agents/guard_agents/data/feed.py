@@ -63,6 +63,11 @@ class Feed:
         return self._cursor.is_known_to_rewind
 
     @property
+    def opening_leaves_trace(self) -> bool:
+        """Whether opening an epoch again would change this rank's script."""
+        return self._cursor.opening_leaves_trace
+
+    @property
     def readers(self) -> list[Any]:
         """The script's objects that reading the data again would call, and that the guard does not rewind."""
         return self._cursor.readers

@@ -177,7 +177,7 @@ class RepeatCheck:
         if before is None:  # the step is what forbids it
             return True
         is_unchanged = before.state is not None and before.state == self._state_of_readers(before.roots)
-        return feed.is_known_to_rewind and is_unchanged
+        return feed.is_known_to_rewind and is_unchanged and not feed.opening_leaves_trace
 
     def _state_of_readers(self, roots: list[Any]) -> list[Any] | None:
         """A generator of the data's own is enough to forbid it, since a loader's workers may use it."""

@@ -142,6 +142,11 @@ def script_state(
         return None
 
 
+def state_of_data(watched: Watched, data: Any) -> list[Any] | None:
+    """Return the `script_state` that a function of the epoch can reach."""
+    return script_state([data], watched, with_models=False)
+
+
 def counters_in(thing: Any) -> list[Counter]:
     """Return the integers that this object of the script's holds itself."""
     places: Iterable[tuple[Any, Any, Any]] = ()

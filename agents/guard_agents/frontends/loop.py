@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -19,6 +20,7 @@ from guard_agents.data.cursor import Cursor, SavedPosition
 from guard_agents.data.feed import Feed
 from guard_agents.data.fetcher import Fetcher
 from guard_agents.diagnosis.replayer import Rerun
+from guard_agents.diagnosis.script_state import state_of_data
 from guard_agents.engine.assembly import Parts
 from guard_agents.engine.outcomes import Committed, Stopped
 from guard_agents.frontends import accelerate
@@ -64,6 +66,7 @@ class WatchedRun(Run):
         self._session, self._claim, self._resumer, controls, self._between, state = parts[:6]
         self._ranks, self._device, self._heartbeat = parts.ranks, parts.device, parts.heartbeat
         self._barrier = parts.barrier
+        self._state_of = partial(state_of_data, parts.watched)
         self._stages = Stages()
         self._was_left = False
         self._loop: weakref.ref[Generator[Step]] | None = None
@@ -99,7 +102,7 @@ class WatchedRun(Run):
         if self._loop is not None and (unfinished := self._loop()) is not None:
             unfinished.close()
         report = self._resumer.report_other_data
-        cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat, report)
+        cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat, report, self._state_of)
         step_fn = accelerate.syncing_once(step_fn, accumulate)
         loop = self._train(step_fn, cursor, steps, epochs, int(start), on_epoch_end)
         self._loop = weakref.ref(loop)
