@@ -3,6 +3,7 @@
 import random
 import signal
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,6 +99,29 @@ def test_a_counter_is_held_still_in_a_race_and_put_back(tmp_path, capfd):
     job = healthy_job_with_a_sign(Logging)
     job.guarded(tmp_path, labelled(STEPS))
     assert job.runs > STEPS and job.count == STEPS and capfd.readouterr().out == "step 75\n"
+
+
+def test_what_a_step_does_too_seldom_to_be_seen_is_put_back_after_a_race(tmp_path):
+    class Seldom(Counted):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.history, self.total, self.array = [], torch.zeros(()), np.zeros(2)
+            self.generator = random.Random(0)
+
+        def after_update(self):
+            if self.scheduler.last_epoch in (1, 65):
+                self.history.append(self.generator.random())
+                self.total += 1
+                self.array += 1
+            if self.scheduler.last_epoch == 65:
+                self.bare.main.fc.requires_grad_(False)
+
+    plain = healthy_job_with_a_sign(Seldom)
+    expected = plain.plain(labelled(STEPS))
+    job = healthy_job_with_a_sign(Seldom)
+    assert_same_bits(job.guarded(tmp_path, labelled(STEPS)), expected)
+    assert job.runs > STEPS + 50
+    assert (job.history, job.total.item(), job.array.tolist()) == (plain.history, 2, [2, 2])
 
 
 class KeepsAList(Counted):

@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ import torch
 from guard_agents.comm.collectives import Collectives
 from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
+from guard_agents.diagnosis.script_copy import preserved
 from guard_agents.diagnosis.script_state import Counter, bytes_written, counters_in, script_state
 from guard_agents.model.watched import Watched
 from guard_agents.parallel.topology import Topology
@@ -159,6 +160,14 @@ class RepeatCheck:
         finally:
             self._held = []
             _put_back(present)
+
+    def preserving_script(self) -> AbstractContextManager[None]:
+        """Put this around steps that were not watched, on every rank. One may do more than the rest."""
+        reached: list[Any] = []
+        script_state(
+            [self._step], self._watched, in_sandbox=True, with_output=False, on_object=reached.append
+        )
+        return preserved(reached, self._watched, self._ranks)
 
     def before_repeat(self) -> None:
         """Call this before each further run of the step."""

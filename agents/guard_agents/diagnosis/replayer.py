@@ -152,7 +152,8 @@ class Replayer:
             self._may_skip_ahead = self._rerun.may_skip_ahead and not sandbox.present["run"].get("state")
             self._objects_of_the_run = sandbox.present["objects"]
             try:
-                yield sandbox.present
+                with self._check.preserving_script():
+                    yield sandbox.present
             finally:
                 self._objects_of_the_run = {}
                 progress.floor, progress.replay_floor = floors

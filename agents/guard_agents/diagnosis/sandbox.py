@@ -44,6 +44,9 @@ class Sandbox:
         ]
         # A script may add up gradients over several steps.
         self._gradients = [(parameter, parameter.grad) for parameter in watched.parameters.values()]
+        self._are_trained = [
+            (parameter, parameter.requires_grad) for parameter in watched.parameters.values()
+        ]
         gradients = [gradient for _, gradient in self._gradients if gradient is not None]
         attributes = [value for each in self._modules for value in each.attributes.values()]
         kept = [each for each in (*tensors, *gradients, *attributes) if isinstance(each, torch.Tensor)]
@@ -74,6 +77,9 @@ class Sandbox:
                 tensor.data.copy_(values)  # through `.data`, for a graph that the script still holds
         for gradient, values in self._sparse:
             gradient.copy_(values)
+        for parameter, is_trained in self._are_trained:
+            if parameter.requires_grad != is_trained:
+                parameter.requires_grad_(is_trained)
         for parameter, held in self._gradients:
             if parameter.grad is not held:
                 parameter.grad = held

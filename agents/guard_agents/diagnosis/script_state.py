@@ -92,7 +92,7 @@ def script_state(
 
     `in_sandbox`: the code would run in a `Sandbox`, which also takes back the modules' tensors and numbers.
     `with_output`: what this thread prints or writes counts too.
-    `on_object` is shown all that is reached, but tensors and plain values.
+    `on_object` is shown all that is reached, but plain values.
     """
     restored = [
         *_GLOBAL_GENERATORS,
@@ -126,8 +126,8 @@ def script_state(
                 values.append(repr(thing) if isinstance(thing, float | np.generic) else thing)
             elif id(thing) not in seen:
                 seen[id(thing)] = thing
+                on_object(thing)
                 if not isinstance(thing, torch.Tensor):
-                    on_object(thing)
                     pending += _inside(thing)
                 elif is_overwritten(thing):
                     values.append("overwritten")
@@ -155,15 +155,30 @@ def counters_in(thing: Any) -> list[Counter]:
     elif isinstance(thing, list):
         places = ((thing, place, value) for place, value in enumerate(thing[:_MOST_COUNTERS_IN_A_LIST]))
     elif isinstance(thing, types.FunctionType):
-        cells = [cell for cell in thing.__closure__ or () if cell != types.CellType()]
-        names = [] if thing.__code__.co_filename.startswith(_INSTALLED) else _names_in(thing)
         places = [
-            *((cell, None, cell.cell_contents) for cell in cells),
-            *((thing.__globals__, name, thing.__globals__.get(name)) for name in names),
+            *((cell, None, cell.cell_contents) for cell in cells_of(thing)),
+            *((thing.__globals__, name, value) for name, value in globals_of(thing).items()),
         ]
-    elif _is_looked_into(thing) and type(own := getattr(thing, "__dict__", None)) is dict:
+    elif (own := own_attributes(thing)) is not None:
         places = ((own, name, value) for name, value in own.items())
     return [Counter(*place) for place in places if type(place[2]) is int]
+
+
+def cells_of(function: types.FunctionType) -> list[types.CellType]:
+    """Return those of its closure that hold a value."""
+    return [cell for cell in function.__closure__ or () if cell != types.CellType()]
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """Return those that it names, if it is the script's."""
+    names = [] if function.__code__.co_filename.startswith(_INSTALLED) else _names_in(function)
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def own_attributes(thing: Any) -> dict[str, Any] | None:
+    """Return the table of an object's attributes, if they count as the script's state."""
+    own = getattr(thing, "__dict__", None) if _is_looked_into(thing) else None
+    return own if type(own) is dict and not isinstance(thing, torch.Tensor) else None
 
 
 def _hooks_of(thing: Any) -> list[Any]:
@@ -258,7 +273,7 @@ def _package_of(kind: type) -> str:
 
 
 def _reached_by(function: types.FunctionType) -> list[Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+    cells = [cell.cell_contents for cell in cells_of(function)]
     if function.__code__.co_filename.startswith(_INSTALLED):
         return cells
     names = _names_in(function)
