@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from guard_agents.restore import memory_budget
 from tests.support import damage
 from tests.support.training import assert_same_bits
 from tests.support.unedited import exec_script
@@ -39,3 +40,12 @@ def test_a_sign_in_a_healthy_run_changes_no_bit(tmp_path, config):
     (sign,) = [incident for incident in ended.incidents if incident.kind == "damage"]
     assert sign.where == "branch.act" and (sign.message in ended.stderr) == bool(config)
     assert_same_bits(ended.result, ended.plain)
+
+
+def test_recordings_stay_within_the_memory_budget(tmp_path):
+    def script():
+        memory_budget.MEMORY.room = lambda: 50_000  # for the state, but not for 20 batches
+        return train(damage.Fading, damage.SOUND_RATE)
+
+    (sign,) = [incident for incident in exec_script(script, tmp_path).incidents if incident.kind == "damage"]
+    assert "too large to keep" in sign.message

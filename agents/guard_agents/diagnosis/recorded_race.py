@@ -10,6 +10,8 @@ from itertools import cycle, islice
 from statistics import fmean, median
 from typing import NamedTuple
 
+import torch
+
 from guard.config import GuardConfig
 from guard.detectors.horizons import EARLY_STEPS
 from guard.detectors.rounding import LOST_UPDATES, UNDERFLOW
@@ -31,6 +33,7 @@ from guard_agents.diagnosis.shadow import Shadow, can_be_shadowed
 from guard_agents.diagnosis.signs import SignWatch
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.precision import DTYPES, overridden_autocast
+from guard_agents.restore.memory_budget import MEMORY
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult
@@ -52,6 +55,7 @@ class _Tape:
 
     revision: int
     recorder: Recorder
+    most_bytes: int
     steps: list[RecordedStep] = field(default_factory=list)
     largest_norm: float = 0.0
     obstacle: str | None = None
@@ -64,7 +68,7 @@ class _Tape:
         self.obstacle = recording.obstacle
         if recording.black_boxes or recording.is_partial:
             self.obstacle = "a part of the loss cannot be recorded"
-        if sum(step.recording.held_bytes for step in self.steps) > _MOST_BYTES:
+        if sum(step.recording.held_bytes for step in self.steps) > self.most_bytes:
             self.obstacle = "its batches are too large to keep"
         if self.obstacle is not None:
             self.steps = []
@@ -122,7 +126,7 @@ class RecordedRace:
             self._held = None
             return False
         if self._tape is None and self._ranks.size == 1 and can_be_shadowed(self._watched):
-            self._tape = None if has_compiled_code() else _Tape(revision, Recorder(self._watched))
+            self._tape = None if has_compiled_code() else self._new_tape(revision)
         return self._tape is not None and self._tape.obstacle is None
 
     @contextmanager
@@ -187,6 +191,12 @@ class RecordedRace:
         self._spent += sum(lap.steps for lap in fault.evidence.laps)
         signs.after_race(fault)
         return fault
+
+    def _new_tape(self, revision: int) -> _Tape:
+        """The script's own steps have to fit beside it, so it leaves them what torch has cached, and more."""
+        device = self._watched.device
+        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else MEMORY.room()
+        return _Tape(revision, Recorder(self._watched), min(_MOST_BYTES, room))
 
     def _can_differ(self, fault: Fault) -> bool:
         """Tell whether the sides can differ as this sign asks. A recording has casts and masks built in."""

@@ -57,7 +57,15 @@ class Shadow:
 
     @classmethod
     def of_the_start(cls, watched: Watched, weights: EarlierWeights) -> Self:
-        """The optimizer has no state yet."""
+        """The optimizer has no state yet. Raises `MemoryError` if the host has no room for it to train."""
+        (optimizer,) = watched.optimizers.values()
+        with_gradients = 2 * size_of(_changing_tensors(watched))
+        # A GPU refuses an allocation, but a host kills the process.
+        if (
+            watched.device.type == "cpu"
+            and with_gradients + size_of(list(optimizer.state.values())) > MEMORY.room()
+        ):
+            raise MemoryError("the host has no room for a copy of the state")
         tensors = {}
         for key, live in _changing_tensors(watched).items():
             earlier = weights.value(key, live)
