@@ -110,8 +110,7 @@ class Race:
 
     def after_sign(self, fault: Fault) -> Fault:
         """Add the laps to the evidence, and leave every bit of the run as it was, since it may be healthy."""
-        allowance = race_rules.allowance(self._config, fault.incident.step, self._signs.spent)
-        allowed = fault.replace(evidence=fault.evidence.replace(race_allowance=allowance))
+        allowed = with_allowance(fault, self._config, self._signs.spent)
         needs_none = race_rules.needs_no_race(Case(fault, self._progress.overrides, self._config))
         was_interrupted = False
         if not needs_none and self._next_lap(allowed) is not None:
@@ -120,7 +119,7 @@ class Race:
             except Inconclusive as obstacle:
                 self._contender = None
                 was_interrupted = isinstance(obstacle, Interrupted)
-                fault = with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")
+                fault = not_raced(fault, obstacle)
         self._signs.after_race(fault, was_interrupted=was_interrupted)
         return fault
 
@@ -147,11 +146,7 @@ class Race:
         replayer = self._replayer
         step = fault.incident.step
         self._contender = None
-        work = SlowWork(
-            f"trying other settings at step {step}, since {fault.incident.headline}",
-            shown=self._ranks.rank == 0,
-        )
-        with holding_signals(), work, replayer.excursion() as present:
+        with racing(fault, self._ranks) as work, replayer.excursion() as present:
             starts = {step: present}
             while request := self._next_lap(fault):
                 lap = _RunningLap(request, _LOSS)
@@ -233,6 +228,23 @@ class Race:
             verdict.lr or 0, mark.lr or 0, rel_tol=_ROUNDING
         ):
             raise Inconclusive(f"step {step} has another loss or learning rate when it is run again")
+
+
+@contextlib.contextmanager
+def racing(fault: Fault, ranks: Collectives) -> Iterator[SlowWork]:
+    """Put this around the laps that a sign has started. It shows their progress, and holds signals back."""
+    what = f"trying other settings at step {fault.incident.step}, since {fault.incident.headline}"
+    with holding_signals(), SlowWork(what, shown=ranks.rank == 0) as work:
+        yield work
+
+
+def with_allowance(fault: Fault, config: GuardConfig, spent: int) -> Fault:
+    allowance = race_rules.allowance(config, fault.incident.step, spent)
+    return fault.replace(evidence=fault.evidence.replace(race_allowance=allowance))
+
+
+def not_raced(fault: Fault, obstacle: object) -> Fault:
+    return with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")
 
 
 def with_lap(fault: Fault, lap: Lap) -> Fault:

@@ -21,11 +21,10 @@ from guard.policy.race_rules import COOL_DOWN_STEPS
 from guard.policy.remedies import lower_rate
 from guard.policy.requests import LapRequest, next_lap
 from guard.records import Fault, Lap, Update
-from guard.text.progress import SlowWork
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
-from guard_agents.diagnosis.obstacles import Inconclusive, attempt, heed_sigterm, holding_signals
-from guard_agents.diagnosis.race import with_lap, with_remark
+from guard_agents.diagnosis.obstacles import Inconclusive, attempt, heed_sigterm
+from guard_agents.diagnosis.race import not_raced, racing, with_allowance, with_lap
 from guard_agents.diagnosis.recorded_losses import RecordedStep
 from guard_agents.diagnosis.recorder import Recorder
 from guard_agents.diagnosis.recording import Recording
@@ -151,7 +150,7 @@ class RecordedRace:
         fault = held.fault.replace(incident=held.fault.incident.replace(step=self._progress.index))
         if tape.obstacle is not None:
             self._held = None
-            self._defer(_not_raced(fault, tape.obstacle))
+            self._defer(not_raced(fault, tape.obstacle))
         elif len(tape.steps) == held.steps_before + COOL_DOWN_STEPS:
             self._defer(fault)
 
@@ -174,7 +173,7 @@ class RecordedRace:
                 raise Inconclusive(tape.obstacle or "too few steps could be recorded")
             control = attempt(partial(Shadow.of_the_present, self._watched), self._ranks)
         except Inconclusive as obstacle:
-            self._defer(_not_raced(fault, obstacle))
+            self._defer(not_raced(fault, obstacle))
             return
         self._held = _HeldSign(fault, control, list(self._rates)[-age:], len(tape.steps))
 
@@ -187,7 +186,7 @@ class RecordedRace:
             try:
                 fault = self._race(self._allowed(fault), tape, held)
             except Inconclusive as obstacle:
-                fault = _not_raced(fault, obstacle)
+                fault = not_raced(fault, obstacle)
         self._spent += sum(lap.steps for lap in fault.evidence.laps)
         signs.after_race(fault)
         return fault
@@ -208,8 +207,7 @@ class RecordedRace:
         return cause in lower_rate.SIGNS or (cause in (UNDERFLOW, LOST_UPDATES) and fault.evidence.onset == 0)
 
     def _allowed(self, fault: Fault) -> Fault:
-        allowance = race_rules.allowance(self._config, fault.incident.step, self._spent)
-        return fault.replace(evidence=fault.evidence.replace(race_allowance=allowance))
+        return with_allowance(fault, self._config, self._spent)
 
     def _next_lap(self, fault: Fault) -> LapRequest | None:
         return next_lap(fault, self._progress.overrides, self._config)
@@ -219,10 +217,7 @@ class RecordedRace:
         if start is None:
             raise Inconclusive("no restore point is as old as step 0")
         weights = attempt(partial(EarlierWeights, self._watched, start), self._ranks)
-        work = SlowWork(
-            f"trying other settings at step {fault.incident.step}, since {fault.incident.headline}"
-        )
-        with holding_signals(), work, preserved_rng(self._watched.device):
+        with racing(fault, self._ranks) as work, preserved_rng(self._watched.device):
             while request := self._next_lap(fault):
                 work.now_at(f"training a copy of the model {race_rules.describe_entry(request.entry)}")
                 lap = attempt(partial(self._lap, request, tape, held, weights), self._ranks)
@@ -258,7 +253,3 @@ class RecordedRace:
             first_loss=median(losses[:COOL_DOWN_STEPS]),
             last_loss=fmean(losses[-COOL_DOWN_STEPS // 2 :]),
         )
-
-
-def _not_raced(fault: Fault, obstacle: object) -> Fault:
-    return with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")
