@@ -83,7 +83,7 @@ def test_a_batch_that_fits_the_second_time_is_kept_and_no_host_is_blamed(tmp_pat
 
 def test_too_many_batches_that_raise_halt(tmp_path):
     guarded = job()
-    with pytest.raises(guard.Halted, match=r"must match.*too many batches raise"):
+    with pytest.raises(guard.Halted, match=r"(?s)must match.*too many batches raise"):
         guarded.guarded(tmp_path, misshapen(40, *range(1, 40, 2)))
     assert "lower_lr" not in guarded.actions
 

@@ -43,7 +43,7 @@ def test_a_warning_casts_doubt_on_the_model_in_every_start_that_gives_it(tmp_pat
     for steps in (8, 16):
         job = Job()
         job.scheduler = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda _: -1e-3)
-        job.guarded(tmp_path, batches(steps))
+        job.guarded(tmp_path, batches(16), steps=steps)
         assert "Check it before you use it. Not repaired: learning_rate at step" in caplog.messages[-1]
 
 

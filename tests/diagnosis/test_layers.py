@@ -74,7 +74,7 @@ class NumpyLog(torch.autograd.Function):
         (root_behind_where, "backward", line_of(root_behind_where, ".sqrt"), "safe before `where`"),
         (fractional_power, "forward", line_of(fractional_power, "**"), "goes down to -"),
         (log_in_place, "forward", line_of(log_in_place, ".log_"), "goes down to -"),
-        (Root.apply, "backward", line_of(Root, "gradient /"), "its divisor is exactly 0"),
+        (Root.apply, "backward", line_of(Root, "gradient /"), "divisor is exactly 0"),
         (NumpyLog.apply, "forward", line_of(NumpyLog, "np.log"), "code outside PyTorch"),
     ],
 )
@@ -152,9 +152,9 @@ def as_a_root(layer):
     ("change", "where", "says"),
     [
         (parametrizations.weight_norm, "fc2.parametrizations.weight.0", "its norm, which is 0"),
-        (parametrizations.spectral_norm, "fc2.parametrizations.weight.0", "its divisor is exactly 0"),
+        (parametrizations.spectral_norm, "fc2.parametrizations.weight.0", "divisor is exactly 0"),
         (nn.utils.weight_norm, "fc2", "its norm, which is 0"),
-        (nn.utils.spectral_norm, "fc2", "its divisor is exactly 0"),
+        (nn.utils.spectral_norm, "fc2", "divisor is exactly 0"),
     ],
 )
 def test_a_normalised_weight_that_starts_at_zero_halts(tmp_path, change, where, says):

@@ -124,7 +124,7 @@ def whitened(model, batch):
     ("loss", "phase", "line", "says"),
     [
         (over_positives, "loss", "mse_loss", "Its input is empty"),
-        (relative_error, "loss", "return", "its divisor is exactly 0"),
+        (relative_error, "loss", "return", "divisor is exactly 0"),
         (weighted_rmse, "backward", "sqrt", "no derivative at 0"),
         (whitened, "loss", "cholesky", "multiple of the identity"),
     ],

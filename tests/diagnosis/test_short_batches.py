@@ -50,7 +50,7 @@ def against_the_others(model, batch):
 def test_a_single_sample_is_skipped_in_every_epoch(tmp_path, model, loss, phase, where):
     incident = first_of_skips(lambda: Job(model, loss=loss), tmp_path, epoch(12), (11, 23, 35), epochs=3)
     assert (incident.phase, incident.where) == (phase, where)
-    assert "The batch has 1 row, and the one before had 24" in incident.message
+    assert "batch has 1 row, and the one before had 24" in incident.message
     assert "drop_last" in incident.message
 
 

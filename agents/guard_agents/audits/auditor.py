@@ -121,7 +121,7 @@ class Auditor:
             return
         is_sampled = self._steps in (1, self._length // 2, self._length - 1)
         if listeners := [audit for audit in self._audits if is_sampled or audit.asks_to_listen]:
-            taps = self._taps = Taps(self._watched)
+            taps = self._taps = Taps(self._watched, self._barrier)
             self._ask(listeners, lambda audit: audit.listen(taps))
 
     def before_update(self, optimizer: Optimizer) -> None:

@@ -18,6 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import has_torch_function
 
+from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.torch_internals.call_points import BACKWARD
@@ -27,11 +28,14 @@ from guard_agents.torch_internals.hooks import is_in_backward
 Listener = Callable[[tuple[Any, ...], dict[str, Any], Any], object]
 """It gets a call's arguments, keyword arguments and result."""
 
+TAPS = Part("watching of calls", "Silent mistakes and signs of damage inside a step go unnoticed")
+
 
 class Taps:
     """As a rule only calls that record a gradient are heard, so an evaluation inside the step is not."""
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, barrier: Barrier) -> None:
+        self._barrier = barrier
         self._watched = watched
         self._key_of = {id(module): key for key, module in watched.modules.items()}
         self._installed = ExitStack()
@@ -133,7 +137,7 @@ class Taps:
         setattr(owner, name, tapped)
 
     def _tell(self, place: int, *call: Any) -> None:
-        if not self._listeners or is_under_a_transform() or is_capturing():
+        if not (self._listeners and may_add_operations(self._barrier)):
             return
         with torch.autocast(self._watched.device.type, enabled=False):
             self._listeners[place](*call)
@@ -151,10 +155,16 @@ def _as_itself(
         setattr(owner, name, stand_in)
 
 
+def may_add_operations(barrier: Barrier) -> bool:
+    """Tell whether a listener may compute now. A transform or a CUDA graph would record that too."""
+    return bool(barrier.alone(TAPS, lambda: not (is_under_a_transform() or is_capturing())))
+
+
 def listen_for_good(owner: Any, name: str, listener: Listener) -> None:
     """Tell a method of all later calls of a function that steps seldom call, for as long as its object lives.
 
-    The stand-in stays, since a script may save or load its weights after the run has ended.
+    The stand-in stays, since a script may save or load its weights after the run has ended. The method has to
+    ask `may_add_operations` first.
     """
     _lasting_listeners(owner, name).append((os.getpid(), weakref.WeakMethod(listener)))
 
@@ -173,8 +183,6 @@ def _lasting_listeners(owner: Any, name: str) -> list[tuple[int, weakref.WeakMet
         return result
 
     def tell_all(*call: Any) -> None:
-        if is_under_a_transform() or is_capturing():
-            return
         for entry in list(listeners):
             pid, reference = entry
             listener = reference()

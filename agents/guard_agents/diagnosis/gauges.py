@@ -55,7 +55,7 @@ class Gauges:
         """Put this around one run of the step, and then call `take`."""
         self._values = {}
         self._calls.clear()
-        taps = Taps(self._watched)
+        taps = Taps(self._watched, self._barrier)
         listeners: list[tuple[Any, str, Callable[..., None]]] = [
             (owner, name, self._note_units) for owner, name in _ACTIVATIONS
         ]

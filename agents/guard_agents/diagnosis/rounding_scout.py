@@ -60,7 +60,7 @@ class RoundingScout(Scout):
     def sampling(self) -> Iterator[None]:
         self._coarse = {}
         self._weights_before = {}
-        taps = Taps(self._watched)
+        taps = Taps(self._watched, self._barrier)
         try:
             self._barrier.alone(ROUNDING, self._begin, taps)
             yield

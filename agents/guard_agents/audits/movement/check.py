@@ -16,7 +16,7 @@ from guard_agents.audits.movement.order import Orders
 from guard_agents.audits.movement.remembered import RememberedStates
 from guard_agents.audits.movement.statistics import TeacherStatistics
 from guard_agents.audits.movement.weights import TrainedWeights
-from guard_agents.audits.taps import Taps, listen_for_good
+from guard_agents.audits.taps import Taps, listen_for_good, may_add_operations
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.runner import StepResult
@@ -102,16 +102,20 @@ class Movement(Audit):
 
     def _on_state_dict(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: Any) -> None:
         if len(args) == 1:
-            self.safely(self._remembered.note_taken, args[0], state, self._next_step)
+            self._follow(self._remembered.note_taken, args[0], state, self._next_step)
 
     def _on_load(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any) -> None:
-        self.safely(self._judge_use, args[1] if len(args) > 1 else kwargs.get("state_dict"), args[0])
+        self._follow(self._judge_use, args[1] if len(args) > 1 else kwargs.get("state_dict"), args[0])
 
     def _on_save(self, args: tuple[Any, ...], *_: Any) -> None:
-        self.safely(self._judge_use, args[0], None)
+        self._follow(self._judge_use, args[0], None)
 
     def _on_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any], iterator: Any) -> None:
-        self.safely(self._orders.note_pass, args[0], iterator)
+        self._follow(self._orders.note_pass, args[0], iterator)
+
+    def _follow(self, work: Callable[..., object], *arguments: Any) -> None:
+        if may_add_operations(self.barrier):
+            self.safely(work, *arguments)
 
     def _judge_use(self, state: Any, loaded_into: nn.Module | None) -> None:
         if incident := self._remembered.judge_use(state, self._next_step or 0, loaded_into):
