@@ -38,13 +38,13 @@ def test_a_halt_counts_what_was_rolled_back(tmp_path, caplog):
     assert "Not fully trained" in caplog.messages[-1]
 
 
-def test_a_warning_casts_doubt_on_the_model_in_every_start_that_gives_it(tmp_path, caplog, monkeypatch):
+def test_a_warning_casts_doubt_on_the_model_in_later_starts_too(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("guard_agents.engine.run_summary.QUIET_SECONDS", 0)
-    for steps in (8, 16):
+    for steps, doubt in ((8, "Not repaired: learning_rate at step 0"), (16, "1 warning from before")):
         job = Job()
         job.scheduler = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda _: -1e-3)
         job.guarded(tmp_path, batches(16), steps=steps)
-        assert "Check it before you use it. Not repaired: learning_rate at step" in caplog.messages[-1]
+        assert doubt in caplog.messages[-1] and "no fault" not in caplog.messages[-1]
 
 
 def test_a_healthy_run_speaks_only_if_it_was_long(tmp_path, caplog, monkeypatch):

@@ -124,11 +124,11 @@ class RunSummary:
             doubts.append(f"a rise of the loss since step {self.high_since}")
         if doubts:
             sentences.append(f"Check it before you use it. Not repaired: {_listed(doubts)}.")
-        if not sentences:
-            sentences.append("No known fault is left in it." if seen else "The guard found no fault in it.")
         old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
         if old_warnings:
-            sentences.append(f"Also see {counted(old_warnings, 'warning')} from before this start.")
+            sentences.append(f"Read {counted(old_warnings, 'warning')} from before this start.")
+        if not sentences:
+            sentences.append("No known fault is left in it." if seen else "The guard found no fault in it.")
         return "\n".join(sentences)
 
     def _describe_changes(self, incidents: Sequence[Incident]) -> str:
