@@ -129,6 +129,12 @@ class KeepsAList(Counted):
         vars(self).setdefault("history", []).append(0.5)
 
 
+class ScalesInPlace(Counted):
+    def step(self, batch):
+        batch[0].mul_(1.01)
+        return super().step(batch)
+
+
 class LogsNowAndThen(Counted):
     def after_update(self):
         if self.run is not None and self.run.index % 1000 == 0:
@@ -163,6 +169,7 @@ def with_own_generator():
     ("kind", "make_data", "config"),
     [
         (KeepsAList, lambda: labelled(STEPS), {}),
+        (ScalesInPlace, lambda: labelled(STEPS), {}),
         (LogsNowAndThen, lambda: labelled(STEPS), {}),
         (Counted, lambda: iter(labelled(STEPS)), {}),
         (Counted, with_own_generator, {}),

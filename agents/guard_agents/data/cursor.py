@@ -114,7 +114,7 @@ class Cursor:
     @property
     def readers(self) -> list[Any]:
         """The script's objects that reading the data again would call, and that the guard does not rewind."""
-        return self._epochs.readers()
+        return self._epochs.readers(are_batches_written_to=self._untouched_batches < 0)
 
     @property
     def can_rewind(self) -> bool:

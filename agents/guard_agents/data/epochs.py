@@ -96,13 +96,15 @@ class Epochs:
         """Whether the open epoch is known to come back the same."""
         return self._kind is _Kind.STATEFUL or (self._kind is _Kind.SAMPLED and not self._own_samplers())
 
-    def readers(self) -> list[Any]:
+    def readers(self, *, are_batches_written_to: bool) -> list[Any]:
         """Return the script's objects that make the open epoch's batches, unless they save their state."""
         data = self._current
         is_a_trainers = str(getattr(self._data, "__module__", "")).startswith("guard_agents.")
         readers = [] if data is self._data or is_a_trainers else [self._data]
-        if self._kind is _Kind.STATEFUL or type(data) in (list, tuple, range, torch.Tensor):
+        if self._kind is _Kind.STATEFUL:
             return readers
+        if type(data) in (list, tuple, range, torch.Tensor):  # its batches are the data itself
+            return [*readers, data] if are_batches_written_to else readers
         if not isinstance(data, DataLoader):
             return [*readers, data]
         # The walk of a script's state does not enter a framework's own wrappers.
