@@ -55,7 +55,7 @@ _SPINNING = Explanation(
 )
 _SLOW_SAVE = Explanation(
     "The storage that takes the checkpoint is very slow, or does not answer.",
-    "Check that storage from {host}. To end the job now may leave the checkpoint half written.",
+    "Check that storage from {host}. Ending the job now may leave the checkpoint half written.",
 )
 _WRAPPER_ALONE = Explanation(
     "Only some ranks call the wrapped model, and its forward pass is a collective. "
@@ -85,7 +85,7 @@ _ALL_WAIT = Explanation(
     "and TORCH_DISTRIBUTED_DEBUG=DETAIL checks that collectives match.",
 )
 _OWN_CODE = Explanation(
-    "That line waits for something that does not come, such as storage, a lock or a server, or never ends.",
+    "That line is blocked on storage, a lock or a server, or is in an endless loop.",
     "See the stack below. If this much time is normal there, raise `hang_timeout`.",
 )
 
@@ -153,10 +153,10 @@ class Hang:
         for worker, pulse in self.heard:
             by_motion[pulse.motion].append(worker.rank)
         wording = {
-            Motion.SPINNING: "inside one native call that uses the CPU and changes nothing on its stack",
-            Motion.ON_DEVICE: "in one wait for work that the GPU has not finished",
-            Motion.IDLE: "asleep, with no CPU use or I/O to speak of",
-            Motion.WORKING: "using the CPU, but with no step to show for it",
+            Motion.SPINNING: "using the CPU inside one native call that does not return",
+            Motion.ON_DEVICE: "waiting for work that the GPU has not finished",
+            Motion.IDLE: "idle, with almost no CPU use or I/O",
+            Motion.WORKING: "using the CPU, but not finishing a step",
         }
         sentences = []
         for motion, words in wording.items():

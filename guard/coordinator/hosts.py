@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from guard.records import Action, Incident, Kind
-from guard.text.messages import compose
+from guard.text.messages import NO_ACTION, compose
 
 STRIKES = 3
 MEMORY_SECONDS = 24 * 3600.0
@@ -34,6 +34,7 @@ class FaultyHosts:
             host=incident.host,
             message=compose(
                 f"Host {incident.host} has had {STRIKES} retried steps, lost workers or hangs within a day",
+                action=NO_ACTION,
                 advice="have its hardware checked, and keep jobs off it until then",
             ),
         )

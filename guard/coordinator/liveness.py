@@ -126,7 +126,7 @@ class Liveness:
         if waited <= self._timeout or any(rank.pulse.activity not in _ORDER_IN_A_STEP for rank in beating):
             return None
         problem = (
-            f"no step has ended for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
+            f"no step has finished for {waited:.0f} s. Which rank hangs is unknown, because these ranks "
             f"had lost touch with the coordinator before: {listed(cut_off)}"
         )
         step = min(rank.pulse.step for rank in beating)
@@ -147,7 +147,9 @@ class Liveness:
         problem = f"{who} has sent no heartbeat for {silence:.0f} s"
         carried = [other for other, rank in self.ranks.items() if rank.carrier == number]
         if carried:
-            problem += f". Nor is there news of the ranks whose heartbeats it carried: {listed(carried)}"
+            problem += (
+                f". It relays the heartbeats of these ranks, so their state is unknown: {listed(carried)}"
+            )
         step = (
             silent.pulse.step if silent else max((rank.pulse.step for rank in self.ranks.values()), default=0)
         )
@@ -173,7 +175,7 @@ class Liveness:
             return Hang(pulse.step, f"each of its {len(last)} ranks has been {stuck}", _sightings(ranks))
         problem = f"rank {worker.rank} on {worker.host} has been {stuck}"
         if len(last) > 1:
-            problem += f", as one of {len(last)} ranks that are equally far"
+            problem += f", and is one of {len(last)} ranks that are equally far behind"
         return Hang(pulse.step, problem, _sightings(ranks), culprit=Sighting(worker, pulse))
 
     def _is_stuck(self, rank: Rank) -> bool:

@@ -165,7 +165,7 @@ def _of_sign(sign: str, readings: Readings) -> dict[str, float]:
 def _dead_units(dead: Readings, first: Readings, limits: _Limits) -> Sign | None:
     for name in sorted(dead, key=dead.__getitem__, reverse=True):
         if dead[name] > max(limits.dead, first[name] + limits.more_dead_than_at_first):
-            text = f"{dead[name]:.0%} of the units of {{}} are dead, against {first[name]:.0%} at first"
+            text = f"{dead[name]:.0%} of the units of {{}} are dead, up from {first[name]:.0%} at first"
             return Sign(DEAD_UNITS, text, Gauge.parse(name).layer)
     return None
 
@@ -176,7 +176,7 @@ def _hard_attention(entropies: Readings, first: Readings, limits: _Limits, *, is
         if entropies[name] < min(lowest, limits.share_of_first_entropy * first[name]):
             text = (
                 f"the attention of {{}} has collapsed: its entropy is {entropies[name]:.0%} of the "
-                f"maximum, against {first[name]:.0%} at first"
+                f"maximum, down from {first[name]:.0%} at first"
             )
             return Sign(HARD_ATTENTION, text, Gauge.parse(name).layer)
     return None

@@ -11,7 +11,7 @@ from guard.detectors.horizons import HISTORY_POINTS
 from guard.detectors.signals import Alarm
 from guard.detectors.state import Stateful
 from guard.records import Kind
-from guard.text.messages import compose
+from guard.text.messages import NO_ACTION, compose
 
 SHARE_OF_GAIN = 0.5
 SHARE_OF_BEST = 0.25
@@ -240,6 +240,7 @@ class EntropyCollapse(Stateful):
         self._is_reported = True
         message = compose(
             f"`{name}` fell from {self._start:.3g} to {level:.3g}, so the policy hardly explores any more",
+            action=NO_ACTION,
             advice="unless the task is solved, lower the learning rate, or add a KL or an entropy term",
         )
         return Alarm(Kind.ENTROPY_COLLAPSE, step, self._last_high, None, message)

@@ -74,7 +74,7 @@ class RoundingDetector(Stateful):
         is_at_full_rate = not self._is_warming_up and self._rate > _SHARE_OF_HIGHEST_RATE * self._highest_rate
         if not (unmoved and is_at_full_rate) or (share := median(list(unmoved.values()))) <= _MOSTLY_UNMOVED:
             return None
-        text = f"an update leaves {share:.0%} of the half-precision weights as they were, most of all in {{}}"
+        text = f"updates round away: {share:.0%} of the half-precision weights do not change, worst in {{}}"
         return Sign(LOST_UPDATES, text, max(unmoved, key=unmoved.__getitem__))
 
 
@@ -82,7 +82,7 @@ def _underflow(coarse: Mapping[str, float]) -> Sign | None:
     # One layer may have no gradient by design, as behind a gate that starts at 0.
     with_gradient = {layer: share for layer, share in coarse.items() if not math.isnan(share)}
     if coarse and not with_gradient:
-        return Sign(UNDERFLOW, "all gradients in fp16 are 0, as that of {}", next(iter(coarse)))
+        return Sign(UNDERFLOW, "all fp16 gradients are 0, such as that of {}", next(iter(coarse)))
     layer = max(with_gradient, key=with_gradient.__getitem__, default=None)
     if layer is None or with_gradient[layer] <= _MOSTLY_COARSE:
         return None

@@ -73,7 +73,7 @@ class Attempt:
             return self._root_cause()  # a failed device may have reported meanwhile
         if ended.kind is ExitKind.TIMED_OUT and 0 < len(self._running_ranks()) <= len(self._group.exits):
             # A watchdog ends the ranks that wait, and not the one that they wait for.
-            reason = f"rank {ended.rank} waited for it in vain, and {ended.reason}"
+            reason = f"it did not answer rank {ended.rank}, and {ended.reason}"
             return WorkerExit(rank=min(self._running_ranks()), kind=ExitKind.LOST, reason=reason)
         if ended.kind in (ExitKind.HALTED, ExitKind.RESTART_REQUESTED, ExitKind.PREEMPTED):
             self._wait(self._grace(), self._all_ended)

@@ -5,7 +5,7 @@ from guard.records import Action, Kind, Phase
 
 _FAILED_STEPS = (Kind.NON_FINITE, Kind.STEP_ERROR, Kind.SCALE_COLLAPSE)
 _NOTHING = "nothing"
-_UNLESS_MEANT = "check the learning rate and the data around this step, unless the change is expected"
+_UNLESS_MEANT = "if you did not expect this, check the learning rate and the data around this step"
 
 _WITHOUT_A_REMEDY = {
     Kind.NON_FINITE: "look at this step's batch, and at the learning rate",
@@ -23,10 +23,10 @@ _WITHOUT_A_REMEDY = {
 """For a warning or a halt whose cause is not known."""
 
 _AFTER_A_REMEDY = {
-    Action.LOWER_LR: "nothing now. In later runs, use the lower learning rate or a longer warm-up",
-    Action.CHANGE_PRECISION: "nothing now. In later runs, use this precision from the start",
+    Action.LOWER_LR: "nothing for this run. In the next, use the lower learning rate or a longer warm-up",
+    Action.CHANGE_PRECISION: "nothing for this run. In the next, use this precision from the start",
     Action.ADJUST_PRUNING: "check that the sparsity is still what you need",
-    Action.CLIP_GRADIENTS: "nothing now. In later runs, clip the gradients in the script",
+    Action.CLIP_GRADIENTS: "nothing for this run. In the next, clip the gradients in the script",
     Action.RESET_OPTIMIZER: "nothing, unless it comes back: then clip the gradients",
     Action.SKIP: "nothing, unless it keeps happening: then look at the batches of those steps",
 }

@@ -24,10 +24,13 @@ class Blame(Enum):
 
 _VERDICTS = {
     Blame.WEIGHTS: "So the weights have got worse",
-    Blame.OBJECTIVE: "So the rise belongs to the data or the objective, or has passed",
+    Blame.OBJECTIVE: (
+        "That gap is too small to blame the weights: the data or the objective has changed, or the rise "
+        "is over"
+    ),
     Blame.OWN_TARGETS: (
-        "But the gradients point to the present weights. That is normal where a model makes its own "
-        "targets, as in Q-learning"
+        "But training is still following its gradient, so the targets have probably moved. That is normal "
+        "in Q-learning and self-distillation"
     ),
 }
 
@@ -51,7 +54,7 @@ def describe(found: Comparison, blame: Blame) -> str:
         earlier = min(found.earlier, found.earlier if found.all_earlier is None else found.all_earlier)
         present = found.present
     measured = (
-        f"on the latest batches the loss is {present:.3g} now, "
+        f"on the same recent batches, the loss is {present:.3g} with the current weights "
         f"and {earlier:.3g} with the weights of step {found.step}"
     )
     return f"{measured}.\n{_VERDICTS[blame]}"

@@ -38,7 +38,7 @@ CAUSES = {
     ),
     "transient": Cause(
         "if this host shows more such faults, suspect its hardware",
-        explanation="a passing fault, which may be silent data corruption",
+        explanation="a one-off fault, which may be silent data corruption",
     ),
     "computes_wrongly": Cause(
         "have that host's hardware checked before it is used again",
@@ -50,7 +50,7 @@ CAUSES = {
         explanation="the step is not deterministic, so the fault cannot be traced",
     ),
     "root_at_zero": Cause(
-        "move the epsilon inside the root, or clamp its argument",
+        "put an epsilon inside the root, as in `sqrt(x + eps)`, or clamp its argument",
         True,
         _of("sqrt rsqrt pow std std_mean norm linalg_vector_norm hypot cdist dist"),
         in_backward=True,
@@ -64,8 +64,8 @@ CAUSES = {
         explanation="the derivative is infinite at the edge of the domain",
     ),
     "equal_singular_values": Cause(
-        "start from a matrix with distinct ones, use only the values (`svdvals`, `eigvalsh`), or keep a "
-        "matrix orthogonal with `torch.nn.utils.parametrizations.orthogonal`",
+        "start from a matrix whose values are distinct, use only the values (`svdvals`, `eigvalsh`), or "
+        "keep a matrix orthogonal with `torch.nn.utils.parametrizations.orthogonal`",
         True,
         _of("linalg_svd linalg_eigh linalg_eig"),
         in_backward=True,
@@ -114,7 +114,7 @@ CAUSES = {
     ),
     "division_by_zero": Cause("add an epsilon to the divisor, or clamp it", True, _of("div reciprocal")),
     "zero_weight_norm": Cause(
-        "start its gain at 0, and not its direction",
+        "with weight norm, initialise the gain `g` to 0, and not the direction `v`",
         True,
         _of("weight_norm"),
         explanation="a weight is divided by its norm, which is 0",
@@ -144,10 +144,10 @@ CAUSES = {
         "drop empty sequences, or leave one position unmasked",
         True,
         _of("softmax log_softmax scaled_dot_product_attention"),
-        explanation="a row is masked in full",
+        explanation="a row is fully masked",
     ),
     "no_labels": Cause(
-        "drop such samples, or sum and divide by a clamped count",
+        "drop such samples, or sum the loss and divide by `max(count, 1)`",
         True,
         _of("nll_loss nll_loss2d"),
         explanation="every label is ignored, so the mean is 0/0",
@@ -187,7 +187,7 @@ CAUSES = {
     "rejected_value": Cause(
         "check that function's inputs for NaN, inf or values out of range",
         error=r"(?i)\b(nan|nans|inf|non-finite|not finite)\b|between 0 and 1|found invalid values",
-        explanation="a function refused a bad value that was made earlier",
+        explanation="a function rejected a bad value that was made earlier",
     ),
     "stale_mask": Cause(
         "prune it through the guard's `pruning` config, or with `torch.nn.utils.parametrize`",
@@ -220,7 +220,7 @@ CAUSES = {
     ),
     "dead_units": Cause(
         "use a lower learning rate, or warm it up",
-        explanation="units die of too high a learning rate, or of one that is not warmed up",
+        explanation="too high a learning rate, or no warm-up",
     ),
     "dead_model": Cause("lower the learning rate or warm it up, and check that the inputs are normalised"),
     "early_rise": Cause(
@@ -229,17 +229,17 @@ CAUSES = {
     "gradient_underflow": Cause(
         "scale the loss with a `GradScaler`, or use bf16 (the config key `precision`)"
     ),
-    "updates_round_away": Cause("keep the weights in fp32, and let `autocast` narrow the computation"),
+    "updates_round_away": Cause("keep the weights in fp32, and use `autocast` for half precision"),
     "pruned_too_soon": Cause("train the dense model first, and raise the sparsity over more steps"),
     "pruned_too_hard": Cause("prune over more steps, or set `pruning.scope: lamp` to spare small layers"),
-    "garbage_data": Cause("look for a corrupt shard, or for labels that are out of step with their inputs"),
-    "stuck_reader": Cause("look for a reader that hands out its last batch again after an error"),
+    "garbage_data": Cause("look for a corrupt shard, or for labels that do not match their inputs"),
+    "stuck_reader": Cause("look for a data loader that repeats its last batch after an error"),
     "lr_rise": Cause(
         "check the peak of the learning-rate schedule",
         explanation="the schedule has more than doubled the learning rate since the metric was at its best",
     ),
     "lr_jump": Cause(
         "check the learning-rate schedule around this step",
-        explanation="the schedule raised the learning rate just before",
+        explanation="the script raised the learning rate just before this began",
     ),
 }

@@ -97,7 +97,7 @@ def _plan(case: Case) -> Plan:
         rule = step_rules.for_bad_state
     plan = rule(case)
     if Action.HALT in plan.actions and _script_rides_it_out(case):
-        plan = Plan("skipped the batch, since the script alone would get past it too", (Action.SKIP,))
+        plan = Plan("skipped the batch, as the script would have done without the guard", (Action.SKIP,))
     limited = _within_limits(case, plan)
     if case.config.search and case.config.mode == "repair":
         limited = search_rules.within_a_search(case, limited)
@@ -122,7 +122,7 @@ def _within_limits(case: Case, plan: Plan) -> Plan:
     is_budgeted = not (_LOCAL_ACTIONS.issuperset(plan.actions) or plan.tolerates)
     if is_budgeted and len(case.episode) >= case.config.max_remedies:
         return plans.halt(
-            case, f"it has tried as many remedies as it may (max_remedies: {case.config.max_remedies})"
+            case, f"the limit on remedies is reached (`max_remedies`: {case.config.max_remedies})"
         )
     return plan
 

@@ -14,7 +14,7 @@ def in_force(settings: Settings) -> list[Action]:
 def for_no_effect(case: Case) -> Plan:
     idle = [action for action in in_force(case.settings) if action in case.evidence.inert]
     changes = {remedy.setting: Settings().value(remedy.setting) for remedy in _measured(idle)}
-    return Plan(f"dropped {_named(idle)}, which will not be tried again", changes=changes)
+    return Plan(f"switched off {_named(idle)}, which will not be tried again", changes=changes)
 
 
 def withdrawn(overrides: Overrides) -> list[Action]:

@@ -55,7 +55,7 @@ def for_failed_step(case: Case) -> Plan:
     if evidence.update is Update.HARMFUL:
         is_first = not (case.episode or evidence.unstable)
         plan = plans.roll_back(case, Plan(keeps_skips=True)) if is_first else _lower_lr(case)
-        return plan or plans.halt(case, "its updates keep putting NaN or inf into the weights", case.step - 1)
+        return plan or plans.halt(case, "updates keep putting NaN or inf into the weights", case.step - 1)
     skipped = case.recent_skips
     # A stretch of bad data ends by itself, so only the budget limits its skips.
     is_made_of_data = case.incident.phase is Phase.INPUT and not evidence.unstable
@@ -113,10 +113,14 @@ def for_new_start(case: Case) -> Plan:
     """The script does its own resuming, so the checkpoints of an earlier start are not this one's past."""
     if case.step > 0 or case.settings == Settings():
         factor = case.settings.lr_factor
-        kept = f"the learning rate stays at {factor:.3g} of the script's value" if factor != 1 else ""
+        kept = f"the learning rate stays at {factor:.3g} times the script's value" if factor != 1 else ""
         return Plan(kept, abandons=True)
     defaults = Settings().differences_from(case.settings)
-    return Plan("dropped the remedies of the earlier start", changes=defaults, abandons=True)
+    return Plan(
+        "went back to the script's own settings, without the earlier start's remedies",
+        changes=defaults,
+        abandons=True,
+    )
 
 
 def onset_of_failures(evidence: Evidence, traced_cause: str | None, failing_since: int, step: int) -> int:

@@ -114,8 +114,8 @@ def describe(state: State) -> str:
     wordings = remedies.experiments()
     if isinstance(state, Trying):
         condition = wordings[state.variants[0].experiment].condition
-        return f"As a trial, up to {state.length} of the next steps run {condition}."
+        return f"To test a remedy, up to {state.length} of the next steps run {condition}."
     if isinstance(state, Proven):
         condition = wordings[state.variant.experiment].condition
-        return f"In a trial {state.length} steps passed {condition}, and the fault came back without that."
+        return f"In a test, {state.length} steps passed {condition}, and the fault came back without it."
     return ""

@@ -20,17 +20,17 @@ def for_metric_collapse(case: Case) -> Plan:
     if monitor is None:
         return Plan(advice="set `monitor: {metric: reward, goal: max}` to have such a fall rolled back")
     if fall is None:
-        return Plan("none, since this early in a run it may be exploration")
+        return Plan("none, since a fall this early in a run may be normal exploration")
     if found is None:
         is_evident = case.evidence.unstable or case.evidence.cause in ("lr_jump", "lr_rise")
-        return _repair(case) if is_evident else Plan("none, since nothing shows a fault")
+        return _repair(case) if is_evident else Plan("none, since nothing shows that the weights got worse")
     measured = (
-        f"on the latest batches `{monitor.metric}` is {monitor.as_loss(found.present):.3g} now, "
-        f"and {monitor.as_loss(found.earlier):.3g} with the weights of step {found.step}"
+        f"on the same recent batches, `{monitor.metric}` is {monitor.as_loss(found.present):.3g} with the "
+        f"current weights and {monitor.as_loss(found.earlier):.3g} with the weights of step {found.step}"
     )
     if blames_the_weights(found, fall):
         return replace(_repair(case), finding=f"{measured}.\nSo the weights have got worse")
-    finding = f"{measured}.\nThat is little or no better, so the task has changed"
+    finding = f"{measured}.\nThat gap is too small to blame the weights: the task has probably changed"
     return Plan("none, training goes on", finding=finding)
 
 

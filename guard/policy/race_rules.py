@@ -102,7 +102,7 @@ def for_damage(case: Case) -> Plan:
         return replace(result.winner.plan, finding=finding)
     if is_evident and not any(lap.entry == CONTROL for lap in case.evidence.laps):
         return replace(_cut_without_a_race(case), finding=finding)
-    return Plan("none, since no other setting did clearly better", finding=finding)
+    return Plan("none, since no other setting was shown to be clearly better", finding=finding)
 
 
 def _cut_without_a_race(case: Case) -> Plan:
@@ -110,7 +110,10 @@ def _cut_without_a_race(case: Case) -> Plan:
     if cut := lower_rate.further_cut(case):
         return replace(cut, finding=finding)
     if case.evidence.cause == DEAD_MODEL and Action.LOWER_LR not in case.evidence.inert:
-        return plans.halt(case, "the model is dead, and the learning rate is at its floor (`min_lr_factor`)")
+        return plans.halt(
+            case,
+            "the model has stopped learning, and the learning rate is at its minimum (`min_lr_factor`)",
+        )
     return Plan()
 
 
@@ -145,11 +148,11 @@ def describe_entry(entry: str) -> str:
     """Return a lap's entry in the user's words. The entry itself is a key, which is stored and sent."""
     if entry == CONTROL:
         return "with the settings unchanged"
-    return entry.replace(" of the rate", " of the learning rate")
+    return entry.replace(" of the rate", " times the script's learning rate")
 
 
 def _describe(case: Case) -> str:
-    lines = ["trial runs from before the damage ended like this:"]
+    lines = ["the guard compared settings in short trial runs, from weights saved before the damage:"]
     for lap in case.evidence.laps:
         lines.append(f"- {describe_entry(lap.entry)}: {lower_rate.describe_ending(lap)}")
     return "\n".join(lines)

@@ -1,6 +1,8 @@
 """Whether dead or hung workers are started again."""
 
-from guard.records import Action, CheckpointReport, CheckpointState, Incident, Record
+from guard.records import Action, CheckpointReport, CheckpointState, Incident, Kind, Record
+
+_AFTER_A_LOSS = "nothing, unless it keeps happening: then look for an OOM kill in `dmesg`, or for a bad host"
 
 
 class RestartBudget(Record):
@@ -25,7 +27,8 @@ def decide_restart(incident: Incident, budget: RestartBudget) -> tuple[Incident,
     if budget.used < budget.limit:
         used = budget.used + 1
         restarted = incident.adding(
-            action=f"restarting the workers (restart {used} of at most {budget.limit})"
+            action=f"restarting the workers (restart {used} of at most {budget.limit})",
+            advice=_AFTER_A_LOSS if incident.kind is Kind.WORKER_LOST else "",
         )
         return restarted.replace(actions=(Action.RESTART,)), budget.replace(used=used)
     halted = incident.adding(

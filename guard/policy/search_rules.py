@@ -22,7 +22,7 @@ def within_a_search(case: Case, plan: Plan) -> Plan:
     has_trained = case.step > len(case.overrides.skipped)
     if case.incident.phase is Phase.INPUT and has_trained and case.evidence.update is not Update.HARMFUL:
         return Plan("skipped the batch", (Action.SKIP,))
-    return Plan(f"{_UNTOUCHED}, and lets it go on as it would without the guard", tolerates=True)
+    return Plan(f"{_UNTOUCHED}. It goes on as it would without the guard", tolerates=True)
 
 
 def only_observes(overrides: Overrides, config: GuardConfig) -> bool:

@@ -18,7 +18,7 @@ def for_divergence(case: Case) -> Plan:
         return Plan()
     if (found := case.evidence.comparison) is None:
         is_evident = case.evidence.unstable or case.evidence.cause == "negative_lr"
-        return _repair(case) if is_evident else Plan("none, since nothing shows a fault")
+        return _repair(case) if is_evident else Plan("none, since nothing shows that the weights got worse")
     verdict = blame.blame_for(found, case.evidence.level or 0.0)
     plan = _repair(case) if verdict is blame.Blame.WEIGHTS else Plan("none, training goes on")
     return replace(plan, finding=blame.describe(found, verdict))
@@ -26,7 +26,7 @@ def for_divergence(case: Case) -> Plan:
 
 def _repair(case: Case) -> Plan:
     if case.evidence.cause == "negative_lr":
-        return plans.halt(case, "no remedy can mend a negative learning rate")
+        return plans.halt(case, "the guard cannot fix a negative learning rate")
     failed = _same_rise_before(case)
     remedy = gentler_pruning.plan(case) if _follows_pruning(case) else _calm_the_optimizer(case)
     enough_tries = len(failed) >= _TRIES_BEFORE_BLAMING_DATA or len(case.episode) >= case.config.max_remedies
@@ -36,7 +36,7 @@ def _repair(case: Case) -> Plan:
         return plans.halt(case, "no snapshot or checkpoint is older than the rise")
     if remedy is None and Action.LOWER_LR in case.evidence.inert:
         return plans.halt(case, "no watched optimizer has a learning rate that can be lowered")
-    return remedy or plans.halt(case, "the learning rate is at its floor (`min_lr_factor`)")
+    return remedy or plans.halt(case, "the learning rate is at its minimum (`min_lr_factor`)")
 
 
 def for_loss_spike(case: Case) -> Plan:
@@ -61,7 +61,7 @@ def for_dead_run(case: Case) -> Plan:
 def for_quiet_stretch(case: Case) -> Plan:
     factor = min(1.0, case.settings.lr_factor / case.config.lr_factor)
     return Plan(
-        f"raised the learning rate to {factor:.3g} of the script's value", changes={"lr_factor": factor}
+        f"raised the learning rate to {factor:.3g} times the script's value", changes={"lr_factor": factor}
     )
 
 
@@ -113,8 +113,8 @@ def _same_rise_before(case: Case) -> list[Remedy]:
 
 def _blame_the_data(case: Case) -> Plan:
     undo = tuple(remedy for remedy in case.episode if case.began_like(remedy))
-    reason = "undid the remedies, since the same rise came back at the same place"
-    reason += ": it belongs to the data" if case.evidence.comparison is None else ""
+    reason = "undid the earlier remedies, since the loss rose again at the same steps"
+    reason += ", which points to the data" if case.evidence.comparison is None else ""
     plan = Plan(reason, undo=undo, tolerates=True, advice="look at the data around this step")
     start = max(min(remedy.from_step for remedy in undo), case.evidence.earliest_restore or 0)
     rolled = plans.roll_back(case, plan, start) if start <= case.evidence.onset else None

@@ -21,7 +21,7 @@ def for_failed_step(case: Case) -> Plan:
     if evidence.passed(Experiment.SAME_BATCH):
         return _retry(case)
     if case.cause is not None and not case.cause.is_about_values:
-        return _SKIP if case.may_skip else _halt(case, "too many batches raise errors to keep skipping them")
+        return _SKIP if case.may_skip else _halt(case, "too many batches raise errors")
     cure = _cure(case)
     bad_data = case.incident.phase is Phase.INPUT and evidence.passed(Experiment.EARLIER_BATCH) is not False
     never_worked = evidence.passed(Experiment.NEXT_BATCH) is False and case.step == 0
@@ -32,7 +32,7 @@ def for_failed_step(case: Case) -> Plan:
     if belongs_to_batch and may_skip and not has_better_remedy:
         return _SKIP
     if bad_data:
-        return _halt(case, "too many batches are bad to keep skipping them")
+        return _halt(case, "too many batches are bad")
     cures_pruning = cure is not None and Action.ADJUST_PRUNING in cure.actions
     if evidence.unstable and not cures_pruning and (plan := lower_rate.plan(case)):
         return plan
@@ -41,7 +41,7 @@ def for_failed_step(case: Case) -> Plan:
     if _may_be_the_rate(case) and (plan := lower_rate.plan(case)):
         return plan
     if belongs_to_batch and case.incident.kind is not Kind.SCALE_COLLAPSE:
-        return _halt(case, "too many batches fail to keep skipping them, and no remedy helps")
+        return _halt(case, "too many batches fail, and no remedy helps")
     if case.tried(Action.LOWER_LR):
         return _halt(case, "a lower learning rate did not help")
     return _halt(case, "none of the guard's remedies can fix this")
@@ -52,7 +52,7 @@ def for_gradient_spike(case: Case) -> Plan:
     if case.evidence.passed(Experiment.SAME_BATCH):
         return _retry(case)
     if not _is_isolated(case):
-        return Plan("applied the update, since the spike is not peculiar to this batch")
+        return Plan("applied the update, since the spike was not traced to this one batch")
     if case.may_skip:
         return _SKIP
     if clip := clipping.plan(case):
@@ -66,7 +66,7 @@ def for_bad_state(case: Case) -> Plan:
     if any(
         remedy.kind is case.incident.kind and remedy.actions == (Action.ROLLBACK,) for remedy in case.episode
     ):
-        return plans.halt(case, "it came back after a rollback")
+        return plans.halt(case, "the same fault came back after a rollback")
     plan = plans.roll_back(case, Plan(keeps_skips=True))
     return plan or plans.halt(case, "no snapshot or checkpoint is older than the fault")
 
@@ -99,7 +99,7 @@ def _is_isolated(case: Case) -> bool:
 def _retry(case: Case) -> Plan:
     retried = case.recent(case.overrides.retried)
     if retried.count(case.step) >= _MOST_RETRIES_OF_A_STEP or len(retried) >= _MOST_RECENT_RETRIES:
-        return plans.halt(case, "steps that fail once, and pass when run again, keep coming")
+        return plans.halt(case, "steps keep failing at random")
     return Plan("ran the step again", (Action.RETRY,))
 
 

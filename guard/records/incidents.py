@@ -80,8 +80,8 @@ class Kind(StrEnum):
     labels are not all masked."""
     DAMAGE = "damage"
     """The run is losing quality with no NaN: dead units, collapsed attention, an early rise of the loss,
-    underflow or harsh pruning. The guard keeps another setting if it wins a race, or warns where no race can
-    run. Carry that setting over to your next run."""
+    underflow or harsh pruning. The guard keeps another setting if it does better in a trial run, or warns
+    where none can run. Carry that setting over to your next run."""
     BAD_STRETCH = "bad_stretch"
     """A stretch of garbage data, or of one repeated batch, has harmed the model. The guard rolls back and
     drops it. Fix the shard or the reader."""

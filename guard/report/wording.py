@@ -14,7 +14,7 @@ from guard.text.messages import parse as parse  # for the template
 _EXPERIMENTS: dict[str, str] = {
     Experiment.SAME_BATCH: "same batch",
     Experiment.NEXT_BATCH: "later batches",
-    Experiment.EARLIER_BATCH: "the batch before",
+    Experiment.EARLIER_BATCH: "the previous batch",
 }
 _NOTES = {
     "lost": "The job went silent and left no outcome. It may be dead, frozen or cut off.",
@@ -32,7 +32,9 @@ def headline(report: Report) -> str:
     if halt:
         return f"Halted at step {halt.step:,}"
     state = "State unknown" if report.state == "unknown" else report.state.capitalize()
-    return f"{state} at step {report.last_step.step:,}" if report.last_step else state
+    # The terminal says that a run has finished "at" the step that would come next.
+    when = "after" if report.state in ("finished", "stopped", "preempted") else "at"
+    return f"{state} {when} step {report.last_step.step:,}" if report.last_step else state
 
 
 def explanation(report: Report) -> Iterator[str]:
@@ -129,7 +131,7 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
             evidence = evidence.replace(level=None, comparison=None, rate_trials=(), laps=())
         found += _evidence(incident.step, evidence)
     if incident.rollback_to is not None:
-        found.append(("abandoned from", f"step {incident.rollback_to:,}"))
+        found.append(("steps undone from", f"step {incident.rollback_to:,}"))
     return [(label, value) for label, value in found if value]
 
 
@@ -145,7 +147,7 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
     found = evidence.comparison
     if found:
         yield (
-            f"on the weights of step {found.step:,}",
+            f"loss with the weights of step {found.step:,}",
             f"{number(found.earlier)}, now {number(found.present)}",
         )
     for trial in evidence.rate_trials:
@@ -158,7 +160,7 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
             given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}",
         )
     if evidence.unstable:
-        yield "beforehand", "already unstable"
+        yield "before the fault", "training was already unstable"
     yield "parameters", _some(list(evidence.parameters))
 
 

@@ -235,7 +235,7 @@ class Link:
         self.hang = reply.hang
         if reply.hang is None:
             if self._announced and self._outcome is None:
-                log.warning("the job has moved on from the hang at step %d", self._announced.step)
+                log.warning("the hang at step %d is over, and training goes on", self._announced.step)
             self._announced = None
         elif reply.announces_hang and reply.hang.id not in self.printed_hangs:
             self._announced = reply.hang

@@ -117,7 +117,7 @@ def test_a_run_that_ends_in_a_rise_says_so(tmp_path):
     job = Job(mlp, lambda parameters: FaultySGD(parameters, 0.002, overshoot))
     job.guarded(tmp_path, batches(215))
     (warning,) = job.incidents
-    assert "ends in a rise" in warning.message and dict(states(tmp_path))[215] == "verified"
+    assert "still high when" in warning.message and dict(states(tmp_path))[215] == "verified"
 
 
 def test_a_rise_that_belongs_to_the_data_is_let_be(tmp_path):
@@ -129,9 +129,7 @@ def test_a_rise_that_belongs_to_the_data_is_let_be(tmp_path):
     job = Job(mlp)
     job.guarded(tmp_path, data)
     overrides = RunFolder(tmp_path, "job").read_record().overrides
-    assert job.indices[-1] == 399 and "belongs to the data" in " ".join(
-        each.message for each in job.incidents
-    )
+    assert job.indices[-1] == 399 and "too small to blame" in " ".join(each.message for each in job.incidents)
     assert (overrides.latest.lr_factor, overrides.latest.clip_norm) == (1, None)
 
 

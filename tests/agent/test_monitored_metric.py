@@ -18,7 +18,7 @@ def test_a_collapse_is_rolled_back_to_before_it_began(tmp_path):
 
     assert plain.final_reward() < 0.4 and job.final_reward() > 0.8
     assert set(kinds(job)) == {"metric_collapse"} and set(job.actions) == {"rollback", "lower_lr"}
-    assert "of the learning rate: `reward`" in job.incidents[0].message
+    assert "learning rate: `reward`" in job.incidents[0].message
     assert job.indices.count(TOO_FAST_FROM) > 1
 
 
@@ -29,7 +29,7 @@ def test_a_task_that_gets_harder_is_told_from_a_collapse(tmp_path):
 
     plain = Curriculum().plain(DATA[:180])
     assert_same_bits((job := Curriculum()).guarded(tmp_path, DATA[:180], MONITOR), plain)
-    assert not job.actions and "the task has changed" in job.incidents[0].message
+    assert not job.actions and "task has probably changed" in job.incidents[0].message
 
 
 def test_a_reward_from_outside_the_step_does_not_clear_the_weights(tmp_path):
@@ -43,7 +43,7 @@ def test_a_reward_from_outside_the_step_does_not_clear_the_weights(tmp_path):
         job.latest = job.rewards[step]
 
     (job := Episodic(too_fast)).guarded(tmp_path, DATA[:180], MONITOR, roll_out)
-    assert "rollback" in job.actions and "could not be compared" in job.incidents[0].message
+    assert "rollback" in job.actions and "could not test" in job.incidents[0].message
 
 
 def test_a_loss_that_means_nothing_is_not_judged(tmp_path):

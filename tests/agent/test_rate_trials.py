@@ -30,7 +30,9 @@ def test_one_rollback_finds_the_rate_wherever_the_restore_points_fell(tmp_path):
         bits = job.guarded(tmp_path / name, data, config, steps=110)
         (cut,) = [each for each in job.incidents if "lower_lr" in each.actions]
         factor = RunFolder(tmp_path / name, "job").read_record().overrides.latest.lr_factor
-        assert all(f"at {share} of the learning rate: failed" in cut.message for share in (0.5, 0.25))
+        assert all(
+            f"at {share} times the script's learning rate: failed" in cut.message for share in (0.5, 0.25)
+        )
         assert factor <= 1 / 16 and job.final_loss() < 0.02
         results.append([bits, cut.step, factor])
     assert_same_bits(*results)

@@ -169,7 +169,7 @@ def test_a_probe_catches_state_that_state_dict_misses(tmp_path):
     train(mlp, tmp_path / "sound", 5)
     assert train(mlp, tmp_path / "sound", 6) == [5]
     train(lambda: Drifting(6, 1), tmp_path, 5)
-    with pytest.raises(guard.CheckpointError, match="probe"):
+    with pytest.raises(guard.CheckpointError, match="misses some state"):
         train(lambda: Drifting(6, 1), tmp_path, 6)
 
 

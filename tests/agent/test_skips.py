@@ -196,7 +196,7 @@ def test_a_one_shot_stream_goes_on_forward(tmp_path):
     job.guarded(tmp_path, iter(poisoned(30, 10, part=1)), {"snapshot.time_share": 1e-9}, steps=30)
     (incident,) = job.incidents
     assert "skip" in incident.actions
-    assert ("goes on forward" in incident.message) == ("rollback" in incident.actions)
+    assert ("cannot be rewound" in incident.message) == ("rollback" in incident.actions)
     assert len(job.indices) == 29
     assert all(parameter.isfinite().all() for parameter in job.model.parameters())
 

@@ -82,7 +82,7 @@ def test_the_fault_comes_back_until_it_is_fixed_and_the_run_is_left_alone(repro)
     code, output = repro(script)
     assert code == 0, output
     assert "Step 11 of job: the fault came back" in output and "Exact: the weights are saved" in output
-    assert "he backward of `sqrt`" in output and "test_repro.py:" in output
+    assert "he backward pass of `sqrt`" in output and "test_repro.py:" in output
     code, output = repro(lambda: script(edge=None))
     assert code == 1 and "did not come back" in output and "Exact" in output
     assert contents() == before

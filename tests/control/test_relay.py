@@ -139,7 +139,7 @@ def test_a_frozen_rank_of_a_large_job_is_blamed_and_not_those_it_carried(tmp_pat
         thawed.result()
     [hang] = hangs(tmp_path)
     assert (hang.rank, hang.host) == (frozen[0], f"node{frozen[0] // 2}")
-    assert "no heartbeat" in hang.message and ("it carried: 3" in hang.message) == (len(frozen) == 2)
+    assert "no heartbeat" in hang.message and ("is unknown: 3" in hang.message) == (len(frozen) == 2)
 
 
 def test_a_long_wait_is_told_with_the_flight_recorders_collective(monkeypatch):

@@ -72,7 +72,7 @@ def test_a_rank_that_falls_silent_with_its_carrier_is_not_blamed(bench):
     bench.sync(job.ranks[1], relayed=carried(job.ranks[2]))
     job.hold(2, {}, {}, None)
     job.hold(TIMEOUT + 2, {}, None, None)
-    assert job.verdict.rank == 1 and "it carried: 2." in job.verdict.message
+    assert job.verdict.rank == 1 and "state is unknown: 2." in job.verdict.message
 
 
 def test_a_frozen_rank_is_blamed_while_its_carrier_beats(bench):

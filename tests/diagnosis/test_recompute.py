@@ -44,7 +44,7 @@ def test_a_failing_rank_is_convicted_and_the_run_goes_back_to_the_last_clean_che
 
     incident, _ = on_ranks(2, scenario)
     assert (incident.kind, incident.rank, incident.actions) == ("faulty_host", 1, ("rollback", "halt"))
-    assert "clean check of step 20" in incident.message
+    assert "passed was at step 20" in incident.message
     assert "as does rank 0 on the same batch" in incident.message
 
 

@@ -40,7 +40,7 @@ def test_a_sample_is_named_through_shuffling_and_known_again(tmp_path, value, lo
     bits = job.guarded(tmp_path, loader, epochs=2)
     first, second = skips(job)
     assert first.samples == second.samples == (41,)
-    assert f"sample 41 of the dataset, as at step {first.step}" in second.message
+    assert f"sample 41 of the dataset, as in the incident at step {first.step}" in second.message
     assert_same_bits(bits, Job(loss=loss).plain(loader, epochs=2, without=(first.step, second.step)))
 
 

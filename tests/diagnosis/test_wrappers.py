@@ -136,7 +136,7 @@ def test_transient_faults_that_keep_coming_halt(tmp_path):
         return mse(model, batch) * (NAN if is_new else 1)
 
     job = Job(loss=fails_the_first_time)
-    assert "keep coming" in halt_of(job, tmp_path, batches(40), {"repro.max_size": 0}).message
+    assert "at random" in halt_of(job, tmp_path, batches(40), {"repro.max_size": 0}).message
     assert job.actions == ["retry"] * 20 + ["halt"]
 
 

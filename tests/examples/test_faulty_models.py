@@ -43,6 +43,6 @@ def test_the_style_loss_halts_and_its_advice_works(run, caplog):
     faulty = 1 + next(number for number, line in enumerate(lines) if "variance.sqrt() + 1e-8" in line)
     with pytest.raises(SystemExit, match=f"backward pass of `stats`, at style_loss.py:{faulty}"):
         run("style_loss.py")
-    assert "Move the epsilon inside the root" in caplog.text
+    assert "Put an epsilon inside the root" in caplog.text
     first, last = run("style_loss.py", "--fixed")
     assert last < first / 10

@@ -299,7 +299,7 @@ def test_a_run_folder_gives_its_newest_healthy_checkpoint(tmp_path):
     folders = [write_ours(tmp_path / "checkpoints", tree_of(mlp(n)), s, step=n) for n, s in enumerate(states)]
     model = mlp(9)
     report = guard.load(tmp_path, model)
-    assert report.path == str(folders[1]) and "on probation" in report.warnings[0]
+    assert report.path == str(folders[1]) and "not yet known" in report.warnings[0]
     (folders[1] / "rank-0.json").write_text("{}")
     assert f"passed over {folders[1].name}" in guard.load(tmp_path / "checkpoints", model).warnings[0]
     assert torch.equal(outputs(model), outputs(mlp(0)))

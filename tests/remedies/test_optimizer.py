@@ -90,7 +90,7 @@ def test_it_eases_back_after_a_quiet_stretch(tmp_path):
     job.guarded(tmp_path, batches(150), {"lr_trial_steps": 0, "lr_recovery_steps": 50})
     raised = [incident for incident in job.incidents if incident.kind == "quiet_stretch"]
     assert job.actions.count("lower_lr") == len(raised) == 2
-    assert ["to 0.5 of" in raised[0].message, "to 1 of" in raised[1].message] == [True, True]
+    assert ["to 0.5 times" in raised[0].message, "to 1 times" in raised[1].message] == [True, True]
     assert raised[1].step - raised[0].step == 50
 
 

@@ -128,7 +128,7 @@ def test_a_step_that_only_the_previous_masks_cure_slows_the_ramp_and_then_lowers
     job = pruned(tmp_path, lambda: layers(a=NeedsHalf(6, 10), b=NeedsHalf(10, 10), c=NeedsHalf(10, 1)), 50)
     messages = [incident.message for incident in job.incidents]
     assert set(job.actions) == {"adjust_pruning"}
-    assert "It passes with the previous masks" in messages[0] and "Slowed pruning down" in messages[0]
+    assert "passes with the previous pruning masks" in messages[0] and "Slowed pruning down" in messages[0]
     assert sum("Slowed pruning down" in message for message in messages) == 2
     assert "from 50% to 40%" in messages[-1]
     assert job.indices == list(range(50))

@@ -53,7 +53,7 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
 @pytest.mark.parametrize(
     ("state", "incidents", "header"),
     [
-        ("finished", [], "Finished at step 9"),
+        ("finished", [], "Finished after step 9"),
         ("lost", [], "Lost at step 9 The job went silent"),
         (None, [], "State unknown at step 9 No outcome is on record"),
         ("running", [incident(3, actions=["halt"])], "Running at step 9"),
@@ -61,12 +61,12 @@ def test_users_text_stays_text_and_the_page_loads_nothing():
         (
             "finished",
             [incident(3, actions=["rollback"]), incident(5, actions=["skip"]), incident(7)],
-            "Finished at step 9 The last remedy was at step 3. The loss is NaN",
+            "Finished after step 9 The last remedy was at step 3. The loss is NaN",
         ),
         (
             "stopped",
             [incident(9, Kind.COMMAND, actions=["halt"])],
-            "Stopped at step 9 An operator or the script ended it",
+            "Stopped after step 9 An operator or the script ended it",
         ),
     ],
 )

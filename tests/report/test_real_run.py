@@ -50,7 +50,7 @@ def test_the_page_leads_with_the_halt_and_shows_evidence_remedies_and_checkpoint
     assert "Halted because" in header and "Find what writes these values" in header
     entries = page.texts("article")
     assert "same batch: failed" in entries[0]
-    assert "the batch before: passed" in entries[0]
+    assert "the previous batch: passed" in entries[0]
     assert any("divergence rollback lower lr" in entry for entry in entries)
     [skips] = (entry for entry in entries if "Skipped the batch" in entry)
     assert skips.startswith(f"Steps {troubled_job.BAD_BATCH}, {troubled_job.CORRUPT_FROM}")

@@ -99,7 +99,7 @@ def test_equal_replicas_cost_one_number_and_unsupported_layouts_are_refused(tmp_
         bare = layouts.whole_model()
         wrapped = FullyShardedDataParallel(bare, device_id=torch.device("cpu"), use_orig_params=True)
         for model in (wrapped, bare):
-            with pytest.raises(guard.UsageError, match="the first FSDP"):
+            with pytest.raises(guard.UsageError, match="FSDP1"):
                 guard.watch(model, dir=tmp_path)
 
         model, mesh = layouts.whole_model(), layouts.mesh_of(dp=1, tp=2)

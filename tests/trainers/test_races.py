@@ -80,7 +80,7 @@ def under_lightning(folder, network, rate, guarded):
 def test_a_healthy_run_wins_its_race_unchanged(tmp_path, train):
     run, _, seen = train(tmp_path / "guarded", damage.Fading, damage.SOUND_RATE, guarded=True)
     (sign,) = [incident for incident in run.incidents if incident.kind == "damage"]
-    assert not remedies(run) and "Trial runs" in sign.message
+    assert not remedies(run) and "trial runs" in sign.message
     assert seen == train(tmp_path / "plain", damage.Fading, damage.SOUND_RATE, guarded=False)[2]
 
 

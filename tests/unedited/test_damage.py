@@ -31,7 +31,7 @@ def test_a_dead_model_is_rolled_back_until_it_learns(tmp_path):
 def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
     ended = exec_script(lambda: train(damage.classifier, 0.15, clip=1.0), tmp_path, plain=True)
     first = next(incident for incident in ended.incidents if incident.actions)
-    assert first.kind == "damage" and "Trial runs" in first.message and ended.result[1] < ended.plain[1]
+    assert first.kind == "damage" and "trial runs" in first.message and ended.result[1] < ended.plain[1]
 
 
 @pytest.mark.parametrize("config", [{}, {"race_steps": 0}])

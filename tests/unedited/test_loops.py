@@ -225,7 +225,7 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
         ended.stderr
     )
     assert {"rollback", "lower_lr"} <= set(ended.actions)
-    assert "data and schedule go on forward" in ended.stderr and "back in its place" in ended.stderr
+    assert "not rewound" in ended.stderr and "Put back the earlier" in ended.stderr
     assert not list(tmp_path.rglob(".guard-*"))
 
 
@@ -491,7 +491,7 @@ def test_a_bad_model_that_is_saved_to_an_open_file(tmp_path):
             with (tmp_path / "model.pt").open("wb") as file:
                 torch.save(model, file)
 
-    assert "back in its place" in exec_script(script, tmp_path).stderr
+    assert "Put back the earlier" in exec_script(script, tmp_path).stderr
     assert is_finite(torch.load(tmp_path / "model.pt", weights_only=False))
 
 

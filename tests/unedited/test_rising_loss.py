@@ -46,7 +46,7 @@ def train(noise=lambda step: 0.0, weight=lambda step: 1.0, rate=lambda step: 0.0
 def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):
     ended = exec_script(lambda: train(**options), tmp_path, ranks=ranks, plain=True)
     assert ended.actions == [], ended.stderr
-    assert any("belongs to the data or the objective" in each.message for each in ended.incidents)
+    assert any("too small to blame the weights" in each.message for each in ended.incidents)
     assert "the loss rose" not in ended.stderr
     assert_same_bits(ended.result, ended.plain)
 
@@ -120,7 +120,9 @@ def test_a_sharded_model_may_make_its_own_targets(tmp_path, stop, compiles):
         return whole(model.state_dict())
 
     ended = exec_script(script, tmp_path, ranks=2, plain=True)
-    assert not ended.actions and any("makes its own targets" in each.message for each in ended.incidents)
+    assert not ended.actions and any(
+        "targets have probably moved" in each.message for each in ended.incidents
+    )
     assert_same_bits(ended.result, ended.plain)
 
 

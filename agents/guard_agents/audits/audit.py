@@ -51,7 +51,7 @@ class Audit:
 
     @cached_property
     def part(self) -> Part:
-        return Part(f"audit {type(self).__name__}", "That kind of silent fault goes unnoticed")
+        return Part(f"audit {type(self).__name__}", "That kind of silent mistake goes unnoticed")
 
     def safely(self, call: Callable[..., T], *arguments: Any) -> T | None:
         """Whatever an audit does goes through here, and so never ends the run."""

@@ -56,7 +56,7 @@ class ScaledClipping(Audit):
             return []
         text = compose(
             "the gradients seem to be clipped before the GradScaler has unscaled them",
-            evidence=f"their size keeps being {found[0]:g} divided by the loss scale of {found[1]:g}",
+            evidence=f"their size is repeatedly {found[0]:g} divided by the loss scale, {found[1]:g}",
         )
         return [
             warning(step, Kind.SCALED_CLIPPING, text, "Call `scaler.unscale_(optimizer)` before clipping")

@@ -63,7 +63,7 @@ class CollapsedEmbeddings(Audit):
             return []
         text = compose(
             "the embeddings have collapsed: different inputs get the same embedding",
-            evidence=f"their mean cosine similarity is {1 - history[-1]:.4f}, whatever the loss says",
+            evidence=f"their mean cosine similarity is {1 - history[-1]:.4f}",
         )
         advice = (
             "Push samples apart with negatives or a variance term, or stop the gradient in one branch and "

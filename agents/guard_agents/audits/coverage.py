@@ -70,8 +70,8 @@ class OptimizerCoverage(Audit):
             return []
         watched, untrained = self._watched, self._untrained()
         keys = [key for key in self._unheld if id(watched.parameters.get(key)) in untrained]
-        text = "no optimizer holds {}, despite their gradients"
-        advice = "Add them to an optimizer, or set `requires_grad=False` if they are meant to stay"
+        text = "no optimizer holds {}, so they get gradients but are never updated"
+        advice = "Add them to an optimizer, or set `requires_grad=False` if they are meant to be frozen"
         found = finding(watched, step, Kind.NOT_OPTIMIZED, keys, text, advice)
         hidden = [each for each in self._unregistered if untrained.issuperset(map(id, each.weights))]
         self._judged.update(self._unheld)

@@ -41,7 +41,7 @@ class DuplicateData(Audit):
         if not self._averages_gradients():  # tensor and pipeline ranks rightly share a batch
             return []
         text = f"all {len(summaries)} ranks gave the model the same batches in every step that was sampled"
-        advice = "Unless that is meant, give the loader a `DistributedSampler`, or shard the data by rank"
+        advice = "Unless that is intended, give the loader a `DistributedSampler`, or shard the data by rank"
         return [warning(step, Kind.DUPLICATE_DATA, text, advice)]
 
     def close(self) -> None:

@@ -29,5 +29,5 @@ class LearningRates:
         if step - since < max(_FEWEST_STEPS, _SHARE_OF_RUN * step):  # a decay to zero ends like this
             return []
         text = f"the learning rate has been {lr:.3g} or near it since step {since}"
-        advice = "Check that the schedule is long enough, and is not stepped per batch in place of per epoch"
+        advice = "Check that the schedule is long enough, and is not stepped per batch instead of per epoch"
         return [warning(step, Kind.LEARNING_RATE, text, advice)]

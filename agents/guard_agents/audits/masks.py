@@ -117,7 +117,7 @@ class Regrowth:
             step,
             Kind.REGROWN_WEIGHTS,
             regrown,
-            "the zeros in {} are filling in: its sparsity fell from " + change,
+            "the zeros in {} are growing back: its sparsity fell from " + change,
             "If they were pruned, keep a mask on them until training ends, and call `prune.remove` only then",
         )
 

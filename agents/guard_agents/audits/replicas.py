@@ -137,7 +137,7 @@ class ReplicaCheck:
             f"{self._watched.label(key)} {whose} by more than rounding explains",
             evidence=[
                 f"{count} tensors differ in all" if count > 1 else "",
-                f"they agreed at step {agreed_at}",
+                f"the ranks still agreed at step {agreed_at}",
             ],
         )
         return Incident(

@@ -69,7 +69,7 @@ class StateAudit:
             return None
         keys = list(dict.fromkeys(key for part in self._ranks.gather(mine) for key in part))
         watched = self._watched
-        text = f"the optimizer's moments for {watched.label(keys[0])} have overflowed, which freezes it"
+        text = f"the optimizer's moments for {watched.label(keys[0])} have overflowed, so it no longer trains"
         incident = Incident(
             step=step,
             kind=Kind.MOMENT_OVERFLOW,

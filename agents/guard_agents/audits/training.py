@@ -60,8 +60,8 @@ class GradientFlow(Audit):
         if self._all_were_zero and has_waited and Kind.EMPTY_LAYER not in explained:
             text = "every gradient has been exactly zero since the first step, so nothing is learnt: {}"
             advice = (
-                "Look for a step with no slope (`argmax`, `round`, `sign`, a saturated `clamp`), a loss "
-                "weight or mask of 0, or layers that all start at zero"
+                "Look for an operation whose gradient is 0 (`argmax`, `round`, `sign`, a saturated "
+                "`clamp`), a loss weight or mask of 0, or layers that all start at zero"
             )
             idle = [key for key, peak in peaks.items() if peak == 0]
             found += finding(self._watched, step, Kind.ZERO_GRADIENT, idle, text, advice)

@@ -32,11 +32,11 @@ class Unregistered(NamedTuple):
 
     def warning(self, watched: Watched, step: int) -> Incident:
         if issubclass(self.holder, torch.Tensor):
-            what = "the result of an operation on a parameter, such as `.to(...)`, and no parameter itself"
+            what = "the result of an operation on a parameter, such as `.to(...)`, and not a parameter itself"
             advice = "Make `nn.Parameter(...)` the outermost call"
         else:
             what = f"a plain {self.holder.__name__}"
-            advice = "Use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, or freeze what is to stay"
+            advice = "Use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`, or freeze these weights"
         size = sum(weight.numel() for weight in self.weights)
         text = (
             f"{watched.label(self.key)} is {what}, so its {size:,} weights are not registered: they get "

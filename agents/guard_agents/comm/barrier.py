@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 SUPERVISION = Part(
     "supervision",
-    "Updates with NaN or inf are still skipped. Nothing else is repaired, and no command is taken",
+    "Updates with NaN or inf are still skipped. Nothing else is repaired, and commands are ignored",
 )
 """All that is in no other part."""
 

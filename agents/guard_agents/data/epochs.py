@@ -21,14 +21,14 @@ from guard_agents.tensors.rng import RngState, from_bytes, to_bytes
 from guard_agents.tensors.trees import cloned, copy_tree
 
 _OTHER_BATCHES = compose(
-    "the data did not come back the same",
+    "the data gave different batches when it was read again",
     evidence="its first {offset} batches of epoch {epoch} are not those that were trained on",
     action="training goes on, so in this epoch some samples may be seen twice and some not at all",
 )
 _GOES_ON = compose(
-    "the data did not come back the same",
+    "the data gave different batches when it was read again",
     evidence="iterated again, it begins with another batch, as a queue does",
-    action="the run goes on forward from that batch, and not from the place where it stood",
+    action="the run continues from that batch, and not from its earlier position",
 )
 _CALLS_WATCHED = 2
 """A function may leave the first epoch as it is."""

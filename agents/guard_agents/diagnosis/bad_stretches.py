@@ -197,7 +197,7 @@ class StretchWatch:
             if not comparison.logged > _HARMED * comparison.earlier:
                 return None
             harm = (
-                f"on the batches after them the loss is {comparison.logged:.3g} now, "
+                f"on the batches after them, the loss is {comparison.logged:.3g} with the current weights "
                 f"and {comparison.earlier:.3g} with the weights of step {comparison.step}"
             )
             text = compose(text, evidence=harm)

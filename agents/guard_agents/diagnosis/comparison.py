@@ -43,13 +43,13 @@ def compare(losses: Losses, rise: float, credit: float) -> Comparison:
         found = found.replace(all_earlier=losses.all_earlier())
     credited = found.replace(earlier=earlier - credit)
     if blame_for(found, rise) is Blame.OBJECTIVE and blame_for(credited, rise) is Blame.WEIGHTS:
-        raise Inconclusive(f"the weights of step {losses.step} had learnt too little to tell")
+        raise Inconclusive(f"the weights of step {losses.step} were too little trained to compare with")
     return found
 
 
 def not_compared(fault: Fault, obstacle: Inconclusive) -> Fault:
     """The same fault, whose incident says why it has no comparison."""
-    text = f"it could not be compared with earlier weights ({obstacle})"
+    text = f"the guard could not test whether earlier weights do better ({obstacle})"
     return fault.replace(incident=fault.incident.adding(evidence=text))
 
 

@@ -31,7 +31,7 @@ class EarlierWeights:
         }
         self.trained = {watched.key_of[id(parameter)] for parameter in _trained_parameters(watched)}
         if missing := sorted(key for key in self.trained if self._saved(key) is None):
-            raise CheckpointError(f"the restore point lacks {watched.label(missing[0])}")
+            raise CheckpointError(f"the snapshot or checkpoint lacks {watched.label(missing[0])}")
 
     def value(self, key: str, live: torch.Tensor, share: float = 0.0) -> torch.Tensor | None:
         """A new tensor, this share of the way to the `live` one. None if the restore point has no such."""

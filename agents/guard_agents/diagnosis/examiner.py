@@ -154,7 +154,7 @@ class Examiner:
             if self._ranks.any(any(step.recording.reversals.were_seen for step in self._steps)):
                 self._detectors.accept_rise()
                 raise Inconclusive(
-                    "a gradient is reversed, so the updates climb a part of this loss on purpose"
+                    "the model reverses a gradient, so training raises a part of this loss on purpose"
                 )
             onset, rise, found = self._compare_onsets(evidence.onset, incident.step, evidence.level)
             self._require_weights_from_before_the_rise(found, rise)
@@ -256,7 +256,7 @@ class Examiner:
     def weights_before(self, onset: int) -> tuple[EarlierWeights, float]:
         """Those of the newest restore point, and how much the loss fell between that and the onset."""
         if (point := self._points.read(onset)) is None:
-            raise Inconclusive("no restore point is that old")
+            raise Inconclusive("no snapshot or checkpoint is old enough")
         self._watched.reshard()
         weights = attempt(partial(EarlierWeights, self._watched, point), self._ranks)
         # Where the weights are updated by hand, the script's pruning passes for a part of the update.
@@ -275,7 +275,7 @@ class Examiner:
         # A kernel from outside PyTorch is not in a recording, which then gives other numbers altogether.
         is_far_off = abs(found.present - found.logged) > max(rise, abs(found.logged))
         if is_far_off and not found.present > found.logged > found.earlier:
-            raise Inconclusive("the recorded loss does not repeat")
+            raise Inconclusive("a recorded step gives another loss when it is run again")
         return found
 
     def _steps_recorded_on_all_ranks(self) -> list[RecordedStep]:

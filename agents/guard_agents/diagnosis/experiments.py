@@ -161,7 +161,7 @@ class Experiments:
         if self._failure.symptom.kind is Kind.GRADIENT_SPIKE:  # it has no bad value to trace
             self._run_without_probe()
         elif self._topology.strands_peers and self._probe_is_too_risky():
-            self._found.obstacle = "the probe was left out, as an error in it on one rank would end the job"
+            self._found.obstacle = "the step was not traced, as an error on one rank would end the job"
             self._run_without_probe()
         else:
             self._run_under_probe(earlier)

@@ -27,7 +27,7 @@ def with_input_scale(fault: Fault, batch: Batch, ranks: Collectives) -> Fault:
         return fault
     size, path = largest
     incident = fault.incident.adding(
-        evidence=f"the values of `{path}` are about {size:.3g} in size",
+        evidence=f"the values of `{path}` have a magnitude of about {size:.3g}",
         advice="standardise the inputs: such large ones need a far lower learning rate",
     )
     return fault.replace(incident=incident)

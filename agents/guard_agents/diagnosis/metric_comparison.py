@@ -47,15 +47,15 @@ class MetricComparison:
         if blames_the_weights(found, evidence.level or 0.0):
             return found
         if 2 * weights.step < evidence.onset:
-            raise Inconclusive(f"the weights of step {weights.step} had learnt too little to tell")
+            raise Inconclusive(f"the weights of step {weights.step} were too little trained to compare with")
         # A reward that comes with the batch, or from an environment that moves on, would clear any weights.
         if abs(found.earlier - now) <= _OVER_CHANCE * abs(self._measure(sandbox) - now):
-            raise Inconclusive("its value in a step does not follow from the weights alone")
+            raise Inconclusive("the metric depends on more than the weights and the batch")
         return found
 
     def _measure(self, sandbox: StepSandbox, change_weights: Callable[[], None] = lambda: None) -> float:
         verdicts = [run_again(step, change_weights, sandbox, self._replayer) for step in self._steps]
         values = [as_loss(self._monitor, verdict) for verdict in verdicts]
         if not (known := [value for value in values if value is not None]):
-            raise Inconclusive("the latest steps do not compute it")
+            raise Inconclusive("the latest steps do not compute the metric")
         return fmean(known)

@@ -28,7 +28,7 @@ class Interrupted(Inconclusive):
     """A rank got SIGTERM, and the grace period is for saving."""
 
     def __init__(self) -> None:
-        super().__init__("a worker was told to end")
+        super().__init__("a worker got SIGTERM")
 
 
 @contextmanager

@@ -281,7 +281,7 @@ class Probe(TorchDispatchMode):
         if call.phase is Phase.BACKWARD:
             return origin
         if maker is None:
-            detail = f"an operand held {value} already, and is in neither the batch nor a watched object"
+            detail = f"an operand held {value} already, and is not part of the batch or of a watched object"
             return origin.replace(meant=is_meant(value, given=True), detail=detail, cause="unwatched_state")
         return origin.replace(meant=is_meant(value, given=True), operation=OUTSIDE_PYTORCH)
 

@@ -244,7 +244,7 @@ def with_allowance(fault: Fault, config: GuardConfig, spent: int) -> Fault:
 
 
 def not_raced(fault: Fault, obstacle: object) -> Fault:
-    return with_remark(fault, f"no trial run could tell whether that does harm ({obstacle})")
+    return with_remark(fault, f"the guard could not test whether this harms the model ({obstacle})")
 
 
 def with_lap(fault: Fault, lap: Lap) -> Fault:

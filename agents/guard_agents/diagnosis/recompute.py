@@ -152,8 +152,8 @@ class Recompute:
         assert self._last_clean is not None
         confirmed = "" if witness is None else f", as does rank {witness} on the same batch"
         evidence_text = (
-            f"they differ by more than rounding error, since the clean check of step {self._last_clean}. "
-            f"Most ranks repeat their results{confirmed}"
+            f"they differ by more than rounding error. The last check that passed was at step "
+            f"{self._last_clean}. Most ranks get the same result twice{confirmed}"
         )
         text = compose(
             f"rank {rank} on {host} gives different results when it runs the same step again",

@@ -105,7 +105,7 @@ class RecordedLosses:
             return self._mean(partial(self._slope_by_nudging, share=share))
         weights = [self._live[key] for key in self._weights.trained]
         if self._ranks.any(any(map(has_gradient_hooks, weights)) or not any(map(is_sharded, weights))):
-            raise Inconclusive("the model is compiled, and one more backward pass would leave a trace")
+            raise Inconclusive("the model is compiled, and an extra backward pass could change the run")
         return self._mean(partial(self._slope_by_accumulating, share=share))
 
     def _mean(self, measure: Callable[[RecordedStep], float]) -> float:

@@ -215,7 +215,7 @@ class RecordedRace:
     def _race(self, fault: Fault, tape: _Tape, held: _HeldSign) -> Fault:
         start = self._points.read(0)
         if start is None:
-            raise Inconclusive("no restore point is as old as step 0")
+            raise Inconclusive("no snapshot or checkpoint is as old as step 0")
         weights = attempt(partial(EarlierWeights, self._watched, start), self._ranks)
         with racing(fault, self._ranks) as work, preserved_rng(self._watched.device):
             while request := self._next_lap(fault):
@@ -245,7 +245,7 @@ class RecordedRace:
                     entry=request.entry, end=request.end, steps=len(losses), first_loss=0, last_loss=None
                 )
         if is_control and not math.isclose(losses[0], cool_down[0].loss, rel_tol=_OTHER_DROPOUT):
-            raise Inconclusive("the recorded loss does not repeat")
+            raise Inconclusive("a recorded step gives another loss when it is run again")
         return Lap(
             entry=request.entry,
             end=request.end,

@@ -144,7 +144,7 @@ class Recording:
         if not self._roots and not self.black_boxes:
             self.add_roots(returned)
         if not self._roots:
-            self.obstacle = self.obstacle or "no way from the weights to the loss was seen"
+            self.obstacle = self.obstacle or "the guard did not see how the loss is computed from the weights"
         needed, calls = set(self._roots), []
         for call in reversed(self._calls):
             if not needed.isdisjoint(call.writes):

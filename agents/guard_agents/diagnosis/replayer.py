@@ -143,9 +143,9 @@ class Replayer:
             group for each in self._watched.optimizers.values() for group in getattr(each, "param_groups", ())
         ]
         if self._ranks.any(has_compiled_code() or any(group.get("capturable") for group in groups)):
-            raise Inconclusive("compiled or captured code might run otherwise afterwards")
+            raise Inconclusive("running the step again could change how compiled code or a CUDA graph runs")
         if self._ranks.any(not self._check.may_read_again(self._feed)):
-            raise Inconclusive("the data may not come back the same if it is read again")
+            raise Inconclusive("the data may give different batches if it is read again")
         progress = self._progress
         floors = progress.floor, progress.replay_floor
         with self.sandbox(holds_counters=True) as sandbox:
@@ -165,7 +165,7 @@ class Replayer:
         """Return `state_at`, inside an `excursion`, if the steps from there on may be trained again."""
         point = self._points.read(step)
         if point is None or step - point["run"]["index"] > _MOST_STEPS_TO_A_START:
-            raise Inconclusive(f"no restore point is near step {step}")
+            raise Inconclusive(f"no snapshot or checkpoint is near step {step}")
         if point["run"]["index"] < self._progress.replay_floor:
             raise Inconclusive("the loop's body writes to the weights")
         if self._ranks.any(not self._check.may_repeat_from(point["run"]["index"])):
@@ -225,7 +225,7 @@ class Replayer:
     def state_at(self, step: int) -> Tree:
         """Trains up from the newest restore point before `step`. Only a rollback leads back."""
         if (point := self._points.read(step)) is None:
-            raise Inconclusive(f"no restore point is as old as step {step}")
+            raise Inconclusive(f"no snapshot or checkpoint is as old as step {step}")
         if point["run"]["index"] == step:
             return point
         for _ in self.train_to(point, step, self._progress.overrides):

@@ -60,7 +60,7 @@ def with_samples(incident: Incident, samples: Sequence[int], earlier: Sequence[I
     text = f"sample{'s' * (len(samples) > 1)} {', '.join(map(str, samples[:_SHOWN]))}{more} of the dataset"
     before = (each.step for each in earlier if each.step < incident.step and {*each.samples} & {*samples})
     if (step := next(before, None)) is not None:
-        text += f", as at step {step}"
+        text += f", as in the incident at step {step}"
     return incident.adding(where=text).replace(samples=tuple(samples))
 
 

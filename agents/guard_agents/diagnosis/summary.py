@@ -12,9 +12,9 @@ from guard_agents.model.watched import Watched
 _PASSES = {
     Experiment.SAME_BATCH: "the same batch passes when run again",
     Experiment.NEXT_BATCH: "other batches pass",
-    Experiment.EARLIER_BATCH: "the batch before still passes",
+    Experiment.EARLIER_BATCH: "the previous batch still passes",
 }
-_OUTSIDE_THE_MODEL = {Phase.INPUT: "before the model", Phase.LOSS: "in the loss"}
+_OUTSIDE_THE_MODEL = {Phase.INPUT: "in the input data", Phase.LOSS: "in the loss"}
 
 
 def summarise(
@@ -25,9 +25,9 @@ def summarise(
     evidence = evidence.replace(trials=tuple(findings.trials), parameters=suspects)
     clauses = [] if origin is not None and symptom.kind is Kind.NON_FINITE else [symptom.text]
     if origin is not None and origin.cause == "invalid_parameter" and origin.detail:
-        clauses = ["a distribution refused its argument"]  # torch's own text is mostly shapes
+        clauses = ["a distribution rejected its argument"]  # torch's own text is mostly shapes
     if symptom.kind is Kind.GRADIENT_SPIKE and evidence.grad_norm:
-        clauses = [f"{symptom.text}, against a usual norm of {evidence.grad_norm:.3g}"]
+        clauses = [f"{symptom.text}, where the usual norm is {evidence.grad_norm:.3g}"]
     if origin is not None:
         clauses += [_birth(origin, watched), origin.detail]
     masks_cure = any(map(evidence.passed, (live_channels.EXPERIMENT, dense_layers.EXPERIMENT)))
@@ -60,7 +60,7 @@ def _birth(origin: Origin, watched: Watched) -> str:
         return f"{watched.label(origin.key)} holds {origin.value}" if origin.key else ""
     what = "code outside PyTorch" if origin.operation == OUTSIDE_PYTORCH else f"`{origin.operation}`"
     if origin.phase is Phase.BACKWARD:
-        return f"the backward of {what} gave {origin.value}"
+        return f"the backward pass of {what} gave {origin.value}"
     return f"{what} gave {origin.value}"
 
 
@@ -82,7 +82,7 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
     for experiment, wording in reversed(remedies.experiments().items()):  # the largest change first
         passed = evidence.passed(experiment)
         if passed:
-            passes.append(f"it passes {wording.condition}")
+            passes.append(f"the step passes {wording.condition}")
         elif passed is False and wording.is_failure_told:
             same.append(wording.condition)
     if evidence.passed(Experiment.NEXT_BATCH) is False:
@@ -91,7 +91,7 @@ def _results(evidence: Evidence, findings: Findings) -> list[str]:
     precision = "the step is in fp32 already" if asks_for_more and findings.halves == set() else ""
     untested = f"some experiments could not run ({findings.obstacle})" if findings.obstacle else ""
     varies = "" if findings.is_repeatable else "each run of the step gives a different loss"
-    return [precision, "it also fails " + " and ".join(same) if same else "", *passes, varies, untested]
+    return [precision, "the step also fails " + " and ".join(same) if same else "", *passes, varies, untested]
 
 
 def _cause(findings: Findings, evidence: Evidence) -> str | None:

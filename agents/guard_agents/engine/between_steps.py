@@ -140,8 +140,8 @@ class BetweenSteps:
         yield from self._audit_state()
         if (since := self._detectors.high_since) is not None:
             text = compose(
-                f"the run ends in a rise of the loss that began at step {since}",
-                action="none: there were too few steps left to tell whether it is a fault",
+                f"the loss rose after step {since}, and was still high when the run ended",
+                action="none, since there were too few steps left to tell whether it is a fault",
                 advice=f"evaluate the final model against a checkpoint from before step {since}",
             )
             self._coordinator.warn(Kind.LOSS_SPIKE, step, text, topic=f"ending at {step}")

@@ -24,7 +24,7 @@ from guard_agents.step.gate import VETO
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
 
-UNDO = Part("undoing of steps", "A skipped step may leave a trace in buffers, schedulers and generators")
+UNDO = Part("undoing of steps", "A skipped step may still change buffers, schedulers and RNG state")
 _RESTORING = Part("restoring", "No rollback is possible")
 _SAVING = Part("schedule of checkpoints", "No more checkpoints are written")
 _TIDYING = Part("tidying up after a step", "The guard's settings for one step may stay in effect")
@@ -117,14 +117,14 @@ class Fallback:
         tree = self._barrier.together(_RESTORING, self._points.go_back, index)
         if tree is None:
             self._halt(
-                "the guard failed in the middle of a rollback, and cannot make the state whole again",
+                "the guard failed in the middle of a rollback, and left the state half restored",
                 "do not use the weights in memory. Start the job again, to resume from a checkpoint",
             )
         step = tree["run"]["index"]
         text = compose(
             "the guard failed in the middle of a rollback or a replay",
             action=f"the model and optimizer are back at step {step}",
-            advice="start the job again to get the whole guard back",
+            advice="restart the job to switch all of the guard's checks back on",
         )
         self._note(Incident(step=index, kind=Kind.GUARD_FAILURE, message=text, actions=(Action.ROLLBACK,)))
         return RolledBack(self._progress.index)
@@ -149,7 +149,7 @@ class Fallback:
             if not policy.may_skip(index, progress.overrides, self._config):
                 self._halt(
                     "too many steps have NaN or inf gradients",
-                    "start the job again, so that the whole guard can look for the cause",
+                    "restart the job, so that the guard's diagnosis is back on and can look for the cause",
                 )
             skipped = tuple(sorted({*progress.overrides.skipped, index}))
             progress.overrides = progress.overrides.replace(skipped=skipped)

@@ -19,7 +19,7 @@ def withdraw_idle_remedies(
     idle = [action for action in in_force if all(action in of_a_rank for of_a_rank in ignored)]
     if not idle:
         return
-    text = "a remedy has no effect: the optimizer makes the same update with it as without it"
+    text = "one of the guard's remedies has no effect: the optimizer makes the same update without it"
     incident = Incident(step=progress.index, kind=Kind.NO_EFFECT, message=text)
     fault = Fault(incident=incident, evidence=Evidence(onset=progress.index, inert=tuple(idle)))
     directive = coordinator.decide(fault, progress.overrides, essential=False)

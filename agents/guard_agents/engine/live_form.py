@@ -82,4 +82,4 @@ class LiveForm(Form):
         return incident
 
     def describe_data_after_rollback(self) -> str:
-        return "The script's own data and schedule go on forward."
+        return "The script's own data and schedule are not rewound."

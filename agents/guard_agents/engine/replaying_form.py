@@ -19,9 +19,7 @@ from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner, result_of
 
-_STREAM_GOES_ON = (
-    "The data cannot be read again, so it goes on forward: the batches since then are not seen again."
-)
+_STREAM_GOES_ON = "The data cannot be rewound, so the batches of those steps are not trained on again."
 
 
 class ReplayingForm(Form):
@@ -120,7 +118,7 @@ class ReplayingForm(Form):
     def describe_data_after_rollback(self) -> str:
         if self._has_skipped_ahead:
             self._has_skipped_ahead = False
-            return f"The best trial has retrained them, so the run goes on at step {self._progress.index}."
+            return f"The best trial has redone them, so training goes on at step {self._progress.index}."
         return "" if self._feed.can_rewind else _STREAM_GOES_ON
 
     def _diagnose(self, failure: Failure, step: StepResult, batch: Batch) -> Fault | NotAFault:

@@ -172,7 +172,7 @@ class Resumer:
         if ended_at is None:
             self.restore_newest()
             text = compose(
-                "a call of `train` that an earlier release finished is passed over",
+                "a call of `train` is skipped, since an earlier release of the guard had finished it",
                 action=f"the code after it, and whatever that saves, has the weights of step {now}",
                 advice="check any file that the script saves between its calls of `train`",
             )
@@ -205,7 +205,7 @@ class Resumer:
                 f"the run was saved by {tree['run']['world_size']} workers "
                 f"and goes on with {self._ranks.size}",
                 action=(
-                    "each carries on at the same batch number of its new share, so in this epoch some "
+                    "each worker continues at the same batch number of its new shard, so in this epoch some "
                     "samples are seen twice and some not at all"
                 ),
                 advice="if the global batch size has changed, check that the learning rate still suits it",

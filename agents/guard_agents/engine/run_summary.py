@@ -160,10 +160,12 @@ class RunSummary:
             return "None that is known to be good."
         newest = checkpoints[0]
         folder = without_password(self._folder.checkpoints_url)
-        text = f"{folder}/{newest.name} (step {newest.step}, read back and finite)"
+        text = f"{folder}/{newest.name} (step {newest.step}, verified)"
         healthy = next((report for report in checkpoints if report.state is CheckpointState.HEALTHY), newest)
         if healthy is not newest:
-            text += f"\nThe newest after which training stayed well is {healthy.name} (step {healthy.step})."
+            text += (
+                f"\nThe newest that was followed by healthy training is {healthy.name} (step {healthy.step})."
+            )
         return text
 
     def _report_command(self) -> str:

@@ -40,7 +40,9 @@ class WithheldRemedies:
         if not self.is_observing or fault.command is not None:
             return incident
         if self.is_spoilt:
-            return incident.adding(cause="the model has held NaN or inf since a fault that was only observed")
+            return incident.adding(
+                cause="an earlier fault, which was only observed, put NaN or inf in the model"
+            )
         if self._misses_first_batch and fault.evidence.cause == "uninitialised":
             return incident
         self.is_spoilt = is_spoilt()

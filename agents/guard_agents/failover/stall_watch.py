@@ -73,7 +73,7 @@ class StallWatch:
         if silence.seconds > _SILENCE_AFTER_SIGTERM_SECONDS:
             reason += f", and {silence.who} is silent"
         if has_sigterm:
-            reason = f"the job was told to end, and {reason}"
+            reason = f"the job got SIGTERM, and {reason}"
         return Alarm(reason, is_fatal=has_sigterm)
 
 

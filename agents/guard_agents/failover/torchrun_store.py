@@ -147,5 +147,5 @@ class TorchrunStore(Store):
                 log.warning(text, self._rank, offer.label.moment.step, alarm.reason, url)
                 return
         if copies and alarm.is_fatal:
-            text = "rank %d holds no state that the next start could go on from, although %s"
+            text = "rank %d holds no state that the next start could resume from (%s)"
             log.warning(text, self._rank, alarm.reason)

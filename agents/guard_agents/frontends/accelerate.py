@@ -33,7 +33,7 @@ def refuse_unsupported(state: Any) -> None:
     """`state` is an `AcceleratorState`."""
     kind = state.distributed_type.value
     if kind == "FSDP" and getattr(state.fsdp_plugin, "fsdp_version", 1) != 2:
-        kind = "the first FSDP"
+        kind = "FSDP1"
     if not kind.startswith(_SUPPORTED):
         raise UsageError(
             f"the guard cannot protect training with {kind}, "

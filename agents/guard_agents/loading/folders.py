@@ -105,7 +105,11 @@ def caveats(chosen: Candidate, found: list[Candidate]) -> list[str]:
         ]
     step = chosen.report.step
     later = [m for m in found if m.report and m.state is CheckpointState.VERIFIED and m.report.step > step]
-    return [f"{later[0].path.name} is newer, but still on probation; name it to use it"] if later else []
+    return (
+        [f"{later[0].path.name} is newer, but not yet known to be healthy; name it to use it"]
+        if later
+        else []
+    )
 
 
 def _latest_first(folder: Folder, found: list[Candidate]) -> list[Candidate]:

@@ -78,7 +78,7 @@ def describe(edits: list[Edit]) -> str:
         for side in (True, False)
     )
     sentences = [f"the script has changed {used}, and the run goes on with the new value"] if used else []
-    advice = ""
+    advice = "nothing, if that change is intended"
     if kept:
         sentences.append(
             f"the script has changed {kept}, but the run goes on with the old value, which its schedule "

@@ -6,7 +6,7 @@ from guard_agents.model.watched import Watched
 from guard_agents.torch_internals import ddp, fsdp
 
 _FIRST_FSDP = (
-    "the first FSDP (FullyShardedDataParallel) and run its steps again: use FSDP2 (fully_shard), "
+    "FSDP1 (FullyShardedDataParallel) and run its steps again: use FSDP2 (fully_shard), "
     "or `guard exec` with no call of the guard"
 )
 _DDP_OVER_SHARDS = "DDP around tensor parallelism, which hides the shards: use fully_shard in place of DDP"

@@ -292,7 +292,7 @@ class RestorePoints:
         try:
             return tier.read(point, self._like)
         except CheckpointUnreachable as error:
-            text = compose(f"a checkpoint is out of reach: {error}", advice="check the run's storage")
+            text = compose(f"a checkpoint cannot be read: {error}", advice="check the run's storage")
             self._coordinator.warn(Kind.CHECKPOINT_FAILED, point.step, text)
             return None
 

@@ -240,7 +240,7 @@ class StorageTier(Tier):
         self.count_from(step)
         self.last_step = _UNSAVED
         text = compose(
-            f"the checkpoint of step {step} was left out, as the storage has stopped answering",
+            f"the checkpoint of step {step} was not written, as the storage has stopped answering",
             action="training goes on without checkpoints until it answers again",
             advice=_CHECK_STORAGE,
         )
@@ -311,7 +311,7 @@ class StorageTier(Tier):
         text = compose(
             f"checkpoint {point.name} is damaged",
             evidence=reason,
-            action="it is passed over, and an older one is used if there is one",
+            action="it is ignored, and an older one is used if there is one",
             advice=_IF_IT_RECURS,
         )
         self._coordinator.warn(Kind.CHECKPOINT_DAMAGED, point.step, text, topic=point.name)

@@ -38,7 +38,7 @@ class Verifier:
         if run.get("probe") is not None and same_setting and run["world_size"] == self._ranks.size:
             outputs = self._outputs()
             if outputs is not None and not _are_close(run["probe"], outputs):
-                problem = "the probe gives another output than at the save: `state_dict` misses some state"
+                problem = "the model's output differs from that at the save: `state_dict` misses some state"
         if problems := [each for each in self._ranks.gather(problem) if each]:
             raise CheckpointError(f"the restore of step {run['index']} failed: {problems[0]}")
 

@@ -41,7 +41,8 @@ from guard_agents.torch_internals.step_calls import (
 T = TypeVar("T")
 
 VETO = Part(
-    "gate", "Every update is applied, also one with NaN or inf, and at the script's own learning rate"
+    "check of updates",
+    "Every update is applied, also one with NaN or inf, and at the script's own learning rate",
 )
 
 _OWN_HOOKS = 2

@@ -9,7 +9,7 @@ from guard.detectors import Alarm
 from guard.detectors.horizons import PROGRESS_STEPS
 from guard.detectors.metric import WARNING_WAIT_STEPS, EntropyCollapse, MetricCollapse
 from guard.records import Kind
-from guard.text.messages import compose
+from guard.text.messages import NO_ACTION, compose
 from guard_agents.step.context import StepContext
 from guard_agents.tensors.terms import Term, as_term
 
@@ -126,7 +126,7 @@ class MonitoredMetrics:
         if isinstance(detector, MetricCollapse) and (since := detector.clear_onset) is not None:
             text = compose(
                 f"the run ends with `{name}` far worse than before step {since}",
-                action="none: there were too few steps left to tell whether it is a fault",
+                action="none, since there were too few steps left to tell whether it is a fault",
                 advice=f"evaluate the final model against a checkpoint from before step {since}",
             )
             return Kind.METRIC_COLLAPSE, text
@@ -163,5 +163,6 @@ class MonitoredMetrics:
         return compose(
             f"the monitored metric `{name}` has had no finite value in {self._steps_without} steps",
             evidence=f"the names seen are {', '.join(others)}" if others else "",
+            action=NO_ACTION,
             advice="check the name in `monitor.metric`, or have the step return it beside its loss",
         )

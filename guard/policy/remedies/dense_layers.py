@@ -16,7 +16,7 @@ class DenseLayers(RemedyType):
 
     action = Action.ADJUST_PRUNING
     setting = "dense"
-    experiments = (Wording(EXPERIMENT, "with that layer dense", is_failure_told=False),)
+    experiments = (Wording(EXPERIMENT, "with that layer unpruned", is_failure_told=False),)
 
     def describe(self, value: tuple[str, ...]) -> str:
         return f"dense: {some_of(value, _LISTED_IN_A_REPORT)}"

@@ -35,4 +35,6 @@ def plan(case: Case) -> Plan:
     if dropped > case.config.max_skip_share * max(case.step, _LEAST_STEPS_COUNTED):
         return Plan("none, since `max_skip_share` does not allow dropping so many batches")
     drop = Plan(f"dropped these {end - start} batches", (DroppedData.action,), {DROPPED: stretches})
-    return plans.roll_back(case, drop) or Plan("none, since no snapshot or checkpoint is older")
+    return plans.roll_back(case, drop) or Plan(
+        "none, since no snapshot or checkpoint is older than these batches"
+    )

@@ -24,7 +24,7 @@ class GentlerPruning(RemedyType):
 
     action = Action.ADJUST_PRUNING
     setting = "pruning"
-    experiments = (Wording(EXPERIMENT, "with the previous masks"),)
+    experiments = (Wording(EXPERIMENT, "with the previous pruning masks"),)
 
     def describe(self, value: PruningConfig) -> str:
         return f"pruning to {value.final_sparsity:.0%} by step {value.end_step:,}"

@@ -87,7 +87,7 @@ def _cut_after_a_sign(case: Case, factor: float) -> Plan | None:
 
 
 def _cut_to(factor: float) -> Plan:
-    reason = f"lowered the learning rate to {factor:.3g} of the script's value"
+    reason = f"lowered the learning rate to {factor:.3g} times the script's value"
     return Plan(reason, (LowerRate.action,), {LowerRate.setting: factor})
 
 
@@ -189,15 +189,16 @@ def describe_laps(case: Case) -> str:
         ending = describe_ending(lap)
         if monitor is not None and case.incident.kind is Kind.METRIC_COLLAPSE and lap.last_loss is not None:
             ending = f"`{monitor.metric}` {monitor.as_loss(lap.last_loss):.3g}"
-        lines.append(f"- at {factor:.3g} of the learning rate: {ending}")
-    return "\n".join(["trial runs from before the fault ended like this:", *lines]) if lines else ""
+        lines.append(f"- at {factor:.3g} times the script's learning rate: {ending}")
+    heading = "the guard compared learning rates in short trial runs, from weights saved before the fault:"
+    return "\n".join([heading, *lines]) if lines else ""
 
 
 def describe_ending(lap: Lap) -> str:
     """Return the loss at the end of a lap, or why the lap was given up."""
     if lap.last_loss is not None:
         return f"loss {lap.last_loss:.4g}"
-    return "failed" if lap.sign is None else f"given up ({lap.sign.replace('_', ' ')})"
+    return "failed" if lap.sign is None else f"stopped early ({lap.sign.replace('_', ' ')})"
 
 
 def _trials_can_tell(case: Case) -> bool:

@@ -57,6 +57,7 @@ class BatchAxes:
             if self._agreements[key] == _STEPS_TO_AGREE:
                 text = (
                     f"{self._watched.label(key)} gets the shape {shape} and takes {shape[0]} for the length "
-                    f"of the sequence, but the loss has {shape[0]} samples. So it runs across the batch"
+                    f"of the sequence, but the loss has {shape[0]} samples. So it "
+                    "treats the batch as the sequence"
                 )
                 yield Mistake(Kind.BATCH_AXIS, text, "Build it with `batch_first=True`", line=line)

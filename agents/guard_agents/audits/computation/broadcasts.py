@@ -12,7 +12,7 @@ from guard_agents.audits.computation.graph import Graph, Mistake, forms_of, orig
 from guard_agents.torch_internals.graphs import Value
 
 _CORNER = 8
-_ADVICE = "Give both the same shape, as with `squeeze(1)` on the one that has a dimension more"
+_ADVICE = "Give both the same shape, for example with `squeeze(1)` on the one with the extra dimension"
 
 
 def every_prediction_against_every_target(graph: Graph) -> Iterator[Mistake]:

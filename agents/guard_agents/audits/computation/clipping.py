@@ -54,7 +54,7 @@ class ClippingOrder:
         """Call this at the step's end. Where any clip was in time, the others are taken as meant."""
         lines = [self._clipped[id(weight)] for weight in self._updated if id(weight) in self._clipped]
         if lines and not self._was_in_time:
-            text = "the gradients are clipped before `backward` or after `step`, which changes no update"
+            text = "the gradients are clipped before `backward` or after `step`, where clipping has no effect"
             advice = "Call `clip_grad_norm_` between `backward()` and `optimizer.step()`"
             yield Mistake(Kind.IDLE_CLIPPING, text, advice, line=lines[0])
 

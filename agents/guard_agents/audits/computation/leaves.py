@@ -73,7 +73,7 @@ class Leaves:
         for weight in strays:
             if id(weight) not in excused and (name := _name_of(weight)):
                 text = f"{name} gets gradients, but is outside the model, and no optimizer holds it"
-                advice = "Add it to the optimizer, or set `requires_grad=False` if it is meant to stay"
+                advice = "Add it to the optimizer, or set `requires_grad=False` if it is meant to be frozen"
                 yield Mistake(Kind.NOT_OPTIMIZED, text, advice)
 
 

@@ -64,7 +64,7 @@ class RememberedStates:
                 text = (
                     f"the `state_dict()` that is {use} at {calling_line()} "
                     f"holds the weights of step {step}, and not those of step {taken.step}: it shares the "
-                    "model's memory, and was kept with no copy"
+                    "model's memory, and was never copied"
                 )
                 advice = "Keep `copy.deepcopy(model.state_dict())`"
                 return warning(step, Kind.SHARED_STATE, text, advice, taken.line)

@@ -97,7 +97,7 @@ class TrainedWeights:
             return []  # a warm-up
         keys = [key for key, track in self._updated().items() if self._is_stuck_in_half(key, track)]
         text = f"the updates of {{}} rounded away in the last {len(self._rates)} steps"
-        advice = "They are below half precision's spacing: keep the weights in fp32, and autocast"
+        advice = "They are too small for half precision: keep the weights in fp32, and use `autocast`"
         return finding(self._watched, step, Kind.LOST_UPDATES, keys, text, advice)
 
     def _updated(self) -> dict[str, Track]:

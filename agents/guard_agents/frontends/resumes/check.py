@@ -153,15 +153,16 @@ class ResumeCheck:
 def _describe_schedule(now: Schedule, mark: Mark) -> str:
     saved = mark.state.schedule
     evidence = (
-        f"the learning rate was {max(saved.rates, default=0):.3g} and is {max(now.rates, default=0):.3g}"
+        f"the learning rate was {max(saved.rates, default=0):.3g} at the save, "
+        f"and is {max(now.rates, default=0):.3g} now"
     )
     if now.position is not None and saved.position is not None:
-        evidence = f"its scheduler was at {saved.position} and is at {now.position}, and {evidence}"
+        evidence = f"its scheduler's count went from {saved.position} to {now.position}, and {evidence}"
     return compose(
-        f"the script has resumed from its checkpoint of step {mark.step}, but its schedule has begun again",
+        f"the script has resumed from its checkpoint of step {mark.step}, but its schedule has restarted",
         evidence=evidence,
         advice=(
-            "if that is not meant, save and load the scheduler's `state_dict`, or the step that the learning "
-            "rate is computed from"
+            "if that is not intended, save and load the scheduler's `state_dict`, or the step that the "
+            "learning rate is computed from"
         ),
     )

@@ -25,7 +25,7 @@ def of_a_loop(found: str, name: str, config: GuardConfig, watched: Watched) -> s
     if len(watched.optimizers) > 1 and config.on_loss_rise is None:
         limits.append("a GAN's rising loss is only recorded")
     if any(isinstance(optimizer, BackwardStandIn) for optimizer in watched.optimizers.values()):
-        limits.append("a NaN gradient of a finite loss costs a rollback")
+        limits.append("a NaN that appears only in the gradients needs a rollback")
     if has_compiled_code():
         limits.append("no NaN tracing in compiled code")
     return _lines(found, name, _repairing(remedy, config), f"{'; '.join(limits)}.")

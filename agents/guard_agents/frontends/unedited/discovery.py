@@ -65,7 +65,7 @@ class Found(NamedTuple):
             extras.append(f"{self.passes} backward passes summed in the first step")
         share = ""
         if fsdp.flat_handles(self.models):
-            extras.append("the first FSDP")
+            extras.append("FSDP1")
             share = " on this rank"
         return ", ".join([f"{models} ({weights:,} trainable parameters{share})", optimizers, *extras])
 

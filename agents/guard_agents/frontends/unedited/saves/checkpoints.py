@@ -194,7 +194,12 @@ class ScriptCheckpoints:
         for save in [save for save in self._shelf.saves if save.step == records.BEFORE_THE_RUN]:
             files = [file for file in save.files if file.is_stashed and file.now_at is not None]
             if save.state_files and (place := self._shelf.keep_as_last_good(save, files)) is not None:
-                self._warn(f"the checkpoint whose weights did not load is kept as {place}")
+                text = compose(
+                    "the script did not load all of the weights in its earlier checkpoint",
+                    action=f"kept that checkpoint as {place}",
+                    advice="fix the script's loading code, and resume from that copy",
+                )
+                self._warn(text)
             self._shelf.forget_missing()
 
     def _note_new_save(self, save: Save) -> None:
@@ -259,8 +264,8 @@ class ScriptCheckpoints:
                 place = self._shelf.keep_as_last_good(save, files, in_sight=False)
                 if place is not None:
                     text = compose(
-                        "the script last saved in a rise of the loss",
-                        action=f"its save from before the rise is kept as {place}",
+                        "the script's last checkpoint was saved while the loss was unusually high",
+                        action=f"its checkpoint from before the loss rose is kept as {place}",
                         advice="evaluate both, and use the earlier one if the last is worse",
                     )
                     self._warn(text)

@@ -18,19 +18,17 @@ def describe_moves(plan: RollbackPlan, places: Sequence[str]) -> str | None:
     """`places` are where the abandoned files have gone."""
     spoilt = {**plan.aside, **plan.stuck}
     actions = []
-    advice = "nothing. Do not resume from what was set aside" if plan.aside else "nothing"
+    advice = "nothing, but do not resume from the files that were moved" if plan.aside else "nothing"
     if plan.aside:
-        actions.append(f"set aside as {_listed(places)}")
+        actions.append(f"moved to {_listed(places)}")
     if plan.back:
-        actions.append(
-            f"the earlier {_listed(plan.back)}, of {_steps(plan.back.values())}, is back in its place"
-        )
+        actions.append(f"put back the earlier {_listed(plan.back)}, from {_steps(plan.back.values())}")
     if plan.stuck:
         actions.append(f"no earlier version of {_listed(plan.stuck)} is left to put back")
         advice = f"do not resume from {_listed(plan.stuck)} before the script's next save"
     if not actions:
         return None
-    headline = "a checkpoint from after the fault began had displaced an earlier one"
+    headline = "the script had replaced a good checkpoint after the fault began"
     if spoilt:
         headline = (
             f"the script saved {_listed(spoilt)} at {_steps(spoilt.values())}, after the fault began, "
@@ -59,7 +57,7 @@ def name_newest_save(sound: Sequence[Save], saves: Sequence[Save], *, is_before_
         return ""
     save = in_place[-1]
     names = _listed(own_folder(save, saves) or _loose_names(save))
-    which = "saved by the script before the rise" if is_before_a_rise else "saved by the script"
+    which = "saved by the script before the loss rose" if is_before_a_rise else "saved by the script"
     return f"{names} (step {save.step}, {which})"
 
 

@@ -125,7 +125,7 @@ class Saver:
 
 
 def _describe_bad_save(path: Path, tensor: str) -> str:
-    return f"what the script saved to {path} holds NaN or inf in {tensor}"
+    return f"the checkpoint that the script saved to {path} holds NaN or inf in {tensor}"
 
 
 @functools.cache
