@@ -108,7 +108,7 @@ CAUSES = {
         _of("sqrt rsqrt acos asin atanh acosh erfinv logit"),
     ),
     "log_of_zero": Cause(
-        "work on logits (`log_softmax`, `logsigmoid`), or clamp the argument above 0",
+        "clamp the argument above 0. If it is a probability, use `log_softmax` or `logsigmoid` on the logits",
         True,
         _of("log log2 log10 log1p xlogy"),
     ),

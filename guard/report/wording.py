@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from guard.policy import race_rules, remedies
+from guard.policy.remedies.lower_rate import describe_sign
 from guard.records import Action, Evidence, Experiment, Kind, Settings
 from guard.report.entries import Entry, gravity_of, halting_incident
 from guard.report.summary import ExplainedIncident, Report
@@ -139,7 +140,7 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
     if evidence.onset < step:
         yield "began at", f"step {evidence.onset:,}"
     if evidence.cause:
-        yield "cause", evidence.cause.replace("_", " ")
+        yield "cause", describe_sign(evidence.cause)
     if evidence.level is not None:
         yield "loss rose by", number(evidence.level)
     if evidence.grad_norm is not None:
@@ -154,7 +155,7 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
         ending = "failed" if trial.last_loss is None else f"loss {number(trial.last_loss)}"
         yield f"trial at learning rate \N{MULTIPLICATION SIGN}{trial.lr_factor:.3g}", ending
     for lap in evidence.laps:
-        given_up = "failed" if lap.sign is None else lap.sign.replace("_", " ")
+        given_up = "failed" if lap.sign is None else describe_sign(lap.sign)
         yield (
             f"trial {race_rules.describe_entry(lap.entry)}",
             given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}",

@@ -15,7 +15,7 @@ from tests.support.training import NAN, Augmented, Job, batches
 def test_it_counts_the_incidents_and_its_command_writes_the_report(guard, tmp_path, caplog):  # noqa: F811
     Job().guarded("my runs", DataLoader(Augmented(bad=(37, 75)), batch_size=8))
     counts, model, changed, checkpoint, *_, report = caplog.messages[-1].splitlines()
-    assert re.fullmatch(r"job finished at step 12 after .* s, with 2 incidents \(2 skip\)\.", counts)
+    assert re.fullmatch(r"run job finished at step 12 after .* s, with 2 incidents \(2 skips\)\.", counts)
     assert model.endswith("No known fault is left in it.") and changed.endswith(" 2 steps skipped.")
     path, step = re.fullmatch(r"  Checkpoint: (.*) \(step (\d+), .*", checkpoint).groups()
     assert step == "12" and guard("check", path)[0] == 0
@@ -40,7 +40,7 @@ def test_a_halt_counts_what_was_rolled_back(tmp_path, caplog):
 
 def test_a_warning_casts_doubt_on_the_model_in_later_starts_too(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("guard_agents.engine.run_summary.QUIET_SECONDS", 0)
-    for steps, doubt in ((8, "Not repaired: learning_rate at step 0"), (16, "1 warning from before")):
+    for steps, doubt in ((8, "The guard warned of: learning_rate at step 0"), (16, "1 warning from before")):
         job = Job()
         job.scheduler = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda _: -1e-3)
         job.guarded(tmp_path, batches(16), steps=steps)

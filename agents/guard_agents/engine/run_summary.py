@@ -87,7 +87,7 @@ class RunSummary:
         if outcome is Outcome.HALTED:  # the state may have gone back to an earlier step since
             step = next((halt.step for halt in reversed(new) if Action.HALT in halt.actions), step)
         headline = (
-            f"{self._folder.name} {outcome} at step {step} after {duration(seconds)}, "
+            f"run {self._folder.name} {outcome} at step {step} after {duration(seconds)}, "
             f"with {_tally(new)}{earlier}."
         )
         faults = [
@@ -123,7 +123,7 @@ class RunSummary:
         if self.high_since is not None:
             doubts.append(f"a rise of the loss since step {self.high_since}")
         if doubts:
-            sentences.append(f"Check it before you use it. Not repaired: {_listed(doubts)}.")
+            sentences.append(f"Check it before you use it. The guard warned of: {_listed(doubts)}.")
         old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
         if old_warnings:
             sentences.append(f"Read {counted(old_warnings, 'warning')} from before this start.")
@@ -183,5 +183,8 @@ def _tally(incidents: Sequence[Incident]) -> str:
     if not incidents:
         return "no incident"
     kinds = Counter(" + ".join(incident.actions) or "warning" for incident in incidents)
-    parts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
+    parts = ", ".join(
+        counted(count, kind) if kind in ("warning", Action.SKIP) else f"{count} {kind}"
+        for kind, count in kinds.most_common()
+    )
     return f"{counted(len(incidents), 'incident')} ({parts})"

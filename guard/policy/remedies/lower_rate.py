@@ -198,7 +198,12 @@ def describe_ending(lap: Lap) -> str:
     """Return the loss at the end of a lap, or why the lap was given up."""
     if lap.last_loss is not None:
         return f"loss {lap.last_loss:.4g}"
-    return "failed" if lap.sign is None else f"stopped early ({lap.sign.replace('_', ' ')})"
+    return "failed" if lap.sign is None else f"stopped early ({describe_sign(lap.sign)})"
+
+
+def describe_sign(sign: str) -> str:
+    """Return the name of a sign of damage in the user's words."""
+    return "collapsed attention" if sign == damage.HARD_ATTENTION else sign.replace("_", " ")
 
 
 def _trials_can_tell(case: Case) -> bool:

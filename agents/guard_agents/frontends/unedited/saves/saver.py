@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from guard.text.messages import compose
+from guard.text.messages import NO_ACTION, compose
 from guard_agents.checkpoints.disk_budget import is_out_of_room
 from guard_agents.frontends.saving import bytes_described, least_size_of
 from guard_agents.frontends.unedited.hooks import wrap
@@ -70,7 +70,8 @@ class Saver:
         else:
             self._write(path, target, write, partial(least_size_of, value), holds_state=holds_state)
         if bad is not None and path is not None:
-            self._warn(compose(_describe_bad_save(path, bad), advice="do not resume from that file"))
+            text = _describe_bad_save(path, bad)
+            self._warn(compose(text, action=NO_ACTION, advice="do not resume from that file"))
         elif holds_state and path is not None:
             self._observer.note_state(path)
         if holds_state or is_a_weight:
@@ -125,7 +126,7 @@ class Saver:
 
 
 def _describe_bad_save(path: Path, tensor: str) -> str:
-    return f"the checkpoint that the script saved to {path} holds NaN or inf in {tensor}"
+    return compose(f"the script saved a checkpoint with NaN or inf to {path}", where=f"in its entry {tensor}")
 
 
 @functools.cache
