@@ -106,7 +106,9 @@ def for_damage(case: Case) -> Plan:
 
 
 def _cut_without_a_race(case: Case) -> Plan:
-    finding = "the last cut of the learning rate was too small" if lower_rate.cut_was_too_small(case) else ""
+    finding = ""
+    if lower_rate.cut_was_too_small(case):
+        finding = "this comes soon after a cut of the learning rate, so no trial was run"
     if cut := lower_rate.further_cut(case):
         return replace(cut, finding=finding)
     if case.evidence.cause == DEAD_MODEL and Action.LOWER_LR not in case.evidence.inert:

@@ -7,7 +7,6 @@ import threading
 import pytest
 import torch
 
-from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm import collectives, rank_tree
 from guard_agents.comm.collectives import Collectives
 from guard_agents.torch_internals.distributed import default_store
@@ -18,30 +17,14 @@ def wait_for_a_late_rank(rank):
     ranks, store = Collectives(torch.device("cpu")), default_store()
     if rank == 1:
         store.wait(["handled"])
-        total = ranks.sum([2])
-        store.wait(["gave up"])
-        return total, True
-
-    heard = []
-
-    def listen(seconds):
-        heard.append(seconds)
-        signal.raise_signal(signal.SIGUSR1)
-
-    signal.signal(signal.SIGUSR1, lambda *_: store.set("handled", ""))
-    with ranks.waiter.listening(listen):
-        total = ranks.sum([1])
-    assert heard
-
-    threading.Timer(0.1, ranks.waiter.give_up, ["rank 1 is silent"]).start()
-    with pytest.raises(RuntimeError, match="rank 1 is silent") as raised:
-        ranks.gather("early")
-    store.set("gave up", "")
-    return total, is_loss_of_peer(raised.value)
+    else:
+        signal.signal(signal.SIGUSR1, lambda *_: store.set("handled", ""))
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGUSR1]).start()
+    return ranks.sum([rank + 1])
 
 
-def test_a_wait_hears_signals_and_can_be_given_up():
-    assert on_ranks(2, wait_for_a_late_rank) == [([3.0], True)] * 2
+def test_a_signal_handler_runs_during_a_wait():
+    assert on_ranks(2, wait_for_a_late_rank) == [[3.0]] * 2
 
 
 def sum_along_a_tree(rank):

@@ -141,6 +141,23 @@ class LogsNowAndThen(Counted):
             print("a line for the log")
 
 
+class LogsOnce(Counted):
+    def after_update(self):
+        if self.scheduler.last_epoch == 2:
+            print("a line for the log")
+
+
+class ShufflesInSetEpoch:
+    def __init__(self):
+        self.batches = labelled(STEPS)
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
 class OwnGenerator(TensorDataset):
     generator = None
 
@@ -171,6 +188,8 @@ def with_own_generator():
         (KeepsAList, lambda: labelled(STEPS), {}),
         (ScalesInPlace, lambda: labelled(STEPS), {}),
         (LogsNowAndThen, lambda: labelled(STEPS), {}),
+        (LogsOnce, lambda: labelled(STEPS), {}),
+        (Counted, ShufflesInSetEpoch, {}),
         (Counted, lambda: iter(labelled(STEPS)), {}),
         (Counted, with_own_generator, {}),
         (Counted, shuffled_in_place, {}),

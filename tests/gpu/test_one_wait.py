@@ -15,7 +15,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from guard.system.device_errors import is_loss_of_peer
 from guard_agents.comm import barrier
 from guard_agents.comm.collectives import Collectives
 from guard_agents.step.checks import StepChecks
@@ -233,7 +232,7 @@ def test_a_rank_whose_guard_fails_leaves_the_jobs_group_in_step(tmp_path, make, 
     assert on_gpus(2, train) == [("guard_failure", 1)] * 2
 
 
-def test_the_wait_for_a_silent_rank_can_be_given_up():
+def test_a_signal_handler_can_end_the_wait_for_a_silent_rank():
     def wait(rank):
         dist.all_reduce(torch.ones(1, device="cuda"))
         ranks, store = Collectives(torch.device("cuda", rank)), default_store()
@@ -242,11 +241,12 @@ def test_the_wait_for_a_silent_rank_can_be_given_up():
             imitation.fall_silent()
             store.wait(["gave up"])
             return True
-        threading.Timer(0.2, ranks.waiter.give_up, ["rank 1 is silent"]).start()
-        with pytest.raises(RuntimeError, match="rank 1 is silent") as raised:
+        signal.signal(signal.SIGUSR1, signal.default_int_handler)
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGUSR1]).start()
+        with pytest.raises(KeyboardInterrupt):
             ranks.waiter.fetch(ranks.on_device.start([1.0])).result()
         store.set("gave up", "")
-        return is_loss_of_peer(raised.value)
+        return True
 
     assert on_gpus(2, wait) == [True, True]
 

@@ -152,8 +152,9 @@ class Job:
         def stream():
             for epoch in itertools.count() if steps else range(epochs):
                 loader = data(epoch) if callable(data) else data
-                if hasattr(getattr(loader, "sampler", None), "set_epoch"):
-                    loader.sampler.set_epoch(epoch)
+                for holder in (loader, getattr(loader, "sampler", None)):
+                    if hasattr(holder, "set_epoch"):
+                        holder.set_epoch(epoch)
                 yield from loader
 
         for index, batch in enumerate(itertools.islice(stream(), steps)):

@@ -30,11 +30,11 @@ _GOES_ON = compose(
     evidence="iterated again, it begins with another batch, as a queue does",
     action="the run continues from that batch, and not from its earlier position",
 )
-_CALLS_WATCHED = 2
+_OPENINGS_WATCHED = 2
 """A function may leave the first epoch as it is."""
 
-StateOf = Callable[[Any], object]
-"""Returns a value that changes with all that a function of the script's can reach, or None if it cannot."""
+StateOf = Callable[[Any], list[Any] | None]
+"""Returns values that change with all that an object of the script's can reach, or None if it cannot."""
 
 
 class _Kind(Enum):
@@ -67,9 +67,9 @@ class Epochs:
         self._data = data
         self._on_progress = on_progress
         self._state_of = state_of
-        self._calls = 0
+        self._openings = 0
         self.call_leaves_trace = False
-        """The data is a function that was seen to print, or to change something, as by a shuffle in place."""
+        """The data's function or `set_epoch` was seen to print or to change something, as by a shuffle."""
         self._device = device
         self._current: Any = None
         self._kind = _Kind.STORED
@@ -256,7 +256,9 @@ class Epochs:
 
     def _select(self, epoch: int) -> None:
         self.has_run_out = False
-        data = self._current = self._data if _is_iterable(self._data) else self._call(epoch)
+        self._openings += 1
+        data = self._data if _is_iterable(self._data) else self._call(self._data, epoch)
+        self._current = data
         if not _is_iterable(data):
             raise UsageError(f"data({epoch}) should return an iterable, not {type(data).__name__}")
         if not is_map_loader(data):
@@ -273,17 +275,20 @@ class Epochs:
         if list(map(id, own_samplers)) != list(map(id, self._sampler_state.samplers)):
             self._sampler_state = SamplerState(own_samplers, getattr(data, "dataset", None))
         for sampler in self._samplers():
-            if hasattr(sampler, "set_epoch"):
+            if not hasattr(sampler, "set_epoch"):
+                continue
+            if sampler is data and _own_state(data) is None:  # nothing puts its state back
+                self._call(sampler.set_epoch, epoch)
+            else:
                 call_script(sampler.set_epoch, epoch)
 
-    def _call(self, epoch: int) -> Any:
-        self._calls += 1
-        if self._state_of is None or self._calls > _CALLS_WATCHED or self.call_leaves_trace:
-            return call_script(self._data, epoch)
-        before = self._state_of(self._data)
-        data = call_script(self._data, epoch)
-        self.call_leaves_trace = before is None or before != self._state_of(self._data)
-        return data
+    def _call(self, function: Callable[[int], Any], epoch: int) -> Any:
+        if self._state_of is None or self._openings > _OPENINGS_WATCHED or self.call_leaves_trace:
+            return call_script(function, epoch)
+        before = self._state_of(function)
+        result = call_script(function, epoch)
+        self.call_leaves_trace = not _differs_only_in(epoch, before, self._state_of(function))
+        return result
 
     def _samplers(self) -> list[Any]:
         batch_sampler = getattr(self._current, "batch_sampler", None)
@@ -314,6 +319,15 @@ class Epochs:
     def _rewind_all(self) -> None:
         RngState.from_plain(self._opening["rng"]).restore(self._device)
         self._rewind_samplers()
+
+
+def _differs_only_in(epoch: int, before: list[Any] | None, after: list[Any] | None) -> bool:
+    """Tell whether a call has done no more than note the epoch, which it may do any number of times."""
+    if before is None or after is None or len(before) != len(after):
+        return False
+    return all(
+        old == new or (type(new) is int and new == epoch) for old, new in zip(before, after, strict=True)
+    )
 
 
 def _with_first_read(batches: Iterator[Any]) -> Iterator[Any]:

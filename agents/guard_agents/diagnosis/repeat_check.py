@@ -24,6 +24,8 @@ _STEPS_TO_SETTLE = 2
 """Wrappers and lazy layers set themselves up in the first steps."""
 _ROUND_STEPS = frozenset(10**power + offset for power in range(1, 10) for offset in (-1, 0))
 """What a script does only now and then, it mostly does at these too."""
+_STEPS_OF_OUTPUT_WATCHED = 1000
+"""Later ones are watched only if one of these had output, since each look flushes the script's streams."""
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _CLOCK_TICK_SECONDS = 1.0
 
@@ -47,18 +49,22 @@ class _Reached(NamedTuple):
 class _Output(NamedTuple):
     """How much this thread had written when a step began."""
 
+    step: int
     written: int
     modules: int
     time: float
 
     def has_grown(self) -> bool:
         """The bytecode of modules that the step was the first to import does not count."""
+        written = (bytes_written() or 0) - self.written
+        if not written:
+            return False
         cached = 0
         for module in list(sys.modules.values())[self.modules :]:
             with suppress(KeyError, OSError, TypeError):
                 status = Path(vars(module)["__cached__"]).stat()
                 cached += status.st_size if status.st_mtime > self.time - _CLOCK_TICK_SECONDS else 0
-        return (bytes_written() or 0) - self.written > cached
+        return written > cached
 
 
 class RepeatCheck:
@@ -84,7 +90,7 @@ class RepeatCheck:
         """Those that the last watched step moved, as they were before it."""
         self._held: list[Counter] = []
         self._output: _Output | None = None
-        self._first_step_has_output = False
+        self._last_step_with_output: int | None = None
         self._data: _Reached | None = None
 
     @property
@@ -98,8 +104,8 @@ class RepeatCheck:
         return self._changes <= _Changes.COUNTERS
 
     def may_repeat_from(self, index: int) -> bool:
-        """Tell whether this rank may run that step again. One that logs now and then does so at step 0."""
-        return index > 0 or not self._first_step_has_output
+        """Tell whether this rank's steps from this one on have printed and written nothing."""
+        return self._last_step_with_output is None or self._last_step_with_output < index
 
     def follow(self, step: Callable[[Any], Any]) -> None:
         """A stretch of training begins. What is known of one step function says nothing of another."""
@@ -130,8 +136,9 @@ class RepeatCheck:
 
     def before_step(self, index: int, batch: Batch) -> None:
         self._steps_seen += 1
-        if index == 0 and self._counts_output and (written := bytes_written()) is not None:
-            self._output = _Output(written, len(sys.modules), time.time())
+        may_have_output = index < _STEPS_OF_OUTPUT_WATCHED or self._last_step_with_output is not None
+        if may_have_output and self._counts_output and (written := bytes_written()) is not None:
+            self._output = _Output(index, written, len(sys.modules), time.time())
         is_due = index in _ROUND_STEPS or index in self._requested
         self._requested.discard(index)
         if self._steps_seen <= _STEPS_TO_SETTLE:
@@ -142,9 +149,9 @@ class RepeatCheck:
 
     def after_step(self) -> None:
         """The user's code has run."""
-        if self._output is not None:
-            self._first_step_has_output = self._output.has_grown()
-            self._output = None
+        if self._output is not None and self._output.has_grown():
+            self._last_step_with_output = max(self._output.step, self._last_step_with_output or 0)
+        self._output = None
         if self._watching is not None:
             before = self._watching
             self._watching = None
@@ -224,21 +231,21 @@ class RepeatCheck:
         is_a_stage = len(self._topology.peers) < self._ranks.size
         return not (is_a_stage or self._topology.owns_weights)
 
-    def state_dict(self) -> dict[str, bool]:
+    def state_dict(self) -> dict[str, Any]:
         """A resumed run may need the answer before its first step."""
         return {
             "is_safe": self.is_safe,
             "only_counts": self._changes is _Changes.COUNTERS,
-            "first_step_has_output": self._first_step_has_output,
+            "last_step_with_output": self._last_step_with_output,
         }
 
-    def load_state_dict(self, state: dict[str, bool]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         if not self._is_first_finding:  # a rollback forgets nothing
             return
         self._changes = _Changes.COUNTERS if state.get("only_counts") else _Changes.MORE
         if state["is_safe"]:
             self._changes = _Changes.NOTHING
-        self._first_step_has_output = state.get("first_step_has_output", False)
+        self._last_step_with_output = state.get("last_step_with_output")
 
 
 def _has_moved(counter: Counter) -> bool:

@@ -169,7 +169,7 @@ class Replayer:
         if point["run"]["index"] < self._progress.replay_floor:
             raise Inconclusive("the loop's body writes to the weights")
         if self._ranks.any(not self._check.may_repeat_from(point["run"]["index"])):
-            raise Inconclusive("the first steps printed or wrote something, and might again")
+            raise Inconclusive("one of the steps printed or wrote something, and would again")
         return self.state_at(step)
 
     def copy_to_go_on_from(self) -> Tree | None:

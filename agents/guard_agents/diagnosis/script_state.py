@@ -44,6 +44,7 @@ _INSTALLED = (
     str(Path(torch.__file__).parents[1]),  # an environment may be layered on another
 )
 _THREAD_IO = Path("/proc/thread-self/io")
+_HAS_THREAD_IO = _THREAD_IO.exists()
 _GLOBAL_GENERATORS = (
     torch.default_generator,
     *(getattr(each, "__self__", None) for each in (random.seed, np.random.rand)),
@@ -137,7 +138,7 @@ def script_state(
                     return None
             if len(seen) + len(values) + len(pending) > _MOST_OBJECTS:
                 return None
-        return [values, fingerprints(tensors), bytes_written() if with_output else None]
+        return [*values, fingerprints(tensors), bytes_written() if with_output else None]
     except Exception:  # the script's objects may raise anything
         return None
 
@@ -194,12 +195,12 @@ def _hooks_of(thing: Any) -> list[Any]:
 
 def bytes_written() -> int | None:
     """Return how much this thread has printed, logged or written to any file. Only Linux counts that."""
-    if not _THREAD_IO.exists():
+    if not _HAS_THREAD_IO:
         return None
     sys.stdout.flush()
     sys.stderr.flush()
-    counters = dict(line.split(": ") for line in _THREAD_IO.read_text().splitlines())
-    return int(counters["wchar"])
+    words = _THREAD_IO.read_bytes().split()
+    return int(words[words.index(b"wchar:") + 1])
 
 
 def _can_hold_state(value: Any) -> bool:
