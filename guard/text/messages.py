@@ -14,7 +14,7 @@ Steps are counted from 0. The weights or the checkpoint "of step N" are those wi
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack, cast
 
 NO_ACTION = "none, this is only a warning"
 CORRECTION = "Correction"
@@ -67,8 +67,8 @@ def compose(message: str, **additions: Unpack[Lines]) -> str:
     lines = {}
     for name, label in _LABELS.items():
         text = old_lines.get(label, "")
-        addition = additions.get(name, "")
-        parts = addition if isinstance(addition, list | tuple) else [addition]
+        addition = cast(Sentences, additions.get(name) or ())
+        parts = [addition] if isinstance(addition, str) else addition
         for part in filter(None, parts):
             text = _joined(text, part, "; ") if name == "where" else _joined(text, _sentence(part), " ")
         lines[label] = text
