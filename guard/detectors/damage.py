@@ -20,6 +20,8 @@ _WIDEST_SPACING = 500
 _LOSSES_KEPT = 20
 _AGES_OF_AN_EARLY_RISE = (10, 15)
 _NEARLY_ALL = 0.9
+_LEARNT = 0.7
+"""A model has learnt something once its loss is under this share of the first one."""
 
 
 class _Limits(NamedTuple):
@@ -83,6 +85,8 @@ class DamageDetector(Stateful):
     _losses: list[float] = field(default_factory=list)
     _gauges: list[str] = field(default_factory=list)
     _first_readings: list[float] = field(default_factory=list)
+    _idle_gauges: list[str] = field(default_factory=list)
+    """The model has learnt while these were dead, so it does not need them."""
 
     @property
     def is_due(self) -> bool:
@@ -92,8 +96,10 @@ class DamageDetector(Stateful):
 
     @property
     def has_learnt_nothing_since_a_blow_up(self) -> bool:
-        """Whether the loss has been far above the first one, and is about as high as that now."""
-        return self._has_blown_up and median(self._losses) > 0.85 * self.first_loss
+        """Whether the loss has shot up, and has come down again only to about the first one or above."""
+        level = median(self._losses)
+        has_come_down = self._peak_loss > 2 * level  # an objective that grows by design stays at its peak
+        return self._has_blown_up and has_come_down and level > 0.85 * self.first_loss
 
     @property
     def _has_blown_up(self) -> bool:
@@ -120,12 +126,21 @@ class DamageDetector(Stateful):
         self._first_readings = list(first.values())
         dead = _of_sign(DEAD_UNITS, readings)
         entropies = _of_sign(HARD_ATTENTION, readings)
+        self._note_idle_gauges(dead)
+        needed = {name: share for name, share in dead.items() if name not in self._idle_gauges}
         return (
-            self._dead_model(dead, first)
+            self._dead_model(needed, first)
             or _dead_units(dead, first, limits)
             or _hard_attention(entropies, first, limits, is_early=is_early)
             or self._early_rise(limits)
         )
+
+    def _note_idle_gauges(self, dead: Readings) -> None:
+        if self._has_blown_up or median(self._losses) > _LEARNT * self.first_loss:
+            return
+        for name, share in dead.items():
+            if share >= _NEARLY_ALL and name not in self._idle_gauges:
+                self._idle_gauges.append(name)
 
     def _dead_model(self, dead: Readings, first: Readings) -> Sign | None:
         """A sound model may have a dead branch too, and a loss that has settled."""
@@ -137,7 +152,7 @@ class DamageDetector(Stateful):
         level = median(self._losses[half:])
         has_died = dead[name] > first[name] + _NEW.more_dead_than_at_first
         is_wreck = self._has_blown_up and level > self.first_loss / 20
-        if level < 0.95 * before or not (is_wreck or (has_died and level > 0.7 * self.first_loss)):
+        if level < 0.95 * before or not (is_wreck or (has_died and level > _LEARNT * self.first_loss)):
             return None
         text = f"{dead[name]:.0%} of the units of {{}} are dead, and the loss is stuck at {level:.3g}"
         return Sign(DEAD_MODEL, text, Gauge.parse(name).layer)

@@ -23,6 +23,8 @@ REGRESSIONS = [
     "model=dropout optimizer=not_torch passes=accumulated epochs=one routine_write=gradual_pruning "
     "schedule=multiplied",
     "model=dropout precision=scaler optimizer=rmsprop data=loader epochs=ragged loss=rising fault=inf_target",
+    "loss=rising sign=idle_units",
+    "loss=second_term sign=idle_units",
     "bookkeeping=second_model start=killed_at_turn",
     "clipping=value data=split loss=noisy fault=inf_target",
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
