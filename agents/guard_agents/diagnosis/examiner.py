@@ -220,7 +220,7 @@ class Examiner:
         """Weights from within a rise may convict the present ones, but they cannot clear them."""
         is_from_within = self._rise_began is not None and self._progress.floor > self._rise_began
         if is_from_within and blame_for(found, rise) is not Blame.WEIGHTS:
-            raise Inconclusive(f"the script has changed its weights since, just before step {found.step}")
+            raise Inconclusive(f"the oldest usable ones, of step {found.step}, are from within the rise")
 
     def _hold(self, alarm: Alarm) -> None:
         self._held_alarm.alarm = alarm

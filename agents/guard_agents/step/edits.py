@@ -89,8 +89,14 @@ class ScriptWrites:
         if self._counts:
             self._mark(Place.STEP if self._marks_both_ends else Place.BODY)
 
+    def in_place_of_update(self) -> None:
+        """The step may be run again with its update, so what it writes from here on must be taken back."""
+        if self._counts and self._has_body:
+            self._mark(Place.STEP)
+
     def end_step(self) -> None:
-        if self._counts and (self._marks_both_ends or not self._has_updated_in_step):
+        is_in_step = self._marks_both_ends or self._place is Place.STEP
+        if self._counts and (is_in_step or not self._has_updated_in_step):
             self._mark(Place.BODY)
 
     def doubts(self) -> list[Term]:

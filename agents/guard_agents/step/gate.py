@@ -113,6 +113,8 @@ class Gate:
         """Called just before weights or optimizer state change."""
         self.after_landing: Callable[[], None] = lambda: None
         """Called once they have changed, and the masks are applied."""
+        self.on_suspicion: Callable[[], None] = lambda: None
+        """Called where an update is left out for gradients that are finite, so that it may yet be made."""
         self._afterwards: list[Callable[[], None]] = []
         self._listener = Listener(
             torch.compiler.disable(partial(self._behind_barrier, self._after_pre_hooks)),
@@ -277,6 +279,9 @@ class Gate:
         admission = self._judge_gradients(context, update)
         if admission is _Admission.VETOED:
             update.was_vetoed = True
+            is_finite = context.refused is not None and math.isfinite(context.refused.total)
+            if is_finite and self._barrier.is_on(SUPERVISION):
+                self.on_suspicion()
         elif admission is _Admission.ADMITTED:
             update.was_admitted = context.landed = True
             awaits_pre_hooks = update.is_told_apart and not update.has_closure

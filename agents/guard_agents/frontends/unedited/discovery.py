@@ -57,8 +57,8 @@ class Found(NamedTuple):
         own = _own(self.optimizers, self.engines)
         sizes = {id(weight): weight.numel() for optimizer in own for weight in parameters_of(optimizer)}
         weights = sum(sizes.values()) + sum(engine.trained_weights() for engine in self.engines)
-        models = " and ".join(type(unwrap(model)).__name__ for model in self.models[:3]) or "plain tensors"
-        optimizers = " and ".join(map(_label, self.optimizers[:3]))
+        models = _listed(type(unwrap(model)).__name__ for model in self.models) or "plain tensors"
+        optimizers = _listed(map(_label, self.optimizers))
         extras = ["a scheduler"] * bool(self.schedulers) + ["a GradScaler"] * bool(self.scalers)
         extras += [engine.describe() for engine in self.engines[:1]]
         if self.passes > 1:
@@ -126,6 +126,14 @@ def loss_factor(found: Found) -> float:
 def models_holding(weights: Iterable[torch.Tensor]) -> list[nn.Module]:
     """Return the fewest modules that hold these weights. It scans the heap."""
     return _covering(outermost(alive(nn.Module)), set(map(id, weights)))
+
+
+def _listed(names: Iterable[str]) -> str:
+    """Return, for example, "Actor and 2 \N{MULTIPLICATION SIGN} Critic". It names at most three kinds."""
+    kinds = list(Counter(names).items())[:3]
+    return " and ".join(
+        name if count == 1 else f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in kinds
+    )
 
 
 def _label(optimizer: Optimizer) -> str:
