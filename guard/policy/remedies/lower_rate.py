@@ -14,8 +14,8 @@ from guard.records import Action, Kind, Lap
 SIGNS = (damage.HARD_ATTENTION, damage.DEAD_UNITS, damage.DEAD_MODEL, damage.EARLY_RISE)
 _NOTCHES_AFTER_A_SIGN = 1.5
 """A rate that does damage is about three times the best one, or more."""
-_LEAST_GAINS = {damage.EARLY_RISE: 0.05}
-"""An objective may grow harder in its first steps."""
+_LEAST_GAINS = {damage.EARLY_RISE: 0.05, damage.DEAD_UNITS: 0.15}
+"""An objective may grow harder in its first steps, and a net may lose many units and still end well."""
 _MOST_CUTS_FOR_SIGNS = 3
 _MOST_TRIALS = 6
 _LEAST_STRIDE = 0.5
@@ -66,8 +66,11 @@ def cut_was_too_small(case: Case) -> bool:
     last = cuts[-1]
     if last.kind is Kind.COMMAND or case.step > last.seen_at + EARLY_STEPS:
         return False
-    has_room = sum(cut.kind is Kind.DAMAGE for cut in cuts) < _MOST_CUTS_FOR_SIGNS
-    is_answered = case.evidence.cause == damage.DEAD_MODEL or (has_room and case.config.race_steps > 0)
+    cuts_for_signs = sum(cut.kind is Kind.DAMAGE for cut in cuts)
+    # A run that has only ever shown signs might have ended well, so each of its cuts needs a race.
+    has_failed = cuts_for_signs < len(cuts)
+    may_cut = has_failed and cuts_for_signs < _MOST_CUTS_FOR_SIGNS and case.config.race_steps > 0
+    is_answered = case.evidence.cause == damage.DEAD_MODEL or may_cut
     return is_answered and last.from_step == case.evidence.onset == 0
 
 
