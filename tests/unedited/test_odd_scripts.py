@@ -39,6 +39,22 @@ def lbfgs():
     return [optimizer.step(closure).detach() for _ in range(8)]
 
 
+def a_line_search_that_overflows():
+    model = mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=5, line_search_fn="strong_wolfe")
+    losses = []
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := mse(model, DATA[0]) * (NAN if len(losses) == 1 else 1)).backward()
+        losses.append(loss.item())
+        return loss
+
+    ends = [optimizer.step(closure).detach() for _ in range(8)]
+    assert ends[-1] < ends[0]
+    return ends
+
+
 def points_that_multiply():
     """As in Gaussian splatting: no module, and tensors that are replaced inside the optimizer."""
     optimizer = torch.optim.Adam([nn.Parameter(torch.randn(4, 3))], 0.01)
@@ -154,6 +170,7 @@ def a_probe_that_one_rank_trains():
 
 FOLLOWED = [lbfgs, points_that_multiply, unfreezing, a_new_optimizer_for_each_stage, an_attack_on_the_input]
 FOLLOWED += [
+    a_line_search_that_overflows,
     gradients_by_hand,
     sparse_embeddings,
     scripted_and_checkpointed,

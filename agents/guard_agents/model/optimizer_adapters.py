@@ -48,6 +48,11 @@ class TorchAdapter(OptimizerAdapter):
         return groups_with_a_rate(part)
 
 
+def has_line_search(optimizer: Optimizer) -> bool:
+    """Tell whether its `step` calls the closure at trial points, and backs off from those that overflow."""
+    return isinstance(optimizer, optim.LBFGS) and optimizer.param_groups[0]["line_search_fn"] is not None
+
+
 def adapter_for(optimizer: Optimizer) -> OptimizerAdapter:
     """Return the first adapter that serves it: a built-in one, a library's, or the one for any optimizer."""
     if TorchAdapter.serves(optimizer):

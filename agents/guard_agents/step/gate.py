@@ -15,6 +15,7 @@ from torch.optim import LBFGS, Optimizer
 from guard_agents.comm.barrier import SUPERVISION, Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.optimizer_adapter import OptimizerAdapter
+from guard_agents.model.optimizer_adapters import has_line_search
 from guard_agents.model.stand_in import BackwardStandIn
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.parallel.topology import Topology
@@ -250,6 +251,8 @@ class Gate:
         update.adapter.give_order(update.called, Order.MAY_BE_CUT_SHORT)
 
         def judge_closure(loss: Any) -> None:
+            if update.was_admitted and has_line_search(update.called):
+                return
             update.loss = loss
             if self._behind_barrier(partial(self._admit, context, update)) is _Admission.VETOED:
                 raise CutShort(loss)
@@ -360,7 +363,7 @@ class Gate:
         is_first, context.gradients[place] = not context.gradients, read
         if context.limits is None:
             return
-        searches = isinstance(optimizer, LBFGS)  # a line search visits wild points on purpose
+        searches = isinstance(optimizer, LBFGS)  # it sizes its own steps, whatever the gradient's norm
         is_sound = math.isfinite(read.total) and (searches or read.total <= context.limits[place])
         read.sharded &= not searches
         if not is_first:

@@ -1,5 +1,6 @@
 """The loss of a step, as seen from the script's calls of `backward`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ class Losses:
         self._count = 0
         self._unscaled: Any = None
         self._in_last_pass = 0
+        self._is_complete = False
         self.factor = 1.0
         """By this the sum is multiplied, so that the mean of the ranks' sums is the job's loss."""
         self.were_scaled = False
@@ -34,6 +36,8 @@ class Losses:
 
     def backward(self, roots: Any, gradients: Any) -> None:
         unscaled, self._unscaled = self._unscaled, None
+        if self._is_complete:
+            return
         if self.were_thrown_away:
             self.drop()
         roots = listed(roots if unscaled is None else unscaled)
@@ -49,6 +53,16 @@ class Losses:
                 self._terms.append(root.detach().clone() if gradient is None else root.detach() * gradient)
                 self._count += 1
         self._in_last_pass = self._count - count
+
+    def ending_with(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Return the closure of a line search, such that its calls after the first add nothing."""
+
+        def first_counts() -> Any:
+            loss = closure()
+            self._is_complete = True
+            return loss
+
+        return first_counts
 
     @property
     def were_thrown_away(self) -> bool:
@@ -77,6 +91,7 @@ class Losses:
         self._count = 0
         self.passes = 0
         self.witnesses = []
+        self._is_complete = False
 
     def _sum(self) -> torch.Tensor:
         first, *others = self._terms

@@ -216,7 +216,7 @@ class Script:
         self._before_turn(stand_in)
         if (training := self._training_of(stand_in)) is not None:
             with self.harmless():
-                training.before_update(stand_in, (stand_in,), {})
+                training.before_update(stand_in, (stand_in,), {}, self._loop.losses)
 
     def end_turn(self, stand_in: StandIn, *, has_updated: bool = True) -> None:
         """A vetoed update counts as made. A pass that only accumulates gradients does not."""
@@ -265,7 +265,7 @@ class Script:
         training = self._training_of(optimizer) if loop.depth == 1 else self._training_around(optimizer)
         if training is not None:
             with self.harmless():
-                return training.before_update(optimizer, args, kwargs)
+                return training.before_update(optimizer, args, kwargs, loop.losses)
         return None
 
     def after_capture(self) -> None:

@@ -26,8 +26,9 @@ from guard_agents.frontends.unedited.rounds import Rounds
 from guard_agents.frontends.unedited.saves.checkpoints import ScriptCheckpoints
 from guard_agents.frontends.unedited.statistics import OuterStatistics
 from guard_agents.model.averages import Averages
+from guard_agents.model.optimizer_adapters import has_line_search
 from guard_agents.model.watched import Watched, parameters_of
-from guard_agents.step.gate import as_step_hook
+from guard_agents.step.gate import Closure, as_step_hook
 from guard_agents.trackers.logged_scalars import take_logged
 
 _LOOK_FOR_COPIES_AT = (2, 128, 8192)
@@ -99,10 +100,16 @@ class Training:
         """The script turns to another training, which must not run in this one's precision."""
         self._step_precision.lift()
 
-    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any, losses: Losses) -> Any:
         """Call this and `after_update` around each `step` of the training's optimizers, and inside one."""
         optimizer = self._stand_ins.get(id(optimizer), optimizer)
-        return as_step_hook(self._session.before_update, optimizer, args, kwargs)
+        if not has_line_search(optimizer):
+            return as_step_hook(self._session.before_update, optimizer, args, kwargs)
+
+        def before_search(optimizer: Optimizer, closure: Closure | None) -> Closure | None:
+            return self._session.before_update(optimizer, closure and losses.ending_with(closure))
+
+        return as_step_hook(before_search, optimizer, args, kwargs)
 
     def after_update(self) -> None:
         self._session.after_update()
