@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import gc
 import multiprocessing.util
 import os
 import sys
@@ -24,6 +23,7 @@ from guard_agents.comm.barrier import is_held_back
 from guard_agents.comm.collectives import meet
 from guard_agents.engine.outcomes import RolledBack, StepOutcome
 from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
+from guard_agents.frontends.leftovers import free_leftovers
 from guard_agents.frontends.unedited import discovery, dry_runs, notices, own_checks, run_names
 from guard_agents.frontends.unedited.by_hand import ByHand
 from guard_agents.frontends.unedited.hand_updates import HandUpdates
@@ -114,7 +114,7 @@ class Script:
         self._only_observes = assignment.config.get("mode") == "observe"
         self._is_in_a_search = False
         self._short_trainings = self._started = 0
-        self._is_off = self._has_reported = self._may_hold_garbage = False
+        self._is_off = self._has_reported = False
         self._harmless = _Catching(self._hold_back)
         self._pid = os.getpid()
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank runs no `atexit`
@@ -151,10 +151,7 @@ class Script:
         is_distributed = dist.is_available() and dist.is_initialized()
         collectives = distributed.collectives_started() if is_distributed else 0
         self._optimizers[optimizer] = _Birth(collectives, threading.get_ident())
-        if self._may_hold_garbage:
-            # A training and its optimizers refer to each other, so only the collector frees a finished one.
-            self._may_hold_garbage = False
-            gc.collect()
+        free_leftovers()  # a model that was copied or unpickled has registered no parameter
         if not self.is_active or self._short_trainings >= _MOST_SHORT_TRAININGS:
             return
         with self.harmless():
@@ -456,7 +453,6 @@ class Script:
             found = found._replace(passes=self._loop.losses.passes)
             training = Training(found, self._own_assignment())
         self._trainings.add(training)
-        self._may_hold_garbage = True
         atexit.register(self.close)  # only now, so that it runs before the handlers of the run's own parts
         self._started += 1
         self._loop.steps_since_start = 0
