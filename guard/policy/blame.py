@@ -25,8 +25,7 @@ class Blame(Enum):
 _VERDICTS = {
     Blame.WEIGHTS: "So the weights have got worse",
     Blame.OBJECTIVE: (
-        "That gap is too small to blame the weights: the data or the objective has changed, or the rise "
-        "is over"
+        "So the weights are not to blame: the data or the objective has changed, or the rise is over"
     ),
     Blame.OWN_TARGETS: (
         "But training is still following its gradient, so the targets have probably moved. That is normal "

@@ -30,7 +30,7 @@ def for_metric_collapse(case: Case) -> Plan:
     )
     if blames_the_weights(found, fall):
         return replace(_repair(case), finding=f"{measured}.\nSo the weights have got worse")
-    finding = f"{measured}.\nThat gap is too small to blame the weights: the task has probably changed"
+    finding = f"{measured}.\nSo the weights are not to blame: the task has probably changed"
     return Plan("none, training goes on", finding=finding)
 
 

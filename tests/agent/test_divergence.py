@@ -129,7 +129,7 @@ def test_a_rise_that_belongs_to_the_data_is_let_be(tmp_path):
     job = Job(mlp)
     job.guarded(tmp_path, data)
     overrides = RunFolder(tmp_path, "job").read_record().overrides
-    assert job.indices[-1] == 399 and "too small to blame" in " ".join(each.message for each in job.incidents)
+    assert job.indices[-1] == 399 and "not to blame" in " ".join(each.message for each in job.incidents)
     assert (overrides.latest.lr_factor, overrides.latest.clip_norm) == (1, None)
 
 

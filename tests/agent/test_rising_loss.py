@@ -42,7 +42,7 @@ class Ramped(Job):
         return 1 + max(0, self.bare.count.add_(1).item() - RAMP)
 
 
-def assert_only_warned(job, says="too small to blame the weights"):
+def assert_only_warned(job, says="weights are not to blame"):
     assert not job.actions and len(job.incidents) <= 2
     assert says in job.incidents[0].message and job.indices == list(range(len(job.indices)))
 
@@ -115,7 +115,7 @@ def test_values_that_are_bootstrapped_may_grow(tmp_path, has_target_network):
 
     job, data = Critic(), batches(220, size=128)
     bits = job.guarded(tmp_path, data)
-    assert_only_warned(job, "too small to blame" if has_target_network else "targets have probably moved")
+    assert_only_warned(job, "not to blame" if has_target_network else "targets have probably moved")
     assert_same_bits(bits, Critic().plain(data))
 
 

@@ -16,7 +16,7 @@ def weight(step):
 
 
 def assert_judged(run):
-    assert not remedies(run) and "too small to blame the weights" in run.incidents[0].message
+    assert not remedies(run) and "weights are not to blame" in run.incidents[0].message
 
 
 def test_hugging_face(tmp_path):

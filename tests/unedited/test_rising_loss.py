@@ -46,7 +46,7 @@ def train(noise=lambda step: 0.0, weight=lambda step: 1.0, rate=lambda step: 0.0
 def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):
     ended = exec_script(lambda: train(**options), tmp_path, ranks=ranks, plain=True)
     assert ended.actions == [], ended.stderr
-    assert any("too small to blame the weights" in each.message for each in ended.incidents)
+    assert any("weights are not to blame" in each.message for each in ended.incidents)
     assert "the loss rose" not in ended.stderr
     assert_same_bits(ended.result, ended.plain)
 
