@@ -22,8 +22,8 @@ from guard.runs.assignment import Assignment
 from guard_agents.comm.barrier import is_held_back
 from guard_agents.comm.collectives import meet
 from guard_agents.engine.outcomes import RolledBack, StepOutcome
-from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
 from guard_agents.frontends.leftovers import free_leftovers
+from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
 from guard_agents.frontends.unedited import discovery, dry_runs, notices, own_checks, run_names
 from guard_agents.frontends.unedited.by_hand import ByHand
 from guard_agents.frontends.unedited.hand_updates import HandUpdates
