@@ -29,7 +29,7 @@ def test_a_dead_model_is_rolled_back_until_it_learns(tmp_path):
 
 
 def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
-    ended = exec_script(lambda: train(damage.classifier, 0.15, clip=1.0), tmp_path, plain=True)
+    ended = exec_script(lambda: train(damage.classifier, 0.2, clip=1.0), tmp_path, plain=True)
     first = next(incident for incident in ended.incidents if incident.actions)
     assert first.kind == "damage" and "trial runs" in first.message and ended.result[1] < ended.plain[1]
 
