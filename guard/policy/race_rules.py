@@ -1,7 +1,7 @@
 """Rules for a sign of damage. It only starts a race from before the damage, and the race decides."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ _LEAST_SHARE_OF_FIRST_LOSS = 0.004
 """Near a loss of 0, any share of it is noise."""
 _CLOSE = 0.03
 _SHARE_OF_THE_RUN = 0.01
+_LEFT_FOR_A_NEW_START = 4
+"""The steps that must remain, as a multiple of those that are given up."""
 
 
 class Entry(NamedTuple):
@@ -83,6 +85,18 @@ def deserves_rematch(fault: Fault, steps_later: int) -> bool:
     ends = {lap.entry: lap.last_loss for lap in evidence.laps if lap.last_loss is not None}
     control = ends.pop(CONTROL, None)
     return control is not None and any(loss < control + _CLOSE * abs(control) for loss in ends.values())
+
+
+def ends_too_soon(rates: Sequence[float]) -> bool:
+    """Tell whether a schedule that goes on forward leaves too little for a new start.
+
+    `rates` are the script's own, in each step that would be given up. Their latest slope is followed to 0.
+    """
+    span = len(rates) // 4
+    if not span:
+        return False
+    fall_per_step = (rates[-1 - span] - rates[-1]) / span
+    return rates[-1] < fall_per_step * _LEFT_FOR_A_NEW_START * len(rates) or rates[-1] < max(rates) / 2
 
 
 def needs_no_race(case: Case) -> bool:

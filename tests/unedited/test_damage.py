@@ -11,15 +11,18 @@ from tests.support.unedited import exec_script
 pytestmark = pytest.mark.slow
 
 
-def train(network, rate, clip=None):
+def train(network, rate, clip=None, steps=250, decays=False):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), rate)
-    for batch in damage.labelled(250):
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps) if decays else None
+    for batch in damage.labelled(steps):
         optimizer.zero_grad()
         damage.cross_entropy(model, batch).backward()
         if clip is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
         optimizer.step()
+        if scheduler is not None:
+            scheduler.step()
     return [model.state_dict(), damage.held_out_loss(model), torch.get_rng_state()]
 
 
@@ -32,6 +35,17 @@ def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
     ended = exec_script(lambda: train(damage.classifier, 0.2, clip=1.0), tmp_path, plain=True)
     first = next(incident for incident in ended.incidents if incident.actions)
     assert first.kind == "damage" and "trial runs" in first.message and ended.result[1] < ended.plain[1]
+
+
+def test_a_run_whose_schedule_is_running_out_is_not_started_again(tmp_path):
+    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, decays=True), tmp_path, plain=True)
+    assert any(incident.kind == "damage" for incident in ended.incidents) and not ended.actions
+    assert_same_bits(ended.result, ended.plain)
+
+
+def test_a_run_that_ends_soon_after_a_new_start_is_told_so(tmp_path):
+    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 80), tmp_path)
+    assert "rollback" in ended.actions and "undertrained" in ended.stderr
 
 
 @pytest.mark.parametrize("config", [{}, {"race_steps": 0}])

@@ -169,6 +169,8 @@ class RecordedRace:
             self._defer(fault)
             return
         try:
+            if race_rules.ends_too_soon(list(self._rates)[-age:]):
+                raise Inconclusive("the schedule would end before the steps so far were made up for")
             if len(tape.steps) < _FEWEST_STEPS:
                 raise Inconclusive(tape.obstacle or "too few steps could be recorded")
             control = attempt(partial(Shadow.of_the_present, self._watched), self._ranks)

@@ -54,6 +54,8 @@ class RunSummary:
         self._first_step = 0
         self.scripts_checkpoint = ""
         """A sentence on the checkpoint to use, from a front end whose script saves its own."""
+        self.loses_undone_steps = False
+        """The script owns its loop, so the steps that a rollback undoes are not trained again."""
         self.high_since: int | None = None
         """The onset of a rise of the loss in which training ends, if no incident tells of it."""
 
@@ -79,8 +81,8 @@ class RunSummary:
         seconds = time.time() - self._began
         is_long = seconds >= QUIET_SECONDS and self._progress.index != self._first_step
         is_observed = self._withheld.is_observing
-        has_news = any(incident.id not in unprinted for incident in new)
-        if self._rank or outcome is Outcome.RESTARTING or not (has_news or is_long or is_observed):
+        printed = [incident for incident in new if incident.id not in unprinted]
+        if self._rank or outcome is Outcome.RESTARTING or not (printed or is_long or is_observed):
             return
         earlier = f", and {len(known)} before this start" if known else ""
         step = self._progress.index
@@ -88,7 +90,7 @@ class RunSummary:
             step = next((halt.step for halt in reversed(new) if Action.HALT in halt.actions), step)
         headline = (
             f"run {self._folder.name} {outcome} at step {step} after {duration(seconds)}, "
-            f"with {_tally(new)}{earlier}."
+            f"with {_tally(printed)}{earlier}."
         )
         faults = [
             incident
@@ -124,12 +126,22 @@ class RunSummary:
             doubts.append(f"a rise of the loss since step {self.high_since}")
         if doubts:
             sentences.append(f"Check it before you use it. The guard warned of: {_listed(doubts)}.")
+        if self._is_cut_short():
+            sentences.append("It may be undertrained: the last rollback undid more steps than followed it.")
         old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
         if old_warnings:
             sentences.append(f"Read {counted(old_warnings, 'warning')} from before this start.")
         if not sentences:
             sentences.append("No known fault is left in it." if seen else "The guard found no fault in it.")
         return "\n".join(sentences)
+
+    def _is_cut_short(self) -> bool:
+        """Tell whether the script's own loop has ended before the model made up for a rollback."""
+        rollbacks = [remedy for remedy in self._progress.overrides.remedies if remedy.rolled_back]
+        if not (self.loses_undone_steps and rollbacks):
+            return False
+        last = rollbacks[-1]
+        return self._progress.index - last.seen_at < last.seen_at - last.from_step
 
     def _describe_changes(self, incidents: Sequence[Incident]) -> str:
         changes = [

@@ -171,6 +171,7 @@ class Training:
             self._open.close()
             self.checkpoints.close()
             self._claim.summary.scripts_checkpoint = self.checkpoints.describe_newest()
+            self._claim.summary.loses_undone_steps = True
             self._claim.summary.high_since = self._controls.high_since
         finally:
             self._claim.release(outcome)
