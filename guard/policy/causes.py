@@ -28,9 +28,9 @@ def _of(names: str) -> frozenset[str]:
 CAUSES = {
     "bad_input": Cause("find what writes these values in the dataset or its preprocessing", True),
     "uninitialised": Cause(
-        "initialise it, also after `to_empty()`, or load it from a good checkpoint",
+        "check the first batch. Or else initialise it, also after `to_empty()`, or load a good checkpoint",
         True,
-        explanation="the tensor was never initialised",
+        explanation="the tensor was never initialised, or its layer initialised it from a bad first batch",
     ),
     "corrupted_state": Cause("look for code outside the step that writes to it, or for failing memory"),
     "replicas_differ": Cause(

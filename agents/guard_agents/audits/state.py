@@ -1,6 +1,7 @@
 """Checks what no step does: every tensor of the state, and the replicas."""
 
 from guard.records import Evidence, Fault, Incident, Kind, Phase
+from guard.text.messages import counted
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
@@ -43,11 +44,11 @@ class StateAudit:
             return None
         for rank, (found, host) in enumerate(self._ranks.gather([mine, self._ranks.host])):
             for key, value in found:
-                more = f", as do {len(found) - 1} more tensors" if len(found) > 1 else ""
+                more = f", like {counted(len(found) - 1, 'other tensor')}" if len(found) > 1 else ""
                 incident = Incident(
                     step=step,
                     kind=Kind.NON_FINITE,
-                    message=f"{self._watched.label(key)} holds {value} before the step begins{more}",
+                    message=f"{self._watched.label(key)} holds {value} before the step's update{more}",
                     rank=rank,
                     host=host,
                     phase=Phase.STATE,
