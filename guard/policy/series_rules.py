@@ -49,6 +49,7 @@ def for_loss_spike(case: Case) -> Plan:
         return Plan()
     last, margins = case.episode[-1], sum(remedy.kind is Kind.LOSS_SPIKE for remedy in case.episode)
     is_on_trial = Action.LOWER_LR in last.actions and last.from_step == 0 and case.step <= PROGRESS_STEPS
+    is_on_trial &= any(remedy.kind is not Kind.DAMAGE for remedy in case.episode)  # it did explode
     has_room = margins < _MOST_CUTS_FOR_MARGIN and len(case.episode) < case.config.max_remedies
     return (lower_rate.plan(case) if is_on_trial and has_room and not _only_warns(case) else None) or Plan()
 

@@ -6,7 +6,8 @@ import pytest
 
 from guard import policy
 from guard.config import GuardConfig, PruningConfig
-from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Overrides, Settings, Trial
+from guard.policy import race_rules
+from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Lap, Overrides, Settings, Trial
 
 
 def fault(kind, step, passes=(), **evidence):
@@ -87,6 +88,33 @@ def test_a_rough_start_earns_two_more_cuts_and_never_a_halt():
     assert remedies(ladder([rough, blow_up, blow_up, rough, rough, rough])) == ["", *["lower_lr"] * 4, ""]
     assert remedies(ladder([blow_up, rough], max_remedies=1)) == ["lower_lr", ""]
     assert remedies(ladder([blow_up, rough], min_lr_factor=0.5)) == ["lower_lr", ""]
+
+
+def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():
+    blow_up = fault(Kind.DIVERGENCE, 4, onset=0, grad_norm=1e8)
+    sign = fault(Kind.DAMAGE, 60, onset=0, cause="dead_units")
+    rough = fault(Kind.LOSS_SPIKE, 70, onset=0, cause="rough_start")
+    laps = tuple(
+        Lap(entry=entry, end=60, steps=72, first_loss=2.0, last_loss=loss)
+        for entry, loss in [("at 0.354 of the rate, with a warm-up", 0.5), (race_rules.CONTROL, 1.5)]
+    )
+    raced = fault(Kind.DAMAGE, 60, onset=0, cause="dead_units", laps=laps, race_allowance=500)
+    assert remedies(ladder([blow_up, sign])) == ["lower_lr", "lower_lr"]
+    assert remedies(ladder([raced, sign, rough])) == ["lower_lr", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("rate_at", "is_too_soon"),
+    [
+        (lambda step: 1.0, False),
+        (lambda step: step / 300, False),
+        (lambda step: 1 - step / 1000, False),
+        (lambda step: 1 - step / 300, True),
+        (lambda step: 1.0 if step < 40 else 0.1, True),
+    ],
+)
+def test_a_schedule_may_leave_too_little_for_a_new_start(rate_at, is_too_soon):
+    assert race_rules.ends_too_soon([rate_at(step) for step in range(100)]) == is_too_soon
 
 
 @pytest.mark.parametrize(("supervised", "wrapped", "asked"), list(itertools.product([False, True], repeat=3)))
