@@ -36,6 +36,8 @@ _STEPS_LOOKED_BACK = 30
 _SHARE_PRUNED = 0.02
 _TIMES_OF_A_WRECK = 10
 _PEAK_OF_A_BLOW_UP = 5
+_PEAK_OF_A_LONE_STEP = 20
+"""A single loss that is lower may be that of a hard batch."""
 _PEAK_OVER_THE_FIRST_LOSS = 2
 
 
@@ -247,7 +249,9 @@ class Examiner:
         latest = self._detectors.losses(step + 1 - _LATEST_STEPS, step + 1)
         if onset >= NO_BASELINE_STEPS or not (first and latest):
             return False
-        is_back = max(first) > _PEAK_OF_A_BLOW_UP * abs(fmean(latest))
+        level = abs(fmean(latest))
+        high = [loss for loss in first if loss > _PEAK_OF_A_BLOW_UP * level]
+        is_back = len(high) > 1 or max(first) > _PEAK_OF_A_LONE_STEP * level
         return is_back and max(first) > _PEAK_OVER_THE_FIRST_LOSS * abs(first[0])
 
     def _compare(self, onset: int, rise: float) -> Comparison:
