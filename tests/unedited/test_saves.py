@@ -442,14 +442,24 @@ def test_a_value_that_is_not_finite_costs_its_whole_save(tmp_path):
 
 
 def test_a_run_that_ends_in_a_rise_adds_no_file_to_the_scripts_own(tmp_path):
+    def save_and_change_the_task(model, optimizer, step):
+        torch.save(model.state_dict(), "last.pt")
+        if step == ONSET:
+            model.register_forward_hook(lambda module, inputs, output: output + 10)
+
+    exec_script(lambda: train(save_and_change_the_task, fault=False, steps=ONSET + 20), tmp_path)
+    assert [path.name for path in tmp_path.glob("last*")] == ["last.pt"]
+    (kept,) = tmp_path.glob("runs/job/last-good/*/last.pt")
+    assert ONSET - EVERY <= step_in(torch.load(kept)) <= ONSET
+
+
+def test_after_a_jump_of_the_rate_the_last_sound_file_is_left_in_sight(tmp_path):
     def script():
         with pytest.raises(AssertionError):  # no rollback comes in time
             train(lambda model, *_: torch.save(model.state_dict(), "last.pt"), steps=ONSET + 20)
 
     exec_script(script, tmp_path)
-    assert [path.name for path in tmp_path.glob("last*")] == ["last.pt"]
-    (kept,) = tmp_path.glob("runs/job/last-good/*/last.pt")
-    assert step_in(torch.load(kept)) == ONSET
+    assert step_in(torch.load(tmp_path / "last.pt.last-good")) == ONSET
 
 
 def test_a_run_that_ends_in_a_rise_leaves_the_last_sound_save(tmp_path):

@@ -111,6 +111,10 @@ class Controls:
             return True
         return self.may_have_risen(self._progress.floor or remedy.from_step, step)
 
+    def has_rate_jumped_near(self, onset: int) -> bool:
+        """Tell whether the script raised its learning rate, at about this step, above any it had before."""
+        return self._detectors.rate_known_to_work(onset) is not None
+
     def may_have_risen(self, sound_at: int, step: int) -> bool:
         """Tell whether the loss was up by this step, or nothing is known of it.
 

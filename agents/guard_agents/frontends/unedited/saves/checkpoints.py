@@ -248,7 +248,7 @@ class ScriptCheckpoints:
     def _keep_those_before_rise(self, onset: int) -> None:
         """Leave the last save from before the rise, if the script has overwritten or removed it.
 
-        The run may be healthy, so that save goes to the run's folder, and not among the script's files.
+        The run may be healthy, so that save goes among the script's files only after a jump of the rate.
         """
         self._shelf.forget_missing()
         saves = self._shelf.saves
@@ -261,7 +261,8 @@ class ScriptCheckpoints:
             is_displaced = any(file.is_stashed for file in save.state_files)
             if is_displaced and series & wanted:
                 files = [file for file in save.files if file.is_stashed and file.now_at is not None]
-                place = self._shelf.keep_as_last_good(save, files, in_sight=False)
+                is_suspect = self._controls.has_rate_jumped_near(onset)
+                place = self._shelf.keep_as_last_good(save, files, in_sight=is_suspect)
                 if place is not None:
                     text = compose(
                         "the script's last checkpoint was saved while the loss was unusually high",
