@@ -81,6 +81,8 @@ class Link:
         self._outcome: Outcome | None = None
         self._trouble: type[Exception] | None = None
         self._paced = False
+        self.heard_at = time.monotonic()
+        """When the coordinator last answered."""
         self._pid = os.getpid()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
@@ -250,6 +252,7 @@ class Link:
             if batch.relayed and self._worker.rank != 0:
                 self.can_carry = False
             raise
+        self.heard_at = time.monotonic()
         if reply.registered:
             self._outbox.delivered(batch)
         return reply

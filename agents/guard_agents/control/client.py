@@ -29,6 +29,7 @@ from guard_agents.control.heartbeat import Heartbeat
 from guard_agents.control.incident_log import IncidentLog
 from guard_agents.control.incident_printer import IncidentPrinter
 from guard_agents.control.leader import Leader
+from guard_agents.control.leader_watch import LeaderWatch
 from guard_agents.control.relay import HeartbeatForwarder, HeartbeatSender, carriers
 
 _MOST_HEARTBEAT_SECONDS = 5.0
@@ -75,6 +76,7 @@ class CoordinatorClient:
         self._link: Link | None = None
         self._sender: HeartbeatSender | None = None
         self._forwarder: HeartbeatForwarder | None = None
+        self._leader_watch: LeaderWatch | None = None
 
     @property
     def run_id(self) -> str:
@@ -132,9 +134,18 @@ class CoordinatorClient:
         carried = [other for other, carrier in enumerate(routes) if carrier == rank != other]
         if carried and self._link:
             self._forwarder = HeartbeatForwarder(channel, rank, carried, self._link, interval)
+        if embedded and rank == 1:
+            timeout = self._config.hang_timeout
+            self._leader_watch = LeaderWatch(self._heartbeat.pulse, self._heard_at, host, timeout)
+
+    def _heard_at(self) -> float:
+        return max(route.heard_at for route in (self._link, self._sender) if route)
 
     def close(self, outcome: Outcome) -> None:
         """End this rank's part. It is no collective, and waits only briefly for anything."""
+        if self._leader_watch:
+            self._leader_watch.close()
+            self._leader_watch = None
         forwarder = self._forwarder
         sender = self._sender
         last = self._leader or self._link

@@ -5,9 +5,7 @@ loopback, so there it is the only way in from other hosts. The heartbeats go thr
 torch.distributed, which every rank reaches already.
 """
 
-import logging
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,15 +14,13 @@ from guard.records import Outcome, Pulse, Worker
 from guard.wire import limits
 from guard.wire.link import Link
 from guard.wire.messages import Confirmation, RelayedHeartbeat
+from guard_agents.control.repeater import Repeater
 from guard_agents.torch_internals.distributed import default_store
-
-log = logging.getLogger("guard")
 
 MOST_DIRECT_RANKS = 64
 """In a job of up to this size, each rank that can reach the coordinator has a connection of its own."""
 _KEYS_PER_READ = 100
 _MISSED_ROUNDS = 4
-_STOP_SECONDS = 2.0
 _LAST_CALL_SECONDS = 1.0
 _GONE = -(2**40)
 """Added to a carrier's count of rounds as it leaves."""
@@ -45,32 +41,6 @@ def carriers(hosts: Sequence[str], *, embedded: bool) -> list[int]:
     return routes
 
 
-class _Repeater:
-    """Calls a function on a thread at an interval, and another at the end."""
-
-    def __init__(self, function: Callable[[], None], last: Callable[[], None], interval: float) -> None:
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=(function, last, interval), name="guard-relay", daemon=True
-        )
-        self._thread.start()
-
-    def _run(self, function: Callable[[], None], last: Callable[[], None], interval: float) -> None:
-        while True:
-            is_last = self._stopped.is_set()
-            try:
-                last() if is_last else function()
-            except Exception as error:  # the coordinator copes with ranks that it does not hear
-                log.debug("a heartbeat was not relayed: %s", error)
-            if is_last:
-                return
-            self._stopped.wait(interval)
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join(_STOP_SECONDS)
-
-
 class HeartbeatSender:
     """Keeps this rank's latest heartbeat in the store, and watches that its carrier comes for it."""
 
@@ -85,9 +55,11 @@ class HeartbeatSender:
         self._pulse = pulse
         self._patience = _MISSED_ROUNDS * interval
         self._trusted_until = time.monotonic() + self._patience
+        self.heard_at = time.monotonic()
+        """When the carrier was last seen to make a round."""
         self._confirmations: deque[Confirmation] = deque(maxlen=limits.WAITING_COMMANDS)
         self._outcome: Outcome | None = None
-        self._repeater = _Repeater(self._send, self._send, interval)
+        self._repeater = Repeater(self._send, self._send, interval)
 
     def is_carried(self) -> bool:
         """Return False once the carrier has left or seems frozen, or the store is silent. It never waits."""
@@ -111,6 +83,7 @@ class HeartbeatSender:
         before = self._rounds
         self._rounds = self._store.add(self._rounds_key, 0)
         if self._rounds != before:
+            self.heard_at = time.monotonic()
             self._trusted_until = time.monotonic() + self._patience if self._rounds > 0 else -math.inf
 
 
@@ -127,7 +100,7 @@ class HeartbeatForwarder:
         self._awaited = [f"{channel}/{rank}" for rank in ranks]
         self._running = set(ranks)
         self._latest: dict[str, bytes] = {}
-        self._repeater = _Repeater(self._make_round, self._leave, interval)
+        self._repeater = Repeater(self._make_round, self._leave, interval)
 
     def close(self) -> None:
         self._repeater.stop()
