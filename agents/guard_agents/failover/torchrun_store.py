@@ -25,6 +25,7 @@ _ANSWER_SECONDS = 3.0
 _READ_SECONDS = 10.0
 _LATECOMER_SECONDS = 2.0
 """A rank that is still in the loop's body has this long to hand over its state."""
+_NOTHING_TO_SAVE = "rank %d holds no state that the next start could resume from (%s)"
 
 
 class TorchrunStore(Store):
@@ -84,6 +85,8 @@ class TorchrunStore(Store):
         offers = [offer] if offer else []
         if alarm.is_fatal:
             offers += sorted(self._models.values(), key=lambda held: held.label.moment.serial, reverse=True)
+        if alarm.is_fatal and self._may_give_model and not offers:
+            log.warning(_NOTHING_TO_SAVE, self._rank, alarm.reason)
         try:
             copies = self._copies_if_chosen(offers, alarm)
         except (TimeoutError, RuntimeError):
@@ -146,6 +149,5 @@ class TorchrunStore(Store):
                 text = "rank %d has saved the state before step %d for the next start, because %s: %s"
                 log.warning(text, self._rank, offer.label.moment.step, alarm.reason, url)
                 return
-        if copies and alarm.is_fatal:
-            text = "rank %d holds no state that the next start could resume from (%s)"
-            log.warning(text, self._rank, alarm.reason)
+        if offers and copies and alarm.is_fatal:
+            log.warning(_NOTHING_TO_SAVE, self._rank, alarm.reason)
