@@ -677,12 +677,12 @@ class SideBranch(nn.Module):
 """
 
 
-def _side_branch(line: str) -> Option:
+def _side_branch(line: str, excludes: str = "") -> Option:
     return Option(
         definitions=_SIDE_BRANCH.format(line),
         model="body.append(SideBranch())",
         tags="long statistics",
-        excludes="grows",
+        excludes=f"grows {excludes}",
     )
 
 
@@ -692,7 +692,8 @@ SIGN = {
     "idle_units": _side_branch("side = F.relu(x - 0.1 * (self.calls - 5).clamp(min=0).to(x.dtype))"),
     "sharp_attention": _side_branch(
         "rows = x.detach().view(-1, 1, 4, 4)\n        "
-        "side = F.scaled_dot_product_attention(rows * (self.calls**3 / 8).to(x.dtype), rows, rows)"
+        "side = F.scaled_dot_product_attention(rows * (self.calls**3 / 8).to(x.dtype), rows, rows)",
+        excludes="scaler",  # its logits pass the range of fp16
     ),
     "early_rise": Option(loss="loss = loss + 0.2 * min(step, 8)", tags="long"),
 }
