@@ -95,15 +95,17 @@ def test_a_bad_first_batch(tmp_path):
     assert_same_bits(ended.result, ended.plain)
 
 
-def test_ranks_that_average_by_hand_veto_together(tmp_path):
+@pytest.mark.parametrize("has_own_group", [False, True])
+def test_ranks_that_average_by_hand_veto_together(tmp_path, has_own_group):
     def script():
+        group = dist.new_group([0, 1]) if has_own_group else None
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.05)
         for step, batch in enumerate(batches(12, dist.get_rank())):
             optimizer.zero_grad()
             mse(model, batch).backward()
             for parameter in model.parameters():
-                dist.all_reduce(parameter.grad)
+                dist.all_reduce(parameter.grad, group=group)
             if (step, dist.get_rank()) == (7, 1):
                 model.fc1.bias.grad[0] = NAN
             optimizer.step()

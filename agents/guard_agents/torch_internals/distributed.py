@@ -26,6 +26,13 @@ def collectives_started() -> int:
     return int(group._get_sequence_number_for_group())
 
 
+def collectives_among_all() -> int:
+    """Return how many have started on the default group, and on any other that holds every rank."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    whole = [group for group in groups if dist.get_world_size(group) == dist.get_world_size()]
+    return sum(int(group._get_sequence_number_for_group()) for group in whole)
+
+
 def has_nccl_communicator(device: torch.device) -> bool:
     """Whether a collective on the default group would find one, and not have to make it."""
     group: Any = dist.group.WORLD

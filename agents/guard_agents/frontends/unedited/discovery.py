@@ -102,7 +102,7 @@ def discover(first: Optimizer, others: Iterable[Optimizer], scalers: Iterable[to
 def ranks_are_in_step(found: Found, collectives_before: int) -> bool:
     """Without a wrapper, a script that has used collectives since it made its optimizer averages by hand."""
     is_alone = not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
-    return is_alone or found.is_parallel or distributed.collectives_started() > collectives_before
+    return is_alone or found.is_parallel or distributed.collectives_among_all() > collectives_before
 
 
 def updates_so_far(found: Found) -> int:

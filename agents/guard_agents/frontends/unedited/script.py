@@ -149,7 +149,7 @@ class Script:
 
     def made(self, optimizer: Optimizer) -> None:
         is_distributed = dist.is_available() and dist.is_initialized()
-        collectives = distributed.collectives_started() if is_distributed else 0
+        collectives = distributed.collectives_among_all() if is_distributed else 0
         self._optimizers[optimizer] = _Birth(collectives, threading.get_ident())
         free_leftovers()  # a model that was copied or unpickled has registered no parameter
         if not self.is_active or self._short_trainings >= _MOST_SHORT_TRAININGS:
@@ -439,7 +439,7 @@ class Script:
                 notices.leave_unguarded("any further optimizer", "the script makes one every few steps")
                 return
             if not (discovery.ranks_are_in_step(found, birth.collectives) and self._all_ranks_arrive(found)):
-                notices.leave_unguarded(found.describe(), "the ranks do not train it together")
+                notices.leave_unguarded(found.describe(), "nothing shows that all ranks train it together")
                 return
             self._end_trainings_of(found)
             if (earlier := self._latest()) is not None:
