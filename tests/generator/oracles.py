@@ -157,6 +157,7 @@ def rollbacks_happened(guarded: Outcome) -> Iterator[Finding]:
         if entry.name != name or (entry.step == 0 and not guarded.is_port):
             name = entry.name
             current = None
+            seen_at.clear()  # it will pass through the same weights again
         for before, after in pairwise([current, entry.begin, entry.updating, entry.updated]):
             if before is None or before == after or after not in seen_at:
                 continue
