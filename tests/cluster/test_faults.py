@@ -113,6 +113,7 @@ def test_failing_devices_and_links_are_restarted_and_blamed_on_their_hosts(
     assert began[0, 1][0] not in (began[1, 0][0], began[1, 1][0])
 
 
+@pytest.mark.extra
 def test_a_host_that_computes_wrongly_is_left_and_its_steps_are_trained_again(
     on_cluster, plain_digest, tmp_path
 ):
@@ -159,6 +160,7 @@ def test_sigterm_saves_all_ranks_at_one_step(tmp_path):
     assert "stopped by SIGTERM" in launch.output
 
 
+@pytest.mark.extra
 def test_a_drained_node_is_left_and_the_run_later_resumes_on_more_workers_with_unequal_data(
     cluster, on_cluster, tmp_path
 ):

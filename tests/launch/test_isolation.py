@@ -44,6 +44,7 @@ def test_guard_run(tmp_path):
     assert output.splitlines() == [f"guard: {NOTHING_GUARDED}"]
 
 
+@pytest.mark.extra
 def test_guarded_trainer_in_the_ray_data_example(tmp_path):
     output = run_on_loopback_alone(tmp_path, EXAMPLE)
     first, last = map(float, re.search(r"the loss went from (\S+) to (\S+)", output).groups())
