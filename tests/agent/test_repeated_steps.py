@@ -76,6 +76,15 @@ def test_a_large_gradient_repeats_no_step_that_leaves_a_trace(tmp_path, trace):
     assert_same_bits(bits, Job(mlp).plain(data))
 
 
+def test_a_class_whose_module_is_no_string_does_not_keep_a_step_from_being_repeated(tmp_path):
+    job = Job(mlp)
+    job.helper = type("AsCythonMakesThem", (), {"__module__": property()})()
+    data = batches(40)
+    data[30] = (data[30][0], data[30][1] * 1e6)
+    job.guarded(tmp_path, data)
+    assert job.actions == ["skip"]
+
+
 def test_a_step_whose_optimizer_hook_keeps_a_count_is_not_repeated(tmp_path):
     data = batches(45)
     data[40][1].mul_(1e4)

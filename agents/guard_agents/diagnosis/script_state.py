@@ -270,7 +270,7 @@ def _is_looked_into(thing: Any) -> bool:
 
 
 def _package_of(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+    return str(kind.__module__).partition(".")[0]  # Cython's metatype has a descriptor there
 
 
 def _reached_by(function: types.FunctionType) -> list[Any]:
