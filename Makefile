@@ -52,7 +52,7 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 	$(BIN)/python protos/generate.py --check
 
-BENCHMARKS ?= step_cost fixed_cost check_checkpoint checkpoint_plan lora restart coordinator replay_speed chaos healthy_runs cures
+BENCHMARKS ?= step_cost fixed_cost commands check_checkpoint checkpoint_plan lora restart coordinator replay_speed chaos healthy_runs cures
 bench: .venv/.benchmarks
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; HF_HUB_OFFLINE=1 PYTHONPATH=.tools/peers $(UNDER) $(BIN)/python benchmarks/$$name.py; done
 	$(if $(CURVES),$(BIN)/python benchmarks/curves.py "$(CURVES)")
