@@ -32,7 +32,12 @@ REGRESSIONS = [
     "loss=task_change mistake=ranking average=wrapper saving=best start=killed_at_turn fault=huge_rate",
 ]
 
-SEEDS = [*range(16), 19, 6235, *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(20, 300))]
+SEEDS = [
+    *range(16),
+    19,
+    6235,
+    *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300) if seed != 19),
+]
 
 
 def assert_unharmed(program, runner, folder):
