@@ -99,6 +99,12 @@ def ends_too_soon(rates: Sequence[float]) -> bool:
     return rates[-1] < fall_per_step * _LEFT_FOR_A_NEW_START * len(rates) or rates[-1] < max(rates) / 2
 
 
+def may_end_any_time(rates: Sequence[float], cause: str | None) -> bool:
+    """Tell whether a model that learns is at stake in a run whose rate, not falling, hides its length."""
+    is_learning = cause in lower_rate.SIGNS and cause != DEAD_MODEL
+    return is_learning and rates[-1] >= max(rates)
+
+
 def needs_no_race(case: Case) -> bool:
     """Tell whether the rate is known to be at fault, so that the sign is answered at once."""
     return not _only_warns(case.config) and lower_rate.cut_was_too_small(case)

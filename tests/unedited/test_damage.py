@@ -11,10 +11,10 @@ from tests.support.unedited import exec_script
 pytestmark = pytest.mark.slow
 
 
-def train(network, rate, clip=None, steps=250, decays=False):
+def train(network, rate, clip=None, steps=250, decay_steps=2000):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), rate)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps) if decays else None
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, decay_steps) if decay_steps else None
     for batch in damage.labelled(steps):
         optimizer.zero_grad()
         damage.cross_entropy(model, batch).backward()
@@ -37,8 +37,9 @@ def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
     assert first.kind == "damage" and "trial runs" in first.message and ended.result[1] < ended.plain[1]
 
 
-def test_a_run_whose_schedule_is_running_out_is_not_started_again(tmp_path):
-    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, decays=True), tmp_path, plain=True)
+@pytest.mark.parametrize("decay_steps", [120, None])
+def test_a_run_that_may_soon_end_is_not_started_again(tmp_path, decay_steps):
+    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, decay_steps), tmp_path, plain=True)
     assert any(incident.kind == "damage" for incident in ended.incidents) and not ended.actions
     assert_same_bits(ended.result, ended.plain)
 

@@ -168,16 +168,19 @@ class RecordedRace:
         if is_known or tape is None or not (can_race and self._next_lap(self._allowed(fault))):
             self._defer(fault)
             return
+        rates = list(self._rates)[-age:]
         try:
-            if race_rules.ends_too_soon(list(self._rates)[-age:]):
-                raise Inconclusive("the schedule would end before the steps so far were made up for")
+            if race_rules.ends_too_soon(rates):
+                raise Inconclusive("too little of the schedule is left for a new start")
+            if race_rules.may_end_any_time(rates, fault.evidence.cause):
+                raise Inconclusive("nothing shows that enough steps are left for a new start")
             if len(tape.steps) < _FEWEST_STEPS:
                 raise Inconclusive(tape.obstacle or "too few steps could be recorded")
             control = attempt(partial(Shadow.of_the_present, self._watched), self._ranks)
         except Inconclusive as obstacle:
             self._defer(not_raced(fault, obstacle))
             return
-        self._held = _HeldSign(fault, control, list(self._rates)[-age:], len(tape.steps))
+        self._held = _HeldSign(fault, control, rates, len(tape.steps))
 
     def after_sign(self, fault: Fault, signs: SignWatch) -> Fault:
         """Add the laps to the evidence, if the race's steps have been recorded."""
