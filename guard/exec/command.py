@@ -58,18 +58,25 @@ def _as_task(task: Task, command: Sequence[str], assignment: Assignment) -> tupl
 
 
 def _run(command: Sequence[str], environment: dict[str, str]) -> int:
+    child: subprocess.Popen[bytes] | None = None
+    early: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        if child is None:
+            early.append(number)
+        elif not (number in _FROM_THE_KEYBOARD and _has_the_terminal()):  # which has sent it to the child too
+            child.send_signal(number)
+
+    # The handlers come first, because the command may be running before `Popen` returns.
+    for number in _FORWARDED:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, forward)
     try:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_parent)
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-
-    def forward(number: int, _: object) -> None:
-        if not (number in _FROM_THE_KEYBOARD and _has_the_terminal()):  # which has sent it to the child too
-            child.send_signal(number)
-
-    for number in _FORWARDED:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, forward)
+    for number in early:
+        child.send_signal(number)
     return child.wait()
 
 

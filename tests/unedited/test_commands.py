@@ -107,6 +107,26 @@ def test_signals_reach_the_command(tmp_path, number, code):
     assert_all_end([child])
 
 
+SIGNALLED_AT_THE_START = """
+import runpy, signal, subprocess
+
+class Signalled(subprocess.Popen):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, stdout=subprocess.PIPE, **options)
+        self.stdout.readline()
+        signal.raise_signal(signal.SIGUSR1)
+
+subprocess.Popen = Signalled
+runpy.run_module("guard", run_name="__main__")
+"""
+
+
+def test_a_signal_that_comes_as_the_command_starts_reaches_it(tmp_path):
+    script = "trap 'exit 9' USR1; echo ready; while :; do sleep 0.05; done"
+    command = [sys.executable, "-c", SIGNALLED_AT_THE_START, "exec", "sh", "-c", script]
+    assert subprocess.run(command, cwd=tmp_path, check=False).returncode == 9
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "arguments", "printed"),
