@@ -105,6 +105,12 @@ class DamageDetector(Stateful):
     def _has_blown_up(self) -> bool:
         return self.first_loss >= SMALL_LOSS and self._peak_loss > 2 * self.first_loss
 
+    def with_only_its_start(self, age: int) -> "DamageDetector":
+        """Return a detector of this age, which knows the first loss and readings and nothing since."""
+        return DamageDetector(
+            age, self.first_loss, _gauges=list(self._gauges), _first_readings=list(self._first_readings)
+        )
+
     def note_loss(self, loss: float) -> None:
         if not self.age:
             self.first_loss = loss

@@ -1,7 +1,6 @@
 """Rules for a sign of damage. It only starts a race from before the damage, and the race decides."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,8 +26,6 @@ _LEAST_SHARE_OF_FIRST_LOSS = 0.004
 """Near a loss of 0, any share of it is noise."""
 _CLOSE = 0.03
 _SHARE_OF_THE_RUN = 0.01
-_LEFT_FOR_A_NEW_START = 4
-"""The steps that must remain, as a multiple of those that are given up."""
 
 
 class Entry(NamedTuple):
@@ -57,23 +54,43 @@ def standing(case: Case) -> Entry | Result:
     """Return the next lap, or else the result."""
     laps = {lap.entry: lap for lap in case.evidence.laps}
     for contenders in _line_ups(case):
-        lowest = math.inf
+        leader: Lap | None = None
+        result = Result(None)
         for contender in contenders:
-            has_successor = contender is not contenders[-1]
             lap = laps.get(contender.entry)
             if lap is None:
-                return Entry(contender, has_successor) if _can_afford(case, contender) else Result(None)
+                has_successor = contender is not contenders[-1]
+                return Entry(contender, has_successor) if _can_afford(case, contender) else result
             if lap.last_loss is None:
                 continue
             if CONTROL not in laps:
                 return Entry(None)
-            if _beats(lap, laps[CONTROL], case, contender.least_gain):
-                return Result(contender)
-            # A lap on recorded steps shows no signs, so only the next one tells whether it did damage too.
-            if not case.goes_forward or lap.last_loss > lowest + _CLOSE * abs(lowest):
+            if takes_the_lead(lap, leader):
+                leader = lap
+                if _beats(lap, laps[CONTROL], case, contender.least_gain):
+                    result = Result(contender)
+            elif result.winner is not None or _is_far_behind(lap, leader):
                 break
-            lowest = min(lowest, lap.last_loss)
+            # A lap on recorded steps shows no signs, so only the next one tells whether it did damage too.
+            if not case.goes_forward:
+                break
+        if result.winner is not None:
+            return result
     return Result(None)
+
+
+def takes_the_lead(lap: Lap, leader: Lap | None) -> bool:
+    """Tell whether a contender has done clearly better than the best of the milder ones before it."""
+    if lap.last_loss is None:
+        return False
+    if leader is None or leader.last_loss is None:
+        return True
+    return lap.last_loss < leader.last_loss - _CLOSE * abs(leader.last_loss)
+
+
+def _is_far_behind(lap: Lap, leader: Lap | None) -> bool:
+    assert leader is not None and leader.last_loss is not None and lap.last_loss is not None
+    return lap.last_loss > leader.last_loss + _CLOSE * abs(leader.last_loss)
 
 
 def deserves_rematch(fault: Fault, steps_later: int) -> bool:
@@ -85,24 +102,6 @@ def deserves_rematch(fault: Fault, steps_later: int) -> bool:
     ends = {lap.entry: lap.last_loss for lap in evidence.laps if lap.last_loss is not None}
     control = ends.pop(CONTROL, None)
     return control is not None and any(loss < control + _CLOSE * abs(control) for loss in ends.values())
-
-
-def ends_too_soon(rates: Sequence[float]) -> bool:
-    """Tell whether a schedule that goes on forward leaves too little for a new start.
-
-    `rates` are the script's own, in each step that would be given up. Their latest slope is followed to 0.
-    """
-    span = len(rates) // 4
-    if not span:
-        return False
-    fall_per_step = (rates[-1 - span] - rates[-1]) / span
-    return rates[-1] < fall_per_step * _LEFT_FOR_A_NEW_START * len(rates) or rates[-1] < max(rates) / 2
-
-
-def may_end_any_time(rates: Sequence[float], cause: str | None) -> bool:
-    """Tell whether a model that learns is at stake in a run whose rate, not falling, hides its length."""
-    is_learning = cause in lower_rate.SIGNS and cause != DEAD_MODEL
-    return is_learning and rates[-1] >= max(rates)
 
 
 def needs_no_race(case: Case) -> bool:

@@ -7,7 +7,19 @@ import pytest
 from guard import policy
 from guard.config import GuardConfig, PruningConfig
 from guard.policy import race_rules
-from guard.records import Action, Evidence, Experiment, Fault, Incident, Kind, Lap, Overrides, Settings, Trial
+from guard.records import (
+    Action,
+    Evidence,
+    Experiment,
+    Fault,
+    Incident,
+    Kind,
+    Lap,
+    Overrides,
+    Settings,
+    Trial,
+    Update,
+)
 
 
 def fault(kind, step, passes=(), **evidence):
@@ -104,17 +116,20 @@ def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():
 
 
 @pytest.mark.parametrize(
-    ("rate_at", "is_too_soon"),
-    [
-        (lambda step: 1.0, False),
-        (lambda step: step / 300, False),
-        (lambda step: 1 - step / 1000, False),
-        (lambda step: 1 - step / 300, True),
-        (lambda step: 1.0 if step < 40 else 0.1, True),
-    ],
+    ("losses", "factor"),
+    [([1.0, 1.2], 0.354), ([1.0, 0.99], 0.354), ([1.0, 0.8, 0.9], 0.125), ([1.5, 1.5, 0.7, 0.9], 0.0442)],
 )
-def test_a_schedule_may_leave_too_little_for_a_new_start(rate_at, is_too_soon):
-    assert race_rules.ends_too_soon([rate_at(step) for step in range(100)]) == is_too_soon
+def test_a_race_on_recorded_steps_goes_on_while_a_lower_rate_does_clearly_better(losses, factor):
+    entries = [f"at {0.5 ** (1.5 * notch):.3g} of the rate, with a warm-up" for notch in range(1, 5)]
+    laps = tuple(
+        Lap(entry=entry, end=60, steps=72, first_loss=2.0, last_loss=loss)
+        for entry, loss in [(race_rules.CONTROL, 1.5), *zip(entries, losses, strict=False)]
+    )
+    raced = fault(
+        Kind.DAMAGE, 60, onset=0, cause="dead_units", laps=laps, race_allowance=900, update=Update.APPLIED
+    )
+    (directive,) = ladder([raced])
+    assert directive.overrides.latest.lr_factor == pytest.approx(factor, rel=0.01)
 
 
 @pytest.mark.parametrize(("supervised", "wrapped", "asked"), list(itertools.product([False, True], repeat=3)))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from guard_agents.restore import memory_budget
 from tests.support import damage
@@ -11,7 +12,7 @@ from tests.support.unedited import exec_script
 pytestmark = pytest.mark.slow
 
 
-def train(network, rate, clip=None, steps=250, decay_steps=2000):
+def train(network, rate, clip=None, steps=250, decay_steps=2000, meddle=None):
     model = network()
     optimizer = torch.optim.Adam(model.parameters(), rate)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, decay_steps) if decay_steps else None
@@ -20,6 +21,8 @@ def train(network, rate, clip=None, steps=250, decay_steps=2000):
         damage.cross_entropy(model, batch).backward()
         if clip is not None:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        if meddle is not None:
+            meddle(model)
         optimizer.step()
         if scheduler is not None:
             scheduler.step()
@@ -37,16 +40,39 @@ def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
     assert first.kind == "damage" and "trial runs" in first.message and ended.result[1] < ended.plain[1]
 
 
-@pytest.mark.parametrize("decay_steps", [120, None])
-def test_a_run_that_may_soon_end_is_not_started_again(tmp_path, decay_steps):
-    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, decay_steps), tmp_path, plain=True)
-    assert any(incident.kind == "damage" for incident in ended.incidents) and not ended.actions
+def with_dropout_and_batch_norm():
+    model = damage.classifier()
+    return nn.Sequential(nn.BatchNorm1d(next(model.parameters()).shape[1]), nn.Dropout(0.1), model)
+
+
+@pytest.mark.parametrize(
+    ("network", "steps", "decay_steps"),
+    [(damage.classifier, 120, 120), (damage.classifier, 70, None), (with_dropout_and_batch_norm, 120, None)],
+)
+def test_a_run_that_ends_soon_after_a_race_has_the_winners_weights(tmp_path, network, steps, decay_steps):
+    ended = exec_script(lambda: train(network, 0.2, 1.0, steps, decay_steps), tmp_path, plain=True)
+    (cure,) = [incident for incident in ended.incidents if incident.actions]
+    assert "took the state of the best trial" in cure.message and "undertrained" not in ended.stderr
+    assert ended.result[1] < ended.plain[1]
+
+
+def hold_a_row_still(model):
+    next(model.parameters()).grad[::2] = 0
+
+
+def clamp_the_weights(model):
+    for weight in model.parameters():
+        weight.data.clamp_(-1, 1)
+
+
+@pytest.mark.parametrize(
+    ("meddle", "reason"),
+    [(hold_a_row_still, "changes gradients"), (clamp_the_weights, "writes to the weights")],
+)
+def test_no_trial_replaces_a_model_whose_steps_it_cannot_imitate(tmp_path, meddle, reason):
+    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, meddle=meddle), tmp_path, plain=True)
+    assert any(reason in incident.message for incident in ended.incidents) and not ended.actions
     assert_same_bits(ended.result, ended.plain)
-
-
-def test_a_run_that_ends_soon_after_a_new_start_is_told_so(tmp_path):
-    ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 80), tmp_path)
-    assert "rollback" in ended.actions and "undertrained" in ended.stderr
 
 
 @pytest.mark.parametrize("config", [{}, {"race_steps": 0}])

@@ -102,6 +102,10 @@ class LiveDiagnosis(Diagnosis[None]):
             return self._race.after_sign(fault, self._signs)
         return self._examiner.examine(fault)
 
+    def take_over_from_winner(self) -> int:
+        """After a rollback, go on from a race's winner, if any. Return how many updates that has had."""
+        return self._race.take_over_from_winner(self._signs)
+
     def take_back(self, result: StepResult) -> None:
         self._undo.restore_buffers()
         # The script clears the gradients of its optimizers, unless a `step` that was left out does that.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from guard.config import GuardConfig
+from guard.detectors.damage import DEAD_MODEL, DamageDetector
 from guard.detectors.horizons import EARLY_STEPS
 from guard.detectors.rounding import LOST_UPDATES, UNDERFLOW
 from guard.policy import race_rules
@@ -20,7 +21,7 @@ from guard.policy.case import Case
 from guard.policy.race_rules import COOL_DOWN_STEPS
 from guard.policy.remedies import lower_rate
 from guard.policy.requests import LapRequest, next_lap
-from guard.records import Fault, Lap, Update
+from guard.records import Fault, Lap, Overrides, Update
 from guard_agents.comm.collectives import Collectives
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
 from guard_agents.diagnosis.obstacles import Inconclusive, attempt, heed_sigterm
@@ -44,8 +45,6 @@ _MOST_BYTES = 2**27
 """Of the batches and other constants in all recordings, which stay on the device."""
 _MOST_RATES = 2 * EARLY_STEPS
 _FEWEST_STEPS = 20
-_OTHER_DROPOUT = 0.25
-"""By this share a recording's loss may differ from the step's, whose loader drew random numbers first."""
 
 
 @dataclass
@@ -57,12 +56,17 @@ class _Tape:
     most_bytes: int
     steps: list[RecordedStep] = field(default_factory=list)
     largest_norm: float = 0.0
+    has_writes: bool = False
+    """The script has written to weights itself, which no recording holds."""
     obstacle: str | None = None
 
     def add(self, recording: Recording, rng: RngState, result: StepResult) -> None:
         recording.finish(result.context.loss_value)
         self.steps.append(RecordedStep(recording, result.context.loss, rng))
-        if not result.verdict.overflowed:
+        self.has_writes |= result.verdict.signals.wrote_in_body
+        if result.verdict.overflowed:
+            recording.witness = None
+        else:
             self.largest_norm = max(self.largest_norm, result.verdict.grad_norm or math.inf)
         self.obstacle = recording.obstacle
         if recording.black_boxes or recording.is_partial:
@@ -84,11 +88,21 @@ class _HeldSign(NamedTuple):
     """How many steps the tape had by then."""
 
 
+class _Leader(NamedTuple):
+    """The contender that has done best so far."""
+
+    lap: Lap
+    overrides: Overrides
+    shadow: Shadow
+    detector: DamageDetector
+
+
 class RecordedRace:
     """Races from the start of the run, on one rank.
 
     The control is the run's own state once a sign has lasted. A contender makes as many updates, on the steps
     since the sign was first seen, over and over. Both then cool down on steps that neither has trained on.
+    The run goes on from a winner's state, because the script may end too soon for a new start.
     """
 
     def __init__(
@@ -110,7 +124,10 @@ class RecordedRace:
         self._tape: _Tape | None = None
         self._held: _HeldSign | None = None
         self._running: tuple[Recording, RngState] | None = None
+        self._leader: _Leader | None = None
         self._spent = 0
+        self.after_take_over: Callable[[], None] = lambda: None
+        """Called once the script's model holds a winner's weights."""
 
     @property
     def holds_a_sign(self) -> bool:
@@ -118,6 +135,7 @@ class RecordedRace:
 
     def wants_recording(self, signs: SignWatch) -> bool:
         """Call this before each step. It lets go of the recordings once no race can come of them."""
+        self._leader = None
         revision = self._progress.overrides.revision
         is_wanted = self._held is not None or (signs.may_race_soon and signs.onset == 0)
         if not is_wanted or (self._tape is not None and self._tape.revision != revision):
@@ -133,7 +151,10 @@ class RecordedRace:
         """Put this around the user's code in a real step that nothing else records or probes."""
         assert self._tape is not None
         rng = RngState.capture(self._watched.device)
-        with self._tape.recorder.recording() as recording:
+        held = self._held
+        cool_down = [] if held is None else self._tape.steps[held.steps_before :]
+        needs_witness = held is not None and not any(step.recording.witness for step in cool_down)
+        with self._tape.recorder.recording(is_exact=needs_witness) as recording:
             self._running = recording, rng
             yield
 
@@ -168,19 +189,14 @@ class RecordedRace:
         if is_known or tape is None or not (can_race and self._next_lap(self._allowed(fault))):
             self._defer(fault)
             return
-        rates = list(self._rates)[-age:]
         try:
-            if race_rules.ends_too_soon(rates):
-                raise Inconclusive("too little of the schedule is left for a new start")
-            if race_rules.may_end_any_time(rates, fault.evidence.cause):
-                raise Inconclusive("nothing shows that enough steps are left for a new start")
             if len(tape.steps) < _FEWEST_STEPS:
                 raise Inconclusive(tape.obstacle or "too few steps could be recorded")
             control = attempt(partial(Shadow.of_the_present, self._watched), self._ranks)
         except Inconclusive as obstacle:
             self._defer(not_raced(fault, obstacle))
             return
-        self._held = _HeldSign(fault, control, rates, len(tape.steps))
+        self._held = _HeldSign(fault, control, list(self._rates)[-age:], len(tape.steps))
 
     def after_sign(self, fault: Fault, signs: SignWatch) -> Fault:
         """Add the laps to the evidence, if the race's steps have been recorded."""
@@ -189,12 +205,26 @@ class RecordedRace:
         self._held = None
         if tape is not None and held is not None:
             try:
-                fault = self._race(self._allowed(fault), tape, held)
+                fault = self._race(self._allowed(fault), tape, held, signs)
             except Inconclusive as obstacle:
                 fault = not_raced(fault, obstacle)
         self._spent += sum(lap.steps for lap in fault.evidence.laps)
         signs.after_race(fault)
         return fault
+
+    def take_over_from_winner(self, signs: SignWatch) -> int:
+        """After a rollback, go on from the race's winner, if any. Return how many updates that has had."""
+        leader = self._leader
+        self._leader = None
+        if leader is None or self._progress.updates:
+            return 0
+        if self._progress.overrides.latest != leader.overrides.latest:
+            return 0
+        leader.shadow.hand_over()
+        self._progress.updates = leader.shadow.updates
+        signs.take_over(leader.detector)
+        self.after_take_over()
+        return leader.shadow.updates
 
     def _new_tape(self, revision: int) -> _Tape:
         """The script's own steps have to fit beside it, so it leaves them what torch has cached, and more."""
@@ -217,7 +247,7 @@ class RecordedRace:
     def _next_lap(self, fault: Fault) -> LapRequest | None:
         return next_lap(fault, self._progress.overrides, self._config)
 
-    def _race(self, fault: Fault, tape: _Tape, held: _HeldSign) -> Fault:
+    def _race(self, fault: Fault, tape: _Tape, held: _HeldSign, signs: SignWatch) -> Fault:
         start = self._points.read(0)
         if start is None:
             raise Inconclusive("no snapshot or checkpoint is as old as step 0")
@@ -225,13 +255,37 @@ class RecordedRace:
         with racing(fault, self._ranks) as work, preserved_rng(self._watched.device):
             while request := self._next_lap(fault):
                 work.now_at(f"training a copy of the model {race_rules.describe_entry(request.entry)}")
-                lap = attempt(partial(self._lap, request, tape, held, weights), self._ranks)
-                fault = with_lap(fault, lap)
+                if request.entry == race_rules.CONTROL:
+                    run_lap = partial(self._control_lap, fault, request, tape, held)
+                else:
+                    run_lap = partial(self._contenders_lap, request, tape, held, weights, signs)
+                fault = with_lap(fault, attempt(run_lap, self._ranks))
+        if tape.has_writes or not held.control.is_confirmed:
+            self._leader = None  # a dead model has nothing to lose by a new start
         return fault
 
-    def _lap(self, request: LapRequest, tape: _Tape, held: _HeldSign, weights: EarlierWeights) -> Lap:
-        is_control = request.entry == race_rules.CONTROL
-        shadow = held.control if is_control else Shadow.of_the_start(self._watched, weights)
+    def _control_lap(self, fault: Fault, request: LapRequest, tape: _Tape, held: _HeldSign) -> Lap:
+        lap = self._lap(request, tape, held, held.control)
+        if fault.evidence.cause != DEAD_MODEL:
+            if tape.has_writes:
+                raise Inconclusive("the script writes to the weights itself")
+            if not held.control.is_confirmed:
+                raise Inconclusive("the script changes gradients or buffers in a way that cannot be recorded")
+        return lap
+
+    def _contenders_lap(
+        self, request: LapRequest, tape: _Tape, held: _HeldSign, weights: EarlierWeights, signs: SignWatch
+    ) -> Lap:
+        shadow = Shadow.of_the_start(self._watched, weights)
+        lap = self._lap(request, tape, held, shadow)
+        if race_rules.takes_the_lead(lap, self._leader and self._leader.lap):
+            self._leader = None  # so that its copy of the state is freed first
+            shadow.park()
+            self._leader = _Leader(lap, request.overrides, shadow, signs.detector_for_a_twin(shadow.updates))
+        return lap
+
+    def _lap(self, request: LapRequest, tape: _Tape, held: _HeldSign, shadow: Shadow) -> Lap:
+        is_control = shadow is held.control
         settings = request.overrides.latest
         shadow.has_masters = settings.master_weights
         cool_down = tape.steps[held.steps_before :][:COOL_DOWN_STEPS]
@@ -244,13 +298,12 @@ class RecordedRace:
             heed_sigterm(self._ranks)
             factor = request.overrides.settings_at(request.end + place).lr_factor
             with overridden_autocast(DTYPES[settings.precision]) if settings.precision else nullcontext():
-                losses.append(shadow.train(step, factor * rate / present_rate, tape.largest_norm))
+                witness = step.recording.witness if is_control else None
+                losses.append(shadow.train(step, factor * rate / present_rate, tape.largest_norm, witness))
             if not math.isfinite(losses[-1]):
                 return Lap(
                     entry=request.entry, end=request.end, steps=len(losses), first_loss=0, last_loss=None
                 )
-        if is_control and not math.isclose(losses[0], cool_down[0].loss, rel_tol=_OTHER_DROPOUT):
-            raise Inconclusive("a recorded step gives another loss when it is run again")
         return Lap(
             entry=request.entry,
             end=request.end,

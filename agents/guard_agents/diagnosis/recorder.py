@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from guard_agents.diagnosis.fidelity import Witness
 from guard_agents.diagnosis.recording import BlackBox, Operands, Recording
 from guard_agents.diagnosis.script_state import script_state
 from guard_agents.model.heap import alive
@@ -64,10 +65,10 @@ class Recorder(TorchFunctionMode):
         """A call that is recorded as a whole is running. A step may end and the next begin in there."""
 
     @contextmanager
-    def recording(self) -> Iterator[Recording]:
-        """Of the code inside. Call its `finish` afterwards."""
+    def recording(self, *, is_exact: bool = False) -> Iterator[Recording]:
+        """Record the code inside. Call `finish` afterwards. An exact recording gets a `witness`."""
         watched = self._watched
-        recording = Recording(watched.parameters | watched.buffers(), watched.device)
+        recording = Recording(watched.parameters | watched.buffers(), watched.device, is_exact=is_exact)
         self._recording = recording
         self._checked = set()
         for function in self._compiled:
@@ -75,12 +76,23 @@ class Recorder(TorchFunctionMode):
         if not (self._is_inside or interception.is_called_from(self._compiled)):
             self._look(on=True)
         try:
-            yield recording
+            with self._witnessing(recording) if is_exact else nullcontext():
+                yield recording
         finally:
             self._recording = None
             self._look(on=False)
             for function in self._compiled:
                 function.release()
+
+    @contextmanager
+    def _witnessing(self, recording: Recording) -> Iterator[None]:
+        def before_update(*_: Any) -> None:
+            recording.witness = _noting(recording, Witness.of, self._watched)
+
+        with ExitStack() as hooks:
+            for optimizer in self._watched.optimizers.values():
+                hooks.enter_context(optimizer.register_step_pre_hook(before_update))
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

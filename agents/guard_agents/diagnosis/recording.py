@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from guard_agents.diagnosis.fidelity import Witness
 from guard_agents.diagnosis.reversal import Reversals
+from guard_agents.tensors.rng import RngState
 from guard_agents.tensors.trees import copy_tree, tensors_in
 
 _MOST_CALLS = 200_000
@@ -27,6 +29,8 @@ class Operands(NamedTuple):
     arguments: Any
     """Positional and named, with slots for the model's tensors and copies of all others."""
     reads: list[Slot]
+    rng: RngState | None = None
+    """Only an exact recording has it."""
 
 
 class _Call(NamedTuple):
@@ -60,8 +64,12 @@ class Recording:
     Python.
     """
 
-    def __init__(self, sources: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        self._device_type = device.type
+    def __init__(
+        self, sources: Mapping[str, torch.Tensor], device: torch.device, *, is_exact: bool = False
+    ) -> None:
+        """With `is_exact` each call draws the same random numbers again, whatever was drawn in between."""
+        self._device = device
+        self._rng = RngState.capture(device) if is_exact else None
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], Slot]] = {}
         self._name = object()
         """Under which the nodes of the script's graph hold the slots of their outputs."""
@@ -78,6 +86,8 @@ class Recording:
         self.reversals = Reversals()
         self.obstacle: str | None = None
         """Why the loss cannot be computed again."""
+        self.witness: Witness | None = None
+        """An exact recording has it once its step has come to the update."""
 
     @property
     def is_open(self) -> bool:
@@ -113,7 +123,9 @@ class Recording:
     def operands(self, args: Any, kwargs: Any) -> Operands:
         arguments = copy_tree((args, kwargs), self._as_operand, _own_generator)
         slots = (self._slot_of(tensor) for _, tensor in tensors_in((args, kwargs)))
-        return Operands(arguments, [slot for slot in slots if slot is not None])
+        if self._rng is not None:
+            self._rng = RngState.capture(self._device).sharing(self._rng, thoroughly=True)
+        return Operands(arguments, [slot for slot in slots if slot is not None], self._rng)
 
     def add_call(self, function: Callable[..., Any], operands: Operands, result: Any) -> None:
         outputs = [tensor for _, tensor in tensors_in(result)]
@@ -121,8 +133,8 @@ class Recording:
         if not outputs or any(map(self.is_source, outputs)):
             return
         autocast = None
-        if torch.is_autocast_enabled(self._device_type):
-            autocast = torch.get_autocast_dtype(self._device_type)
+        if torch.is_autocast_enabled(self._device.type):
+            autocast = torch.get_autocast_dtype(self._device.type)
         writes = [self._new_slot(tensor) for tensor in outputs]
         stops_gradient = isinstance(function, BlackBox) or not all(each.requires_grad for each in outputs)
         self._calls.append(
@@ -173,7 +185,9 @@ class Recording:
         last_read = {slot: place for place, call in enumerate(self._calls) for slot in call.operands.reads}
         for place, call in enumerate(self._calls):
             args, kwargs = copy_tree(call.operands.arguments, _copy_of, operand)
-            cast = torch.autocast(self._device_type, call.autocast, enabled=call.autocast is not None)
+            if call.operands.rng is not None:
+                call.operands.rng.restore(self._device)
+            cast = torch.autocast(self._device.type, call.autocast, enabled=call.autocast is not None)
             with torch.set_grad_enabled(call.grad_mode), cast:
                 if isinstance(call.function, BlackBox):
                     result = call_box(call.function, args, kwargs)

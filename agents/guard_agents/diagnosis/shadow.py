@@ -9,12 +9,15 @@ import torch
 from torch.optim import Optimizer
 
 from guard_agents.diagnosis.earlier_weights import EarlierWeights
+from guard_agents.diagnosis.fidelity import Witness
 from guard_agents.diagnosis.recorded_losses import RecordedStep
+from guard_agents.model.state_tree import placed_like
 from guard_agents.model.watched import Watched
 from guard_agents.restore.host_copy import size_of
 from guard_agents.restore.memory_budget import MEMORY
 from guard_agents.tensors.norms import HALF_TYPES
 from guard_agents.tensors.trees import copy_tree, same
+from guard_agents.torch_internals.hooks import unseen_by_autograd
 
 
 class _Parked(NamedTuple):
@@ -42,18 +45,16 @@ class Shadow:
         self._optimizer: Optimizer | None = None
         self.has_masters = False
         """Half-precision weights are updated in fp32. Set it before the first step."""
+        self.updates = 0
+        self.is_confirmed = False
+        """It has given the gradients and buffers of a real step."""
 
     @classmethod
     def of_the_present(cls, watched: Watched) -> Self:
         """Raises `MemoryError` if the host has no room."""
         (optimizer,) = watched.optimizers.values()
         state = {watched.key_of[id(weight)]: dict(own) for weight, own in optimizer.state.items()}
-        live = {"tensors": _changing_tensors(watched), "state": state}
-        if size_of(live) > MEMORY.room():
-            raise MemoryError("the host has no room for a copy of the state")
-        parked = copy_tree(live, lambda tensor: tensor.detach().to("cpu", copy=True), same)
-        devices = copy_tree(live, lambda tensor: tensor.device, same)
-        return cls(watched, **_paired(parked, devices))
+        return cls(watched, **_parked({"tensors": _changing_tensors(watched), "state": state}))
 
     @classmethod
     def of_the_start(cls, watched: Watched, weights: EarlierWeights) -> Self:
@@ -72,10 +73,13 @@ class Shadow:
             tensors[key] = live.detach().clone() if earlier is None else earlier
         return cls(watched, tensors, {})
 
-    def train(self, step: RecordedStep, share_of_rate: float, largest_norm: float) -> float:
+    def train(
+        self, step: RecordedStep, share_of_rate: float, largest_norm: float, witness: Witness | None = None
+    ) -> float:
         """Return the loss of the step, and make its update at this share of the script's present rate.
 
         The script's own clipping is not in a recording, so the gradient is held to `largest_norm`.
+        Give a `witness` if the real step began with the weights that this copy has now.
         """
         optimizer = self._optimizer or self._wake()
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
@@ -84,6 +88,10 @@ class Shadow:
             total = sum(term.sum() for term in step.recording.replay(self._tensor, _no_black_box))
             assert isinstance(total, torch.Tensor)
             gradients = torch.autograd.grad(total, weights, allow_unused=True)
+        if witness is not None:
+            pairs = zip(self._keys, gradients, strict=True)
+            by_key = {key: gradient for key, gradient in pairs if gradient is not None}
+            self.is_confirmed = witness.confirms(by_key, self._tensors)
         loss = float(total.detach()) * step.factor
         norms = [
             torch.linalg.vector_norm(each, dtype=torch.float32) for each in gradients if each is not None
@@ -93,14 +101,37 @@ class Shadow:
             return loss
         scale = step.factor * min(1.0, largest_norm / norm)
         for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = None if gradient is None else (gradient * scale).contiguous()
+            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient * scale)
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * share_of_rate
         with torch.no_grad():
             inspect.unwrap(type(optimizer).step)(optimizer)  # so that no hook takes it for the script's
         for weight in weights:
             weight.grad = None
+        self.updates += 1
         return loss
+
+    def park(self) -> None:
+        """End its training, and leave the device to the next copy."""
+        assert self._optimizer is not None
+        state = {key: self._optimizer.state.get(self._tensors[key], {}) for key in self._keys}
+        own = {"tensors": self._tensors, "state": state}
+        if self._watched.device.type != "cpu":
+            own = _parked(own)
+        self._tensors = own["tensors"]
+        self._state = own["state"]
+        self._optimizer = None
+
+    def hand_over(self) -> None:
+        """Write a parked copy's weights and optimizer state into the script's own."""
+        (optimizer,) = self._watched.optimizers.values()
+        live = _changing_tensors(self._watched)
+        with torch.no_grad(), unseen_by_autograd(live.values()):
+            for key, value in self._tensors.items():
+                live[key].copy_(_unparked(value))
+        for key, own in self._state.items():
+            weight = live[key]
+            optimizer.state[weight] = {name: _as_state_of(weight, value) for name, value in own.items()}
 
     def _tensor(self, key: str) -> torch.Tensor:
         tensor: torch.Tensor = self._tensors.get(key)  # type: ignore[assignment]
@@ -117,8 +148,10 @@ class Shadow:
             if self.has_masters and key in self._tensors and weight.dtype in HALF_TYPES:
                 self._tensors[key] = self._tensors[key].float()
         groups = []
+        self._keys: list[str] = []
         for group in real.param_groups:
             keys = [key_of[id(weight)] for weight in group["params"] if weight.requires_grad]
+            self._keys += keys
             groups.append({**group, "params": [self._tensors[key].requires_grad_() for key in keys]})
         state: dict[torch.Tensor, Any] = defaultdict(dict)
         for key, own in self._state.items():
@@ -136,6 +169,14 @@ def _changing_tensors(watched: Watched) -> dict[str, torch.Tensor]:
     return trained | watched.buffers()
 
 
+def _parked(tree: dict[str, Any]) -> Any:
+    """Raises `MemoryError` if the host has no room."""
+    if size_of(tree) > MEMORY.room():
+        raise MemoryError("the host has no room for a copy of the state")
+    on_host = copy_tree(tree, lambda tensor: tensor.detach().to("cpu", copy=True), same)
+    return _paired(on_host, copy_tree(tree, lambda tensor: tensor.device, same))
+
+
 def _paired(values: Any, devices: Any) -> Any:
     if isinstance(values, dict):
         return {key: _paired(value, devices[key]) for key, value in values.items()}
@@ -144,6 +185,12 @@ def _paired(values: Any, devices: Any) -> Any:
 
 def _unparked(value: Any) -> Any:
     return value.values.to(value.device) if isinstance(value, _Parked) else value
+
+
+def _as_state_of(weight: torch.Tensor, value: Any) -> Any:
+    value = _unparked(value)
+    is_moment = isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == weight.shape
+    return placed_like(value, weight) if is_moment else value
 
 
 def _no_black_box(*_: Any) -> Any:

@@ -185,8 +185,12 @@ class SignWatch:
 
     def take_over(self, detector: DamageDetector) -> None:
         """Go on from where the lap that has won a race from the start has left its own detector."""
-        if detector.age == self._detector.age:
+        if self._detector.age in (0, detector.age):
             self._detector = detector
+
+    def detector_for_a_twin(self, age: int) -> DamageDetector:
+        """Return one for a model that had the same start, and has had this many other updates since."""
+        return self._detector.with_only_its_start(age)
 
     def after_race(self, fault: Fault, *, was_interrupted: bool = False) -> None:
         """Take in the answer to a sign. If that is a rollback, it takes this state back too."""

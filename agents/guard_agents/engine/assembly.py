@@ -135,6 +135,7 @@ class LiveParts(NamedTuple):
     points: RestorePoints
     config: GuardConfig
     step_precision: StepPrecision
+    race: RecordedRace
 
 
 class Core(NamedTuple):
@@ -240,6 +241,7 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
         core.points,
         core.config,
         core.step_precision,
+        race,
     )
 
 

@@ -14,6 +14,7 @@ from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepResult, StepRunner
 
 _QUOTE_THE_LOSS = (Kind.DIVERGENCE, Kind.LOSS_SPIKE, Kind.DEAD_RUN)
+_GOES_FORWARD = "The script's own data and schedule are not rewound."
 _UNITS = "A step is one optimizer update, and its loss is the sum over its `backward()` calls."
 
 
@@ -27,6 +28,7 @@ class LiveForm(Form):
         self._trials = trials
         self._runner = runner
         self._progress = progress
+        self._winners_updates = 0
 
     def begin(self, save_before_raising: Callable[[], None]) -> LiveDiagnosis:
         return self._diagnosis
@@ -72,6 +74,7 @@ class LiveForm(Form):
     def after_rollback(self, rollback: Rollback) -> int:
         if live_rules.settles_the_weights(rollback.evidence):
             self._progress.floor = rollback.to
+        self._winners_updates = self._diagnosis.take_over_from_winner()
         return rollback.updates_undone
 
     def with_units(self, incident: Incident) -> Incident:
@@ -82,4 +85,9 @@ class LiveForm(Form):
         return incident
 
     def describe_data_after_rollback(self) -> str:
-        return "The script's own data and schedule are not rewound."
+        if not self._winners_updates:
+            return _GOES_FORWARD
+        return (
+            f"They then took the state of the best trial, which made {self._winners_updates} updates "
+            f"on copies of the latest batches. {_GOES_FORWARD}"
+        )

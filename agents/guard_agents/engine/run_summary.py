@@ -141,6 +141,8 @@ class RunSummary:
         if not (self.loses_undone_steps and rollbacks):
             return False
         last = rollbacks[-1]
+        if self._progress.updates >= last.seen_at:  # it has gone on from the weights of a trial
+            return False
         return self._progress.index - last.seen_at < last.seen_at - last.from_step
 
     def _describe_changes(self, incidents: Sequence[Incident]) -> str:

@@ -102,6 +102,10 @@ class Averages:
             else:
                 each.observe(averages)
 
+    def start_from_the_weights(self) -> None:
+        """The guard has put weights in place that no average has followed."""
+        self.load_state_dict({})
+
     def state_dict(self) -> dict[str, list[torch.Tensor]]:
         return {
             str(place): [local(tensor) for tensor in each.copy.tensors()]

@@ -51,6 +51,7 @@ class Training:
         self._session, self._claim, self._controls = parts.session, parts.claim, parts.controls
         self._between, state = parts.between, parts.state
         state.register("copies", self._averages.state_dict, self._averages.load_state_dict)
+        parts.race.after_take_over = self._averages.start_from_the_weights
         self.optimizers = found.optimizers
         self.watched = parts.watched
         self._step_precision = parts.step_precision
