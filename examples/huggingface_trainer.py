@@ -85,6 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
     trainer.train()
     loss = trainer.evaluate()["eval_loss"]
     trainer.accelerator.print(f"validation loss: {loss:.3f}")
+    trainer.accelerator.end_training()  # gloo can abort a process that exits right after a collective
 
 
 if __name__ == "__main__":
