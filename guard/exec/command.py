@@ -75,8 +75,8 @@ def _run(command: Sequence[str], environment: dict[str, str]) -> int:
         child = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=_die_with_parent)
     except OSError as error:
         raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
-    for number in early:
-        child.send_signal(number)
+    for held in early:
+        child.send_signal(held)
     return child.wait()
 
 

@@ -28,14 +28,27 @@ def quick_digest(tensors: Iterable[torch.Tensor]) -> Callable[[], list[int]]:
                 by_device.setdefault(values.device, []).append(values)
     fetches = []
     for group in by_device.values():
-        # As integers the bits never round, so no change is too small. But two flipped signs cancel there.
-        summaries = [torch.cat([_row_sums(_words(values)) for values in group])]
-        signed = [values for values in group if values.is_floating_point() and values.element_size() > 1]
-        if signed:
-            summaries.append(torch.cat([_row_sums(values) for values in signed]))
-        summaries.append(spot_sample(group))
+        of_bits = []
+        of_numbers = []
+        for values in _with_scalars_stacked(group):
+            # As integers the bits never round, so no change is too small. But two flipped signs cancel there.
+            of_bits.append(_row_sums(_words(values)))
+            if values.is_floating_point() and values.element_size() > 1:
+                of_numbers.append(_row_sums(values))  # at once, while the tensor is in the cache
+        summaries = [torch.cat(sums) for sums in (of_bits, of_numbers) if sums]
+        summaries.append(spot_sample([values for values in group if values.dim()] or group))
         fetches.append(Waiter().fetch(torch.cat(list(map(device_digests, summaries)))))
     return lambda: [number for fetch in fetches for number in fetch.result().tolist()]
+
+
+def _with_scalars_stacked(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """An optimizer has a count for each weight. Those of one type become the rows of one tensor."""
+    scalars: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        if not tensor.dim():
+            scalars.setdefault(tensor.dtype, []).append(tensor)
+    columns = [torch.stack(alike).unsqueeze(1) for alike in scalars.values()]
+    return [tensor for tensor in tensors if tensor.dim()] + columns
 
 
 def _words(values: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,8 @@ from guard_agents.tensors.spot_samples import spot_sample
 _CHANGES_JUDGED = 16
 _LEAST_SHARE_BETWEEN = 0.9
 """Of the changed elements. Rounding may put a few of an average's outside."""
+_LONGEST_REST = 32
+"""Steps. A script may hold many copies that it never changes, and those are read ever less often."""
 
 
 class _Observed:
@@ -27,6 +29,8 @@ class _Observed:
         self.changes = 0
         self._has_missed_a_rollback = has_missed_a_rollback
         self._blends: deque[bool] = deque(maxlen=_CHANGES_JUDGED)
+        self._steps = 0
+        self._read_at = 0
         self.start_again()
 
     @property
@@ -43,6 +47,11 @@ class _Observed:
         self.values, self._weights = self.sample()
 
     def observe(self, averages: Sequence["_Observed"]) -> None:
+        self._steps += 1
+        unread_steps = self._steps - self._read_at
+        if not self.changes and unread_steps < min(self._steps // 2, _LONGEST_REST):
+            return
+        self._read_at = self._steps
         old, old_weights = self.values, self._weights
         self.start_again()
         if old.shape != self.values.shape or old.shape != self._weights.shape:
@@ -51,6 +60,8 @@ class _Observed:
         if not changed.any():
             return
         self.changes += 1
+        if unread_steps > 1:  # the weights of some steps ago would look like a blend
+            return
         sources = [each.sample()[0] for each in averages if each.changes > self.changes]
         is_taken_over = any(torch.equal(self.values, each) for each in (old_weights, self._weights, *sources))
         share = max(

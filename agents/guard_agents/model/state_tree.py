@@ -9,13 +9,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard.errors import CheckpointError
-from guard_agents.model.engines import flat_shard
+from guard_agents.libraries import adapters_of
+from guard_agents.model.engines import Engine, flat_shard
 from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.tensors.fingerprint import fingerprints
-from guard_agents.tensors.names import join, plain_key, plain_modules, unwrap
+from guard_agents.tensors.names import has_wrappers, join, plain_key, plain_modules, unwrap
 from guard_agents.tensors.shards import Shard, as_terms, is_sharded, local, pending_reductions
 from guard_agents.tensors.subclasses import (
     copy_into,
@@ -236,9 +237,10 @@ def model_state(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from _unflattened(model).items()
         return
     model = unwrap(model)
+    are_keys_plain = not has_wrappers(model.modules())
     for key, value in model.state_dict(keep_vars=True).items():
         if not _is_hollow(value):
-            yield plain_key(model, key), value
+            yield key if are_keys_plain else plain_key(model, key), value
 
 
 def _unflattened(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -257,6 +259,8 @@ def _is_hollow(value: Any) -> bool:
 
 def _saved_state(model: nn.Module) -> dict[str, Any]:
     state = dict(model_state(model))
+    if not adapters_of(Engine):
+        return state
     shards = {id(value): flat_shard(value) for value in state.values()}  # tied weights stay one object
     return {key: shards[id(value)] or value for key, value in state.items()}
 

@@ -1,11 +1,15 @@
 """Samples of the weights and the optimizer state, and what has changed between two of them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from itertools import chain, compress, repeat
+from operator import methodcaller
 from typing import NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from guard_agents.comm.waits import Fetch, Waiter
 from guard_agents.model.engines import partition_of
@@ -103,13 +107,7 @@ class StateSampler:
         watched = self._watched
         if self._tensors is None or self._tensors.index is not watched.parameters:
             self._tensors = Tensors(watched)
-        moments = [
-            value
-            for optimizer in watched.optimizers.values()
-            for state in optimizer.state.values()
-            for value in state.values()
-            if isinstance(value, torch.Tensor)
-        ]
+        moments = _tensors_in_state(watched.optimizers.values())
         sampled_moments = [moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]
         spots, sizes = self._reader.read(self._tensors.sampled() + sampled_moments)
         return Mark(
@@ -120,6 +118,13 @@ class StateSampler:
             versions(self._tensors.weights),
             versions(moments),
         )
+
+
+def _tensors_in_state(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
+    """It runs twice for every update, so no line of Python runs for each tensor."""
+    states = chain.from_iterable(optimizer.state.values() for optimizer in optimizers)
+    values = list(chain.from_iterable(map(methodcaller("values"), states)))
+    return list(compress(values, map(isinstance, values, repeat(torch.Tensor))))
 
 
 class Moves(NamedTuple):

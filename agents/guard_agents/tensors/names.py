@@ -1,6 +1,6 @@
 """Names modules and tensors as the unwrapped model would, whatever wraps it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -28,10 +28,20 @@ class Wrapper:
 
 def wrapped_child(module: nn.Module) -> str | None:
     """The attribute that holds the real module, if this one only wraps it."""
+    return _wrapped_child(module, adapters_of(Wrapper))
+
+
+def has_wrappers(modules: Iterable[nn.Module]) -> bool:
+    """Tell whether any of these only wraps another."""
+    wrappers = adapters_of(Wrapper)
+    return any(_wrapped_child(module, wrappers) for module in modules)
+
+
+def _wrapped_child(module: nn.Module, wrappers: list[type[Wrapper]]) -> str | None:
     for kind in type(module).__mro__:
         if kind.__name__ in _WRAPPED_CHILD and kind.__module__.startswith("torch."):
             return _WRAPPED_CHILD[kind.__name__]
-    for wrapper in adapters_of(Wrapper):
+    for wrapper in wrappers:
         if child := wrapper.child_of(module):
             return child
     return None

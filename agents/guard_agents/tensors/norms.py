@@ -10,10 +10,9 @@ import torch
 from guard_agents.tensors.shards import is_sharded, local
 from guard_agents.tensors.subclasses import is_wrapper, leaves
 from guard_agents.torch_internals.serialization import coo_parts
-from guard_agents.torch_internals.tensors import foreach_norm
+from guard_agents.torch_internals.tensors import PLAIN_CLASSES, foreach_norm
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
-PLAIN_CLASSES = frozenset({torch.Tensor, torch.nn.Parameter})
 _FUSED_TYPES = (torch.float32, torch.float64, *HALF_TYPES)
 _FLOAT8_TYPES = frozenset(dtype for name, dtype in vars(torch).items() if name.startswith("float8_"))
 _WIDENED_AT_ONCE = 1 << 22
@@ -22,8 +21,7 @@ _kind_of = attrgetter("__class__", "layout", "dtype", "device")
 
 def plain_values(tensor: torch.Tensor) -> torch.Tensor:
     """The numbers that this rank holds, as a dense real tensor. Of a wrapper, its largest float tensor."""
-    tensor = local(tensor)
-    if is_wrapper(tensor):
+    if type(tensor) not in PLAIN_CLASSES:
         tensor = max(leaves(tensor), key=lambda leaf: (can_be_non_finite(leaf), leaf.numel()))
     if tensor.is_sparse:
         tensor = coo_parts(tensor)[1]

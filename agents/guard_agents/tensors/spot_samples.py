@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from guard_agents.tensors.norms import PLAIN_CLASSES, plain_values
+from guard_agents.tensors.norms import plain_values
+from guard_agents.torch_internals.tensors import PLAIN_CLASSES
 
 SPOTS = 128
 """How many elements are read of each tensor. A smaller tensor is read whole."""

@@ -11,6 +11,7 @@ import torch
 
 from guard.errors import CheckpointError
 from guard_agents.tensors.shards import Shard, is_sharded, local
+from guard_agents.torch_internals.tensors import PLAIN_CLASSES
 
 Flattened = dict[str, Any]
 CLASS = "tensor_subclass"
@@ -63,7 +64,7 @@ def with_inner(wrapper: Any, make: Callable[[str, torch.Tensor], torch.Tensor]) 
 
 def flatten(tensor: torch.Tensor | Shard) -> Any:
     """A wrapper, or a DTensor of one, as a dict that shares its memory. Anything else as it is."""
-    if isinstance(tensor, Shard) or not is_wrapper(local(tensor)):
+    if type(tensor) in PLAIN_CLASSES or isinstance(tensor, Shard) or not is_wrapper(local(tensor)):
         return tensor
     wrapper: Any = local(tensor)
     return {

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
+PLAIN_CLASSES = frozenset({torch.Tensor, torch.nn.Parameter})
+"""Nearly all tensors are of these. What runs for each tensor in each step asks for them first."""
 _version_of = attrgetter("_version")
 
 
@@ -56,4 +58,6 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Tell a real tensor from a lazy layer's placeholder, and from a meta or fake one."""
+    if type(tensor) in PLAIN_CLASSES:
+        return not tensor.is_meta
     return not (torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or isinstance(local(tensor), FakeTensor))

@@ -11,6 +11,8 @@ from guard.text.terminal import StderrHandler
 
 log = logging.getLogger("guard")
 
+_latest_terms = ""
+
 
 def log_to_stderr() -> None:
     if not any(isinstance(handler, StderrHandler) for handler in log.handlers):
@@ -27,6 +29,14 @@ def say(text: str) -> None:
     distributed = sys.modules["torch"].distributed
     if not (distributed.is_available() and distributed.is_initialized() and distributed.get_rank()):
         log.warning("%s", text)
+
+
+def announce(start_message: str) -> None:
+    """Say that a training is guarded. A script may have hundreds, so the same terms are not repeated."""
+    global _latest_terms
+    headline, _, terms = start_message.partition("\n")
+    say(headline if terms == _latest_terms else start_message)
+    _latest_terms = terms
 
 
 def note_training() -> None:

@@ -48,7 +48,7 @@ def _attach(script: Any, trainer: Any, method: str) -> bool:
     vars(trainer)[_ATTACHED], plain, kind = False, getattr(trainer, method), type(trainer).__name__
 
     def announce(name: str, config: "GuardConfig") -> None:
-        notices.say(coverage.of_a_trainer(kind, name, config))
+        notices.announce(coverage.of_a_trainer(kind, name, config))
 
     def take_over(reason: str) -> None:
         script.is_left_to_a_trainer = False

@@ -80,7 +80,7 @@ class Training:
         weakref.finalize(self, self._claim.abandon, Outcome.FINISHED).atexit = False
         try:
             self._open.enter_context(self._session.guarding())
-            notices.say(coverage.of_a_loop(found.describe(), self._controls.name, parts.config, watched))
+            notices.announce(coverage.of_a_loop(found.describe(), self._controls.name, parts.config, watched))
             self._follow_resume()
             self._begin_step()
         except BaseException:
