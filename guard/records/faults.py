@@ -113,6 +113,8 @@ class Evidence(Record):
     rate_trials: tuple[RateTrial, ...] = ()
     rate_known_to_work: float | None = None
     """The highest rate before a jump in the script's schedule, as a share of its rate now."""
+    rate_at_onset: float | None = None
+    """As a share of the script's rate now. Only where its schedule has risen since, and cannot go back."""
     inert: tuple[Action, ...] = ()
     """Actions that would change nothing, as a lower rate does where no optimizer is watched."""
     overflowed: bool = False

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import os
+import re
 import subprocess
 import sys
 import time
@@ -250,6 +251,22 @@ class WithAverage(nn.Module):
         if self.step % 10 == 0:
             for mean, weight in zip(self.average.parameters(), self.online.parameters(), strict=True):
                 mean.lerp_(weight.detach(), 0.5)
+
+
+def test_a_warm_up_that_goes_on_past_a_fault_is_cut_from_the_rate_at_which_that_began(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 2.5)
+        scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.002, total_iters=400)
+        for batch in batches(400):
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            optimizer.step()
+            scheduler.step()
+
+    first = next(incident for incident in exec_script(script, tmp_path).incidents if incident.actions)
+    factor = float(re.search(r"learning rate to ([\d.]+) times", first.message)[1])
+    assert "rollback" in first.actions and factor < 0.45
 
 
 def test_a_wrappers_average_goes_back_while_its_step_counter_goes_on(tmp_path):

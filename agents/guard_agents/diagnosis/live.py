@@ -100,7 +100,9 @@ class LiveDiagnosis(Diagnosis[None]):
     def examine(self, fault: Fault) -> Fault:
         if fault.incident.kind is Kind.DAMAGE:
             return self._race.after_sign(fault, self._signs)
-        return self._examiner.examine(fault)
+        fault = self._examiner.examine(fault)
+        rate = self._detectors.rate_at(fault.evidence.onset)
+        return fault.replace(evidence=fault.evidence.replace(rate_at_onset=rate))
 
     def take_over_from_winner(self) -> int:
         """After a rollback, go on from a race's winner, if any. Return how many updates that has had."""

@@ -37,6 +37,7 @@ class Detectors:
         self._use = OptimizerUse(watched)
         self._range_test = RangeTest()
         self._losses: dict[int, float] = {}
+        self._rates: dict[int, float | None] = {}
         self._rate = RateJumps()
         self._first_and_peak: list[float] = []
 
@@ -111,6 +112,8 @@ class Detectors:
         for baseline, norm in zip(self._baselines, verdict.grad_norms, strict=True):
             if norm is not None:
                 baseline.observe(norm)
+        self._rates.pop(step - _LOSSES_KEPT, None)
+        self._rates[step] = verdict.lr
         self._rate.observe(step, verdict.lr)
         norm = None if verdict.overflowed else verdict.grad_norm
         sample = Sample(
@@ -138,6 +141,12 @@ class Detectors:
     def rate_known_to_work(self, onset: int) -> float | None:
         """Return it as a share of the script's present rate, if that jumped at about this onset."""
         return self._rate.share_known_to_work(onset)
+
+    def rate_at(self, onset: int) -> float | None:
+        """Return it as a share of the script's present rate, if that has risen since."""
+        then = self._rates.get(onset)
+        now = self._rate.lr
+        return then / now if then and now and 0 < then < now else None
 
     def losses(self, start: int, end: int) -> list[float]:
         """Of those of these steps that this process has trained lately."""

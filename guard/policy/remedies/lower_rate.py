@@ -110,7 +110,8 @@ def plan(case: Case) -> Plan | None:
     if not (factors := lower_factors(case)):
         return None
     known = case.evidence.rate_known_to_work or 1.0
-    factor = _chosen_factor(case) or min(factors[0], max(known, case.config.min_lr_factor))
+    wanted = known if known < 1 else factors[0] * _share_at_the_onset(case)
+    factor = _chosen_factor(case) or min(factors[0], max(wanted, case.config.min_lr_factor))
     cut = _cut_to(factor)
     # A fault that comes back may have begun earlier than it seemed.
     margin = ROLLBACK_MARGIN_STEPS * 2 ** len(case.unhelpful)
@@ -123,6 +124,13 @@ def plan(case: Case) -> Plan | None:
     widened = case.tried(Action.CHANGE_PRECISION)
     symptoms = [r for r in widened if r.from_step > rolled.rollback_to and len(widened) == 1]
     return replace(rolled, undo=tuple(symptoms))
+
+
+def _share_at_the_onset(case: Case) -> float:
+    """Where a warm-up goes on after the rollback, the rate to cut is that at which the fault began."""
+    if case.evidence.onset < NO_BASELINE_STEPS:  # the rate may have been nearly 0 then
+        return 1.0
+    return case.evidence.rate_at_onset or 1.0
 
 
 def lower_factors(case: Case) -> list[float]:
