@@ -20,8 +20,8 @@ COOL_DOWN_STEPS = 12
 """A lower rate always looks better for a while, so both sides run theirs down to 0 before they are judged."""
 _MARGIN_FROM_THE_START = 0.0075
 _MARGIN_IN_MID_RUN = 0.05
-_MARGIN_ON_OTHER_BATCHES = 0.03
-"""The sides have not trained on the same data, and a rollback gives up steps that do not come again."""
+_MARGIN_ON_OTHER_BATCHES = 0.015
+"""Sides that have not trained on the same data differ more by chance."""
 _LEAST_SHARE_OF_FIRST_LOSS = 0.004
 """Near a loss of 0, any share of it is noise."""
 _CLOSE = 0.03
@@ -85,7 +85,7 @@ def takes_the_lead(lap: Lap, leader: Lap | None) -> bool:
         return False
     if leader is None or leader.last_loss is None:
         return True
-    return lap.last_loss < leader.last_loss - _CLOSE * abs(leader.last_loss)
+    return lap.last_loss < leader.last_loss - _MARGIN_FROM_THE_START * abs(leader.last_loss)
 
 
 def _is_far_behind(lap: Lap, leader: Lap | None) -> bool:

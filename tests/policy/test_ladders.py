@@ -117,7 +117,7 @@ def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():
 
 @pytest.mark.parametrize(
     ("losses", "factor"),
-    [([1.0, 1.2], 0.354), ([1.0, 0.99], 0.354), ([1.0, 0.8, 0.9], 0.125), ([1.5, 1.5, 0.7, 0.9], 0.0442)],
+    [([1.0, 1.2], 0.354), ([1.0, 0.995], 0.354), ([1.0, 0.8, 0.9], 0.125), ([1.5, 1.5, 0.7, 0.9], 0.0442)],
 )
 def test_a_race_on_recorded_steps_goes_on_while_a_lower_rate_does_clearly_better(losses, factor):
     entries = [f"at {0.5 ** (1.5 * notch):.3g} of the rate, with a warm-up" for notch in range(1, 5)]
