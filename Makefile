@@ -32,7 +32,7 @@ test-imitation: .tools/cuda/installed
 test-extra: .tools/cuda/installed .venv/.models .venv/.wheels .venv/.transformers-4 .venv/.image-base .venv/.oldest-torch .venv/.oldest-ray
 	.ci/slurm
 	$(SLOW) -m "extra and not gpu"
-	$(IMITATED) -m "gpu and extra" $(GPU_TESTS)
+	$(IMITATED) -m gpu $(GPU_TESTS)
 	PYTHONPATH=.tools/transformers-4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 		$(PYTEST) -p pytest_timeout -m "not slow" tests/trainers/test_huggingface.py
 	PYTHONPATH=$(CURDIR)/.tools/oldest-ray $(PYTEST) tests/launch tests/cluster/test_trainer.py

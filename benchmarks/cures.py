@@ -1,9 +1,10 @@
 """How much of the gap in held-out loss each way closes, between a run at too high a rate and a tuned one.
 
-Exits 1 if the guard changes a bit of a tuned run.
+`arc-training` (AGPL) is measured if it is installed. Exits 1 if the guard changes a bit of a tuned run.
 """
 
 import argparse
+import importlib.util
 import json
 import logging
 import math
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from cure_jobs import JOBS, SMALL, Job
@@ -51,7 +53,22 @@ def six_sigma_skipping() -> Filter:
     return admit
 
 
+def arc_controller() -> Filter:
+    import arc
+
+    controllers: list[Any] = []
+
+    def admit(job: Job, loss: float) -> bool:
+        if not controllers:
+            controllers.append(arc.Controller(job.model, job.optimizer, verbose=False))
+        return not controllers[0].step(torch.tensor(loss)).should_skip
+
+    return admit
+
+
 FILTERS = {"clip": clipping, "z-score": z_score_clipping, "6-sigma": six_sigma_skipping}
+if importlib.util.find_spec("arc") is not None:
+    FILTERS["ARC"] = arc_controller
 
 
 def build(name: str, seed: int, times: float, steps: int) -> Job:

@@ -22,3 +22,9 @@ def test_it_shows_a_write_through_data(dtype, write):
     assert quick_digest([tensor.clone() for tensor in tensors])() == before
     WRITES[write](weight.data)
     assert quick_digest(tensors)() != before
+
+
+def test_it_shows_two_counts_that_have_changed_places():
+    weight = torch.ones(3, 2)
+    counts = [torch.tensor(3.0), torch.tensor(4.0)]
+    assert quick_digest([weight, *counts])() != quick_digest([weight, *reversed(counts)])()

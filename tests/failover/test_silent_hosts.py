@@ -60,6 +60,7 @@ def end_all_once_saved(rank, folder):
 
     def listen(record):
         if "for the next start" in record.msg or "holds no state" in record.msg:
+            (folder / f"said-{rank}").write_text(record.getMessage())
             threading.Thread(target=end_all).start()
         return True
 
@@ -120,6 +121,13 @@ def test_the_next_start_goes_on_from_the_step_of_the_fault(tmp_path, hosts, faul
     on_ranks(len(hosts), train_until_lost, tmp_path, hosts, faults, place, config, may_die=True)
     assert on_ranks(len(hosts), resume, tmp_path) == [FAULT] * len(hosts)
     assert not list(tmp_path.glob("runs/*/rescue"))
+
+
+@pytest.mark.slow
+def test_a_survivor_that_has_updated_and_holds_no_copy_says_so(tmp_path):
+    faults = {0: get_sigterm_while_stuck, 1: stick_in_native_code}
+    on_ranks(2, train_until_lost, tmp_path, "aa", faults, "after update", {}, may_die=True)
+    assert "rank 0 holds no state that the next start could resume" in (tmp_path / "said-0").read_text()
 
 
 @pytest.mark.slow

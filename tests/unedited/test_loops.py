@@ -194,6 +194,7 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
         average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.97))
         shadow = {name: value.clone() for name, value in model.state_dict().items()}
         kept, masks = copy.deepcopy(model), [torch.ones_like(each) for each in model.parameters()]
+        idle = {name: value.clone() for name, value in model.state_dict().items()}
         optimizer = torch.optim.SGD(model.parameters(), 0.03)
         data, rates = batches(420), []
         for step, batch in enumerate(data):
@@ -205,6 +206,8 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
             average.update_parameters(model)
             for name, value in model.state_dict().items():
                 shadow[name].lerp_(value, 0.03)
+                if step >= 150:
+                    idle[name].lerp_(value, 0.03)
             if step == 20:
                 late = [each.detach().clone() for each in model.parameters()]
             for mean, weight in zip(late, model.parameters(), strict=True) if step >= 20 else ():
@@ -217,7 +220,8 @@ def test_a_divergence_takes_back_the_weights_the_averages_and_the_saved_file(tmp
                 torch.save(model.state_dict(), "last.pt")
         assert_same_bits([kept.state_dict(), masks], on_purpose)
         losses, late = [], dict(zip(shadow, late, strict=True))
-        for state in (model.state_dict(), average.module.state_dict(), shadow, late, torch.load("last.pt")):
+        averages = [average.module.state_dict(), shadow, idle, late]
+        for state in (model.state_dict(), *averages, torch.load("last.pt")):
             (judge := mlp()).load_state_dict(state)
             losses.append(mse(judge, data[0]).item())
         return losses, set(rates), sorted(each.name for each in tmp_path.iterdir())
