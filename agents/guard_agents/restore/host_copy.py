@@ -21,7 +21,8 @@ Copies = dict[int, torch.Tensor]
 _ALIGNMENT = 512
 _WORTH_OWN_PAGES = 1 << 16
 _MADV_WIPEONFORK = 18
-"""Linux has had it since 4.14, and Python has no name for it."""
+_MADV_POPULATE_WRITE = 23
+"""Linux has had these since 4.14 and 5.14, and Python has no names for them."""
 
 
 def held_tensors(tree: Any) -> dict[int, torch.Tensor]:
@@ -112,6 +113,11 @@ def _fresh_pages(size: int) -> torch.Tensor:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             pages.madvise(_MADV_WIPEONFORK)  # or a loader's forked workers would keep it alive
+        # A fault for each small page takes five times as long as the copy. An older kernel refuses these.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        with contextlib.suppress(OSError):
+            pages.madvise(_MADV_POPULATE_WRITE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
