@@ -88,8 +88,10 @@ def is_no_worse(plain: Outcome, guarded: Outcome, healthy: Outcome) -> Iterator[
     for name in healthy.finishes:
         alone = plain.score(name)
         if name not in guarded.finishes:
-            last_losses = [call.loss for call in plain.steps if call.name == name][-3:]
-            if alone <= _allowing(healthy.score(name), 2.0) and any(map(math.isfinite, last_losses)):
+            last_calls = [call for call in plain.steps if call.name == name][-10:]
+            is_finite = any(math.isfinite(call.loss) for call in last_calls[-3:])
+            is_moving = len({call.begin for call in last_calls}) > 1  # not once a loss scale has collapsed
+            if alone <= _allowing(healthy.score(name), 2.0) and is_finite and is_moving:
                 yield Finding("halts a run that trains", f"{name} ends at {alone:.3g} without the guard")
             return
         is_chaotic = alone > _allowing(healthy.score(name), 20.0)  # two such losses cannot be ranked
@@ -181,7 +183,12 @@ def _keeps_types(guarded: Outcome) -> bool:
 def rate_cuts_happened(plain: Outcome, guarded: Outcome) -> Iterator[Finding]:
     """At some step, every real optimizer was called with a lower rate than in the plain run."""
     cuts = _followed_by_training(guarded, "lower_lr")
-    usual = {(call.name, call.step): call.rates for call in plain.steps if call.rates}
+    usual = {}
+    latest = {}
+    for call in plain.steps:  # a GradScaler leaves out other updates there than here
+        latest[call.name] = call.rates or latest.get(call.name)
+        if latest[call.name]:
+            usual[call.name, call.step] = latest[call.name]
     comparable = [call for call in guarded.steps if call.rates and (call.name, call.step) in usual]
 
     def is_lower(call: Call) -> bool:

@@ -273,6 +273,20 @@ def test_a_warm_up_that_goes_on_past_a_fault_is_cut_from_the_rate_at_which_that_
     assert "rollback" in first.actions and factor < 0.45
 
 
+def test_data_that_was_bad_before_a_rise_of_the_loss_is_not_put_down_to_the_rate(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step, (x, y) in enumerate(batches(200)):
+            optimizer.zero_grad()
+            is_bad = step > 70 and step % 3 == 0
+            mse(model, (x * NAN if is_bad else x, y if step < 130 else -3 * y)).backward()
+            optimizer.step()
+
+    ended = exec_script(script, tmp_path)
+    assert "skip" in ended.actions and "lower_lr" not in ended.actions
+
+
 def test_a_wrappers_average_goes_back_while_its_step_counter_goes_on(tmp_path):
     def script():
         model = mlp()

@@ -1,6 +1,7 @@
 """Diagnosis of a step that cannot be run again: by the cheap checks, and by probing the steps that follow."""
 
 import contextlib
+from collections import deque
 from contextlib import ExitStack
 
 from guard.detectors import Alarm
@@ -64,6 +65,8 @@ class LiveDiagnosis(Diagnosis[None]):
         self._probe_until = self._probe_again_from = 0
         self._failed_at = -RECENT_STEPS
         self._failing_since = 0
+        self._bad_data_at: deque[int] = deque(maxlen=RECENT_STEPS)
+        """The latest steps that failed on their data while the loss was not rising."""
         self._origin: tuple[Origin, int] | None = None
         """As last traced, with its rank."""
 
@@ -135,11 +138,25 @@ class LiveDiagnosis(Diagnosis[None]):
         is_spoilt = self._ranks.any(result.context.veto_failed or not self._finiteness.model_is_finite())
         if failure.symptom.phase is Phase.OPTIMIZER or is_spoilt:
             update = Update.HARMFUL
-        evidence = trend_evidence(failure, self._detectors, self._detectors.rising_since)
+        evidence = trend_evidence(failure, self._detectors, self._rise_behind(failure, origin))
         evidence = evidence.replace(update=update)
         traced_cause = origin.cause if origin else None
         onset = live_rules.onset_of_failures(evidence, traced_cause, self._failing_since, failure.index)
         return evidence.replace(onset=onset)
+
+    def _rise_behind(self, failure: Failure, origin: Origin | None) -> int | None:
+        """Return the onset of a rise that may have led to this failure.
+
+        A model that blows up can spoil its own inputs, but not those that were bad before it did.
+        """
+        rising_since = self._detectors.rising_since
+        if origin is None or origin.phase is not Phase.INPUT:
+            return rising_since
+        if rising_since is None:
+            self._bad_data_at.append(failure.index)
+            return None
+        was_bad_before = any(rising_since - RECENT_STEPS < step < rising_since for step in self._bad_data_at)
+        return None if was_bad_before else rising_since
 
     def _trace(self, failure: Failure, result: StepResult) -> Findings:
         """A fault that comes back arms the probe for twice as long as it took to."""
