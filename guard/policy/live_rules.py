@@ -14,7 +14,7 @@ from guard.policy.case import Case, Plan, may_skip
 from guard.policy.causes import CAUSES
 from guard.policy.remedies import lower_rate
 from guard.policy.step_rules import SKIPS_BEFORE_A_CURE
-from guard.records import Action, Evidence, Kind, Overrides, Phase, Settings, Update
+from guard.records import Action, Evidence, Kind, Overrides, Phase, Remedy, Settings, Update
 
 _MOST_SKIPS_IN_A_ROW = 5
 _STEPS_OF_A_BLOW_UP = 12
@@ -111,6 +111,10 @@ def gap_to_try_remedies_at(
 
 def for_new_start(case: Case) -> Plan:
     """The script does its own resuming, so the checkpoints of an earlier start are not this one's past."""
+    # A lower rate only pays with the weights that won the race, and makes the damaged ones recover slower.
+    if undone := remedies_for_damage_at(case.step, case.overrides):
+        reason = "dropped the remedy for the damage, since the script has resumed from the damaged weights"
+        return Plan(reason, undo=undone, abandons=True)
     if case.step > 0 or case.settings == Settings():
         factor = case.settings.lr_factor
         kept = f"the learning rate stays at {factor:.3g} times the script's value" if factor != 1 else ""
@@ -121,6 +125,12 @@ def for_new_start(case: Case) -> Plan:
         changes=defaults,
         abandons=True,
     )
+
+
+def remedies_for_damage_at(step: int, overrides: Overrides) -> tuple[Remedy, ...]:
+    """Return those that gave up the weights which the script had at this step."""
+    rollbacks = (remedy for remedy in overrides.remedies if remedy.kind is Kind.DAMAGE and remedy.rolled_back)
+    return tuple(remedy for remedy in rollbacks if remedy.from_step < step <= remedy.seen_at)
 
 
 def onset_of_failures(evidence: Evidence, traced_cause: str | None, failing_since: int, step: int) -> int:

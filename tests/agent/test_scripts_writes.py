@@ -57,6 +57,10 @@ def load_other_weights(job):
     job.bare.load_state_dict(wide().state_dict())
 
 
+def freeze_a_layer(job):
+    job.bare.fc1.requires_grad_(False)
+
+
 def clamp(job):
     job.bare.fc2.weight.data.clamp_(-0.05, 0.05)
 
@@ -111,6 +115,7 @@ EDITS = [
     clear_the_optimizer,
     zero_the_moments_through_data,
     load_other_weights,
+    freeze_a_layer,
 ]
 
 
@@ -125,6 +130,13 @@ def test_an_edit_is_noticed_in_the_next_step(write, at):
 )
 def test_a_write_no_larger_than_an_update_is_no_edit(write, at):
     assert steps_with_an_edit(write, at) == []
+
+
+def test_a_layer_that_is_frozen_and_thawed_in_turn_is_an_edit_only_once():
+    def toggle(job):
+        job.bare.fc1.requires_grad_(not job.bare.fc1.weight.requires_grad)
+
+    assert steps_with_an_edit(toggle, range(10, 40, 3)) == [10]
 
 
 def slow_head(weights):

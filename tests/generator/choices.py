@@ -788,6 +788,7 @@ SINGLE_WRITE = {
         after_update='if step == 5:\n    state["early"] = copy.deepcopy(model.state_dict())',
         excludes="sharded",
     ),
+    "freeze": _at_turn("body[0].requires_grad_(False)", tags="missing_gradients", excludes="ranks restarts"),
     "cleared_moments": _at_turn("$real.state.clear()", excludes="stateless"),
     "new_layer": Option(
         epoch_end="""

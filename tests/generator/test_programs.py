@@ -11,6 +11,8 @@ pytestmark = pytest.mark.slow
 REGRESSIONS = [
     "optimizer=handwritten fault=inf_target",
     "optimizer=container fault=huge_rate",
+    "optimizer=container clipping=value single_write=cleared_moments fault=huge_rate",
+    "single_write=freeze fault=huge_rate",
     "loss=second_term",
     "precision=scaler fault=nan_shard fault_at=before_turn",
     "optimizer=handwritten clipping=norm loss=rising fault=nan_shard",

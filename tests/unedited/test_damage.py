@@ -1,5 +1,8 @@
 """In an unedited script, a race on recorded steps cures too high a rate, and leaves a sound run alone."""
 
+import itertools
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -73,6 +76,99 @@ def test_no_trial_replaces_a_model_whose_steps_it_cannot_imitate(tmp_path, meddl
     ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, meddle=meddle), tmp_path, plain=True)
     assert any(reason in incident.message for incident in ended.incidents) and not ended.actions
     assert_same_bits(ended.result, ended.plain)
+
+
+def freeze_the_first_layer(model):
+    model[2].fc1.requires_grad_(False)
+    return model[2].fc1.weight
+
+
+def freeze_the_statistics(model):
+    model[0].eval()
+    return model[0].running_var
+
+
+@pytest.mark.parametrize("freeze", [freeze_the_first_layer, freeze_the_statistics])
+def test_no_cure_moves_what_the_script_has_frozen(tmp_path, freeze):
+    def script():
+        steps = itertools.count()
+        frozen = []
+
+        def meddle(model):
+            if (step := next(steps)) >= 45:
+                tensor = freeze(model)
+                frozen.extend([tensor.clone()] if step > 45 else [])
+
+        train(with_dropout_and_batch_norm, 0.2, 1.0, 160, meddle=meddle)
+        return frozen[0], frozen[-1]
+
+    assert_same_bits(*exec_script(script, tmp_path).result)
+
+
+def test_a_dead_model_is_reported_although_no_rollback_can_cross_a_freeze(tmp_path):
+    steps = itertools.count()
+
+    def meddle(model):
+        model.head.bias.requires_grad_(next(steps) < 10)
+
+    ended = exec_script(lambda: train(damage.classifier, 2 * damage.DEADLY_RATE, meddle=meddle), tmp_path)
+    assert any("are dead" in incident.message for incident in ended.incidents)
+
+
+class WithRareTokens(nn.Module):
+    """Token 0 comes in one step in 25."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(2, damage.FEATURES)
+        self.classifier = damage.classifier()
+        self.calls = 0
+
+    def forward(self, rows):
+        self.calls += 1
+        return self.classifier(rows + 0.1 * self.tokens(torch.tensor(min(self.calls % 25, 1))))
+
+
+def test_a_winner_has_not_trained_the_rare_rows_that_the_script_masks(tmp_path):
+    def script():
+        rows = []
+
+        def meddle(model):
+            model.tokens.weight.grad[0] = 0
+            rows.append(model.tokens.weight[0].detach().clone())
+
+        train(WithRareTokens, 0.2, 1.0, 160, meddle=meddle)
+        return rows[0], rows[-1]
+
+    ended = exec_script(script, tmp_path)
+    assert "lower_lr" in ended.actions
+    assert_same_bits(*ended.result)
+
+
+def resumable(until):
+    model = damage.classifier()
+    optimizer = torch.optim.Adam(model.parameters(), 0.2)
+    first = 0
+    if Path("last.pt").exists():
+        weights, moments, first = torch.load("last.pt")
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(moments)
+    for step, batch in list(enumerate(damage.labelled(until)))[first:]:
+        optimizer.zero_grad()
+        damage.cross_entropy(model, batch).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        if step == 40:
+            torch.save([model.state_dict(), optimizer.state_dict(), step + 1], "last.pt")
+    return model.state_dict()
+
+
+def test_a_resume_from_the_weights_that_lost_a_race_goes_on_as_without_the_guard(tmp_path):
+    first = exec_script(lambda: resumable(120), tmp_path)
+    assert "lower_lr" in first.actions and "Do not resume" in first.stderr and "is safe" not in first.stderr
+    second = exec_script(lambda: resumable(70), tmp_path, plain=True)
+    assert "found to be damaged" in second.stderr
+    assert_same_bits(second.result, second.plain)
 
 
 @pytest.mark.parametrize("config", [{}, {"race_steps": 0}])

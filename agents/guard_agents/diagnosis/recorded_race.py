@@ -207,6 +207,7 @@ class RecordedRace:
             try:
                 fault = self._race(self._allowed(fault), tape, held, signs)
             except Inconclusive as obstacle:
+                self._leader = None
                 fault = not_raced(fault, obstacle)
         self._spent += sum(lap.steps for lap in fault.evidence.laps)
         signs.after_race(fault)
@@ -278,6 +279,8 @@ class RecordedRace:
     ) -> Lap:
         shadow = Shadow.of_the_start(self._watched, weights)
         lap = self._lap(request, tape, held, shadow)
+        if lap.last_loss is not None and (key := shadow.left_untrained(weights)) is not None:
+            raise Inconclusive(f"{self._watched.label(key)} is no longer trained, so no copy can catch up")
         if race_rules.takes_the_lead(lap, self._leader and self._leader.lap):
             self._leader = None  # so that its copy of the state is freed first
             shadow.park()

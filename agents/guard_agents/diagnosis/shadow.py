@@ -1,5 +1,6 @@
 """A copy of the weights and of their optimizer, which trains on recorded steps and touches nothing else."""
 
+import functools
 import inspect
 import math
 from collections import defaultdict
@@ -45,6 +46,8 @@ class Shadow:
         self._optimizer: Optimizer | None = None
         self.has_masters = False
         """Half-precision weights are updated in fp32. Set it before the first step."""
+        self._held_still: dict[str, torch.Tensor] = {}
+        """By key, the elements that get no gradient."""
         self.updates = 0
         self.is_confirmed = False
         """It has given the gradients and buffers of a real step."""
@@ -71,7 +74,19 @@ class Shadow:
         for key, live in _changing_tensors(watched).items():
             earlier = weights.value(key, live)
             tensors[key] = live.detach().clone() if earlier is None else earlier
-        return cls(watched, tensors, {})
+        shadow = cls(watched, tensors, {})
+        for key, weight in watched.parameters.items():
+            if key in tensors and (still := _untrained(weight, tensors[key], optimizer)).any():
+                shadow._held_still[key] = still
+        return shadow
+
+    def left_untrained(self, start: EarlierWeights) -> str | None:
+        """Return the key of a tensor that the run has changed since the start, and that this copy has not."""
+        for key, live in _changing_tensors(self._watched).items():
+            first = start.value(key, live) if live.is_floating_point() else None
+            if first is not None and _is_same(self._tensors[key], first) and not _is_same(live, first):
+                return key
+        return None
 
     def train(
         self, step: RecordedStep, share_of_rate: float, largest_norm: float, witness: Witness | None = None
@@ -100,8 +115,11 @@ class Shadow:
         if not (math.isfinite(norm) and norm):
             return loss
         scale = step.factor * min(1.0, largest_norm / norm)
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient * scale)
+        for key, weight, gradient in zip(self._keys, weights, gradients, strict=True):
+            if gradient is not None:
+                weight.grad = torch.empty_like(weight).copy_(gradient * scale)
+                if key in self._held_still:
+                    weight.grad.masked_fill_(self._held_still[key], 0)
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * share_of_rate
         with torch.no_grad():
@@ -121,6 +139,7 @@ class Shadow:
         self._tensors = own["tensors"]
         self._state = own["state"]
         self._optimizer = None
+        self._held_still = {}
 
     def hand_over(self) -> None:
         """Write a parked copy's weights and optimizer state into the script's own."""
@@ -167,6 +186,23 @@ class Shadow:
 def _changing_tensors(watched: Watched) -> dict[str, torch.Tensor]:
     trained = {key: weight for key, weight in watched.parameters.items() if weight.requires_grad}
     return trained | watched.buffers()
+
+
+def _untrained(live: torch.Tensor, first: torch.Tensor, optimizer: Optimizer) -> torch.Tensor:
+    """Return which elements have had no gradient so far. The script may mask those that are seldom used.
+
+    Weight decay moves them all the same, but leaves their moments at 0.
+    """
+    state = optimizer.state.get(live, {}).values()
+    moments = [each for each in state if isinstance(each, torch.Tensor) and each.shape == live.shape]
+    if not (moments and live.dim()):
+        # In half precision, updates may also round away.
+        return (live.detach() == first) & (live.dtype not in HALF_TYPES)
+    return functools.reduce(torch.logical_and, (moment == 0 for moment in moments))
+
+
+def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    return torch.allclose(left.detach().to(right), right, rtol=0, atol=0, equal_nan=True)
 
 
 def _parked(tree: dict[str, Any]) -> Any:

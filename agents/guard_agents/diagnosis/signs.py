@@ -230,6 +230,8 @@ class SignWatch:
         if suspicion.due_at is None:
             suspicion.seen_at = age
             suspicion.onset = self._onset_of_a_sign_at(step)
+        if sign.name == DEAD_MODEL:  # which the user has to hear of, whatever can be done
+            suspicion.onset = max(suspicion.onset, self._progress.floor)
         if suspicion.onset < self._progress.floor:  # the script has put other weights in place since
             suspicion.due_at = None
             return

@@ -20,7 +20,13 @@ from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.step.runner import StepRunner
 
-_NOT_SHOWN_BY_THE_LOSS = (Kind.COMMAND, Kind.REPLICA_MISMATCH, Kind.FAULTY_HOST, Kind.METRIC_COLLAPSE)
+_NOT_SHOWN_BY_THE_LOSS = (
+    Kind.COMMAND,
+    Kind.REPLICA_MISMATCH,
+    Kind.FAULTY_HOST,
+    Kind.METRIC_COLLAPSE,
+    Kind.DAMAGE,
+)
 _STEPS_FOR_NOISE = 30
 _STEPS_FOR_A_LEVEL = 9
 _SIGMAS_OF_A_JUMP = 6

@@ -7,6 +7,7 @@ import torch
 
 from guard_agents.comm.waits import Waiter
 from guard_agents.model.watched import Watched
+from guard_agents.step.freezes import Freezes
 from guard_agents.step.marks import Gap, Mark, Place, StateSampler
 from guard_agents.tensors.terms import Term
 
@@ -26,7 +27,7 @@ class Writes(NamedTuple):
     """What the script has written since the step before."""
 
     is_edit: bool = False
-    """It has put other values in place, as a reset, a load or pruning does. No rollback may cross that."""
+    """It has put other values in place, as a reset or a load does, or frozen some. No rollback crosses it."""
     is_new_start: bool = False
     """The edit is to what the optimizers train, and not only to a teacher, so the loss starts anew."""
     in_body: bool = False
@@ -48,6 +49,7 @@ class ScriptWrites:
         self._watched = watched
         self._has_body = has_body
         self._sampler = StateSampler(watched, waiter)
+        self._freezes = Freezes(watched)
         self._followers_move = 0.0
         self._steps_since_followers_moved = _LONGEST_PERIOD + 1
         self.step_writes_weights = False
@@ -83,6 +85,7 @@ class ScriptWrites:
         if self._counts:
             self._has_seen_an_update = True
             self._has_updated_in_step = True
+            self._freezes.before_update()
             self._mark(Place.UPDATE)
 
     def after_update(self) -> None:
@@ -171,8 +174,9 @@ class ScriptWrites:
             self._expects_replacement = any(map(self._replaces_a_tensor, writes))
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
         self._steps_of_suspicion = _STEPS_OF_SUSPICION if writes else self._steps_of_suspicion - 1
+        has_frozen = self._freezes.take()
         return Writes(
-            is_edit=bool(edits) or was_no_habit,
+            is_edit=bool(edits) or was_no_habit or has_frozen,
             is_new_start=was_no_habit or any(map(self._touches_trained_state, edits)),
             in_body=any(gap.place is Place.BODY for gap in writes),
             in_step=in_step,

@@ -56,6 +56,9 @@ class Tensors:
             elif id(weight) not in refilled:
                 self.followers.append(weight)
         self.weights = [*self.trained, *self.followers]
+        parts = [*watched.optimizers.values(), *watched.optimizers_and_parts()]
+        self.optimizers = [part for part in dict.fromkeys(parts) if hasattr(part, "state")]
+        """A container keeps its state in the optimizers inside it."""
         self.follower_spots = spot_count(self.followers)
         self._mask_slots = [(found.module, f"{found.name}_mask") for found in user_masks(watched)]
 
@@ -107,7 +110,7 @@ class StateSampler:
         watched = self._watched
         if self._tensors is None or self._tensors.index is not watched.parameters:
             self._tensors = Tensors(watched)
-        moments = _tensors_in_state(watched.optimizers.values())
+        moments = _tensors_in_state(self._tensors.optimizers)
         sampled_moments = [moment for moment in moments[:_STATE_TENSORS_SAMPLED] if moment.dim()]
         spots, sizes = self._reader.read(self._tensors.sampled() + sampled_moments)
         return Mark(
