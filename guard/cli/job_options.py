@@ -6,7 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-JobName = Annotated[str | None, typer.Option("--name", help="The run's name. The same name resumes a run.")]
+JobName = Annotated[
+    str | None,
+    typer.Option(
+        "--name",
+        help="The run's name. Use it again to resume. A loop with no edits loads its own checkpoint.",
+    ),
+]
 JobDir = Annotated[
     str | None, typer.Option("--dir", help="The folder or URL that holds runs.", show_default="runs")
 ]

@@ -18,6 +18,7 @@ from guard.text.display import date_and_time, is_date, one_line
 from guard.wire.messages import RunStatus
 
 _STATE_STYLES = {"running": "green", "restarting": "yellow", "lost": "red", "halted": "red", "failed": "red"}
+_ENDED = ("finished", "stopped", "halted")
 _RANKS_SHOWN = 16
 
 
@@ -47,14 +48,16 @@ def watch(runs: Sequence[RunStatus], refresh: Callable[[], Sequence[RunStatus]],
 def runs_view(runs: Sequence[RunStatus]) -> RenderableType:
     if not runs:
         return Text("No runs. Name their folder with --dir, or their coordinator with GUARD_ADDRESS.")
-    table = _table("run", "state", "ranks", "step", "loss", "overrides", "healthy checkpoint", "incidents")
+    table = _table(
+        "run", "state", "ranks", "last step", "loss", "overrides", "guard's checkpoint", "incidents"
+    )
     for run in runs:
         step = run.last_step
         checkpoint = run.healthy_checkpoint
         table.add_row(
             plain(run.name, "bold"),
             plain("hanging", "red") if run.hang else plain(run.state, _STATE_STYLES.get(run.state, "")),
-            plain(f"{run.live_ranks}/{run.world_size}" if run.world_size else None),
+            plain(_ranks(run)),
             plain(step.step if step else None),
             plain(f"{step.loss:.4g}" if step else None),
             plain(_overrides(run)),
@@ -96,9 +99,9 @@ def incidents_view(incidents: Sequence[Incident]) -> RenderableType:
             date_and_time(incident.time),
             incident.kind,
             None if incident.rank is None else f"rank {incident.rank}",
-            incident.host,
-            incident.phase,
-            incident.where,
+            incident.host and f"on {incident.host}",
+            incident.phase and f"phase {incident.phase}",
+            incident.where and f"in {incident.where}",
             incident.source,
             f"{incident.count} times" if incident.count > 1 else None,
         ]
@@ -116,6 +119,12 @@ def _table(*headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table
+
+
+def _ranks(run: RunStatus) -> str | None:
+    if not run.world_size:
+        return None
+    return str(run.world_size) if run.state in _ENDED else f"{run.live_ranks}/{run.world_size}"
 
 
 def _overrides(run: RunStatus) -> str:

@@ -23,6 +23,10 @@ _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, sign
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
 _ROLL_CALL_SECONDS = 60.0
+_TERMINATED = (
+    "SIGTERM has ended the command. A loop with no edits can resume only from the script's own last "
+    "checkpoint: `guard.watch` would have saved on this signal"
+)
 
 
 def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
@@ -38,6 +42,8 @@ def run_guarded(command: Sequence[str], assignment: Assignment) -> NoReturn:
         code = _run(command, environment | {ASSIGNMENT_VARIABLE: assignment.model_dump_json()})
         if code == 0 and not any(scratch.iterdir()):
             log.warning(NOTHING_GUARDED)
+        if code == -signal.SIGTERM and any(scratch.iterdir()):
+            log.warning(_TERMINATED)
     if task:
         look_for_a_bad_gpu(task, code)
     if code < 0:

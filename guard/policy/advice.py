@@ -1,10 +1,15 @@
 """What the user is told to do next about a fault that the policy has decided on."""
 
+from collections.abc import Sequence
+
 from guard.policy.case import Case, Plan
-from guard.records import Action, Kind, Phase
+from guard.records import Action, Incident, Kind, Phase
 
 _FAILED_STEPS = (Kind.NON_FINITE, Kind.STEP_ERROR, Kind.SCALE_COLLAPSE)
+_MISTAKES_THAT_DIVERGE = (Kind.UNCLEARED_GRADIENTS, Kind.IDLE_CLIPPING)
+_MAY_FOLLOW_A_MISTAKE = (Kind.DIVERGENCE, Kind.LOSS_SPIKE, Kind.DAMAGE, Kind.NON_FINITE)
 _NOTHING = "nothing"
+_SKIPS_THAT_MAY_BE_CHANCE = 2
 _UNLESS_MEANT = "if you did not expect this, check the learning rate and the data around this step"
 
 _WITHOUT_A_REMEDY = {
@@ -23,10 +28,10 @@ _WITHOUT_A_REMEDY = {
 """For a warning or a halt whose cause is not known."""
 
 _AFTER_A_REMEDY = {
-    Action.LOWER_LR: "nothing for this run. In the next, use the lower learning rate or a longer warm-up",
-    Action.CHANGE_PRECISION: "nothing for this run. In the next, use this precision from the start",
+    Action.LOWER_LR: "in the next run, use the lower learning rate or a longer warm-up",
+    Action.CHANGE_PRECISION: "in the next run, use this precision from the start",
     Action.ADJUST_PRUNING: "check that the sparsity is still what you need",
-    Action.CLIP_GRADIENTS: "nothing for this run. In the next, clip the gradients in the script",
+    Action.CLIP_GRADIENTS: "in the next run, clip the gradients in the script",
     Action.RESET_OPTIMIZER: "nothing, unless it comes back: then clip the gradients",
     Action.SKIP: "nothing, unless it keeps happening: then look at the batches of those steps",
 }
@@ -44,6 +49,18 @@ def next_steps(case: Case, plan: Plan) -> list[str]:
     return sentences
 
 
+def minding_mistakes(incident: Incident, earlier: Sequence[Incident]) -> Incident:
+    """Point to a mistake in the script that was warned of, and that can make a loss diverge."""
+    mistakes = [warning for warning in earlier if warning.kind in _MISTAKES_THAT_DIVERGE]
+    if not mistakes or incident.kind not in _MAY_FOLLOW_A_MISTAKE:
+        return incident
+    first = mistakes[0]
+    return incident.adding(
+        cause=f"it may follow from the mistake seen at step {first.step}: {first.headline}",
+        advice="but fix that mistake first, since no remedy of the guard's does",
+    )
+
+
 def _mend(case: Case, plan: Plan, is_halt: bool) -> str:
     if case.cause is not None:
         return case.cause.advice
@@ -51,4 +68,8 @@ def _mend(case: Case, plan: Plan, is_halt: bool) -> str:
         return ""
     if is_halt or not plan.actions:
         return _WITHOUT_A_REMEDY.get(case.incident.kind, "")
+    skips = len(case.overrides.skipped) + 1
+    if plan.actions == (Action.SKIP,) and skips > _SKIPS_THAT_MAY_BE_CHANCE:
+        helper = ". `guard.watch` would name the samples" if case.goes_forward else ""
+        return f"look at the batches of the skipped steps, of which there are {skips} now{helper}"
     return next((text for action, text in _AFTER_A_REMEDY.items() if action in plan.actions), _NOTHING)

@@ -277,6 +277,15 @@ def test_one_flipped_bit_in_the_newest_checkpoint(tmp_path, unbroken, pattern):
     assert incidents[-1] == ("checkpoint_damaged", 36)
 
 
+def test_a_run_whose_only_checkpoint_is_damaged_says_that_it_starts_again(tmp_path, caplog):
+    Job().guarded(tmp_path, batches(12), steps=6)
+    for victim in checkpoints(tmp_path)[-1].glob("*.distcp"):
+        victim.write_bytes(victim.read_bytes()[:-9])
+    job = Job()
+    job.guarded(tmp_path, batches(12), steps=2)
+    assert job.indices == [0, 1] and "starts again from step 0" in caplog.text
+
+
 def test_on_another_number_of_workers(tmp_path):
     def train(rank, steps):
         job = Job()

@@ -40,7 +40,7 @@ def test_a_halt_counts_what_was_rolled_back(tmp_path, caplog):
 
 def test_a_warning_casts_doubt_on_the_model_in_later_starts_too(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("guard_agents.engine.run_summary.QUIET_SECONDS", 0)
-    for steps, doubt in ((8, "The guard warned of: learning_rate at step 0"), (16, "1 warning from before")):
+    for steps, doubt in ((8, "- step 0: the learning rate"), (16, "1 warning from before")):
         job = Job()
         job.scheduler = torch.optim.lr_scheduler.LambdaLR(job.optimizer, lambda _: -1e-3)
         job.guarded(tmp_path, batches(16), steps=steps)

@@ -1,6 +1,7 @@
 """What a training thread is seen to do, and where it is seen to wait."""
 
 import ctypes
+import datetime
 import hashlib
 import io
 import linecache
@@ -20,7 +21,7 @@ from guard.records import Activity, Motion, Wait
 from guard.system.main_thread import stack_checksum
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.waits import Waiter
-from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.control.heartbeat import Heartbeat, ahead_of_the_groups_timeout
 from guard_agents.control.motion import MotionDetector
 from tests import imitation
 from tests.support.coordinators import eventually
@@ -125,6 +126,16 @@ def test_frequent_heartbeats_do_not_make_work_look_idle(monkeypatch):
     later = time.monotonic() + 100
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert {heartbeat.pulse().activity for _ in range(3)} == {Activity.USER_CODE}
+
+
+def test_by_default_a_hang_is_due_before_the_process_group_gives_up():
+    def timeouts(rank):
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=90 + 30 * rank))
+        ranks = Collectives(torch.device("cpu"))
+        configs = (guard.GuardConfig(), guard.GuardConfig(hang_timeout=300))
+        return [ahead_of_the_groups_timeout(config, ranks).hang_timeout for config in configs]
+
+    assert on_ranks(2, timeouts) == [[60, 300]] * 2
 
 
 def test_a_save_is_seen():

@@ -632,6 +632,19 @@ def test_an_idle_script_hangs_and_a_busy_one_does_not(tmp_path):
     ]
 
 
+def test_a_divergence_points_to_the_gradients_that_were_never_cleared(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        for step, batch in enumerate(batches(150)):
+            optimizer.param_groups[0]["lr"] = 0.001 if step < 80 else 3.0
+            mse(model, batch).backward()
+            optimizer.step()
+
+    rollback = next(each for each in exec_script(script, tmp_path).incidents if "rollback" in each.actions)
+    assert "fix that mistake first" in rollback.message
+
+
 def test_an_operator_stops_the_script(tmp_path):
     def script():
         model = mlp()

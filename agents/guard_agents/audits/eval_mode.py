@@ -79,7 +79,7 @@ class EvalMode(Audit):
             if key.startswith(root) and not module.training and self._would_differ(key, has_switched)
         ]
         text = (
-            f"the model was in eval mode at {_UPDATES} updates in a row, which turns off dropout and "
+            f"the model was in eval mode at {_UPDATES} updates in a row, which turns off dropout or "
             "freezes batch statistics in {}"
         )
         advice = (

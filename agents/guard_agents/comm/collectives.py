@@ -40,7 +40,7 @@ class Collectives:
         self.size = dist.get_world_size() if distributed else 1
         self.host = host or socket.gethostname()
         self._interface = reachable_interface() if self.size > 1 else None
-        self._timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
+        self.timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
         self._gloo_groups: list[Any] = []
         self._control = self.new_gloo_group()
         self._tree = RankTree(self._control)
@@ -56,7 +56,7 @@ class Collectives:
         if self.size == 1:
             return None
         with gloo_bound_to(self._interface):
-            group = dist.new_group(backend="gloo", timeout=max(self._timeout, _LEAST_PATIENCE))
+            group = dist.new_group(backend="gloo", timeout=max(self.timeout, _LEAST_PATIENCE))
         self._gloo_groups.append(group)
         return group
 
@@ -71,7 +71,7 @@ class Collectives:
         vector = torch.tensor(values, dtype=torch.float64, device="cpu")
         options = dist.AllreduceOptions()
         if ends_step:
-            options.timeout = self._timeout
+            options.timeout = self.timeout
         self.waiter.for_collective(self._control.allreduce([vector], options))
         return vector.tolist()
 

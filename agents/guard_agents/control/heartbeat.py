@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from guard.config import GuardConfig
 from guard.records import Activity, Motion, Pulse, Wait
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.motion import MotionDetector, stream_query
@@ -15,6 +16,7 @@ from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
+_SHARE_OF_THE_GROUPS_TIMEOUT = 2 / 3
 _SHORTEST_LOOK = 0.2
 """As a share of the time after which an activity is suspicious."""
 _OWN_WORK = (Activity.FETCHING, Activity.STEPPING)
@@ -27,6 +29,14 @@ class _Stillness:
     place: object
     since: float
     motion: Motion
+
+
+def ahead_of_the_groups_timeout(config: GuardConfig, ranks: Collectives) -> GuardConfig:
+    """Have a hang reported before the script's process group gives up, and so ends the job."""
+    seconds = min(ranks.gather(_SHARE_OF_THE_GROUPS_TIMEOUT * ranks.timeout.total_seconds()))
+    if "hang_timeout" in config.model_fields_set or seconds >= config.hang_timeout:
+        return config
+    return config.model_copy(update={"hang_timeout": seconds})
 
 
 class Heartbeat:

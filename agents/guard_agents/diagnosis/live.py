@@ -192,8 +192,8 @@ def _minding_data(origin: Origin) -> Origin:
     if not origin.foreign or origin.operation == OUTSIDE_PYTORCH or origin.phase is Phase.BACKWARD:
         is_a_target = origin.of_the_data and origin.phase is Phase.LOSS  # a gradient needs no gradient either
         return origin.replace(phase=Phase.INPUT) if is_a_target else origin
-    reader = f"`{origin.operation}`" + (f" ({origin.source})" if origin.source else "")
-    detail = f"the input of {reader} held {origin.value} already, from the data or from an earlier step"
+    reader = f"`{origin.operation}`" + (f", called from {origin.source}" if origin.source else "")
+    detail = f"the data, or a tensor from an earlier step, held {origin.value}. It was first read by {reader}"
     return Origin(
         phase=Phase.INPUT, source=origin.source, value=origin.value, detail=detail, cause="bad_input"
     )

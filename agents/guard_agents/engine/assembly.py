@@ -20,7 +20,7 @@ from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
 from guard_agents.comm.devices import join_process_group
 from guard_agents.control.client import CoordinatorClient
-from guard_agents.control.heartbeat import Heartbeat
+from guard_agents.control.heartbeat import Heartbeat, ahead_of_the_groups_timeout
 from guard_agents.diagnosis.bad_stretches import Stretch, StretchWatch
 from guard_agents.diagnosis.damage_watch import DamageWatch
 from guard_agents.diagnosis.diagnosis import DiagnosisByReplay
@@ -136,6 +136,7 @@ class LiveParts(NamedTuple):
     config: GuardConfig
     step_precision: StepPrecision
     race: RecordedRace
+    form: LiveForm
 
 
 class Core(NamedTuple):
@@ -226,7 +227,8 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
         watched,
         core.ranks,
     )
-    supervisor, fallback = _supervision(core, LiveForm(diagnosis, trials, core.runner, progress))
+    form = LiveForm(diagnosis, trials, core.runner, progress)
+    supervisor, fallback = _supervision(core, form)
     session = Session(core.barrier, supervisor, fallback, core.gate, progress)
     return LiveParts(
         session,
@@ -242,6 +244,7 @@ def assemble_live(objects: Sequence[Any], assignment: Assignment) -> LiveParts:
         core.config,
         core.step_precision,
         race,
+        form,
     )
 
 
@@ -362,6 +365,8 @@ def _core(
         config = config.model_copy(update={"search": True})
     if config.search:  # so no experiment is made on a rise that nothing will be done about
         config = config.model_copy(update={"on_loss_rise": "warn"})
+    if not (assignment and assignment.supervised):  # where a hang is only reported
+        config = ahead_of_the_groups_timeout(config, ranks)
     folder = run_folder(name, dir, assignment, ranks)
     heartbeat = Heartbeat(ranks, config.hang_timeout, watched.device)
     heartbeat.is_opaque = not owns_loop

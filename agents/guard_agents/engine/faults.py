@@ -6,6 +6,7 @@ from typing import NamedTuple, NoReturn
 from guard import policy
 from guard.config import GuardConfig
 from guard.endings import Halted, RestartRequested
+from guard.policy import advice
 from guard.records import Action, Activity, Directive, Evidence, Fault, Incident, Kind
 from guard.text.messages import counted
 from guard_agents.comm.collectives import Collectives
@@ -102,6 +103,8 @@ class FaultHandler:
         if directive.rollback_to is None and Action.RESET_OPTIMIZER in incident.actions:
             self._applier.reset_optimizers(self._watched.keys_at(progress.overrides.remedies[-1].reset))
         incident = self._form.with_units(incident)
+        if rolled_back or Action.HALT in incident.actions:
+            incident = advice.minding_mistakes(incident, self._coordinator.incidents)
         if policy.is_harmless_rise(fault, incident, self._config, crosses_an_edit=crosses_an_edit):
             incident = self._coordinator.note_quietly(incident, progress.overrides)
         else:

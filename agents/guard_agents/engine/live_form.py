@@ -29,6 +29,8 @@ class LiveForm(Form):
         self._runner = runner
         self._progress = progress
         self._winners_updates = 0
+        self.sums_losses = False
+        """A step has several calls of `backward`, so the script may log other numbers than the guard's."""
 
     def begin(self, save_before_raising: Callable[[], None]) -> LiveDiagnosis:
         return self._diagnosis
@@ -78,7 +80,7 @@ class LiveForm(Form):
         return rollback.updates_undone
 
     def with_units(self, incident: Incident) -> Incident:
-        if incident.kind in _QUOTE_THE_LOSS:
+        if incident.kind in _QUOTE_THE_LOSS and self.sums_losses:
             return incident.adding(evidence=_UNITS)
         if incident.kind is Kind.NON_FINITE and Action.HALT not in incident.actions:
             return incident.adding(action=self._trials.describe())

@@ -107,15 +107,20 @@ class Resumer:
     def start(self) -> None:
         """Claim the run, and restore only its position and `run.state`. Register all state first."""
         self._claim.take()
+        known = len(self._coordinator.incidents)
         try:
             self._resumed = self._source.newest()
             self.restore_position()
         except BaseException:
             self._claim.release(Outcome.FAILED)
             raise
-        if self._resumed is not None and self._ranks.rank == 0:
-            # A warning, since logging shows no less by default, and a resume may come as a surprise.
+        if self._ranks.rank:
+            return
+        # Warnings, since logging shows no less by default, and either may come as a surprise.
+        if self._resumed is not None:
             log.warning("resuming %s from step %d", self._claim.name, self._progress.index)
+        elif any(found.kind is Kind.CHECKPOINT_DAMAGED for found in self._coordinator.incidents[known:]):
+            log.warning("%s has no good checkpoint left, so it starts again from step 0", self._claim.name)
 
     def resumed_entry(self, name: str) -> Any:
         """Return an entry of the checkpoint that this run was resumed from, until it trains on."""

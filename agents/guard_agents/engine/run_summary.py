@@ -6,11 +6,11 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from guard.policy import remedies
+from guard.policy import live_rules, remedies
 from guard.records import Action, CheckpointReport, CheckpointState, Incident, Kind, Outcome
 from guard.runs.run_folder import RunFolder
 from guard.text.display import duration, without_password
-from guard.text.messages import counted, labelled
+from guard.text.messages import counted, labelled, parse
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.engine.withheld import WithheldRemedies
 from guard_agents.step.progress import Progress
@@ -20,6 +20,9 @@ log = logging.getLogger("guard")
 QUIET_SECONDS = 60.0
 """Training that is shorter than this, and has no incident, ends without a word."""
 _MOST_LISTED = 5
+_LEAST_LOST_SECONDS = 1.0
+_GO_WITH_THE_WEIGHTS = (Kind.ATTENTION_GROWTH, Kind.GRADIENT_SPIKE, Kind.DIVERGENCE, Kind.DAMAGE)
+"""A rollback to before such a warning takes away what it was about."""
 _NOT_ABOUT_THE_MODEL = (
     Kind.CHECKPOINT_DAMAGED,
     Kind.CHECKPOINT_FAILED,
@@ -84,48 +87,47 @@ class RunSummary:
         printed = [incident for incident in new if incident.id not in unprinted]
         if self._rank or outcome is Outcome.RESTARTING or not (printed or is_long or is_observed):
             return
-        earlier = f", and {len(known)} before this start" if known else ""
+        quiet = [incident for incident in new if incident.id in unprinted]
+        others = f", {len(quiet)} only on record" if quiet else ""
+        others += f", and {len(known)} before this start" if known else ""
         step = self._progress.index
         if outcome is Outcome.HALTED:  # the state may have gone back to an earlier step since
             step = next((halt.step for halt in reversed(new) if Action.HALT in halt.actions), step)
         headline = (
             f"run {self._folder.name} {outcome} at step {step} after {duration(seconds)}, "
-            f"with {_tally(printed)}{earlier}."
+            f"with {_tally(printed)}{others}."
         )
         faults = [
             incident
             for incident in incidents
             if incident.kind not in _NOT_ABOUT_THE_MODEL and incident.id not in unprinted
         ]
-        lost_seconds = round(self._lost.seconds, 2)
+        lost = self._lost.seconds
         lines = {
-            "Model": self._describe_model(outcome, faults),
+            "Model": self._describe_model(outcome, faults, quiet),
             "Changed": self._describe_changes(new),
             "Checkpoint": self._describe_checkpoints(checkpoints),
-            "Time lost": f"{duration(lost_seconds)} in diagnosis and repair." if lost_seconds else "",
+            "Time lost": f"{duration(lost)} on these faults." if lost >= _LEAST_LOST_SECONDS else "",
             "Report": self._report_command(),
         }
         log.warning("%s", labelled(headline, lines))
 
-    def _describe_model(self, outcome: Outcome, faults: Sequence[Incident]) -> str:
+    def _describe_model(self, outcome: Outcome, faults: Sequence[Incident], quiet: Sequence[Incident]) -> str:
         if self._withheld.is_spoilt:
             return "Do not use it: it holds NaN or inf."
         # A warning that an earlier start gave too is counted on that one.
         seen = [fault for fault in faults if fault.count != self._counts_before.get(fault.id)]
         sentences = []
         if outcome is Outcome.HALTED:
-            sentences.append("Not fully trained: the run halted. The incident says what to do.")
+            sentences.append("Not fully trained: the run halted.")
+            halts = [fault for fault in seen if Action.HALT in fault.actions]
+            sentences += [parse(halt.message).lines.get("Next", "") for halt in halts[-1:]]
         elif outcome is Outcome.FAILED:
             sentences.append("It may not be fully trained: the script ended with an error.")
-        doubts = [
-            f"{fault.kind} at step {fault.step}"
-            for fault in seen
-            if not fault.actions or fault.kind is Kind.GUARD_FAILURE
-        ]
-        if self.high_since is not None:
-            doubts.append(f"a rise of the loss since step {self.high_since}")
-        if doubts:
-            sentences.append(f"Check it before you use it. The guard warned of: {_listed(doubts)}.")
+        if doubts := self._doubts(seen):
+            sentences += ["Evaluate it before you use it, since the guard warned:", *doubts[:_MOST_LISTED]]
+            if len(doubts) > _MOST_LISTED:
+                sentences.append(f"- and {len(doubts) - _MOST_LISTED} more.")
         if self._is_cut_short():
             sentences.append("It may be undertrained: the last rollback undid more steps than followed it.")
         old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
@@ -133,7 +135,35 @@ class RunSummary:
             sentences.append(f"Read {counted(old_warnings, 'warning')} from before this start.")
         if not sentences:
             sentences.append("No known fault is left in it." if seen else "The guard found no fault in it.")
-        return "\n".join(sentences)
+        if rises := [incident.step for incident in quiet if incident.kind is Kind.DIVERGENCE]:
+            sentences.append(
+                f"The loss rose before step {rises[-1]}, and the weights were not shown to be at fault. "
+                "Check that the data or the objective was meant to change there."
+            )
+        return "\n".join(filter(None, sentences))
+
+    def _doubts(self, faults: Sequence[Incident]) -> list[str]:
+        """Return a line for each thing that was warned of, and may still be in the model."""
+        doubts = []
+        for place, fault in enumerate(faults):
+            is_warning = not fault.actions or fault.kind is Kind.GUARD_FAILURE
+            if is_warning and not self._was_undone(fault, faults[place + 1 :]):
+                doubts.append(f"- step {fault.step}: {parse(fault.message).headline}")
+        if self.high_since is not None:
+            doubts.append(f"- the loss has been high since step {self.high_since}.")
+        overrides = self._progress.overrides
+        starts = [remedy.seen_at for remedy in overrides.remedies if remedy.kind is Kind.NEW_START]
+        if starts and live_rules.remedies_for_damage_at(starts[-1], overrides):
+            doubts.append(
+                f"- step {starts[-1]}: the script resumed from weights that were found to be damaged."
+            )
+        return doubts
+
+    def _was_undone(self, warning: Incident, later: Sequence[Incident]) -> bool:
+        seen_at = {fault.step for fault in later if Action.ROLLBACK in fault.actions}
+        rollbacks = [remedy for remedy in self._progress.overrides.remedies if remedy.seen_at in seen_at]
+        is_crossed = any(remedy.rolled_back and remedy.from_step < warning.step for remedy in rollbacks)
+        return is_crossed and warning.kind in _GO_WITH_THE_WEIGHTS
 
     def _is_cut_short(self) -> bool:
         """Tell whether the script's own loop has ended before the model made up for a rollback."""
@@ -171,7 +201,7 @@ class RunSummary:
         if self.scripts_checkpoint and not has_kept_a_fault:
             return self.scripts_checkpoint
         if not checkpoints:
-            return "None that is known to be good."
+            return "The guard knows of no good one."
         newest = checkpoints[0]
         folder = without_password(self._folder.checkpoints_url)
         text = f"{folder}/{newest.name} (step {newest.step}, verified)"

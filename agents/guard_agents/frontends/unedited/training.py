@@ -52,6 +52,7 @@ class Training:
         self._between, state = parts.between, parts.state
         state.register("copies", self._averages.state_dict, self._averages.load_state_dict)
         parts.race.after_take_over = self._averages.start_from_the_weights
+        self._form = parts.form
         self.optimizers = found.optimizers
         self.watched = parts.watched
         self._step_precision = parts.step_precision
@@ -143,6 +144,7 @@ class Training:
         self.steps += 1
         loss, terms = losses.take()
         self._learn_usual_terms(math.ceil(terms / steps))
+        self._form.sums_losses = self._usual_terms > 1
         if terms not in (0, self._usual_terms):  # as in the short last step of an epoch
             loss = loss * (self._usual_terms / terms)
         self._averages.after_update()
