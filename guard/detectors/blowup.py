@@ -60,7 +60,9 @@ def review_start(history: History, has_changed: bool) -> Alarm | None:
     recent, size = history.losses[-_WINDOW:], history.first_size
     level = median(recent)
     # The history begins anew after a resume, or after the script has put other weights in place.
-    when = "in the first steps" if history.steps[0] < OPENING else f"soon after step {history.steps[0]}"
+    when = f"soon after step {history.steps[0]}"
+    if history.steps[0] < OPENING:
+        when = f"in the first {history.steps[-1] + 1} steps"
     # One low first loss can be luck. Three that lie far below a whole window cannot.
     is_far_above_first = level > EARLY_RISE * size and min(recent) > 2 * size
     is_above_first_three = history.count > 2 * _WINDOW and min(recent) > 2 * max(size, *history.losses[:3])

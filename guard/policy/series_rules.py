@@ -60,7 +60,8 @@ def for_dead_run(case: Case) -> Plan:
 
 
 def for_quiet_stretch(case: Case) -> Plan:
-    factor = min(1.0, case.settings.lr_factor / case.config.lr_factor)
+    one_notch_up = case.settings.lr_factor / case.config.lr_factor
+    factor = min(1.0, max(one_notch_up, case.evidence.rate_known_to_work or 0.0))
     return Plan(
         f"raised the learning rate to {factor:.3g} times the script's value", changes={"lr_factor": factor}
     )

@@ -112,7 +112,7 @@ class Evidence(Record):
     """For a rise of the loss. None if that experiment was not made."""
     rate_trials: tuple[RateTrial, ...] = ()
     rate_known_to_work: float | None = None
-    """The highest rate before a jump in the script's schedule, as a share of its rate now."""
+    """The highest rate that has worked around a jump in the script's schedule, as a share of its rate now."""
     rate_at_onset: float | None = None
     """As a share of the script's rate now. Only where its schedule has risen since, and cannot go back."""
     inert: tuple[Action, ...] = ()

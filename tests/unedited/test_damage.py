@@ -1,6 +1,7 @@
 """In an unedited script, a race on recorded steps cures too high a rate, and leaves a sound run alone."""
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -76,6 +77,22 @@ def test_no_trial_replaces_a_model_whose_steps_it_cannot_imitate(tmp_path, meddl
     ended = exec_script(lambda: train(damage.classifier, 0.2, 1.0, 120, meddle=meddle), tmp_path, plain=True)
     assert any(reason in incident.message for incident in ended.incidents) and not ended.actions
     assert_same_bits(ended.result, ended.plain)
+
+
+def test_a_step_through_a_closure_is_raced_too(tmp_path):
+    def script():
+        model = damage.classifier()
+        optimizer = torch.optim.Adam(model.parameters(), 0.2)
+
+        def closure(batch):
+            optimizer.zero_grad()
+            damage.cross_entropy(model, batch).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+        for batch in damage.labelled(120):
+            optimizer.step(partial(closure, batch))
+
+    assert "took the state of the best trial" in exec_script(script, tmp_path).stderr
 
 
 def freeze_the_first_layer(model):

@@ -287,6 +287,25 @@ def test_data_that_was_bad_before_a_rise_of_the_loss_is_not_put_down_to_the_rate
     assert "skip" in ended.actions and "lower_lr" not in ended.actions
 
 
+def test_a_cut_for_a_jump_of_the_rate_ends_with_that_jump(tmp_path):
+    def script():
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters(), 0.03)
+        moves = []
+        for step, batch in enumerate(batches(330)):
+            optimizer.param_groups[0]["lr"] = 1.0 if 200 <= step < 300 else 0.03
+            optimizer.zero_grad()
+            mse(model, batch).backward()
+            before = model.fc2.bias.clone()
+            optimizer.step()
+            if step == 329:
+                moves = (before - model.fc2.bias) / model.fc2.bias.grad
+        return moves.item()
+
+    ended = exec_script(script, tmp_path)
+    assert "lower_lr" in ended.actions and ended.result == pytest.approx(0.03, rel=0.1)
+
+
 def test_a_wrappers_average_goes_back_while_its_step_counter_goes_on(tmp_path):
     def script():
         model = mlp()

@@ -55,7 +55,9 @@ class EvalMode(Audit):
                 self._switch_within_step.add(key)
             if key in self._switch_within_step:
                 continue
-            updates = self._updates[key] = 0 if model.training else self._updates.get(key, 0) + 1
+            # A script that trains one member of an ensemble switches only that one.
+            is_training = any(module.training for module in model.modules())
+            updates = self._updates[key] = 0 if is_training else self._updates.get(key, 0) + 1
             if not updates:
                 self._have_switched.add(key)
             elif updates == _UPDATES:

@@ -86,12 +86,21 @@ class Recorder(TorchFunctionMode):
 
     @contextmanager
     def _witnessing(self, recording: Recording) -> Iterator[None]:
-        def before_update(*_: Any) -> None:
+        def note() -> None:
             recording.witness = _noting(recording, Witness.of, self._watched)
+
+        def before_update(_: object, args: Any, kwargs: Any) -> None:
+            if not _has_closure(args, kwargs):
+                note()
+
+        def after_update(_: object, args: Any, kwargs: Any) -> None:
+            if _has_closure(args, kwargs):  # the gradients were made inside the call
+                note()
 
         with ExitStack() as hooks:
             for optimizer in self._watched.optimizers.values():
                 hooks.enter_context(optimizer.register_step_pre_hook(before_update))
+                hooks.enter_context(optimizer.register_step_post_hook(after_update))
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -178,6 +187,10 @@ class Recorder(TorchFunctionMode):
 
     def _versions(self) -> list[int]:
         return versions(list(self._watched.parameters.values()))
+
+
+def _has_closure(args: Any, kwargs: Any) -> bool:
+    return any(map(callable, (*args[1:], *kwargs.values())))
 
 
 def _operands_of(recording: Recording, func: Any, args: Any, kwargs: Any) -> Operands | None:

@@ -141,9 +141,10 @@ class FaultHandler:
         # An operator may ask for any step that happens to be there.
         onset = 0 if fault.command is not None else fault.evidence.onset
         inert = self._ranks.gather(self._detectors.inert_actions())
+        known_rate = self._detectors.rate_known_to_work(fault.evidence.onset)
         evidence: Evidence = fault.evidence.replace(
             onset=max(fault.evidence.onset, self._progress.floor),
-            rate_known_to_work=self._detectors.rate_known_to_work(fault.evidence.onset),
+            rate_known_to_work=fault.evidence.rate_known_to_work or known_rate,
             pruned_at=self._applier.pruned_at,
             earliest_restore=self._points.earliest(onset),
             adversarial=self._ranks.any(self._detectors.is_adversarial),

@@ -142,6 +142,11 @@ class Detectors:
         """Return it as a share of the script's present rate, if that jumped at about this onset."""
         return self._rate.share_known_to_work(onset)
 
+    @property
+    def jumps(self) -> RateJumps:
+        """What the script's own learning rate has done."""
+        return self._rate
+
     def rate_at(self, onset: int) -> float | None:
         """Return it as a share of the script's present rate, if that has risen since."""
         then = self._rates.get(onset)

@@ -15,12 +15,19 @@ class RateJumps:
     lr_jumped_at: int | None = None
     lr_peak: float = 0.0
     lr_peak_before_jump: float = 0.0
+    lr_fell_back_at: int | None = None
+    """The step at which the latest jump has ended, as abruptly as it began."""
+    lr_fell_by: float = 1.0
 
     def observe(self, step: int, rate: float | None) -> None:
         if rate and self.lr and rate > _JUMP * self.lr > 0:
             if not self.jumped_near(step):
                 self.lr_peak_before_jump = self.lr_peak if step >= _STEPS_TO_TRUST_A_RATE else 0.0
             self.lr_jumped_at = step
+            self.lr_fell_back_at = None
+        elif rate and self.lr and self.lr > _JUMP * self.lr_peak_before_jump >= _JUMP * rate > 0:
+            self.lr_fell_back_at = step
+            self.lr_fell_by = self.lr / rate
         self.lr = rate
         self.lr_peak = max(self.lr_peak, rate or 0.0)
 
