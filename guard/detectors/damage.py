@@ -20,7 +20,7 @@ _WIDEST_SPACING = 500
 _LOSSES_KEPT = 20
 _AGES_OF_AN_EARLY_RISE = (10, 15)
 _NEARLY_ALL = 0.9
-_LEARNT = 0.7
+LEARNT = 0.7
 """A model has learnt something once its loss is under this share of the first one."""
 
 
@@ -102,6 +102,13 @@ class DamageDetector(Stateful):
         return self._has_blown_up and has_come_down and level > 0.85 * self.first_loss
 
     @property
+    def share_of_first_loss(self) -> float | None:
+        """The level of the latest losses, as a share of the untrained model's."""
+        if not self._losses or self.first_loss <= 0:
+            return None
+        return median(self._losses) / self.first_loss
+
+    @property
     def _has_blown_up(self) -> bool:
         return self.first_loss >= SMALL_LOSS and self._peak_loss > 2 * self.first_loss
 
@@ -142,7 +149,7 @@ class DamageDetector(Stateful):
         )
 
     def _note_idle_gauges(self, dead: Readings) -> None:
-        if self._has_blown_up or median(self._losses) > _LEARNT * self.first_loss:
+        if self._has_blown_up or median(self._losses) > LEARNT * self.first_loss:
             return
         for name, share in dead.items():
             if share >= _NEARLY_ALL and name not in self._idle_gauges:
@@ -158,7 +165,7 @@ class DamageDetector(Stateful):
         level = median(self._losses[half:])
         has_died = dead[name] > first[name] + _NEW.more_dead_than_at_first
         is_wreck = self._has_blown_up and level > self.first_loss / 20
-        if level < 0.95 * before or not (is_wreck or (has_died and level > _LEARNT * self.first_loss)):
+        if level < 0.95 * before or not (is_wreck or (has_died and level > LEARNT * self.first_loss)):
             return None
         text = f"{dead[name]:.0%} of the units of {{}} are dead, and the loss is stuck at {level:.3g}"
         return Sign(DEAD_MODEL, text, Gauge.parse(name).layer)

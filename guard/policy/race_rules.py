@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from guard.config import GuardConfig
-from guard.detectors.damage import DEAD_MODEL
+from guard.detectors.damage import DEAD_MODEL, LEARNT
 from guard.policy import plans, remedies
 from guard.policy.case import Case, Plan
 from guard.policy.remedies import lower_rate
@@ -130,7 +130,9 @@ def _cut_without_a_race(case: Case) -> Plan:
         finding = "this comes soon after a cut of the learning rate, so no trial was run"
     if cut := lower_rate.further_cut(case):
         return replace(cut, finding=finding)
-    if case.evidence.cause == DEAD_MODEL and Action.LOWER_LR not in case.evidence.inert:
+    # A halt gives the model up, and one that has learnt may only have a branch that it does not need.
+    has_learnt = case.evidence.level is not None and case.evidence.level < LEARNT
+    if case.evidence.cause == DEAD_MODEL and not has_learnt and Action.LOWER_LR not in case.evidence.inert:
         return plans.halt(
             case,
             "the model has stopped learning, and the learning rate is at its minimum (`min_lr_factor`)",

@@ -91,7 +91,7 @@ class Evidence(Record):
     unstable: bool = False
     """The loss or the gradients were already climbing. For a rise: it blew up, and needs no comparison."""
     level: float | None = None
-    """How far the loss rose above its baseline."""
+    """How far the loss rose above its baseline. For a sign of damage, its share of the first loss."""
     grad_norm: float | None = None
     """The usual gradient norm before the fault."""
     parameters: tuple[str, ...] = ()

@@ -38,6 +38,7 @@ SEEDS = [
     *range(16),
     19,
     6235,
+    8202,
     *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300) if seed != 19),
 ]
 

@@ -102,6 +102,12 @@ def test_a_rough_start_earns_two_more_cuts_and_never_a_halt():
     assert remedies(ladder([blow_up, rough], min_lr_factor=0.5)) == ["lower_lr", ""]
 
 
+@pytest.mark.parametrize(("share_of_first_loss", "is_halted"), [(0.95, True), (0.4, False)])
+def test_dead_units_end_only_a_run_that_has_learnt_nothing(share_of_first_loss, is_halted):
+    dead = fault(Kind.DAMAGE, 40, onset=0, cause="dead_model", unstable=True, level=share_of_first_loss)
+    assert any(Action.HALT in each.incident.actions for each in ladder([dead] * 6)) == is_halted
+
+
 def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():
     blow_up = fault(Kind.DIVERGENCE, 4, onset=0, grad_norm=1e8)
     sign = fault(Kind.DAMAGE, 60, onset=0, cause="dead_units")

@@ -260,5 +260,6 @@ class SignWatch:
         is_dead_from_the_start = sign.name == DEAD_MODEL and onset == 0
         is_evident = is_dead_from_the_start and self._detector.has_learnt_nothing_since_a_blow_up
         incident = Incident(step=step, kind=Kind.DAMAGE, message=text, where=where or None)
-        evidence = Evidence(onset=onset, cause=sign.name, unstable=is_evident)
+        level = self._detector.share_of_first_loss
+        evidence = Evidence(onset=onset, cause=sign.name, unstable=is_evident, level=level)
         return Fault(incident=self._ranks.share(Incident, [incident])[0], evidence=evidence)
