@@ -195,8 +195,8 @@ class GuardConfig(Section):
     restart_for: Annotated[tuple[Literal["precision", "pruning"], ...], BeforeValidator(_listed)] = ()
     """Remedies that always restart the workers under `guard run`, for code that cannot take them live."""
     hang_timeout: _Seconds = Field(300.0, gt=0)
-    """Seconds without progress after which a rank is hung. Outside `guard run`, the default is at most two
-    thirds of the timeout of the script's process group."""
+    """Seconds without progress after which a rank is hung. Outside `guard run`, the default is at most half
+    of the timeout of the script's process group."""
     decision_timeout: _Seconds = Field(60.0, gt=0)
     """Seconds that a fault waits for the coordinator before rank 0 decides by the same policy."""
     node_timeout: _Seconds | None = Field(None, gt=0)

@@ -135,7 +135,7 @@ def test_by_default_a_hang_is_due_before_the_process_group_gives_up():
         configs = (guard.GuardConfig(), guard.GuardConfig(hang_timeout=300))
         return [ahead_of_the_groups_timeout(config, ranks).hang_timeout for config in configs]
 
-    assert on_ranks(2, timeouts) == [[60, 300]] * 2
+    assert on_ranks(2, timeouts) == [[45, 300]] * 2
 
 
 def test_a_save_is_seen():

@@ -39,6 +39,7 @@ SEEDS = [
     19,
     6235,
     8202,
+    8371,
     *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300) if seed != 19),
 ]
 

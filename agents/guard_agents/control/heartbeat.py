@@ -16,7 +16,8 @@ from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
-_SHARE_OF_THE_GROUPS_TIMEOUT = 2 / 3
+_SHARE_OF_THE_GROUPS_TIMEOUT = 1 / 2
+"""To tell that a rank is idle takes up to half of `hang_timeout` more."""
 _SHORTEST_LOOK = 0.2
 """As a share of the time after which an activity is suspicious."""
 _OWN_WORK = (Activity.FETCHING, Activity.STEPPING)

@@ -37,6 +37,8 @@ _FRAMEWORKS = {
     "pytorch_lightning",
     *ADAPTED,
 }
+_COMMUNICATION_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+"""No restore point holds their state."""
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _SERVICES = {"builtins", "_io", "logging", "threading"}
 _INSTALLED = (
@@ -266,6 +268,7 @@ def _attributes_of(thing: Any) -> list[Any]:
 
 def _is_looked_into(thing: Any) -> bool:
     holds_state = isinstance(thing, nn.Module) or hasattr(type(thing), "state_dict")
+    holds_state |= str(type(thing).__module__).startswith(_COMMUNICATION_HOOKS)
     return holds_state or _package_of(type(thing)) not in _FRAMEWORKS | _SERVICES
 
 

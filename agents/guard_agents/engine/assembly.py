@@ -294,6 +294,7 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
         scripted,
         core.progress,
         core.coordinator,
+        core.topology,
         core.ranks,
         start,
     )

@@ -14,6 +14,7 @@ from guard_agents.model.hyperparameters import Hyperparameters, describe
 from guard_agents.model.state_adapters import GeneratorState
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.restore.storage_tier import StorageTier
@@ -89,6 +90,7 @@ class Resumer:
         hyperparameters: Hyperparameters,
         progress: Progress,
         coordinator: CoordinatorClient,
+        topology: Topology,
         ranks: Collectives,
         source: ResumeSource,
     ) -> None:
@@ -101,6 +103,7 @@ class Resumer:
         self._hyperparameters = hyperparameters
         self._progress = progress
         self._coordinator = coordinator
+        self._topology = topology
         self._ranks = ranks
         self._resumed: Tree | None = None
 
@@ -205,6 +208,12 @@ class Resumer:
         self._state_audit.trust(step)
         if edits := self._ranks.gather(describe(self._hyperparameters.edits))[0]:
             self._coordinator.warn(Kind.SETTING_CHANGED, step, edits, topic=edits)
+        if unsaved := next(filter(None, self._ranks.gather(self._topology.unsaved_state())), None):
+            text = compose(
+                f"{unsaved} is in no checkpoint, and starts anew",
+                action="training goes on, but not with the bits of an unbroken run",
+            )
+            self._coordinator.warn(Kind.INEXACT_RESUME, step, text)
         if tree["run"]["world_size"] != self._ranks.size:
             text = compose(
                 f"the run was saved by {tree['run']['world_size']} workers "

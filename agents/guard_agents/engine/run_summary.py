@@ -138,7 +138,7 @@ class RunSummary:
         if rises := [incident.step for incident in quiet if incident.kind is Kind.DIVERGENCE]:
             sentences.append(
                 f"The loss rose before step {rises[-1]}, and the weights were not shown to be at fault. "
-                "Check that the data or the objective was meant to change there."
+                "That may be noise, or a change in the data or the objective."
             )
         return "\n".join(filter(None, sentences))
 

@@ -25,7 +25,10 @@ _ANSWER_SECONDS = 3.0
 _READ_SECONDS = 10.0
 _LATECOMER_SECONDS = 2.0
 """A rank that is still in the loop's body has this long to hand over its state."""
-_NOTHING_TO_SAVE = "rank %d holds no state that the next start could resume from (%s)"
+_NOTHING_TO_SAVE = (
+    "rank %d holds no state that the next start could resume from (%s). It had made its update already, "
+    "or the steps are too short for a handover in each: raise `failover.time_share` for that"
+)
 
 
 class TorchrunStore(Store):

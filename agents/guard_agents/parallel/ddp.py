@@ -113,6 +113,15 @@ class Ddp(Layout):
     def reset_after_error(self) -> None:
         self._replace_reducers()  # an exception in the backward pass breaks a reducer
 
+    def forget_gradients(self) -> None:
+        for wrapper in self._wrappers:
+            for state in ddp.error_feedback_states(wrapper):
+                ddp.forget_error_feedback(state)
+
+    def unsaved_state(self) -> str | None:
+        has_feedback = any(map(ddp.error_feedback_states, self._wrappers))
+        return "the state of DDP's PowerSGD hook" if has_feedback else None
+
     def weights_were_cast(self) -> None:
         self._replace_reducers()  # a cast drops its hooks
 

@@ -103,6 +103,13 @@ class Layout:
     def reset_after_error(self) -> None:
         """The step raised on some rank."""
 
+    def forget_gradients(self) -> None:
+        """Drop what it carries from step to step, after a step that has failed and after a rollback."""
+
+    def unsaved_state(self) -> str | None:
+        """Return, in words, what it carries from step to step that no checkpoint holds."""
+        return None
+
     def set_precision(self, dtype: torch.dtype | None) -> None:
         """Compute in `dtype` wherever the user chose half precision. None gives their choice back."""
 

@@ -129,6 +129,13 @@ class Topology:
         for layout in self._layouts:
             layout.reset_after_error()
 
+    def forget_gradients(self) -> None:
+        for layout in self._layouts:
+            layout.forget_gradients()
+
+    def unsaved_state(self) -> str | None:
+        return next(filter(None, (layout.unsaved_state() for layout in self._layouts)), None)
+
     def set_precision(self, dtype: torch.dtype | None) -> None:
         for layout in self._layouts:
             layout.set_precision(dtype)

@@ -16,6 +16,8 @@ _TIMES_AN_UPDATE = 4
 _UPDATES_REMEMBERED = 16
 _REPLACED = 0.5
 """A value is replaced if it moves by this share of its size, and a tensor if this share of its values is."""
+_PRUNED_AT_ONCE = 0.1
+"""No update sets this share of the weights to exactly 0."""
 _STEPS_TO_A_HABIT = 3
 _STEPS_OF_SUSPICION = 16
 """For this long after a write, samples are also taken at the step's ends, to tell where the script writes."""
@@ -146,9 +148,11 @@ class ScriptWrites:
         writes: list[Gap] = []
         edits: list[Gap] = []
         in_step = False
+        prunes_by_hand = False
         for gap in gaps:
             if gap.place is Place.UPDATE:
                 self._updates.append(gap)
+                prunes_by_hand |= not self._has_seen_an_update and _zeroes_many(gap)
                 continue
             if not gap.has_write:
                 continue
@@ -175,9 +179,10 @@ class ScriptWrites:
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
         self._steps_of_suspicion = _STEPS_OF_SUSPICION if writes else self._steps_of_suspicion - 1
         has_frozen = self._freezes.take()
+        has_pruned = prunes_by_hand and not has_failed
         return Writes(
-            is_edit=bool(edits) or was_no_habit or has_frozen,
-            is_new_start=was_no_habit or any(map(self._touches_trained_state, edits)),
+            is_edit=bool(edits) or was_no_habit or has_frozen or has_pruned,
+            is_new_start=was_no_habit or has_pruned or any(map(self._touches_trained_state, edits)),
             in_body=any(gap.place is Place.BODY for gap in writes),
             in_step=in_step,
         )
@@ -239,3 +244,11 @@ class ScriptWrites:
             self._gaps.append(Gap(self._last, mark, self._place))
         self._last = mark
         self._place = next_place
+
+
+def _zeroes_many(update: Gap) -> bool:
+    """Tell whether a step that updates by hand, so that its writes cannot be told apart, has also pruned."""
+    if update.changes_form or not update.after.weight_spots:
+        return False
+    zeroed = (update.after.weights == 0) & (update.before.weights != 0)
+    return bool(zeroed.float().mean() > _PRUNED_AT_ONCE)

@@ -145,6 +145,7 @@ class StepRunner:
     def note_fault(self, index: int) -> None:
         """The steps up to there get every read, in case they bring it back."""
         self._vigilance.note_fault(index)
+        self._topology.forget_gradients()
 
     def needs_warm_up(self, updates: int) -> bool:
         return self._topology.needs_warm_up(updates)
@@ -254,7 +255,7 @@ class StepRunner:
         if verdict is None:
             verdict = self._agreement.on_step(context, sparsity, news)
         if verdict.failed:
-            self._vigilance.note_fault(context.index)
+            self.note_fault(context.index)
         if verdict.raised:
             self._errors.reset()
         return StepResult(context, verdict)

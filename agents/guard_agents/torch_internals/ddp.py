@@ -42,6 +42,17 @@ def replace_reducer(ddp: Any) -> None:
         ddp.register_comm_hook(state, hook)
 
 
+def error_feedback_states(ddp: Any) -> list[Any]:
+    """Return the states of its PowerSGD hooks, which carry a part of each gradient into the next step."""
+    return [state for _, state in ddp._comm_hooks if hasattr(state, "error_dict")]
+
+
+def forget_error_feedback(state: Any) -> None:
+    """The hook makes these anew for a bucket that has none."""
+    for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
+        by_bucket.clear()
+
+
 def is_hidden_shard(parameter: Any) -> bool:
     """DDP swaps each DTensor for a plain parameter, which holds this rank's part of it."""
     return hasattr(parameter, "_st_info")

@@ -459,6 +459,7 @@ class Script:
         self._loop.has_made_backward = False
         for each in found.optimizers:
             vars(each)[_TRAINING] = training
+        for each in (*found.optimizers, *training.watched.optimizers_and_parts()):
             self._optimizers.pop(each, None)
 
     def _mend_statistics(self, found: discovery.Found) -> None:
