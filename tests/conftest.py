@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -39,6 +40,16 @@ def required_device(request):
 def no_inherited_guard_settings(monkeypatch):
     for name in ("GUARD_ADDRESS", "GUARD_ASSIGNMENT", "GUARD_TOKEN", "GUARD_WEBHOOK"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code_of_earlier_tests():
+    """Once a process has any, the guard reads no layer and runs no race there."""
+    if "torch._dynamo" in sys.modules:
+        from guard_agents.torch_internals.compiler import has_compiled_code
+
+        if has_compiled_code():
+            sys.modules["torch"].compiler.reset()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -18,11 +18,6 @@ from tests.support.unedited import exec_script
 reads_values = pytest.mark.skipif(not can_read_saved_tensors(), reason="this torch hides saved tensors")
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    torch.compiler.reset()
-
-
 def incidents_of(make, folder, steps=6, data=None):
     """Of a guarded run, which has to end with the plain one's bits."""
     data = data or batches(steps)

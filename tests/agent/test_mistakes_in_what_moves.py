@@ -12,11 +12,6 @@ from tests.support.training import Job, assert_same_bits, batches, mlp, mse, sta
 from tests.support.unedited import exec_script
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    torch.compiler.reset()
-
-
 def warnings_of(make, folder, steps=28):
     """Of a guarded run, which has to end with the plain one's bits."""
     data = batches(steps)

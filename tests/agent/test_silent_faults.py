@@ -16,11 +16,6 @@ from tests.support.training import Job, adam, assert_same_bits, batches, layers,
 OFTEN = {"audit_every": 12}
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    torch.compiler.reset()
-
-
 def warnings_of(make, folder, steps=14, body=None, data=None):
     """Of a guarded run, which has to end with the plain one's bits."""
     data, plain = data or batches(steps), make()

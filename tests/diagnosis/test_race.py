@@ -28,12 +28,6 @@ from tests.support.training import CountsRuns, Job, assert_same_bits
 STEPS = 80
 
 
-@pytest.fixture(autouse=True)
-def _without_compiled_code():
-    """Once a process has any, no layer is read."""
-    torch.compiler.reset()
-
-
 class Counted(CountsRuns, Job):
     def before_update(self):
         self.runs += 1

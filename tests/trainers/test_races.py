@@ -13,12 +13,6 @@ STEPS = 90
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(autouse=True)
-def _without_compiled_code():
-    """Once a process has any, no layer is read."""
-    torch.compiler.reset()
-
-
 def dataset():
     inputs, labels = damage.samples(32 * 22)
     return StackDataset(x=inputs, labels=labels)
