@@ -118,7 +118,8 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block, transcript in run_page(page):
         for line in block["code"].splitlines():
-            assert wording(line) in wording(transcript), f"{line}\nis not in\n{transcript}"
+            is_an_omission = line == "..."
+            assert is_an_omission or wording(line) in wording(transcript), f"{line}\nis not in\n{transcript}"
 
 
 def test_the_manual_is_short():

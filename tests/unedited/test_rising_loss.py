@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from guard.runs.run_folder import RunFolder
+from guard_agents.step.detectors import Detectors
 from tests.sharded.test_deepspeed import UNTESTED
 from tests.support.layouts import Fsdp, Zero
 from tests.support.training import assert_same_bits, batches, mlp, mse, stateful_mlp, whole
@@ -51,12 +52,22 @@ def test_a_loss_that_is_meant_to_rise_is_left_alone(tmp_path, options, ranks):
     assert_same_bits(ended.result, ended.plain)
 
 
-def test_a_rise_that_the_earlier_weights_do_not_have_is_rolled_back(tmp_path):
-    ended = exec_script(lambda: train(rate=lambda step: min(0.01 * 1.5 ** max(step - 150, 0), 1.0)), tmp_path)
+def forget_earlier_rates():
+    """As after a resume. The first cut is then only a halving, and too small."""
+    Detectors.rate_at = lambda *_: None
+
+
+@pytest.mark.parametrize("knows_earlier_rates", [True, False])
+def test_a_rise_that_the_earlier_weights_do_not_have_is_rolled_back(tmp_path, knows_earlier_rates):
+    def script():
+        if not knows_earlier_rates:
+            forget_earlier_rates()
+        return train(rate=lambda step: min(0.01 * 1.5 ** max(step - 150, 0), 1.0))
+
+    ended = exec_script(script, tmp_path)
     assert "lower_lr" in ended.actions and "the weights have got worse" in ended.stderr, ended.stderr
-    assert "at the lower learning rate the loss still went" in ended.stderr and ended.result[2] < 0.2, (
-        ended.stderr
-    )
+    was_cut_again = "at the lower learning rate the loss still went" in ended.stderr
+    assert was_cut_again != knows_earlier_rates and ended.result[2] < 0.2, ended.stderr
 
 
 @pytest.mark.parametrize(
@@ -177,6 +188,7 @@ def test_compiled_code_is_neither_recompiled_nor_run_eagerly(tmp_path, compiled)
 @pytest.mark.parametrize("factor", [300, 1000])
 def test_repeated_rollbacks_give_up_no_sound_weights_and_no_sound_file(tmp_path, factor):
     def script():
+        forget_earlier_rates()
         inputs = torch.randn(2048, 16)
         labels = (inputs @ torch.randn(16, 4) + 0.7 * torch.randn(2048, 4)).argmax(1)
         model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4))
