@@ -256,6 +256,7 @@ class OwnSign(torch.optim.Optimizer):
 
 def test_the_rehearsal_of_a_remedy_does_not_pass_for_a_write_of_the_script(tmp_path):
     def script():
+        forget_earlier_rates()
         model = mlp()
         optimizer = OwnSign(model.parameters())
         optimizer.register_step_post_hook(lambda *_: None)  # what follows the update may then be its write
