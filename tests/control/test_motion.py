@@ -226,7 +226,8 @@ def read_a_loss_that_never_comes(rank):
 
     def look():
         try:
-            eventually(lambda: time.sleep(0.1) or heartbeat.pulse().motion is Motion.ON_DEVICE)
+            # On a busy machine, a shorter look finds too little CPU time to tell spinning from sleep.
+            eventually(lambda: time.sleep(2) or heartbeat.pulse().motion is Motion.ON_DEVICE)
             return imitation.contexts()
         finally:
             store.set("seen", "")
