@@ -262,7 +262,8 @@ class RecordedRace:
                     run_lap = partial(self._contenders_lap, request, tape, held, weights, signs)
                 fault = with_lap(fault, attempt(run_lap, self._ranks))
         if tape.has_writes or not held.control.is_confirmed:
-            self._leader = None  # a dead model has nothing to lose by a new start
+            # Only a dead model gets this far. It takes no winner's weights, and starts again from step 0.
+            self._leader = None
         return fault
 
     def _control_lap(self, fault: Fault, request: LapRequest, tape: _Tape, held: _HeldSign) -> Lap:

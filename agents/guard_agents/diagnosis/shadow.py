@@ -49,8 +49,9 @@ class Shadow:
         self._held_still: dict[str, torch.Tensor] = {}
         """By key, the elements that get no gradient."""
         self.updates = 0
+        """How many it has made."""
         self.is_confirmed = False
-        """It has given the gradients and buffers of a real step."""
+        """Whether its replay of a real step has given the same gradients and buffers as that step."""
 
     @classmethod
     def of_the_present(cls, watched: Watched) -> Self:

@@ -143,7 +143,7 @@ class StepRunner:
         return context
 
     def note_fault(self, index: int) -> None:
-        """The steps up to there get every read, in case they bring it back."""
+        """Drop what the layouts carry from earlier steps, and give the steps up to this one every read."""
         self._vigilance.note_fault(index)
         self._topology.forget_gradients()
 
