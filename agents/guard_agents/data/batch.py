@@ -46,6 +46,19 @@ class Batch:
     def copy(self) -> Any:
         return self._copy_of(self.pristine)
 
+    def leave_the_source(self) -> None:
+        """Hand out only copies from now on. Call this before the source is read on ahead of the step.
+
+        A source may fill the same tensors for each batch.
+        """
+        if self._copy is same:
+            self._copy = _twin
+            self.pristine = self._copy_of(self.pristine)
+        if self._unused:
+            self._unused = [self.copy()]
+            self._tensors = [tensor for _, tensor in tensors_in(self._unused[0])]
+            self._versions = versions(self._tensors)
+
     @property
     def parts(self) -> list[Part]:
         """It may compare the whole batch with its samples, so it is for a diagnosis."""

@@ -1,6 +1,7 @@
 """Where the run stands in its data: it can be saved, sought, and looked past."""
 
 import traceback
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -81,6 +82,8 @@ class Cursor:
         self._lengths: list[int | None] = []
         self._offset = 0
         self._last_read: Any = None
+        self._latest: Callable[[], Batch | None] = lambda: None
+        """Returns the batch that was read last, if anything still holds it."""
         self.goes_past_errors = False
         """A batch whose samples raise is handed out as unreadable."""
         self.epoch = 0
@@ -280,6 +283,8 @@ class Cursor:
                 self._catch_up()
                 if self._ahead:
                     RngState.from_plain(self._ahead[-1].rng_after).restore(self._device)
+                if (latest := self._latest()) is not None:
+                    latest.leave_the_source()
                 position, before = self._position_of_source(), RngState.capture(self._device).to_plain()
                 batch = self._read(protect=True)
                 self._ahead.append(_Ahead(batch, position, before, RngState.capture(self._device).to_plain()))
@@ -352,6 +357,7 @@ class Cursor:
         protect = protect or self._is_written_to
         fetched = Batch(values if is_list else values[0], protect, sources[: len(values)], is_list=is_list)
         fetched.unreadable = next((each for each in batches if isinstance(each, Unreadable)), None)
+        self._latest = weakref.ref(fetched)
         return fetched
 
     def _why_empty(self) -> str:

@@ -65,6 +65,11 @@ class Window(Batch):
         self.complete()
         return MicroBatches(self, [batch.copy() for batch in self.held])
 
+    def leave_the_source(self) -> None:
+        self.complete()
+        for batch in self.held:
+            batch.leave_the_source()
+
     @property
     def pristine(self) -> list[Any]:
         return [batch.pristine for batch in self.held]

@@ -1,5 +1,6 @@
 """Reads a trainer's data through the guard's cursor, exactly when and as far as the trainer would."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -101,6 +102,7 @@ class WindowCursor(Cursor):
         window = self._newest = Window(self, self.epoch, self._offset, size, protect or self._is_written_to)
         while window.fetch_one() and not self._source.lazy:
             pass
+        self._latest = weakref.ref(window)
         return window if window.held else None
 
     def _position_of_source(self, cheaply: bool = False) -> Position:
