@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from tests.support.first_pass import FIRST_LAYERS, flow
 from tests.support.ranks import on_ranks
 from tests.support.training import (
     NAN,
@@ -230,3 +231,20 @@ def test_a_bad_batch_on_one_rank_is_skipped_by_all(tmp_path, world_size, place, 
     results = on_ranks(world_size, skip_on_rank_one, tmp_path, place, options)
     assert {rank for rank, _ in results} == {1}
     assert len(set(results)) == 1
+
+
+@pytest.mark.parametrize("first_layer", sorted(FIRST_LAYERS.keys() - {"lazy"}))
+@pytest.mark.parametrize("places", [[0], [0, 1]])
+def test_a_layer_that_initialises_itself_does_so_from_the_first_good_batch(tmp_path, first_layer, places):
+    assert_skips(lambda: Job(lambda: flow(first_layer)), tmp_path, lambda: poisoned(12, *places), places)
+
+
+def in_one_buffer(data):
+    """Yield each batch in the same tensors, as a loader with a staging buffer does."""
+    slots = [torch.empty_like(part) for part in data[0]]
+    for batch in data:
+        yield [slot.copy_(part) for slot, part in zip(slots, batch, strict=True)]
+
+
+def test_batches_that_are_read_ahead_outlive_a_reused_buffer(tmp_path):
+    assert_skips(Job, tmp_path, lambda: in_one_buffer(poisoned(20, 8, 9, 10)), [8, 9, 10])

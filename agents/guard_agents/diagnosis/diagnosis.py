@@ -112,6 +112,8 @@ class DiagnosisByReplay(Diagnosis[Batch]):
     def before_step(self, batch: Batch) -> list[float]:
         """Return the gradient norms above which this step's update is vetoed."""
         self._check.agree()
+        if not self._progress.updates:
+            self._replayer.note_first_pass()
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
         self._damage.before_step()

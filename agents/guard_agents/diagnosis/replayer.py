@@ -16,6 +16,7 @@ from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, attempt,
 from guard_agents.diagnosis.repeat_check import RepeatCheck
 from guard_agents.diagnosis.sandbox import StepSandbox, copy_if_room
 from guard_agents.diagnosis.train_forward import TrainForward
+from guard_agents.model.first_pass import BeforeFirstPass, undo_initialisation
 from guard_agents.model.state_tree import Tree
 from guard_agents.model.watched import Watched, parameters_of
 from guard_agents.remedies.settings import SettingsApplier
@@ -87,6 +88,7 @@ class Replayer:
         self._is_cheap_to_undo = len(watched.optimizers) < 2 and all(map(is_light, watched.others.values()))
         self._may_skip_ahead = False
         self._objects_of_the_run: Tree = {}
+        self._before_first_pass: list[BeforeFirstPass] = []
         check.follow(rerun.step)
 
     @property
@@ -111,8 +113,13 @@ class Replayer:
 
     def note_step(self, batch: Batch) -> None:
         """Remembers what it takes to train this accepted step again."""
+        self._before_first_pass = []
         self._feed.note_use(batch, self._points.newest_step)
         self._forward.note_step(self._points.newest_step)
+
+    def note_first_pass(self) -> None:
+        """Call this before each step until one is accepted, since layers may initialise themselves in it."""
+        self._before_first_pass = list(map(BeforeFirstPass, self._watched.modules.values()))
 
     def note_fault(self) -> None:
         """The step has failed, and is run again whatever else it does."""
@@ -259,7 +266,10 @@ class Replayer:
     def take_back(self, result: StepResult, *, spoilt: bool = False) -> None:
         """With a one-shot stream this may end at an earlier step. `spoilt`: the caller changed the state."""
         self._heartbeat.enter(Activity.RECOVERING)
-        is_cheap = not (spoilt or self._has_side_effects or self._runner.has_updated(result))
+        has_updated = self._runner.has_updated(result)
+        if not has_updated:
+            undo_initialisation(self._before_first_pass)
+        is_cheap = not (spoilt or self._has_side_effects or has_updated)
         if self._runner.has_written_weights_in(self._progress.index) and self._can_rewind_exactly():
             is_cheap = False  # the write may be mere rounding, which is worth no lost step
         if self._ranks.any(not (is_cheap and self._undo.suffices)):

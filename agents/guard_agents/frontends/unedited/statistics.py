@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guard_agents.model.copies import outermost
+from guard_agents.model.first_pass import BeforeFirstPass, mend_initialisation
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched, parameters_of
 from guard_agents.tensors.infinities import worst_value
@@ -30,6 +31,7 @@ class FirstStatistics:
 
     def __init__(self) -> None:
         self._copies: list[_Copy] = []
+        self._layers: list[BeforeFirstPass] = []
         self._covered: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         """The weights of those models, so that an optimizer for each weight costs one scan of the heap."""
 
@@ -38,16 +40,23 @@ class FirstStatistics:
         if all(weight in self._covered for weight in weights):
             return
         self._copies = [copy for copy in self._copies if copy.module() is not None]
+        self._layers = [layer for layer in self._layers if layer.module() is not None]
         for root in _roots_that_hold(weights):
             self._covered.update({id(weight): weight for weight in root.parameters()})
             self._copies += [_Copy(module) for module in root.modules() if _small_buffers(module)]
+            self._layers += map(BeforeFirstPass, root.modules())
 
     def mend(self, models: Iterable[nn.Module], *, has_failed: bool) -> None:
         """Call this at the first update of these models. `has_failed` says that its batch was bad."""
         copies = {id(copy.module()): copy for copy in self._copies}
-        for model in models:
-            for module in model.modules():
-                _mend(module, copies.pop(id(module), None), has_failed=has_failed)
+        layers = {id(layer.module()): layer for layer in self._layers}
+        modules = {id(module): module for model in models for module in model.modules()}
+        before = [(module, layers.pop(key, None)) for key, module in modules.items()]
+        if has_failed:
+            mend_initialisation(before)
+        for key, module in modules.items():
+            _mend(module, copies.pop(key, None), has_failed=has_failed)
+        self._layers = list(layers.values())
         self._copies = list(copies.values())
         self._covered.clear()
 
