@@ -58,6 +58,8 @@ def test_a_run_that_ends_soon_after_a_race_has_the_winners_weights(tmp_path, net
     (cure,) = [incident for incident in ended.incidents if incident.actions]
     assert "took the state of the best trial" in cure.message and "undertrained" not in ended.stderr
     assert ended.result[1] < ended.plain[1]
+    counts = [value for key, value in ended.result[0].items() if key.endswith("num_batches_tracked")]
+    assert all(count == steps for count in counts)
 
 
 def hold_a_row_still(model):

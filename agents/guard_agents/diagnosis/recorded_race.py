@@ -284,6 +284,7 @@ class RecordedRace:
             raise Inconclusive(f"{self._watched.label(key)} is no longer trained, so no copy can catch up")
         if race_rules.takes_the_lead(lap, self._leader and self._leader.lap):
             self._leader = None  # so that its copy of the state is freed first
+            shadow.catch_up_on_counts(weights)
             shadow.park()
             self._leader = _Leader(lap, request.overrides, shadow, signs.detector_for_a_twin(shadow.updates))
         return lap

@@ -89,6 +89,13 @@ class Shadow:
                 return key
         return None
 
+    def catch_up_on_counts(self, start: EarlierWeights) -> None:
+        """Take the run's own counts, such as a norm's of its batches, which no recording advances."""
+        for key, live in self._watched.buffers().items():
+            first = None if live.is_floating_point() else start.value(key, live)
+            if first is not None and torch.equal(self._tensors[key], first):
+                self._tensors[key] = live.detach().clone()
+
     def train(
         self, step: RecordedStep, share_of_rate: float, largest_norm: float, witness: Witness | None = None
     ) -> float:
