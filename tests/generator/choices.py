@@ -1115,6 +1115,39 @@ def _high_rate(factor: int, since: str, weight: float) -> Option:
     return Option(before_forward=code, tags="fault long", weight=weight)
 
 
+_WEARING_RATE = """
+class Sharpening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += self.training
+        rows = x.detach().view(-1, 1, 4, 4)
+        keys = torch.eye(4, dtype=x.dtype).expand_as(rows)
+        side = F.scaled_dot_product_attention(keys * self.calls.clamp(max=8) ** 2 / 2, keys, rows)
+        return x + 0.001 * side.reshape(x.shape)
+
+def scale_rate(factor, sound=RATE):
+    global RATE
+    RATE = factor * sound
+"""
+
+
+def _wearing_rate(turn: int) -> Option:
+    """The rate is too high from the start, and the loss falls all the same. A sign then starts a race.
+
+    Under `guard exec` the race is on recordings of steps 10 to 61, and the run takes over from its winner.
+    """
+    return Option(
+        definitions=_WEARING_RATE,
+        model="body.append(Sharpening())\nscale_rate(25 * observe.rate_factor() if $faulty(True) else 1)",
+        STEPS=160,
+        TURN=turn,
+        tags="fault statistics",
+    )
+
+
 FAULT = {
     "none": Option(weight=9),
     "nan_input": _bad_rows("xs[first, 3] = math.nan", weight=2),
@@ -1129,6 +1162,9 @@ FAULT = {
     "high_rate": _high_rate(25, "FAULT_AT", weight=1),
     "huge_rate": _high_rate(100, "FAULT_AT", weight=2.5),
     "hopeless_rate": _high_rate(10**6, "0", weight=0.8),
+    "wearing_rate": _wearing_rate(turn=90),
+    "wearing_rate_turn_in_race": _wearing_rate(turn=40),
+    "wearing_rate_turn_before_race": _wearing_rate(turn=6),
 }
 
 FAULT_AT = {

@@ -166,7 +166,8 @@ def rollbacks_happened(guarded: Outcome) -> Iterator[Finding]:
             returns += 1
             if seen_at[after] < last_write and guarded.with_action("rollback"):
                 yield Finding("a rollback crosses the script's write", f"at step {entry.step}")
-        if current not in (None, entry.begin) and entry.begin not in seen_at and _keeps_types(guarded):
+        is_new = current not in (None, entry.begin) and entry.begin not in seen_at
+        if is_new and _keeps_types(guarded) and not _is_at_a_take_over(guarded, entry):
             yield Finding("weights that no step made", f"before step {entry.step}")
         for weights in (entry.begin, entry.updating, entry.updated, entry.end):
             seen_at[weights] = position
@@ -174,6 +175,35 @@ def rollbacks_happened(guarded: Outcome) -> Iterator[Finding]:
     claimed = [each for each in _followed_by_training(guarded, "rollback") if each["kind"] == "divergence"]
     if claimed and not returns:
         yield Finding("a rollback did not happen", f"step {claimed[0]['step']}: {claimed[0]['message']}")
+
+
+def _is_at_a_take_over(guarded: Outcome, call: Call) -> bool:
+    return any(take_over.step == call.step for take_over in guarded.take_overs)
+
+
+def keeps_what_no_rate_changes(plain: Outcome, tuned: Outcome, guarded: Outcome) -> Iterator[Finding]:
+    """A value that is the same at both rates is the script's doing, as a frozen weight or a counter is."""
+    fixed = {path: text for path, text in plain.values.items() if tuned.values.get(path) == text}
+    found = {path: guarded.values.get(path) for path in fixed}
+    yield from differences(fixed, found, "a take-over changes what no rate does")
+
+
+def take_over_pays(plain: Outcome, tuned: Outcome, guarded: Outcome) -> Iterator[Finding]:
+    """`tuned` is the plain run at the reported rate, which the winner's weights have to stand in for.
+
+    A winner has trained on other batches than that run, so only their losses can be compared.
+    """
+    first = guarded.take_overs[0]
+    name = guarded.steps[0].name
+    found = guarded.loss_from(name, first.step)
+    alone = plain.loss_from(name, first.step)
+    at_that_rate = tuned.loss_from(name, first.step)
+    if found > _allowing(max(alone, at_that_rate), 0.25):
+        detail = f"the loss is {found:.3g}: {alone:.3g} alone, and {at_that_rate:.3g} at the reported rate"
+        yield Finding("takes over worse weights", detail)
+    if name in guarded.finishes and guarded.score(name) > _allowing(tuned.score(name), 0.5):
+        detail = f"the loss is {guarded.score(name):.3g}, and {tuned.score(name):.3g} at the reported rate"
+        yield Finding("ends worse than a tuned run", detail)
 
 
 def _keeps_types(guarded: Outcome) -> bool:

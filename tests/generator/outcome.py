@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 _SCORED_STEPS = 20
 
@@ -30,6 +32,13 @@ class Mark:
     """A start of the process, or the weights after a write that no rollback may cross."""
 
     weights: int | None
+
+
+class TakeOver(NamedTuple):
+    """The guard's report that a training goes on from the winner of a race."""
+
+    step: int
+    rate_factor: float
 
 
 @dataclass
@@ -116,8 +125,23 @@ class Outcome:
         finite = [call.loss for call in standing[-_SCORED_STEPS:] if math.isfinite(call.loss)]
         return fmean(finite) if finite else math.inf
 
+    def loss_from(self, name: str, step: int) -> float:
+        """The mean loss of a training's next steps from this one on, or infinity if it has none."""
+        losses = [call.loss for call in self.steps if call.name == name and call.step >= step]
+        mean = fmean(losses[:_SCORED_STEPS]) if losses else math.inf
+        return mean if math.isfinite(mean) else math.inf
+
     def with_action(self, action: str) -> list[dict]:
         return [incident for incident in self.incidents if action in incident["actions"]]
+
+    @property
+    def take_overs(self) -> list[TakeOver]:
+        found = []
+        for incident in self.with_action("lower_lr"):
+            if "took the state of the best trial" in incident["message"]:
+                factor = re.search(r"learning rate to (\S+) times", incident["message"])[1]
+                found.append(TakeOver(incident["step"], float(factor)))
+        return found
 
     @property
     def actions(self) -> list[tuple[int, str, str]]:

@@ -56,6 +56,7 @@ class Runner:
         *,
         dies: bool = False,
         skips: dict[str, list[int]] | None = None,
+        rate_factor: float = 1.0,
         is_forked: bool = True,
     ) -> Outcome:
         """With `dies`, a first start ends where the program says, and a second one follows it."""
@@ -71,6 +72,7 @@ class Runner:
             script.write_text(plain_source(program, has_fault=form is not Form.HEALTHY))
         for start, is_dying in enumerate([True, False] if dies else [False]):
             environment = {"TRACES": str(folder), "STORE": f"file://{folder}/store-{start}"}
+            environment["RATE_FACTOR"] = str(rate_factor)
             if is_dying:
                 environment["DIES"] = "1"
             if form is Form.REFERENCE:

@@ -7,7 +7,7 @@ from tests.generator.trial import find_harms
 
 pytestmark = pytest.mark.slow
 
-# Each is what a harm was shrunk to.
+# Each has shown a harm, and most are what it was shrunk to.
 REGRESSIONS = [
     "optimizer=handwritten fault=inf_target",
     "optimizer=container fault=huge_rate",
@@ -30,16 +30,23 @@ REGRESSIONS = [
     "bookkeeping=second_model start=killed_at_turn",
     "clipping=value data=split loss=noisy fault=inf_target",
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
+    "data=reused_buffer epochs=one loss=second_term",
+    "model=conv fault=wearing_rate",
     "model=conv frozen=mode_from_turn precision=bf16_weights optimizer=container passes=closure epochs=one "
     "loss=task_change mistake=ranking average=wrapper saving=best start=killed_at_turn fault=huge_rate",
+    "optimizer=fused passes=two_backwards data=stateful loss=noisy sign=early_rise mistake=softmax_twice "
+    "draws=mixup routine_write=decay single_write=new_head writes_in=body average=module "
+    "bookkeeping=progress_line trainings=sweep",
+    "model=recurrent optimizer=lookahead passes=assigned_gradients scope=function loss=noisy "
+    "sign=idle_units single_write=pruning writes_in=body average=dict bookkeeping=progress_line "
+    "saving=rotated trainings=new_optimizer fault=huge_rate fault_at=first_step",
+    "optimizer=not_torch passes=accumulated clipping=hook data=stateful epochs=ragged routine_write=clamp "
+    "single_write=pruning average=swapped_in bookkeeping=progress_line",
 ]
 
 SEEDS = [
     *range(16),
     19,
-    6235,
-    8202,
-    8371,
     *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300) if seed != 19),
 ]
 

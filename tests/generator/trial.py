@@ -127,6 +127,8 @@ class _Trial:
         yield from oracles.rollbacks_happened(guarded)
         yield from oracles.rate_cuts_happened(plain, guarded)
         yield from oracles.is_no_worse(plain, guarded, self._healthy)
+        if guarded.take_overs:
+            yield from self._take_over_findings(plain, guarded)
         if "bad_batch" in self._tags:
             yield from oracles.survives_bad_batches(guarded, self._healthy)
         elif not guarded.actions:
@@ -135,6 +137,14 @@ class _Trial:
             yield from self._traces_of_skips(guarded, has_resumed)
         if "twice" in self._tags:
             yield from oracles.repeats(guarded, self._run(form))
+
+    def _take_over_findings(self, plain: Outcome, guarded: Outcome) -> Iterator[Finding]:
+        tuned = self._run(Form.PLAIN, dies=self._restarts, rate_factor=guarded.take_overs[0].rate_factor)
+        if tuned.values == plain.values:  # the program's rate is not one that can be tuned
+            return
+        yield from oracles.take_over_pays(plain, tuned, guarded)
+        if len(guarded.with_action("rollback")) == 1 and not guarded.with_action("skip"):
+            yield from oracles.keeps_what_no_rate_changes(plain, tuned, guarded)
 
     def _traces_of_skips(self, guarded: Outcome, has_resumed: bool) -> Iterator[Finding]:
         skips: dict[str, list[int]] = {}

@@ -73,6 +73,11 @@ def finish(name, **variables):
     _note("finish", name=name, is_finite=is_finite, values=fingerprints(variables))
 
 
+def rate_factor():
+    """Return the share of a faulty rate at which this run trains, as if it had been tuned by hand."""
+    return float(os.environ.get("RATE_FACTOR", 1))
+
+
 def die_once(signal_name):
     """End the process, if this start is the one that is to die."""
     if os.environ.get("DIES"):
@@ -104,6 +109,9 @@ def _parts(value):
             **value.state_dict(),
             "grad": {key: weight.grad for key, weight in value.named_parameters()},
             "requires_grad": {key: weight.requires_grad for key, weight in value.named_parameters()},
+            "zeros": {
+                key: _local(weight) == 0 for key, weight in value.named_parameters() if _is_pruned(weight)
+            },
             "training": {key: module.training for key, module in modules.items()},
             "hidden": {key: module.hidden for key, module in modules.items() if hasattr(module, "hidden")},
         }
@@ -116,6 +124,11 @@ def _parts(value):
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else None
+
+
+def _is_pruned(weight):
+    """A few values may be 0 by chance."""
+    return (_local(weight) == 0).float().mean() > 0.25
 
 
 def _local(tensor):
