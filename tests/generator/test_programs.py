@@ -32,6 +32,9 @@ REGRESSIONS = [
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
     "data=reused_buffer epochs=one loss=second_term",
     "model=conv fault=wearing_rate",
+    "model=spectral_norm precision=autocast teacher=fixed scope=function data=sampled loss=second_term "
+    "draws=mixup routine_write=max_norm single_write=freeze writes_in=body schedule=cosine "
+    "fault=wearing_rate_turn_before_race",
     "model=conv frozen=mode_from_turn precision=bf16_weights optimizer=container passes=closure epochs=one "
     "loss=task_change mistake=ranking average=wrapper saving=best start=killed_at_turn fault=huge_rate",
     "optimizer=fused passes=two_backwards data=stateful loss=noisy sign=early_rise mistake=softmax_twice "

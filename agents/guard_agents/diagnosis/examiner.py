@@ -249,6 +249,9 @@ class Examiner:
         latest = self._detectors.losses(step + 1 - _LATEST_STEPS, step + 1)
         if onset >= NO_BASELINE_STEPS or not (first and latest):
             return False
+        # Where no rollback reaches before the peak, only a comparison shows that going back gains anything.
+        if self._progress.floor > first.index(max(first)):
+            return False
         level = abs(fmean(latest))
         high = [loss for loss in first if loss > _PEAK_OF_A_BLOW_UP * level]
         is_back = len(high) > 1 or max(first) > _PEAK_OF_A_LONE_STEP * level
