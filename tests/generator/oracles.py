@@ -183,7 +183,9 @@ def _is_at_a_take_over(guarded: Outcome, call: Call) -> bool:
 
 def keeps_what_no_rate_changes(plain: Outcome, tuned: Outcome, guarded: Outcome) -> Iterator[Finding]:
     """A value that is the same at both rates is the script's doing, as a frozen weight or a counter is."""
-    fixed = {path: text for path, text in plain.values.items() if tuned.values.get(path) == text}
+    # A loss scale follows the gradients, but so coarsely that two rates may leave the same one.
+    values = _without(plain.values, "/scaler/")
+    fixed = {path: text for path, text in values.items() if tuned.values.get(path) == text}
     found = {path: guarded.values.get(path) for path in fixed}
     yield from differences(fixed, found, "a take-over changes what no rate does")
 

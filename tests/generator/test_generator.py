@@ -121,3 +121,27 @@ def test_other_bits_and_a_worse_loss_are_noticed(tmp_path):
     assert kinds(oracles.same_run(plain, guarded)) == ["values differ"]
     assert kinds(oracles.is_no_worse(plain, guarded, plain)) == ["ends worse"]
     assert not kinds(oracles.is_no_worse(guarded, plain, plain))
+
+
+def test_a_take_over_has_to_leave_what_is_the_same_at_both_rates(tmp_path):
+    plain = outcome(tmp_path / "plain", [1, 2])
+    guarded = outcome(tmp_path / "guarded", [1, 4])
+    assert kinds(oracles.keeps_what_no_rate_changes(plain, outcome(tmp_path / "same", [1, 2]), guarded))
+    assert not kinds(oracles.keeps_what_no_rate_changes(plain, outcome(tmp_path / "other", [1, 3]), guarded))
+
+
+@pytest.mark.parametrize(
+    "loss, expected", [(0.5, []), (1.0, ["ends worse than a tuned run"]), (2.0, ["takes over worse weights"])]
+)
+def test_a_winner_has_to_do_as_well_as_a_run_at_its_rate(loss, expected, tmp_path):
+    plain = outcome(tmp_path / "plain", [1, 2], loss=1.0)
+    tuned = outcome(tmp_path / "tuned", [1, 3], loss=0.5)
+    guarded = outcome(tmp_path / "guarded", [1, 4], action="lower_lr", loss=loss)
+    guarded.incidents[0]["message"] = "learning rate to 0.125 times. They took the state of the best trial"
+    assert kinds(oracles.take_over_pays(plain, tuned, guarded))[:1] == expected
+
+
+@pytest.mark.slow
+def test_a_wearing_rate_leads_to_a_take_over(runner, tmp_path):
+    (take_over,) = runner.run(Program.parse("fault=wearing_rate"), Form.EXEC, tmp_path).take_overs
+    assert take_over.rate_factor < 1
