@@ -7,26 +7,29 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
 from guard.coordinator.access import Access
 from guard.coordinator.journal import Database, Journal
 from guard.coordinator.server import Server, ServerOptions
-from guard.errors import GuardError
+from guard.coordinator.service import Failure
+from guard.errors import CoordinatorUnavailable, GuardError
 from guard.runs.fence import Fence
 from guard.system import deadline
 from guard.wire import discovery
 from guard.wire.endpoint import Endpoint, join_address
 from guard.wire.messages import RegisterRequest
-from guard.wire.methods import NameTaken
+from guard.wire.methods import NameTaken, error_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _START_SECONDS = 20.0
 _MOVE_SECONDS = 4.0  # less than rank 0 waits for its registration
@@ -103,6 +106,19 @@ class EmbeddedCoordinator:
             "GUARD_COORDINATOR_DIR": str(self._dir),
         }
 
+    def answer(self, method: str, request: bytes, timeout: float) -> bytes:
+        """Answer a call of this process's own, as the server would."""
+        if self._pid != os.getpid():
+            raise CoordinatorUnavailable(f"the coordinator at {self.address} is closed")
+        reply = _wait_for(self._server.service.answer(method, request), timeout)
+        if isinstance(reply, Failure):
+            raise error_of(reply.code, reply.details, self.address)
+        return reply
+
+    def on_order(self, listener: Callable[[], None]) -> None:
+        """Have this called whenever an operator has placed an order."""
+        self._server.service.after_order = listener
+
     def close(self) -> None:
         if self._pid != os.getpid():  # closed already, or a forked child
             return
@@ -150,13 +166,13 @@ def _close_unused(opening: "Future[Database]") -> None:
 _starting = threading.Lock()
 
 
-def _wait_for(work: Coroutine[Any, Any, object], seconds: float) -> None:
+def _wait_for(work: Coroutine[Any, Any, T], seconds: float) -> T:
     with _starting:
         loop = _loop_of(os.getpid())
     try:
-        asyncio.run_coroutine_threadsafe(work, loop).result(seconds)
+        return asyncio.run_coroutine_threadsafe(work, loop).result(seconds)
     except TimeoutError:
-        raise GuardError(f"the embedded coordinator did not respond in {seconds:g} s") from None
+        raise CoordinatorUnavailable(f"the embedded coordinator did not respond in {seconds:g} s") from None
 
 
 @cache

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import grpc
 
@@ -22,6 +22,7 @@ from guard.wire.messages import (
     History,
     Order,
     OrderRequest,
+    OrderState,
     RegisterReply,
     RegisterRequest,
     RunQuery,
@@ -34,6 +35,19 @@ from guard.wire.methods import Method, Refused, Reply, Request, Role, UnknownRun
 log = logging.getLogger(__name__)
 
 Observer = Callable[[str, grpc.StatusCode, float], None]
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+
+
+class Failure(NamedTuple):
+    """How a call ends that has no reply."""
+
+    code: grpc.StatusCode
+    details: str
+
+
+class _Route(NamedTuple):
+    method: Method[Any, Any]
+    answer: Callable[[Any], Awaitable[Any]]
 
 
 class Service:
@@ -50,38 +64,47 @@ class Service:
         self.peers: LocalPeers | None = None
         """Set once the server has its port."""
         self.before_register: Callable[[RegisterRequest], None] | None = None
+        self.after_order: Callable[[], None] | None = None
+        routes = [
+            _Route(methods.REGISTER, self._durably(self._register)),
+            _Route(methods.SYNC, self._sync),
+            _Route(methods.DECIDE, self._durably(coordinator.decide)),
+            _Route(methods.SUPERVISE, self._durably(coordinator.supervise)),
+            _Route(methods.STATUS, self._status),
+            _Route(methods.PLACE_ORDER, self._order),
+            _Route(methods.READ_HISTORY, self._history),
+        ]
+        self._routes = {route.method.name: route for route in routes}
 
     def handler(self) -> grpc.GenericRpcHandler:
-        core = self._coordinator
-        routes = [
-            self._route(methods.REGISTER, self._durably(self._register)),
-            self._route(methods.SYNC, self._sync),
-            self._route(methods.DECIDE, self._durably(core.decide)),
-            self._route(methods.SUPERVISE, self._durably(core.supervise)),
-            self._route(methods.STATUS, self._status),
-            self._route(methods.PLACE_ORDER, self._order),
-            self._route(methods.READ_HISTORY, self._history),
-        ]
-        return grpc.method_handlers_generic_handler(methods.SERVICE, dict(routes))
+        handlers = {name: self._handler_of(name) for name in self._routes}
+        return grpc.method_handlers_generic_handler(methods.SERVICE, handlers)
 
-    def _route(
-        self, method: Method[Request, Reply], answer: Callable[[Request], Awaitable[Reply]]
-    ) -> "tuple[str, grpc.RpcMethodHandler[Any, Any]]":
-        async def handle(data: bytes, context: "grpc.aio.ServicerContext[bytes, bytes]") -> bytes:
-            began = time.perf_counter()
-            code = grpc.StatusCode.OK
-            try:
+    async def answer(self, name: str, data: bytes, context: "Context | None" = None) -> bytes | Failure:
+        """Answer one call. With no `context` it comes from this process, which needs no admission."""
+        method, answer = self._routes[name]
+        began = time.perf_counter()
+        code = grpc.StatusCode.OK
+        try:
+            if context is not None:
                 self._admit(method.role, context)
-                return codec.encode(await answer(codec.decode(method.request, data)))
-            except Exception as error:
-                code, details = _status_of(error, method.name)
-            finally:
-                self._observe(method.name, code, time.perf_counter() - began)
-            return await context.abort(code, details)
+            return codec.encode(await answer(codec.decode(method.request, data)))
+        except Exception as error:
+            code, details = _status_of(error, name)
+            return Failure(code, details)
+        finally:
+            self._observe(name, code, time.perf_counter() - began)
 
-        return method.name, grpc.unary_unary_rpc_method_handler(handle)
+    def _handler_of(self, name: str) -> "grpc.RpcMethodHandler[Any, Any]":
+        async def handle(data: bytes, context: Context) -> bytes:
+            reply = await self.answer(name, data, context)
+            if isinstance(reply, Failure):
+                return await context.abort(reply.code, reply.details)
+            return reply
 
-    def _admit(self, role: Role, context: "grpc.aio.ServicerContext[bytes, bytes]") -> None:
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def _admit(self, role: Role, context: Context) -> None:
         if not self._access.goes_by_account:
             self._access.check(role, dict(context.invocation_metadata() or ()).get("authorization"))
         elif self.peers is None or not self.peers.is_own(context.peer()):
@@ -114,9 +137,13 @@ class Service:
 
     async def _order(self, request: OrderRequest) -> Order:
         deadline = time.monotonic() + request.wait
+        is_told = False
         while True:
             order = self._coordinator.order(request)
             await self._committer.commit()
+            if order.state is OrderState.WAITING and self.after_order and not is_told:
+                self.after_order()
+                is_told = True
             if order.settled or self.closing or time.monotonic() >= deadline:
                 return order
             await asyncio.sleep(0.02)

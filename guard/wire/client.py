@@ -3,14 +3,15 @@
 import random
 import threading
 import time
-from typing import Self
+from collections.abc import Callable
+from typing import Protocol, Self
 
 import grpc
 
 from guard.errors import CoordinatorUnavailable
 from guard.wire import codec, limits
 from guard.wire.endpoint import PINNED_NAME, PLAINTEXT_VARIABLE, Endpoint
-from guard.wire.methods import REFUSALS, Method, Refused, Reply, Request
+from guard.wire.methods import Method, Refused, Reply, Request, error_of
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REPLY_BYTES),
@@ -32,11 +33,22 @@ def jittered(seconds: float) -> float:
     return seconds * _ENTROPY.uniform(0.75, 1.0)
 
 
-class Client:
-    """A gRPC channel to one coordinator."""
+class InProcess(Protocol):
+    """A coordinator in the caller's own process. Going round by gRPC would take the job's CPU time."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def answer(self, method: str, request: bytes, timeout: float) -> bytes:
+        """Return the encoded reply. Raises a `Refused` or `CoordinatorUnavailable`."""
+
+    def on_order(self, listener: Callable[[], None]) -> None:
+        """Have this called whenever an operator has placed an order."""
+
+
+class Client:
+    """A gRPC channel to one coordinator. With `in_process`, the channel never connects."""
+
+    def __init__(self, endpoint: Endpoint, in_process: InProcess | None = None) -> None:
         self.address = endpoint.address
+        self._in_process = in_process
         self._closed = threading.Event()
         self._exposes_token = endpoint.exposes_token
         self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
@@ -49,6 +61,9 @@ class Client:
 
     def call(self, method: Method[Request, Reply], request: Request, timeout: float) -> Reply:
         """Call once. Raises a `Refused` or `CoordinatorUnavailable`."""
+        if self._in_process is not None:
+            reply = self._in_process.answer(method.name, codec.encode(request), timeout)
+            return codec.decode(method.reply, reply)
         if self._exposes_token:
             raise Refused(
                 f"the token would reach {self.address} unencrypted, so it is not sent: set GUARD_TLS_CA to "
@@ -59,12 +74,7 @@ class Client:
             stub: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(method.path)
             reply = stub(data, timeout, self._metadata)
         except grpc.RpcError as error:
-            refusal = REFUSALS.get(error.code())
-            if refusal:
-                raise refusal(error.details()) from None
-            raise CoordinatorUnavailable(
-                f"no answer from the coordinator at {self.address}: {error.details()}"
-            ) from None
+            raise error_of(error.code(), error.details(), self.address) from None
         except ValueError:
             raise CoordinatorUnavailable(f"the connection to {self.address} is closed") from None
         return codec.decode(method.reply, reply)

@@ -23,7 +23,7 @@ from guard.records import (
 )
 from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import discovery
-from guard.wire.client import Client, jittered
+from guard.wire.client import Client, InProcess, jittered
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import (
     Confirmation,
@@ -40,7 +40,6 @@ from guard.wire.registration import Registration
 log = logging.getLogger(__name__)
 
 _LEADER_HEARTBEAT = 1.0  # at most: rank 0's heartbeats fetch commands and hold the run's name
-_EMBEDDED_HEARTBEAT = 2.5  # where both ends take the job's own CPU time, and lease.json holds the name
 _CALL_SECONDS = 10.0
 _FLUSH_SECONDS = 3.0
 _FLUSH_SECONDS_WHEN_DOWN = 0.3
@@ -57,17 +56,18 @@ class Link:
         *,
         heartbeat: float,
         is_carried: Callable[[], bool] | None = None,
-        is_embedded: bool = False,
+        in_process: InProcess | None = None,
     ) -> None:
         """While `is_carried` says that another rank speaks for this one, it neither calls nor connects."""
         self._is_carried = is_carried or (lambda: False)
         self.can_carry = True
         """It turns False once the coordinator refuses carried heartbeats, so that each rank sends its own."""
-        self._client = Client(Endpoint.from_environment(address))
+        self._client = Client(Endpoint.from_environment(address), in_process)
         self._worker = worker
         self._pulse = pulse
-        leaders = _EMBEDDED_HEARTBEAT if is_embedded else _LEADER_HEARTBEAT
-        self._heartbeat = min(heartbeat, leaders) if worker.rank == 0 else heartbeat
+        # A coordinator in this process tells of commands at once, and lease.json holds the name.
+        must_poll = worker.rank == 0 and in_process is None
+        self._heartbeat = min(heartbeat, _LEADER_HEARTBEAT) if must_poll else heartbeat
         self._outbox = Outbox()
         self._registration: Registration | None = None
         self._commands: deque[Command] = deque()
@@ -85,6 +85,8 @@ class Link:
         """When the coordinator last answered."""
         self._pid = os.getpid()
         self._wake = threading.Event()
+        if in_process is not None:
+            in_process.on_order(self._wake.set)
         self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
         self._thread.start()
 

@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeVar
 
 from grpc import StatusCode
 
-from guard.errors import GuardError, UsageError
+from guard.errors import CoordinatorUnavailable, GuardError, UsageError
 from guard.records import Directive, Record
 from guard.wire import messages
 
@@ -87,4 +87,12 @@ class UnknownRun(Refused, UsageError):
     code = StatusCode.NOT_FOUND
 
 
-REFUSALS = {refusal.code: refusal for refusal in Refused.__subclasses__()} | {Refused.code: Refused}
+_REFUSALS = {refusal.code: refusal for refusal in Refused.__subclasses__()} | {Refused.code: Refused}
+
+
+def error_of(code: StatusCode, details: str | None, address: str) -> GuardError:
+    """Return the error that a caller raises for a call that has ended with this status."""
+    refusal = _REFUSALS.get(code)
+    if refusal:
+        return refusal(details)
+    return CoordinatorUnavailable(f"no answer from the coordinator at {address}: {details}")

@@ -114,8 +114,9 @@ def resume(rank, folder, make=Job):
         ("aa", {1: freeze}, "forward", {"hang_timeout": 2}),
         ("aa", {0: get_sigterm_while_stuck, 1: stick_in_native_code}, "forward", {}),
         ("abc", {0: freeze}, "after update", {"hang_timeout": 2}),
+        ("aa", {1: freeze}, "after update", {"hang_timeout": 2}),
     ],
-    ids=["a hang", "SIGTERM in a native call", "the store's host, once the others have updated"],
+    ids=["a hang", "SIGTERM in a native call", "the store's host, after the update", "one host, after it"],
 )
 def test_the_next_start_goes_on_from_the_step_of_the_fault(tmp_path, hosts, faults, place, config):
     on_ranks(len(hosts), train_until_lost, tmp_path, hosts, faults, place, config, may_die=True)
@@ -126,7 +127,9 @@ def test_the_next_start_goes_on_from_the_step_of_the_fault(tmp_path, hosts, faul
 @pytest.mark.slow
 def test_a_survivor_that_has_updated_and_holds_no_copy_says_so(tmp_path):
     faults = {0: get_sigterm_while_stuck, 1: stick_in_native_code}
-    on_ranks(2, train_until_lost, tmp_path, "aa", faults, "after update", {}, may_die=True)
+    on_ranks(
+        2, train_until_lost, tmp_path, "aa", faults, "after update", {"snapshot.memory": 0}, may_die=True
+    )
     assert "rank 0 holds no state that the next start could resume" in (tmp_path / "said-0").read_text()
 
 

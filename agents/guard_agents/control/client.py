@@ -22,6 +22,7 @@ from guard.runs.assignment import ADDRESS_VARIABLE, Assignment
 from guard.runs.fence import RunLost
 from guard.runs.run_folder import RunFolder, RunRecord
 from guard.text.messages import compose
+from guard.wire.client import InProcess
 from guard.wire.link import Link
 from guard.wire.messages import Decision
 from guard_agents.comm.collectives import Collectives
@@ -104,7 +105,7 @@ class CoordinatorClient:
         self._link = self._leader.link
         return self._leader.record
 
-    def _connect(self, address: str, worker: Worker) -> Link:
+    def _connect(self, address: str, worker: Worker, in_process: InProcess | None = None) -> Link:
         is_carried = self._sender.is_carried if self._sender else None
         return Link(
             address,
@@ -112,7 +113,7 @@ class CoordinatorClient:
             self._heartbeat.pulse,
             heartbeat=self._interval,
             is_carried=is_carried,
-            is_embedded=not os.environ.get(ADDRESS_VARIABLE),
+            in_process=in_process,
         )
 
     def _start_heartbeats(self, worker: Worker) -> None:

@@ -14,6 +14,7 @@ from guard.runs.assignment import ADDRESS_VARIABLE
 from guard.runs.run_folder import STORAGE_SECONDS, RunFolder, RunRecord, StorageError
 from guard.system.deadline import call_with_timeout
 from guard.wire import discovery
+from guard.wire.client import InProcess
 from guard.wire.link import Link
 from guard.wire.messages import Decision, merge_incidents
 from guard.wire.methods import Fenced, NameTaken
@@ -38,7 +39,7 @@ class Leader:
         folder: RunFolder,
         config: GuardConfig,
         worker: Worker,
-        connect: Callable[[str, Worker], Link],
+        connect: Callable[[str, Worker, InProcess | None], Link],
         remembered: RunRecord | None,
     ) -> None:
         """Raises if another job has the run. `remembered` is from an earlier opening in this process."""
@@ -48,6 +49,7 @@ class Leader:
         self._was_alone = False
         self.link: Link | None = None
         self.embedded_address: str | None = None
+        self._embedded: EmbeddedCoordinator | None = None
         with contextlib.ExitStack() as stack:
             stack.callback(self._lease.release)
             self.record = self._read_record(remembered)
@@ -55,7 +57,7 @@ class Leader:
             is_journalled_here = False
             address = os.environ.get(ADDRESS_VARIABLE) or self._embed_coordinator(stack, worker.job)
             if address:
-                self.link = connect(address, worker)
+                self.link = connect(address, worker, self._embedded)
                 stack.callback(self.link.close, Outcome.FAILED)
                 is_journalled_here = self._register(self.link) and discovery.journals_in(folder, address)
             self._lease.acquire()  # last, so that a job which the coordinator refuses displaces nobody
@@ -98,7 +100,8 @@ class Leader:
         except Exception as error:
             log.warning("starting without a coordinator, so without commands or hang detection: %s", error)
             return None
-        self.embedded_address = stack.enter_context(coordinator).address
+        self._embedded = stack.enter_context(coordinator)
+        self.embedded_address = coordinator.address
         return self.embedded_address
 
     def _register(self, link: Link) -> bool:

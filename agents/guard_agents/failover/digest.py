@@ -9,6 +9,7 @@ from guard_agents.tensors.fingerprint import device_digests
 from guard_agents.tensors.norms import plain_values
 from guard_agents.tensors.spot_samples import spot_sample
 from guard_agents.tensors.subclasses import leaves
+from guard_agents.torch_internals.tensors import PLAIN_CLASSES
 
 _WORD = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -22,7 +23,7 @@ def quick_digest(tensors: Iterable[torch.Tensor]) -> Callable[[], list[int]]:
     """
     by_device: dict[torch.device, list[torch.Tensor]] = {}
     for tensor in tensors:
-        for leaf in leaves(tensor):
+        for leaf in (tensor,) if type(tensor) in PLAIN_CLASSES else leaves(tensor):
             values = plain_values(leaf)
             if values.numel() and not values.is_meta:
                 by_device.setdefault(values.device, []).append(values)

@@ -49,6 +49,10 @@ _ROOM_SECONDS = 1.0
 """While the host has no room for copies, it is looked at this often."""
 _BOUNDARY_SECONDS = 3.0
 """A rescue waits this long for the training thread to reach the next step."""
+_PORTION_BESIDE_HANDOVERS = 1 / 2
+"""Of the time for copies. Handovers take time too, and cover most deaths."""
+_PORTION_BESIDE_CHECKSUMS = 1 / 2
+"""The node's store reads each copy again, which takes as long. A job on CPUs pays for that."""
 _STREAMS_IN_POOL = 32
 """torch hands these out in turn."""
 _OFF = "failover is off, so a lost worker sends the job back to a checkpoint or an old copy: %s"
@@ -107,7 +111,10 @@ class Failover:
         self._start = sources.start
         self._ranks = ranks
         self._heartbeat = heartbeat
-        self._survey = ReplicaSurvey(config, parts, watched, ranks)
+        self._copies_outlive_ranks = self._store is not None and self._store.outlives_ranks
+        self._survey = ReplicaSurvey(
+            config, parts, watched, ranks, copies_outlive_ranks=self._copies_outlive_ranks
+        )
         self._courier = Courier(watched.device)
         self._model_courier = Courier(watched.device)
         self._state: _State = _Off()
@@ -168,8 +175,7 @@ class Failover:
             if self._model_courier.is_on_its_way or self._store.is_securing:
                 return True
             self._copies.raise_last_cost(self._model_courier.finish())
-            is_due = self._copies.is_paid_for or self._copies.is_in_doubt
-            return not (is_due and self._claim_room())
+            return not (self._is_copy_due and self._claim_room())
         return True
 
     def give_way(self) -> bool:
@@ -227,6 +233,16 @@ class Failover:
         if self._store is None or isinstance(self._state, _Off):
             return False
         return self._survey.may_copy and self._store.keeps_models
+
+    @property
+    def _is_copy_due(self) -> bool:
+        copies = self._copies
+        portion = 1.0
+        if self._survey.role.has_replicas and self._handovers.covers(self._step_seconds):
+            portion *= _PORTION_BESIDE_HANDOVERS
+        if self._copies_outlive_ranks and self._watched.device.type == "cpu":
+            portion *= _PORTION_BESIDE_CHECKSUMS
+        return copies.covers(self._step_seconds) or copies.is_paid_for(portion) or copies.is_in_doubt
 
     def _why_off(self, handover_fits: bool) -> str | None:
         """Return why neither survivors nor copies would cover a loss. Only rank 0 tells what all share."""
@@ -332,7 +348,8 @@ class Failover:
             self._store.secure(_of_model(contents.label, slot), payload, block)
         elif role.holds_model:  # a frozen weight has changed, and the next copy will hold it
             return
-        if not (role.holds_model and role.is_on_one_host):  # else it travels with the model
+        travels_with_model = role.holds_model and role.is_on_one_host and self._copies_outlive_ranks
+        if not travels_with_model:
             self._hand_over(contents)
         self._heartbeat.safe_step = contents.label.moment.step
 

@@ -14,6 +14,7 @@ from guard_agents.restore.pinned_memory import pinned
 from guard_agents.restore.shared_memory import Segment
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.trees import flatten_all
+from guard_agents.torch_internals.tensors import PLAIN_CLASSES
 
 _WORTH_LEAVING_OUT = 2**20
 """Bytes of one tensor. Smaller frozen ones are often random, and then differ from start to start."""
@@ -39,8 +40,10 @@ class Block:
                     self.bytes = pinned(self.bytes, device)
             self._layout = layout
             self._views = [view_like(tensor, self.bytes, offset) for tensor, offset in placed]
-        for view, (tensor, _) in zip(self._views, placed, strict=True):
-            view.copy_(plain(tensor).detach(), non_blocking=tensor.is_cuda and not waits)
+        with torch.no_grad():
+            for view, (tensor, _) in zip(self._views, placed, strict=True):
+                source = tensor if type(tensor) in PLAIN_CLASSES else plain(tensor)
+                view.copy_(source, non_blocking=tensor.is_cuda and not waits)
 
 
 class ModelCopier:

@@ -26,6 +26,8 @@ _FETCH_SECONDS = 900.0
 class NodeStore(Store, Source):
     """Small copies and models have a connection each, so that the former never queue behind the latter."""
 
+    outlives_ranks = True
+
     def __init__(self, name: str, rank: int, run_url: str) -> None:
         self._name, self._rank = name, rank
         self._run_url = run_url

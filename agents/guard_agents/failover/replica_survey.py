@@ -34,7 +34,16 @@ class _Holding(NamedTuple):
 class ReplicaSurvey:
     """It waits for an update, since before one all ranks may look alike."""
 
-    def __init__(self, config: GuardConfig, parts: StateParts, watched: Watched, ranks: Collectives) -> None:
+    def __init__(
+        self,
+        config: GuardConfig,
+        parts: StateParts,
+        watched: Watched,
+        ranks: Collectives,
+        *,
+        copies_outlive_ranks: bool,
+    ) -> None:
+        self._copies_outlive_ranks = copies_outlive_ranks
         self._may_be_alike = ranks.size > 1 and config.check_replicas and not watched.engines
         self._has_memory = config.snapshot.memory != 0
         self._parts = parts
@@ -67,17 +76,19 @@ class ReplicaSurvey:
         self.size = mine.size
         beside_rank_0 = [rank for rank, holding in enumerate(found) if holding.host == found[0].host]
         elsewhere = [rank for rank in replicas if rank not in beside_rank_0]
-        hosts_of = Counter(bits for bits, _ in {(holding.bits, holding.host) for holding in found})
+        is_on_one_host = on_this_host == replicas
+        # Where a copy dies with its rank, and no other host has the model, a second rank keeps one too.
+        holders = 2 if is_on_one_host and not self._copies_outlive_ranks else 1
         self.role = Role(
             has_replicas=len(replicas) > 1,
-            holds_model=self._ranks.rank == on_this_host[0],
-            is_on_one_host=on_this_host == replicas,
-            every_model_spans_hosts=min(hosts_of.values()) > 1,
+            holds_model=self._ranks.rank in on_this_host[:holders],
+            is_on_one_host=is_on_one_host,
+            every_model_has_replicas=min(Counter(holding.bits for holding in found).values()) > 1,
             stands_in_for=tuple(beside_rank_0) if self._ranks.rank in elsewhere[:1] else (),
             state_bytes=self._state_bytes,
         )
         self.may_copy = all(holding.may_copy for holding in found)
-        self.bytes_on_host = _bytes_on(mine.host, found)
+        self.bytes_on_host = _bytes_on(mine.host, found, self._copies_outlive_ranks)
         return True
 
     def _holding(self, size_of: Callable[[Tree], int]) -> _Holding:
@@ -95,14 +106,14 @@ class ReplicaSurvey:
         return holding
 
 
-def _bytes_on(host: str, found: list[_Holding]) -> int:
-    """A host has one copy of each model of its own in each slot, and as much for its neighbour."""
+def _bytes_on(host: str, found: list[_Holding], copies_outlive_ranks: bool) -> int:
+    """A model that no other host has takes twice the room: for a neighbour's, or for a second rank's copy."""
     models = {(each.bits, each.host): each.size for each in found}
     hosts_of = Counter(bits for bits, _ in models)
     has_neighbour = len({place for _, place in models}) > 1
     total = 0
     for (bits, place), size in models.items():
         if place == host:
-            is_forwarded = has_neighbour and hosts_of[bits] == 1
-            total += SLOTS * size * (2 if is_forwarded else 1)
+            is_doubled = hosts_of[bits] == 1 and (has_neighbour or not copies_outlive_ranks)
+            total += SLOTS * size * (2 if is_doubled else 1)
     return total

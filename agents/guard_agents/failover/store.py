@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -18,10 +18,10 @@ class Role(NamedTuple):
 
     has_replicas: bool = False
     holds_model: bool = False
-    """It copies the model for the replicas on its host."""
+    """It copies the model for the replicas on its host. A second one may do so too."""
     is_on_one_host: bool = True
     """No other host has its model."""
-    every_model_spans_hosts: bool = False
+    every_model_has_replicas: bool = False
     stands_in_for: tuple[int, ...] = ()
     """The ranks on rank 0's host, if this is the first of its replicas on any other."""
     state_bytes: int = 0
@@ -63,6 +63,9 @@ class Source(ABC):
 
 class Store(ABC):
     """Takes this rank's copies. No method is a collective, and any may raise OSError."""
+
+    outlives_ranks: ClassVar[bool]
+    """Whether a copy of the model survives the rank that has made it."""
 
     @abstractmethod
     def assume(self, role: Role) -> None:

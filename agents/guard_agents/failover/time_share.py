@@ -33,15 +33,14 @@ class TimeShare:
         self._steps_since += 1
 
     def covers(self, seconds: float) -> bool:
-        """Whether that much training pays for the work. A small model's cost is all bookkeeping."""
+        """Whether a step of that length pays for the work. A small model's cost is all bookkeeping."""
         allowance = self._share * seconds
         extra = min(_BOOKKEEPING_SECONDS, _BOOKKEEPING_SHARES * allowance)
         return min(self._costs, default=0.0) <= allowance + extra
 
-    @property
-    def is_paid_for(self) -> bool:
-        """Whether the training since the work was last done pays for doing it again."""
-        return self.covers(time.monotonic() - self._last)
+    def is_paid_for(self, portion: float = 1.0) -> bool:
+        """Whether this portion of the share, of the time since the work was last done, pays for it again."""
+        return min(self._costs, default=0.0) <= portion * self._share * (time.monotonic() - self._last)
 
     @property
     def is_in_doubt(self) -> bool:
@@ -51,8 +50,7 @@ class TimeShare:
     @property
     def is_worth_timing(self) -> bool:
         """Whether work that does not fit into each step is to be tried once, in case it has become quick."""
-        is_paid = min(self._costs, default=0.0) <= self._share * (time.monotonic() - self._last)
-        return self.is_in_doubt or is_paid or self._steps_since >= _MOST_STEPS_UNTIMED
+        return self.is_in_doubt or self.is_paid_for() or self._steps_since >= _MOST_STEPS_UNTIMED
 
     def raise_last_cost(self, seconds: float) -> None:
         """Count the device's time for the last work, of which the host timed only the queueing."""

@@ -27,12 +27,14 @@ _LATECOMER_SECONDS = 2.0
 """A rank that is still in the loop's body has this long to hand over its state."""
 _NOTHING_TO_SAVE = (
     "rank %d holds no state that the next start could resume from (%s). It had made its update already, "
-    "or the steps are too short for a handover in each: raise `failover.time_share` for that"
+    "or the steps are too short for a handover in each, and it has no copy of an earlier state"
 )
 
 
 class TorchrunStore(Store):
     """Small copies go to the store of torchrun's agent. Copies of the model stay in this process."""
+
+    outlives_ranks = False
 
     def __init__(
         self, folder: RunFolder, start: str, ranks: Collectives, heartbeat: Heartbeat, hang_timeout: float
@@ -57,8 +59,8 @@ class TorchrunStore(Store):
 
     @property
     def keeps_models(self) -> bool:
-        """A copy is of use only in a process that survives: a replica's, on another host."""
-        return self._role.every_model_spans_hosts
+        """A copy is of use only in a process that survives, which has to be a replica's."""
+        return self._role.every_model_has_replicas
 
     @property
     def trouble(self) -> str | None:
