@@ -36,6 +36,9 @@ _AFTER_A_REMEDY = {
     Action.SKIP: "nothing, unless it keeps happening: then look at the batches of those steps",
 }
 """The first action of these that a plan has decides."""
+_AFTER_A_NAN_GRADIENT = (
+    "nothing, unless it keeps happening: then look for a root, norm or division at 0, or an overflow in fp16"
+)
 
 
 def next_steps(case: Case, plan: Plan) -> list[str]:
@@ -72,4 +75,6 @@ def _mend(case: Case, plan: Plan, is_halt: bool) -> str:
     if plan.actions == (Action.SKIP,) and skips > _SKIPS_THAT_MAY_BE_CHANCE:
         helper = ". `guard.watch` would name the samples" if case.goes_forward else ""
         return f"look at the batches of the skipped steps, of which there are {skips} now{helper}"
+    if plan.actions == (Action.SKIP,) and case.goes_forward and case.incident.phase is Phase.BACKWARD:
+        return _AFTER_A_NAN_GRADIENT
     return next((text for action, text in _AFTER_A_REMEDY.items() if action in plan.actions), _NOTHING)

@@ -39,10 +39,19 @@ def _lines(branches: Sequence[Branch], columns: Sequence[Sequence[float]]) -> li
     """The kept branch sets the scale, or one explosion would press it flat."""
     kept = [] if branches[0].abandoned else list(filter(math.isfinite, columns[0]))
     ceiling = max(kept) + max(max(kept) - min(kept), abs(max(kept)) / 2) if any(kept) else math.inf
-    return [
+    lines = [
         Series(branch.step, _cut_off(values, ceiling), muted=branch.abandoned)
         for branch, values in zip(branches, columns, strict=True)
     ]
+    abandoned_starts = [branch.step[0] for branch in branches if branch.abandoned]
+    return [line if line.muted else _broken_at(line, abandoned_starts) for line in lines]
+
+
+def _broken_at(line: Series, steps: Sequence[int]) -> Series:
+    """Leave a gap at those of the steps that were not trained again, as in a script with no edits."""
+    points = dict.fromkeys(steps, math.nan) | dict(zip(line.xs, line.ys, strict=True))
+    xs = sorted(points)
+    return Series(xs, [points[x] for x in xs])
 
 
 def _cut_off(values: Sequence[float], ceiling: float) -> list[float]:

@@ -53,6 +53,8 @@ def explanation(report: Report) -> Iterator[str]:
         found = [each for each in faults if gravity_of(each) == gravity]
         if found:
             yield f"The last {name} was at step {found[-1].step:,}. {_gist(found[-1])}"
+            if action := parse(found[-1].message).lines.get("Action"):
+                yield action.splitlines()[0]
             return
 
 
@@ -127,24 +129,24 @@ def facts(entry: Entry) -> list[tuple[str, str]]:
         ("samples", _some(list(map(str, samples)))),
     ]
     if incident.evidence and incident.kind is not Kind.COMMAND:
-        evidence = incident.evidence
-        if incident.kind is Kind.METRIC_COLLAPSE:  # these are no losses, and the message has them
-            evidence = evidence.replace(level=None, comparison=None, rate_trials=(), laps=())
-        found += _evidence(incident.step, evidence)
-    if incident.rollback_to is not None:
-        found.append(("steps undone from", f"step {incident.rollback_to:,}"))
+        found += _findings(incident.step, incident.evidence)
+        is_in_message = "Evidence" in parse(incident.message).lines or incident.kind is Kind.METRIC_COLLAPSE
+        if not is_in_message:
+            found += _measurements(incident.evidence)
     return [(label, value) for label, value in found if value]
 
 
-def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
+def _findings(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
     if evidence.onset < step:
         yield "began at", f"step {evidence.onset:,}"
     if evidence.cause:
         yield "cause", describe_sign(evidence.cause)
-    if evidence.level is not None:
-        yield "loss rose by", number(evidence.level)
-    if evidence.grad_norm is not None:
-        yield "usual gradient norm", number(evidence.grad_norm)
+    if evidence.unstable:
+        yield "before the fault", "training was already unstable"
+    yield "parameters", _some(list(evidence.parameters))
+
+
+def _measurements(evidence: Evidence) -> Iterator[tuple[str, str]]:
     found = evidence.comparison
     if found:
         yield (
@@ -160,9 +162,6 @@ def _evidence(step: int, evidence: Evidence) -> Iterator[tuple[str, str]]:
             f"trial {race_rules.describe_entry(lap.entry)}",
             given_up if lap.last_loss is None else f"loss {number(lap.last_loss)}",
         )
-    if evidence.unstable:
-        yield "before the fault", "training was already unstable"
-    yield "parameters", _some(list(evidence.parameters))
 
 
 def trials(evidence: Evidence | None) -> list[tuple[str, bool]]:

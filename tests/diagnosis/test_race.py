@@ -2,6 +2,7 @@
 
 import random
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils.data import DataLoader, TensorDataset
 
 import guard
+from guard.coordinator.history import load_history
 from guard.runs.assignment import SIGTERM_SEEN
 from guard.runs.run_folder import RunFolder
+from guard_agents.diagnosis.damage_watch import DamageWatch
 from tests.support import damage
 from tests.support.damage import (
     DEADLY_RATE,
@@ -48,6 +51,19 @@ def test_dying_units_are_cured_by_a_lower_rate_with_a_warm_up(tmp_path):
     assert signs(job)[0].actions == ("rollback", "lower_lr") and signs(job)[0].where in ("act1", "act2")
     assert held_out_loss(job.bare) < 0.6 * held_out_loss(plain.bare)
     assert settings(tmp_path).value("warm_up") == [0, 30]
+
+
+def test_the_time_of_a_race_that_is_won_counts_as_a_recovery(tmp_path, monkeypatch):
+    def examine(*arguments):
+        began = time.time()
+        fault = original(*arguments)
+        seconds.append(time.time() - began)
+        return fault
+
+    seconds, original = [], DamageWatch.examine
+    monkeypatch.setattr(DamageWatch, "examine", examine)
+    job_at(DEADLY_RATE).guarded(tmp_path, labelled(STEPS))
+    assert load_history(tmp_path, "job").totals.recovery_seconds >= seconds[0]
 
 
 def test_going_on_from_the_winner_gives_the_bits_of_training_its_steps_again(tmp_path):

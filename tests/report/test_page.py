@@ -6,6 +6,7 @@ import math
 import pytest
 
 from guard.records import Evidence, Fault, Kind, Overrides, Remedy
+from guard.report import curves
 from guard.report.branches import branches_of
 from guard.report.page import MOST_ROWS, render_page
 from guard.report.summary import summarise
@@ -125,3 +126,10 @@ def test_a_deeper_rollback_abandons_what_an_earlier_one_had_kept():
         (True, (6, 7, 8, 9), (0, 0, 0, 0)),
         (True, tuple(range(3, 12)), (0, *[1] * 8)),
     ]
+
+
+def test_the_kept_curve_has_a_gap_where_abandoned_steps_were_not_trained_again():
+    steps = [step_report(step, revision=int(step >= 6)) for step in range(10)]
+    branches = branches_of(steps, Overrides(remedies=[rollback(3)]))
+    kept, _ = curves._lines(branches, [branch.loss for branch in branches])
+    assert [step for step, loss in zip(kept.xs, kept.ys, strict=True) if math.isnan(loss)] == [3]

@@ -85,6 +85,7 @@ class FaultHandler:
         self._heartbeat.enter(Activity.RECOVERING)
         reached = max(progress.index, fault.incident.step)  # before trials train on from there
         crosses_an_edit = fault.evidence.onset < progress.floor
+        scripts_rate = self._detectors.jumps.lr
         fault = self._with_context(fault)
         if self._needs_no_decision(fault):
             return Resolution(fault.incident)
@@ -94,6 +95,11 @@ class FaultHandler:
         directive = self._coordinator.decide(fault, progress.overrides, essential=is_essential)
         progress.overrides = directive.overrides
         incident = self._withheld.added_to(directive.incident, fault, progress.overrides, self._is_spoilt)
+        if scripts_rate and Action.LOWER_LR in incident.actions:
+            lowered = scripts_rate * progress.overrides.latest.lr_factor
+            incident = incident.adding(
+                action=f"the script's latest rate of {scripts_rate:.3g} becomes {lowered:.3g}"
+            )
         target = self._target_of(directive)
         rolled_back = target is not None
         if target is not None:

@@ -106,7 +106,12 @@ class Supervisor:
         self._failover.at_boundary()
         if self._progress.index % _EFFECTS_EVERY == 0:
             self._faults.withdraw_idle_remedies()
-        return Stopped() if self._is_stopped else self._work_through(self._between.before_step())
+        if self._is_stopped:
+            return Stopped()
+        outcome = self._work_through(self._between.before_step())
+        if isinstance(outcome, RolledBack):  # that time is the recovery's, and not the next step's
+            self._committer.start_clock()
+        return outcome
 
     def begin_step(self, batch: Batch | None) -> Skipped | None:
         progress = self._progress

@@ -10,6 +10,7 @@ import torch
 
 from guard.errors import UsageError
 from guard.records import Kind, Phase
+from guard.text.messages import counted
 from guard_agents.model.watched import Watched
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.step.changes import ModelChanges
@@ -148,6 +149,9 @@ class StepChecks:
             text = f"the gradient norm is {reading.total:.3g}, most of it in {self._watched.label(key)}"
             return Symptom(Kind.GRADIENT_SPIKE, Phase.BACKWARD, text, (key,))
         text = f"the gradient of {self._watched.label(key)} is NaN or inf"
+        others = sizes.count(math.inf) - 1
+        if others > 0:
+            text += f", as in {counted(others, 'other weight')}"
         return Symptom(Kind.NON_FINITE, Phase.BACKWARD, text, (key,))
 
 
