@@ -1,42 +1,199 @@
-"""DDP's PowerSGD hook carries a part of each gradient into the next step."""
+"""A communication hook of DDP, such as PowerSGD, carries a part of each gradient into the next step."""
 
+import os
+import signal
 from functools import partial
 
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from guard_agents.diagnosis import recompute
+from guard_agents.engine import assembly
 from tests.support.ranks import on_ranks
-from tests.support.training import NAN, Job, assert_same_bits, batches, mlp
+from tests.support.training import NAN, FaultySGD, Job, assert_same_bits, batches, layers, mse, once
 
 
-def compressing(model):
-    wrapper = DistributedDataParallel(model)
-    wrapper.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), powerSGD_hook)
-    return wrapper
+def network(width):
+    return layers(
+        fc1=nn.Linear(6, width), act=nn.Tanh(), fc2=nn.Linear(width, width), fc3=nn.Linear(width, 1)
+    )
 
 
-compressed_job = partial(Job, mlp, wrap=compressing)
+def power_sgd(rank=1, **options):
+    return PowerSGDState(None, rank, start_powerSGD_iter=2, **options), powerSGD_hook
 
 
-def test_no_step_of_a_healthy_run_is_repeated(tmp_path):
+def random_sparsifier():
+    """Return a hook of the script's own, whose state is a dict."""
+
+    def hook(state, bucket):
+        gradients = bucket.buffer()
+        key = bucket.index(), len(gradients)
+        gradients += state["unsent"].get(key, 0)
+        is_sent = torch.rand(len(gradients), generator=state["generator"]) < 0.5
+        state["unsent"][key] = gradients * ~is_sent
+        gradients *= is_sent
+        return allreduce_hook(state["group"], bucket)
+
+    return {"group": dist.group.WORLD, "unsent": {}, "generator": torch.Generator().manual_seed(0)}, hook
+
+
+def hooked_job(hook=power_sgd, width=24, wrapper=None, optimizer=None, **options):
+    def wrap(model):
+        wrapped = DistributedDataParallel(model, **(wrapper or {}))
+        wrapped.register_comm_hook(*hook())
+        return wrapped
+
+    optimizer = optimizer or partial(torch.optim.AdamW, lr=1e-3)
+    return Job(partial(network, width), optimizer, wrap=wrap, **options)
+
+
+JOBS = {
+    "small": hooked_job,
+    "too large to copy on every step": partial(hooked_job, width=300),
+    "no warm start": partial(hooked_job, partial(power_sgd, warm_start=False)),
+    "unused parameters": partial(hooked_job, random_sparsifier, wrapper={"find_unused_parameters": True}),
+    "bucket views": partial(hooked_job, wrapper={"gradient_as_bucket_view": True}),
+    "own hook": partial(hooked_job, random_sparsifier, wrapper={"bucket_cap_mb": 0.001}),
+}
+
+
+def summary(job):
+    return [(incident.kind, incident.actions) for incident in job.incidents]
+
+
+def test_a_healthy_run_has_the_plain_bits(tmp_path):
     def train(rank):
         data = batches(24, rank)
         recompute.DEFAULT_EVERY = 5
-        bits = compressed_job().guarded(tmp_path, data)
-        assert_same_bits(bits, compressed_job().plain(data))
+        for name, job in JOBS.items():
+            assert_same_bits(job().guarded(tmp_path / name, data), job().plain(data), name)
 
     on_ranks(2, train)
 
 
-def test_a_bad_batch_does_not_stay_in_the_hook_and_a_resume_says_that_it_is_inexact(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("bad", [0, 2, 10])
+def test_a_skip_leaves_no_trace(tmp_path, bad):
     def train(rank):
-        data = batches(24, rank)
+        data = batches(16, rank)
+        if rank == 1:
+            data[bad][0][0] = NAN
+        for name, make in JOBS.items():
+            job = make()
+            assert_same_bits(job.guarded(tmp_path / name, data), make().plain(data, without=[bad]), name)
+            assert summary(job) == [("non_finite", ("skip",))]
+
+    on_ranks(2, train)
+
+
+def test_a_skipped_error_leaves_no_trace_though_the_buckets_are_made_anew(tmp_path):
+    def picky(model, batch):
+        loss = mse(model, batch)
+        if not loss.isfinite():
+            raise ValueError("the loss is NaN")
+        return loss
+
+    def train(rank):
+        data = batches(16, rank)
         if rank == 1:
             data[10][0][0] = NAN
-        compressed_job().guarded(tmp_path, data, steps=20)
-        job = compressed_job()
-        job.guarded(tmp_path, data)
-        return [(incident.kind, incident.actions) for incident in job.incidents]
+        for name, make in JOBS.items():
+            bits = make(loss=picky).guarded(tmp_path / name, data)
+            assert_same_bits(bits, make().plain(data, without=[10]), name)
 
-    assert on_ranks(2, train)[0] == [("non_finite", ("skip",)), ("inexact_resume", ())]
+    on_ranks(2, train)
+
+
+@pytest.mark.parametrize("name", ["small", "too large to copy on every step", "own hook"])
+def test_a_rollback_takes_the_hook_back(tmp_path, name):
+    def train(rank):
+        data, is_first = batches(24, rank), once()
+
+        def fault():
+            if rank == 1 and job.run.index == 14 and is_first():
+                job.bare.fc1.weight.data[0, 0] += 1e-3
+
+        job = JOBS[name](optimizer=partial(FaultySGD, lr=1e-3, fault=fault))
+        bits = job.guarded(tmp_path, data, {"checkpoint.every": 10})
+        assert job.actions == ["rollback"]
+        assert_same_bits(bits, JOBS[name](optimizer=partial(torch.optim.SGD, lr=1e-3)).plain(data))
+
+    on_ranks(2, train)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world_size", "stop"), [(2, 1), (2, 2), (3, 9)])
+def test_a_resume_is_exact(tmp_path, world_size, stop):
+    def train(rank):
+        data = batches(14, rank)
+        for name, make in JOBS.items():
+            make().guarded(tmp_path / name, data, steps=stop)
+            job = make()
+            assert_same_bits(job.guarded(tmp_path / name, data), make().plain(data), name)
+            assert (job.indices[0], summary(job)) == (stop, [])
+
+    on_ranks(world_size, train)
+
+
+@pytest.mark.parametrize("name", ["small", "too large to copy on every step"])
+def test_a_killed_run_goes_on_with_the_plain_bits(tmp_path, name):
+    def train(rank, killed_at):
+        def body(index):
+            if (rank, index) == (1, killed_at):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        data, job = batches(24, rank), JOBS[name]()
+        bits = job.guarded(tmp_path, data, {"checkpoint": {"every": 5}}, body)
+        assert_same_bits(bits, JOBS[name]().plain(data))
+        assert job.indices[0] >= 5 and summary(job) == []
+
+    on_ranks(2, train, 17, may_die=True)
+    on_ranks(2, train, None)
+
+
+def test_a_resume_that_cannot_be_exact_says_so_and_trains_on(tmp_path):
+    class Tally:
+        def __init__(self):
+            self.total = torch.zeros(())
+
+    def with_opaque_part():
+        state, hook = random_sparsifier()
+        return {**state, "tally": Tally()}, hook
+
+    static = partial(hooked_job, wrapper={"static_graph": True})
+    opaque = partial(hooked_job, with_opaque_part)
+
+    def resume(folder, data, first, second):
+        first().guarded(folder, data, steps=8)
+        job = second()
+        job.guarded(folder, data)
+        assert (job.indices, summary(job)) == (list(range(8, 14)), [("inexact_resume", ())])
+        return job.incidents[0].message
+
+    def as_an_earlier_release():
+        assembly.register_carried_state = lambda *_: None
+        return hooked_job()
+
+    def train(rank):
+        data = batches(14, rank)
+        other_rank = partial(hooked_job, partial(power_sgd, 2))
+        other_buckets = partial(hooked_job, wrapper={"bucket_cap_mb": 5})
+        assert "matrix_approximation_rank" in resume(tmp_path / "rank", data, hooked_job, other_rank)
+        assert "bucket_cap_mb" in resume(tmp_path / "buckets", data, hooked_job, other_buckets)
+        assert "without the hook" in resume(tmp_path / "static", data, static, static)
+        assert "tally" in resume(tmp_path / "opaque", data, opaque, opaque)
+        register = assembly.register_carried_state
+
+        def as_today():
+            assembly.register_carried_state = register
+            return hooked_job()
+
+        assert "not in the checkpoint" in resume(tmp_path / "old", data, as_an_earlier_release, as_today)
+
+    on_ranks(2, train)

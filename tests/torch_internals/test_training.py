@@ -6,6 +6,7 @@ import traceback
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import prune
@@ -144,6 +145,28 @@ def test_ddps_reducer():
         return ddp.join_gradient_sync(wrapper, with_buffers=True)
 
     assert on_ranks(2, check)[0] == (True, False, 3, 0.5)
+
+
+def test_ddps_hook_and_the_order_of_its_buckets():
+    def check(rank):
+        wrapper, calls = DistributedDataParallel(nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))), []
+
+        def counted(hook):
+            def counting(state, bucket):
+                calls.append(bucket.index())
+                return hook(state, bucket)
+
+            return counting
+
+        wrapper.register_comm_hook(dist.group.WORLD, allreduce_hook)
+        ddp.replace_reducer(wrapper, counted)
+        for _ in range(4):
+            wrapper(torch.ones(1)).backward()
+        assert ddp.hook_states(wrapper) == [dist.group.WORLD] and calls == [0] * 4
+        first_to_arrive = ddp.reduced_parameters(wrapper)[ddp.gradient_order(wrapper)[0]]
+        assert first_to_arrive is wrapper.module[1].bias
+
+    on_ranks(2, check)
 
 
 def test_fsdps_policy_and_shards():

@@ -72,6 +72,7 @@ from guard_agents.remedies.master_weights import MasterWeights
 from guard_agents.remedies.pruner import Pruner
 from guard_agents.remedies.settings import SettingsApplier
 from guard_agents.remedies.step_precision import StepPrecision
+from guard_agents.restore.carried_state import UndoWithLayouts, register_carried_state
 from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.restore.snapshotter import Snapshotter
@@ -270,6 +271,7 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
     extra = ExtraState(watched)
     scripted = Hyperparameters(watched)
     state.register("topology", core.topology.state_dict, core.topology.load_state_dict, Scope.HISTORY)
+    register_carried_state(state, core.topology)
     state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
     state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
     state.register(
@@ -389,7 +391,8 @@ def _core(
     applier = SettingsApplier(watched, config, topology, pruner, masters, step_precision)
 
     metrics = MonitoredMetrics(config.monitor)
-    finiteness, undo = FinitenessCheck(watched), Undo(watched, user_state)
+    finiteness = FinitenessCheck(watched)
+    undo = UndoWithLayouts(watched, user_state, topology) if owns_loop else Undo(watched, user_state)
     changes, detectors = (
         ModelChanges(watched, finiteness, undo),
         Detectors(watched, metrics),

@@ -208,11 +208,8 @@ class Resumer:
         self._state_audit.trust(step)
         if edits := self._ranks.gather(describe(self._hyperparameters.edits))[0]:
             self._coordinator.warn(Kind.SETTING_CHANGED, step, edits, topic=edits)
-        if unsaved := next(filter(None, self._ranks.gather(self._topology.unsaved_state())), None):
-            text = compose(
-                f"{unsaved} is in no checkpoint, and starts anew",
-                action="training goes on, but not with the bits of an unbroken run",
-            )
+        if reason := next(filter(None, self._ranks.gather(self._topology.why_resume_is_inexact())), None):
+            text = compose(reason, action="training goes on, but not with the bits of an unbroken run")
             self._coordinator.warn(Kind.INEXACT_RESUME, step, text)
         if tree["run"]["world_size"] != self._ranks.size:
             text = compose(

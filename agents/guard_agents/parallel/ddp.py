@@ -1,7 +1,7 @@
 """DDP: every rank holds a replica, and the wrapper averages the gradients."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.heap import alive
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.ddp_hook import DdpHook
 from guard_agents.parallel.layout import BackwardHooks, Layout, Placement
 from guard_agents.tensors.cuda_graphs import is_capturing
 from guard_agents.tensors.names import unwrap
@@ -39,6 +40,14 @@ class Ddp(Layout):
         """No backward pass has told the wrappers in which order to fill their buckets."""
         self._orders: list[list[int]] = []
         """That order for each wrapper, once it is known."""
+        self._arrivals: list[dict[int, None]] = []
+        self._arrival_handles: list[Any] = []
+        self._hooks: dict[int, DdpHook] = {}
+        """By the place of the wrapper."""
+        self._stateful_hooks: dict[int, DdpHook] = {}
+        self._is_carried_state_loaded = False
+        """It comes from a restore point or an undo, and no step has run since."""
+        self._find_hooks()
 
     @classmethod
     def find(cls, watched: Watched, ranks: Collectives) -> Self | None:
@@ -61,7 +70,18 @@ class Ddp(Layout):
                     placed[key_of[id(parameter)]] = place
         return placed
 
+    def _find_hooks(self) -> dict[int, DdpHook]:
+        """Return the hooks that have state. The script may register one after `guard.watch`."""
+        for place, wrapper in enumerate(self._wrappers):
+            for state in () if place in self._hooks else ddp.hook_states(wrapper):
+                hook = self._hooks[place] = DdpHook(wrapper, state, self._watched.device)
+                if hook.state.holds_anything:
+                    self._stateful_hooks[place] = hook
+        return self._stateful_hooks
+
     def attach(self, backward: BackwardHooks) -> None:
+        if self._find_hooks() and self._buckets_matter and not self._orders:
+            self._note_arrivals()
         self._backward = backward
         for wrapper in self._wrappers if self._ranks.size > 1 else ():
             trainable = [parameter for parameter in wrapper.module.parameters() if parameter.requires_grad]
@@ -70,17 +90,39 @@ class Ddp(Layout):
                 each.register_post_accumulate_grad_hook(hook) for each in trainable[:1] + trainable[-1:]
             ]
 
+    def _note_arrivals(self) -> None:
+        """Learn the order of the gradients in the next step. DDP tells it only two steps later."""
+        self._arrivals = [{} for _ in self._wrappers]
+        for wrapper, arrivals in zip(self._wrappers, self._arrivals, strict=True):
+            for place, parameter in enumerate(ddp.reduced_parameters(wrapper)):
+                note = partial(_note_arrival, arrivals, place)
+                self._arrival_handles.append(parameter.register_post_accumulate_grad_hook(note))
+
+    def _stop_noting_arrivals(self) -> None:
+        while self._arrival_handles:
+            self._arrival_handles.pop().remove()
+
     def detach(self) -> None:
+        self._stop_noting_arrivals()
         while self._handles:
             self._handles.pop().remove()
 
     def begin_step(self) -> None:
         self._synced, self._local_norms = [], []
         self._queued.clear()
+        self._is_carried_state_loaded = False
         self._collectives_at_start = self._ranks.collectives_started()
 
     def end_step(self) -> None:
         self._usually_synced, self._is_fresh = self._synced, False
+        for place, hook in self._stateful_hooks.items():
+            hook.end_step(was_synced=self._wrappers[place] in self._synced)
+        if self._arrival_handles and any(self._arrivals):
+            self._stop_noting_arrivals()
+            orders = [list(arrivals) for arrivals in self._arrivals]
+            sizes = [len(ddp.reduced_parameters(wrapper)) for wrapper in self._wrappers]
+            if not self._orders and list(map(len, orders)) == sizes:
+                self._orders = orders
 
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if is_capturing():
@@ -114,35 +156,83 @@ class Ddp(Layout):
         self._replace_reducers()  # an exception in the backward pass breaks a reducer
 
     def forget_gradients(self) -> None:
-        for wrapper in self._wrappers:
-            for state in ddp.error_feedback_states(wrapper):
-                ddp.forget_error_feedback(state)
+        if not self._is_carried_state_loaded:
+            for hook in self._find_hooks().values():
+                hook.state.forget_gradients()
 
-    def unsaved_state(self) -> str | None:
-        has_feedback = any(map(ddp.error_feedback_states, self._wrappers))
-        return "the state of DDP's PowerSGD hook" if has_feedback else None
+    def carried_state(self) -> dict[str, Any]:
+        return {f"ddp_hook_{place}": hook.state_dict() for place, hook in self._find_hooks().items()}
+
+    def load_carried_state(self, state: dict[str, Any]) -> None:
+        hooks = self._find_hooks()
+        saved = {place: state[key] for place in hooks if (key := f"ddp_hook_{place}") in state}
+        for place, tree in saved.items():
+            hooks[place].load_state_dict(tree)
+        self._is_carried_state_loaded = len(saved) == len(hooks)
+        if any(hook.waits_for_buckets and not hook.is_intercepted for hook in hooks.values()):
+            self._replace_reducers()
+
+    def why_resume_is_inexact(self) -> str | None:
+        subject = "the state of DDP's communication hook"
+        for hook in self._find_hooks().values():
+            if not self._is_carried_state_loaded:
+                return f"{subject} is not in the checkpoint, and starts anew"
+            if names := ", ".join(hook.edited_settings):
+                return f"{subject} was saved with other settings ({names}), and is not restored in full"
+            if names := ", ".join(hook.state.unsaved_fields()):
+                return f"{subject} has parts with no `state_dict`, which start anew: {names}"
+            if hook.waits_for_buckets and not self._can_imitate_backward():
+                return (
+                    f"{subject} fits the buckets that DDP lays out in its first steps, "
+                    "so until then the gradients are averaged without the hook"
+                )
+        return None
 
     def weights_were_cast(self) -> None:
         self._replace_reducers()  # a cast drops its hooks
+        for hook in self._stateful_hooks.values():
+            hook.state.forget_gradients()  # its tensors are of the type from before
 
     def needs_warm_up(self, updates: int) -> bool:
         """A wrapper lays its buckets out anew after its first step.
 
-        With three or more ranks that changes the order of a sum, and so its bits. Where the order of the
-        gradients is known, the wrappers are shown it here, and the step need not run.
+        With three or more ranks that changes the order of a sum, and so its bits. It also changes what a
+        hook's state means. Where the order of the gradients is known, the wrappers are shown it here, and
+        the step need not run.
         """
-        if self._ranks.size < 3:
+        if not self._buckets_matter:
             return False
-        if updates == 0 and not self._is_fresh:
+        # The script may have trained before `guard.watch`.
+        is_first = updates == 0 and not any(
+            hook.needs_rebuilt_buckets for hook in self._stateful_hooks.values()
+        )
+        if is_first and not self._is_fresh:
             self._replace_reducers()
-        if updates == 0 or not self._is_fresh:
+        if is_first or not self._is_fresh:
             return False
-        self._is_fresh = False
-        if not self._orders or not all(map(ddp.can_imitate_backward, self._wrappers, self._orders)):
+        if not self._can_imitate_backward():
+            self._is_fresh = False
             return True
-        for wrapper, order in zip(self._wrappers, self._orders, strict=True):
-            ddp.imitate_backward(wrapper, order)
+        if self._stateful_hooks and not all(hook.is_intercepted for hook in self._hooks.values()):
+            self._replace_reducers()
+        self._is_fresh = False
+        with ExitStack() as stack:
+            for hook in self._hooks.values():
+                stack.enter_context(hook.muted())
+            for wrapper, order in zip(self._wrappers, self._orders, strict=True):
+                ddp.imitate_backward(wrapper, order)
         return False
+
+    @property
+    def _buckets_matter(self) -> bool:
+        """Whether a step's bits depend on how the buckets are laid out, and that may change."""
+        wrappers = (self._wrappers[place] for place in self._stateful_hooks)
+        may_change = (wrapper.static_graph or not wrapper.find_unused_parameters for wrapper in wrappers)
+        return self._ranks.size >= 3 or any(may_change)
+
+    def _can_imitate_backward(self) -> bool:
+        can_imitate = partial(ddp.can_imitate_backward, mutes_hook=bool(self._stateful_hooks))
+        return bool(self._orders) and all(map(can_imitate, self._wrappers, self._orders))
 
     def state_dict(self) -> dict[str, Any]:
         self._learn_orders()
@@ -154,9 +244,10 @@ class Ddp(Layout):
             self._orders = [list(order) for order in orders]
 
     def _learn_orders(self) -> None:
-        if self._ranks.size >= 3 and not self._orders:
-            orders = [ddp.gradient_order(wrapper) for wrapper in self._wrappers]
-            self._orders = orders if all(orders) else []
+        if self._orders or not self._buckets_matter:
+            return
+        orders = [ddp.gradient_order(wrapper) for wrapper in self._wrappers]
+        self._orders = orders if all(orders) else []
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -169,6 +260,11 @@ class Ddp(Layout):
 
     def _replace_reducers(self) -> None:
         self._learn_orders()
-        for wrapper in self._wrappers:
-            ddp.replace_reducer(wrapper)
+        for place, wrapper in enumerate(self._wrappers):
+            hook = self._hooks.get(place) if self._stateful_hooks else None
+            ddp.replace_reducer(wrapper, hook.intercept if hook else None)
         self._is_fresh = True
+
+
+def _note_arrival(arrivals: dict[int, None], place: int, _: torch.Tensor) -> None:
+    arrivals.setdefault(place)

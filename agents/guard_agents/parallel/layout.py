@@ -104,10 +104,17 @@ class Layout:
         """The step raised on some rank."""
 
     def forget_gradients(self) -> None:
-        """Drop what it carries from step to step, after a step that has failed and after a rollback."""
+        """Drop what a failed step has left in the `carried_state`, unless a sound one was loaded since."""
 
-    def unsaved_state(self) -> str | None:
-        """Return, in words, what it carries from step to step that no checkpoint holds."""
+    def carried_state(self) -> dict[str, Any]:
+        """Return what it carries from step to step on this rank. The tensors are the live ones."""
+        return {}
+
+    def load_carried_state(self, state: dict[str, Any]) -> None:
+        """Put a copy of `state` in place. It holds the entries of all layouts, and may lack this one's."""
+
+    def why_resume_is_inexact(self) -> str | None:
+        """After a resume, return a clause that says which of the `carried_state` has not come back."""
         return None
 
     def set_precision(self, dtype: torch.dtype | None) -> None:

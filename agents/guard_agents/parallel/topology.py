@@ -133,8 +133,15 @@ class Topology:
         for layout in self._layouts:
             layout.forget_gradients()
 
-    def unsaved_state(self) -> str | None:
-        return next(filter(None, (layout.unsaved_state() for layout in self._layouts)), None)
+    def carried_state(self) -> dict[str, Any]:
+        return {name: value for layout in self._layouts for name, value in layout.carried_state().items()}
+
+    def load_carried_state(self, state: dict[str, Any]) -> None:
+        for layout in self._layouts:
+            layout.load_carried_state(state)
+
+    def why_resume_is_inexact(self) -> str | None:
+        return next(filter(None, (layout.why_resume_is_inexact() for layout in self._layouts)), None)
 
     def set_precision(self, dtype: torch.dtype | None) -> None:
         for layout in self._layouts:

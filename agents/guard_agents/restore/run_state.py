@@ -76,7 +76,7 @@ class RunState:
         """Have `save()` kept in every restore point. Its name is part of the checkpoint format.
 
         `load` is not called for a checkpoint that lacks the entry, as one of an earlier release may.
-        What is not `per_rank` maps parameters' keys to tensors that are spread as the parameters are.
+        What is not `per_rank` goes with the model. Tensors under a parameter's key are spread as it is.
         """
         self._entries[name] = _Entry(save, load, scope, per_rank)
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
+
 
 def has_rebuilt_buckets(ddp: Any) -> bool:
     return bool(ddp._has_rebuilt_buckets)
@@ -18,7 +20,7 @@ def call_after_backward(callback: Callable[[], None]) -> None:
 
 def join_gradient_sync(ddp: Any, *, with_buffers: bool) -> None:
     """Take part in the collectives of a forward and backward pass without running either, as `join` does."""
-    ddp.reducer._rebuild_buckets()
+    ddp._has_rebuilt_buckets |= ddp.reducer._rebuild_buckets()
     # The method that `join` calls first elects a rank, in a collective that the others never come to.
     if with_buffers and ddp._check_sync_bufs_pre_fwd():
         ddp._sync_buffers()
@@ -27,8 +29,11 @@ def join_gradient_sync(ddp: Any, *, with_buffers: bool) -> None:
         ddp._match_unused_params_allreduce()
 
 
-def replace_reducer(ddp: Any) -> None:
-    """Leave the wrapper as if it had just been made, with its communication hooks."""
+def replace_reducer(ddp: Any, around_hook: Callable[[Hook], Hook] | None = None) -> None:
+    """Leave the wrapper as if it had just been made, with its communication hook.
+
+    The reducer calls what `around_hook` makes of that hook.
+    """
     ddp._remove_autograd_hooks()
     parameters, expect_sparse = ddp._build_params_for_reducer()
     names = ddp._build_debug_param_to_name_mapping(parameters)
@@ -37,20 +42,14 @@ def replace_reducer(ddp: Any) -> None:
     if ddp.static_graph:
         ddp.static_graph = False
         ddp._set_static_graph()
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
+    for hook, state in ddp._comm_hooks:
+        called = around_hook(hook) if around_hook else hook
+        torch._C._distributed_c10d._register_comm_hook(ddp.reducer, state, called)
 
 
-def error_feedback_states(ddp: Any) -> list[Any]:
-    """Return the states of its PowerSGD hooks, which carry a part of each gradient into the next step."""
-    return [state for _, state in ddp._comm_hooks if hasattr(state, "error_dict")]
-
-
-def forget_error_feedback(state: Any) -> None:
-    """The hook makes these anew for a bucket that has none."""
-    for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
-        by_bucket.clear()
+def hook_states(ddp: Any) -> list[Any]:
+    """Return the `state` argument of its communication hook, if it has one."""
+    return [state for _, state in ddp._comm_hooks]
 
 
 def is_hidden_shard(parameter: Any) -> bool:
@@ -64,9 +63,16 @@ def gradient_order(ddp: Any) -> list[int]:
     return [int(place) for place in logged.replace(",", " ").split()]
 
 
-def can_imitate_backward(ddp: Any, order: list[int]) -> bool:
+def reduced_parameters(ddp: Any) -> list[torch.Tensor]:
+    """Return the parameters whose places `gradient_order` gives."""
+    parameters: list[torch.Tensor] = ddp._build_params_for_reducer()[0]
+    return parameters
+
+
+def can_imitate_backward(ddp: Any, order: list[int], *, mutes_hook: bool = False) -> bool:
     parameters, expect_sparse = ddp._build_params_for_reducer()
-    is_plain = not (ddp.static_graph or ddp.find_unused_parameters or ddp._comm_hooks or any(expect_sparse))
+    runs_hook = bool(ddp._comm_hooks) and not mutes_hook
+    is_plain = not (ddp.static_graph or ddp.find_unused_parameters or runs_hook or any(expect_sparse))
     return is_plain and sorted(order) == list(range(len(parameters)))
 
 
