@@ -43,8 +43,13 @@ class Explanation(NamedTuple):
 
 
 _SILENCE = Explanation(
-    "The process is frozen, or its host has lost power or its network.",
-    "Check that host, then start the job again without it if need be.",
+    "Unknown: the process may be dead or frozen, or its host may have lost power or its network.",
+    "Check whether that process still runs, and whether `dmesg` on its host shows a kill for lack of memory. "
+    "If the host has failed, start the job again without it.",
+)
+_SLOW_START = Explanation(
+    "A rank is blocked on storage, a download, a lock or its GPU, and the others wait for it.",
+    "See where rank {rank} is, on {host}. If this much time is normal there, raise `hang_timeout`.",
 )
 _LOST_TOUCH = Explanation(
     "A host or its network has failed.", "Check the hosts of those ranks, then start the job again."
@@ -104,6 +109,10 @@ class Hang:
     silent_rank: int | None = None
     silent_host: str | None = None
     has_lost_touch: bool = False
+    last_heartbeat: Sighting | None = None
+    """That of the silent rank, if it ever sent one."""
+    is_at_start: bool = False
+    """No rank has made an update yet."""
 
     @property
     def is_certain(self) -> bool:
@@ -117,7 +126,7 @@ class Hang:
         subject = self._subject()
         advice = explanation.advice
         if subject:
-            advice = advice.format(host=subject.host, pid=subject.pid)
+            advice = advice.format(host=subject.host, pid=subject.pid, rank=subject.rank)
         lines = {
             "Where": "\n".join(_places(groups)),
             "Evidence": self._evidence(),
@@ -137,6 +146,8 @@ class Hang:
         return incident.replace(rank=worker.rank, host=host, source=pulse.site or None)
 
     def _perhaps_at_work(self) -> list[Sighting]:
+        if self.is_at_start:  # a start may wait long for what lies outside the job
+            return [rank for rank in self.heard if rank.pulse.wait not in _ON_OTHER_RANKS]
         return [
             rank
             for rank in self.heard
@@ -159,6 +170,11 @@ class Hang:
             Motion.WORKING: "using the CPU, but not finishing a step",
         }
         sentences = []
+        if self.last_heartbeat:
+            worker, pulse = self.last_heartbeat
+            sentences.append(
+                f"Rank {worker.rank} (process {worker.pid}) was last heard at step {pulse.step}."
+            )
         for motion, words in wording.items():
             numbers = by_motion[motion]
             if numbers:
@@ -169,6 +185,8 @@ class Hang:
     def _explain(self) -> Explanation:
         if self.silent_rank is not None:
             return _SILENCE
+        if self.is_at_start:
+            return self._explain_start()
         if not self.is_certain:
             return _SLOW_SAVE if self._perhaps_at_work()[0].pulse.wait is Wait.SAVE else _SPINNING
         if self.has_lost_touch:
@@ -183,6 +201,25 @@ class Hang:
             return _WRAPPER_ALONE
         is_training = any(pulse.wait in _TRAINING or pulse.wait is None for pulse in pulses)
         return _LEFT_THE_LOOP if is_training else _OTHER_COLLECTIVES
+
+    def _explain_start(self) -> Explanation:
+        if not self.is_certain:
+            return _SLOW_START
+        places = {(rank.pulse.site, rank.pulse.wait) for rank in self.heard}
+        return _OTHER_COLLECTIVES if len(places) > 1 else _ALL_WAIT
+
+
+def hang_at_start(still: Sequence[Sighting]) -> Hang | None:
+    """Return the hang of ranks that all stand still before the first update, if any waits for another."""
+    waiting = [rank.worker.rank for rank in still if rank.pulse.wait in _ON_OTHER_RANKS]
+    if not waiting:
+        return None
+    seconds = min(rank.pulse.still_seconds for rank in still)
+    elsewhere = [rank.worker.rank for rank in still if rank.pulse.wait not in _ON_OTHER_RANKS]
+    problem = f"before the first update, all ranks have been waiting for {seconds:.0f} s"
+    if elsewhere:
+        problem = f"before the first update, {_ranks(elsewhere)} showed no sign of work for {seconds:.0f} s"
+    return Hang(0, problem, still, is_at_start=True)
 
 
 def is_waiting(pulse: Pulse) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from guard.coordinator.hang_report import Hang, Sighting, is_deadlock, is_waiting, listed
-from guard.records import Activity, Incident, Kind, Pulse, Worker
+from guard.records import Activity, Incident, Kind, Pulse, Wait, Worker
 from guard.text.messages import NO_ACTION, compose
 
 _ORDER_IN_A_STEP = {Activity.FETCHING: 0, Activity.STEPPING: 1, Activity.AGREEING: 2}
@@ -150,10 +150,12 @@ class Liveness:
             problem += (
                 f". It relays the heartbeats of these ranks, so their state is unknown: {listed(carried)}"
             )
-        step = (
-            silent.pulse.step if silent else max((rank.pulse.step for rank in self.ranks.values()), default=0)
-        )
-        return Hang(step, problem, _sightings(beating), silent_rank=number, silent_host=host)
+        # It may have made many steps after its last heartbeat. Those that wait show where the job stopped.
+        latest = max((rank.pulse.step for rank in self.ranks.values()), default=0)
+        step = min((rank.pulse.step for rank in beating), default=latest)
+        last = Sighting(silent.worker, silent.pulse) if silent else None
+        heard = _sightings(beating)
+        return Hang(step, problem, heard, silent_rank=number, silent_host=host, last_heartbeat=last)
 
     def _find_stuck(self, ranks: list[Rank], now: float) -> Hang | None:
         in_step = sorted((rank for rank in ranks if rank.pulse.activity in _ORDER_IN_A_STEP), key=_progress)
@@ -170,7 +172,7 @@ class Liveness:
         pulse = culprit.pulse
         if is_deadlock([rank.pulse for rank in ranks]):  # the script is at fault, and no rank or host
             return Hang(pulse.step, _wait_for_each_other(pulse.seconds), _sightings(ranks))
-        stuck = f"stuck in {_STUCK_IN[pulse.activity]} for {pulse.seconds:.0f} s"
+        stuck = f"{_held_up_at(pulse)} for {pulse.seconds:.0f} s"
         if 1 < len(last) == self._world_size:
             return Hang(pulse.step, f"each of its {len(last)} ranks has been {stuck}", _sightings(ranks))
         problem = f"rank {worker.rank} on {worker.host} has been {stuck}"
@@ -217,6 +219,17 @@ class Liveness:
 def _is_excused(pulse: Pulse) -> bool:
     """Return whether the rank is at something that may take any time, for which the others may wait."""
     return pulse.compiling or pulse.debugging or pulse.activity is Activity.USER_CODE
+
+
+def _held_up_at(pulse: Pulse) -> str:
+    """Word what a rank does. The stack tells best, as an unedited script's step is its whole loop body."""
+    if pulse.wait is Wait.SAVE:
+        return "saving a checkpoint"
+    if pulse.wait is Wait.LOADER or pulse.activity is Activity.FETCHING:
+        return f"stuck in {_STUCK_IN[Activity.FETCHING]}"
+    if pulse.wait is None and pulse.still_seconds > pulse.seconds / 2:
+        return "at one line"
+    return f"stuck in {_STUCK_IN[pulse.activity]}"
 
 
 def _standstill(ranks: list[Rank]) -> Hang:

@@ -5,6 +5,7 @@ from guard.cli.run_tables import runs_view
 from guard.coordinator.admission import check_incident
 from guard.coordinator.status import status
 from guard.records import Action, Activity, Kind, Motion, Outcome, Wait
+from guard.text.messages import parse
 from guard.wire.messages import RelayedHeartbeat, RunQuery, SuperviseRequest
 from guard.wire.methods import Malformed
 from tests.support.coordinators import incident, pulse, worker
@@ -47,6 +48,8 @@ def training(second, **fields):
         ({"collectives": 9, "device_behind": True}, {"collectives": 9}, "stuck in the step"),
         ({"activity": STEPPING}, {"step": 6}, "stuck in the step"),
         ({"activity": STEPPING}, {"activity": Activity.SAVING, "collectives": 1}, "stuck in the step"),
+        ({"wait": Wait.LOADER}, {"collectives": 1}, "stuck in its data loader"),
+        ({"motion": Motion.IDLE, "still_seconds": TIMEOUT}, {"collectives": 1}, "has been at one line"),
         (None, {"activity": STEPPING}, "no heartbeat"),
         (None, {"activity": AGREEING}, "no heartbeat"),
     ],
@@ -61,6 +64,22 @@ def test_the_hung_rank_is_blamed_and_not_those_that_wait(bench, culprit, waiter,
     assert (found.kind, found.rank, found.host, found.actions) == (Kind.HANG, 1, "host1", (Action.RESTART,))
     assert words in found.message and (culprit is None or "data.py" in found.message)
     assert bench.incidents() == [found]
+
+
+def test_a_silent_rank_is_reported_at_the_step_where_the_others_wait_and_no_cause_is_claimed(bench):
+    job = Job(bench, 2)
+    job.hold(TIMEOUT + 2, {"step": 40}, None)
+    lines = parse(job.verdict.message).lines
+    assert (job.verdict.step, job.verdict.rank) == (40, 1)
+    assert "last heard at step 5" in lines["Evidence"] and lines["Likely cause"].startswith("Unknown")
+
+
+def test_a_slow_save_is_called_a_save_and_ends_no_job(bench):
+    job = Job(bench, 2)
+    job.hold(TIMEOUT + 2, {"wait": Wait.SAVE, "motion": Motion.IDLE}, {"collectives": 1})
+    (found,) = bench.incidents()
+    assert (job.verdict, found.rank, found.host) == (None, 0, None)
+    assert "may be hung: rank 0 on host0 has been saving a checkpoint" in found.message
 
 
 def carried(who, **fields):

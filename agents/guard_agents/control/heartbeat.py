@@ -16,7 +16,7 @@ from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
 _SMOOTHING = 0.1
-_SHARE_OF_THE_GROUPS_TIMEOUT = 1 / 2
+SHARE_OF_THE_GROUPS_TIMEOUT = 1 / 2
 """To tell that a rank is idle takes up to half of `hang_timeout` more."""
 _SHORTEST_LOOK = 0.2
 """As a share of the time after which an activity is suspicious."""
@@ -34,7 +34,7 @@ class _Stillness:
 
 def ahead_of_the_groups_timeout(config: GuardConfig, ranks: Collectives) -> GuardConfig:
     """Have a hang reported before the script's process group gives up, and so ends the job."""
-    seconds = min(ranks.gather(_SHARE_OF_THE_GROUPS_TIMEOUT * ranks.timeout.total_seconds()))
+    seconds = min(ranks.gather(SHARE_OF_THE_GROUPS_TIMEOUT * ranks.timeout.total_seconds()))
     if "hang_timeout" in config.model_fields_set or seconds >= config.hang_timeout:
         return config
     return config.model_copy(update={"hang_timeout": seconds})

@@ -49,7 +49,7 @@ class LeaderWatch:
         return compose(
             f"step {pulse.step}: the job hangs: rank 0 on {self._host} has been silent for {silence:.0f} s",
             where=f"rank 1 waits at {pulse.site}",
-            cause="the process is frozen, or its host has lost power or its network",
+            cause="unknown: the process may be dead or frozen, or its host may be down or cut off",
             action="the guard has not ended the job",
             advice="check that host, then start the job again without it if need be",
         )

@@ -4,6 +4,7 @@ Every process of the command that imports torch imports this too, so it loads th
 makes an optimizer or a backward pass.
 """
 
+import contextlib
 import functools
 import os
 import sys
@@ -23,11 +24,13 @@ from guard_agents.torch_internals.tensors import has_values
 
 if TYPE_CHECKING:
     from guard_agents.frontends.unedited.script import Script
+    from guard_agents.frontends.unedited.start_watch import StartWatch
 
 _ERROR_IF_NONFINITE = 3
 """Its place among the arguments of `clip_grad_norm_`."""
 
 _script: "Script | None" = None
+_start_watch: "StartWatch | None" = None
 _cannot_load = False
 _around_backward: Callable[..., Any] | None = None
 
@@ -42,6 +45,7 @@ def install(_: object = None) -> None:
     torch.nn.utils.clip_grad.clip_grad_norm_ = torch.nn.utils.clip_grad_norm_
     wrap(torch.cuda.CUDAGraph, "capture_end", _end_capture)
     if dist.is_available():
+        wrap(dist, "init_process_group", _make_group)
         wrap(dist, "destroy_process_group", _destroy_group)
     os.register_at_fork(after_in_child=_after_fork)
 
@@ -90,6 +94,7 @@ def _make_optimizer(original: Any, optimizer: Optimizer, /, *args: Any, **kwargs
     original(optimizer, *args, **kwargs)
     if (script := _load_script()) is not None:
         script.made(optimizer)
+        _watch_the_start()  # a device mesh makes the group without a call of ours
 
 
 def _load_script() -> "Script | None":
@@ -140,7 +145,36 @@ def _end_capture(original: Any, graph: torch.cuda.CUDAGraph) -> None:
         _script.after_capture()
 
 
+def _make_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    _watch_the_start()
+    return result
+
+
+def _is_starting() -> bool:
+    return _script is None or _script.is_starting
+
+
+def _watch_the_start() -> None:
+    """Have a hang of several ranks reported before their first update. It raises nothing."""
+    global _start_watch
+    if _start_watch is not None or not _is_starting():
+        return
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return
+    with contextlib.suppress(Exception):  # what cannot be imported is reported at the first optimizer
+        from guard.runs.assignment import Assignment
+        from guard_agents.frontends.unedited.start_watch import StartWatch
+
+        if (assignment := Assignment.from_environment()) is not None:
+            _start_watch = StartWatch(assignment, _is_starting)
+
+
 def _destroy_group(original: Any, group: Any = None) -> None:
+    global _start_watch
+    if _start_watch is not None and group in (None, dist.group.WORLD):
+        _start_watch.stop()
+        _start_watch = None
     if _script is not None and group in (None, dist.group.WORLD):
         _script.close()
     original(group)

@@ -137,6 +137,12 @@ class Script:
         return self._pid == os.getpid() and not is_capturing()
 
     @property
+    def is_starting(self) -> bool:
+        """Whether the script has yet to get past its first update, and is in no run. Any thread may ask."""
+        is_in_a_run = self._started > 0 or CALLED_BY_SCRIPT.is_set() or self.has_own_guard
+        return not (is_in_a_run or self._is_off or self.is_left_to_a_trainer) and self.updates_seen <= 1
+
+    @property
     def vetoes_updates(self) -> bool:
         """Plain enough for `torch.compile` to trace."""
         is_idle = self._is_off or self.has_own_guard or self.is_left_to_a_trainer or self._only_observes
