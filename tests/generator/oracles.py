@@ -1,6 +1,7 @@
 """What must hold between a guarded run and a plain one. Each oracle yields the harms that it finds."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from tests.generator.outcome import Call, Mark, Outcome
 
 _MISTAKES = ("loss_input", "broadcast", "batch_axis", "colliding_positions", "idle_clipping", "shared_state")
+_FOLLOWS_COARSELY = re.compile(r"/scaler/|/optimizer/state/\d+/step$")
+"""A loss scale, and how often a weight has had a gradient, belong to the winner's own training."""
 
 
 class Finding(NamedTuple):
@@ -183,8 +186,9 @@ def _is_at_a_take_over(guarded: Outcome, call: Call) -> bool:
 
 def keeps_what_no_rate_changes(plain: Outcome, tuned: Outcome, guarded: Outcome) -> Iterator[Finding]:
     """A value that is the same at both rates is the script's doing, as a frozen weight or a counter is."""
-    # A loss scale follows the gradients, but so coarsely that two rates may leave the same one.
-    values = _without(plain.values, "/scaler/")
+    values = {path: text for path, text in plain.values.items() if not _FOLLOWS_COARSELY.search(path)}
+    if any(path.endswith("/num_bad_epochs") for path in values):  # that schedule follows the loss
+        values = _without(_without(values, "/scheduler/"), "/param_groups/")
     fixed = {path: text for path, text in values.items() if tuned.values.get(path) == text}
     found = {path: guarded.values.get(path) for path in fixed}
     yield from differences(fixed, found, "a take-over changes what no rate does")

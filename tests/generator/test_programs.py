@@ -45,12 +45,15 @@ REGRESSIONS = [
     "saving=rotated trainings=new_optimizer fault=huge_rate fault_at=first_step",
     "optimizer=not_torch passes=accumulated clipping=hook data=stateful epochs=ragged routine_write=clamp "
     "single_write=pruning average=swapped_in bookkeeping=progress_line",
+    "frozen=until_turn precision=fp64_weights optimizer=fused passes=adversarial_input zeroing=in_place "
+    "data=stateful epochs=one loss=second_term sign=sharp_attention mistake=ranking "
+    "single_write=cleared_moments schedule=cosine bookkeeping=evaluation start=killed_resumes_newest "
+    "trainings=sweep fault=nan_input",
 ]
 
 SEEDS = [
     *range(16),
-    19,
-    *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300) if seed != 19),
+    *(pytest.param(seed, marks=pytest.mark.extra) for seed in range(16, 300)),
 ]
 
 
