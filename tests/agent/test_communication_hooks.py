@@ -57,6 +57,7 @@ JOBS = {
     "small": hooked_job,
     "too large to copy on every step": partial(hooked_job, width=300),
     "no warm start": partial(hooked_job, partial(power_sgd, warm_start=False)),
+    # On gloo, the collectives that PowerSGD starts in callbacks race with any other one of DDP's.
     "unused parameters": partial(hooked_job, random_sparsifier, wrapper={"find_unused_parameters": True}),
     "bucket views": partial(hooked_job, wrapper={"gradient_as_bucket_view": True}),
     "own hook": partial(hooked_job, random_sparsifier, wrapper={"bucket_cap_mb": 0.001}),
