@@ -38,7 +38,7 @@ _FRAMEWORKS = {
     *ADAPTED,
 }
 _COMMUNICATION_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
-"""No restore point holds their state."""
+"""A step that moves their state is not repeated on suspicion, since not every sandbox takes that back."""
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _SERVICES = {"builtins", "_io", "logging", "threading"}
 _INSTALLED = (

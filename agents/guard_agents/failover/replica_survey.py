@@ -18,7 +18,7 @@ log = logging.getLogger("guard")
 
 _GROWTH = 16
 """The first update is surveyed, then the 16th, the 256th, and so on up to the longest interval."""
-_LONGEST_INTERVAL = 2048
+_LONGEST_INTERVAL = 256
 """Replicas that round differently may part at any time, and then each has to copy its own model."""
 SLOTS = 2
 """Copies take turns in this many, since a death may fall inside one."""
