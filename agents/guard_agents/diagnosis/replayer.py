@@ -87,7 +87,7 @@ class Replayer:
         self._has_had_a_fault = False
         self._is_cheap_to_undo = len(watched.optimizers) < 2 and all(map(is_light, watched.others.values()))
         self._may_skip_ahead = False
-        self._objects_of_the_run: Tree = {}
+        self._state_of_the_run: Tree = {}
         self._before_first_pass: list[BeforeFirstPass] = []
         check.follow(rerun.step)
 
@@ -157,12 +157,12 @@ class Replayer:
         floors = progress.floor, progress.replay_floor
         with self.sandbox(holds_counters=True) as sandbox:
             self._may_skip_ahead = self._rerun.may_skip_ahead and not sandbox.present["run"].get("state")
-            self._objects_of_the_run = sandbox.present["objects"]
+            self._state_of_the_run = sandbox.present
             try:
                 with self._check.preserving_script():
                     yield sandbox.present
             finally:
-                self._objects_of_the_run = {}
+                self._state_of_the_run = {}
                 progress.floor, progress.replay_floor = floors
                 self._state.restore(sandbox.present, Scope.POSITION)
                 self._undo.capture()  # the sandbox applies these copies last, and the laps have made others
@@ -185,7 +185,9 @@ class Replayer:
         It would not have if its body moves a schedule on, or keeps anything in `run.state`.
         """
         state = self._state.capture()
-        is_alike = self._may_skip_ahead and _are_equal(state["objects"], self._objects_of_the_run)
+        run = self._state_of_the_run
+        is_alike = self._may_skip_ahead and _are_equal(state["objects"], run["objects"])
+        state["run"]["rng"] = run["run"]["rng"]  # the loop's body may have drawn after the last step
         return None if self._ranks.any(not is_alike) else copy_if_room(state, self._ranks)
 
     def go_on_from(self, state: Tree) -> None:
