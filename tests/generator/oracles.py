@@ -197,7 +197,7 @@ def keeps_what_no_rate_changes(plain: Outcome, tuned: Outcome, guarded: Outcome)
 def take_over_pays(plain: Outcome, tuned: Outcome, guarded: Outcome) -> Iterator[Finding]:
     """`tuned` is the plain run at the reported rate, which the winner's weights have to stand in for.
 
-    A winner has trained on other batches than that run, so only their losses can be compared.
+    A winner has had a warm-up, and perhaps other batches, so only their losses can be compared.
     """
     first = guarded.take_overs[0]
     name = guarded.steps[0].name

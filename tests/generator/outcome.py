@@ -138,8 +138,9 @@ class Outcome:
     def take_overs(self) -> list[TakeOver]:
         found = []
         for incident in self.with_action("lower_lr"):
-            if "took the state of the best trial" in incident["message"]:
-                factor = re.search(r"learning rate to (\S+) times", incident["message"])[1]
+            message = incident["message"]
+            if "took the state of the best trial" in message or "The best trial has redone them" in message:
+                factor = re.search(r"learning rate to (\S+) times", message)[1]
                 found.append(TakeOver(incident["step"], float(factor)))
         return found
 

@@ -139,7 +139,8 @@ class _Trial:
             yield from oracles.repeats(guarded, self._run(form))
 
     def _take_over_findings(self, plain: Outcome, guarded: Outcome) -> Iterator[Finding]:
-        tuned = self._run(Form.PLAIN, dies=self._restarts, rate_factor=guarded.take_overs[0].rate_factor)
+        dies = self._restarts and not guarded.is_port
+        tuned = self._run(Form.PLAIN, dies=dies, rate_factor=guarded.take_overs[0].rate_factor)
         if tuned.values == plain.values:  # the program's rate is not one that can be tuned
             return
         yield from oracles.take_over_pays(plain, tuned, guarded)
