@@ -277,7 +277,7 @@ OPTIMIZER = {
         """,
         RATE=0.004,
         words={"optimizer": "Lion($weights)"},
-        tags="own_optimizer small_steps",
+        tags="own_optimizer small_steps by_sign",
         excludes="closure missing_gradients sharded",
     ),
     "not_torch": Option(
@@ -780,7 +780,8 @@ SINGLE_WRITE = {
             if weight.grad is not None:
                 weight.grad.mul_(mask)
         """,
-        excludes="sharded masks closure",
+        # An old moment keeps its sign under a masked gradient, so such an update drives pruned weights away.
+        excludes="sharded masks closure by_sign",
     ),
     "earlier_weights": _at_turn(
         'model.load_state_dict(state["early"], strict=False)',
