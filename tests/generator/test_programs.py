@@ -32,6 +32,8 @@ REGRESSIONS = [
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
     "data=reused_buffer epochs=one loss=second_term",
     "model=conv fault=wearing_rate",
+    "model=dropout precision=scaler teacher=target data=split loss=flat draws=mixup single_write=new_head "
+    "writes_in=body bookkeeping=counter saving=log fault=wearing_rate_turn_before_race",
     "frozen=until_turn data=loader epochs=one draws=in_body fault=wearing_rate_turn_in_race",
     "model=spectral_norm precision=autocast teacher=fixed scope=function data=sampled loss=second_term "
     "draws=mixup routine_write=max_norm single_write=freeze writes_in=body schedule=cosine "

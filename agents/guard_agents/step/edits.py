@@ -16,6 +16,7 @@ _TIMES_AN_UPDATE = 4
 _UPDATES_REMEMBERED = 16
 _REPLACED = 0.5
 """A value is replaced if it moves by this share of its size, and a tensor if this share of its values is."""
+_FEWEST_SPOTS_TO_TELL = 16
 _PRUNED_AT_ONCE = 0.1
 """No update sets this share of the weights to exactly 0."""
 _STEPS_TO_A_HABIT = 3
@@ -69,6 +70,8 @@ class ScriptWrites:
         """The step before had such a write, or there was none before, so it may well be one of every step."""
         self._expects_replacement = False
         """The step before had a write that replaced a tensor, so it may well be one of every step."""
+        self._replaced_tensors: set[int] = set()
+        """The places of the trained tensors of which an earlier write has replaced most values."""
         self._may_begin_a_habit = False
         """The last step had a first write to optimizer state alone. It is an edit unless this one has too."""
 
@@ -176,6 +179,8 @@ class ScriptWrites:
         self._expects_unmeasured = is_first_step or has_unmeasured
         if edits or self._expects_replacement:
             self._expects_replacement = any(map(self._replaces_a_tensor, writes))
+            for write in (write for write in writes if not write.changes_form):
+                self._replaced_tensors |= _tensors_with_most(_is_replaced(write), write)
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
         self._steps_of_suspicion = _STEPS_OF_SUSPICION if writes else self._steps_of_suspicion - 1
         has_frozen = self._freezes.take()
@@ -211,14 +216,13 @@ class ScriptWrites:
         """Whether one trained tensor gets new values, although the updates move others as far."""
         if write.changes_form or not write.longest_moves.trained:
             return False
-        size = torch.maximum(write.before.weights.abs(), write.after.weights.abs())
-        replaced = write.moves > _REPLACED * size
+        replaced = _is_replaced(write)
+        # At a high rate the updates go as far as a new start. So they only excuse what the script did before.
+        if _tensors_with_most(replaced, write, _FEWEST_SPOTS_TO_TELL) - self._replaced_tensors:
+            return True
         for update in self._latest_updates(write):
             replaced &= write.moves > _TIMES_AN_UPDATE * update.moves
-        spots = write.after.tensors.trained_spots
-        owners = torch.bucketize(replaced.nonzero().flatten(), spots.cumsum(0), right=True)
-        counts = owners.bincount(minlength=len(spots))[: len(spots)]
-        return bool((counts > _REPLACED * spots).any())
+        return bool(_tensors_with_most(replaced, write))
 
     def _prunes(self, write: Gap) -> bool:
         """Whether it sets weights to zero that the updates had not just moved away from zero."""
@@ -244,6 +248,19 @@ class ScriptWrites:
             self._gaps.append(Gap(self._last, mark, self._place))
         self._last = mark
         self._place = next_place
+
+
+def _is_replaced(write: Gap) -> torch.Tensor:
+    size = torch.maximum(write.before.weights.abs(), write.after.weights.abs())
+    return write.moves > _REPLACED * size
+
+
+def _tensors_with_most(is_marked: torch.Tensor, write: Gap, fewest_spots: int = 1) -> set[int]:
+    """Return the places of the trained tensors in which most sampled values are marked."""
+    spots = write.after.tensors.trained_spots
+    owners = torch.bucketize(is_marked.nonzero().flatten(), spots.cumsum(0), right=True)
+    counts = owners.bincount(minlength=len(spots))[: len(spots)]
+    return set(((counts > _REPLACED * spots) & (spots >= fewest_spots)).nonzero().flatten().tolist())
 
 
 def _zeroes_many(update: Gap) -> bool:
