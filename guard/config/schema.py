@@ -206,7 +206,7 @@ class GuardConfig(Section):
     """Seconds that the launcher waits for the workers to save, after SIGTERM or a lost rank. Unset, it is 60,
     and 20 more for each GB of a rank's state."""
     check_replicas: bool = True
-    """Whether ranks must hold equal weights. Turn it off for local SGD and the like."""
+    """Whether ranks must hold equal weights. Turn it off where the script makes them differ on purpose."""
     audit_every: _Count = Field(500, ge=1)
     """The most steps between audits for silent faults."""
     recompute_every: _Count | None = Field(None, ge=0)

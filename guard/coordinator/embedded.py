@@ -115,9 +115,9 @@ class EmbeddedCoordinator:
             raise error_of(reply.code, reply.details, self.address)
         return reply
 
-    def on_order(self, listener: Callable[[], None]) -> None:
-        """Have this called whenever an operator has placed an order."""
-        self._server.service.after_order = listener
+    def on_operator(self, listener: Callable[[], None]) -> None:
+        """Have this called whenever an operator places an order or asks for the status."""
+        self._server.service.ask_for_heartbeat = listener
 
     def close(self) -> None:
         if self._pid != os.getpid():  # closed already, or a forked child

@@ -64,8 +64,9 @@ _SLOW_SAVE = Explanation(
 )
 _WRAPPER_ALONE = Explanation(
     "Only some ranks call the wrapped model, and its forward pass is a collective. "
-    "They evaluate alone, or have more batches than the others.",
-    "Evaluate on all ranks, or under DDP call `model.module`. Give every rank the same number of batches.",
+    "They evaluate alone or have more batches, or the others are in a collective that these have left out.",
+    "Evaluate on all ranks, or under DDP call `model.module`. "
+    "Give every rank the same number of batches, and the same collectives.",
 )
 _LEFT_THE_LOOP = Explanation(
     "Some ranks have left the training loop, and the others are in a further step. "

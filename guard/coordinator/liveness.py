@@ -206,7 +206,10 @@ class Liveness:
                     f"Rank {number} on {host} is a straggler, and holds the others up",
                     evidence=f"it takes {own:.3g} s a step, and the typical rank takes {typical:.3g} s",
                     action=NO_ACTION,
-                    advice="check that host for a throttled GPU, slow data loading, or another job",
+                    advice=[
+                        "check that host for a throttled GPU, slow data loading, or another job",
+                        "also look for work that only this rank does",
+                    ],
                 )
                 found.append(
                     Incident(

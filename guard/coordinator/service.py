@@ -34,6 +34,8 @@ from guard.wire.methods import Method, Refused, Reply, Request, Role, UnknownRun
 
 log = logging.getLogger(__name__)
 
+_HEARTBEAT_ON_REQUEST_SECONDS = 0.05
+
 Observer = Callable[[str, grpc.StatusCode, float], None]
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
@@ -64,7 +66,8 @@ class Service:
         self.peers: LocalPeers | None = None
         """Set once the server has its port."""
         self.before_register: Callable[[RegisterRequest], None] | None = None
-        self.after_order: Callable[[], None] | None = None
+        self.ask_for_heartbeat: Callable[[], None] | None = None
+        """Set where rank 0 is in this process. It then reports seldom, unless it is asked to."""
         routes = [
             _Route(methods.REGISTER, self._durably(self._register)),
             _Route(methods.SYNC, self._sync),
@@ -133,6 +136,9 @@ class Service:
         return reply
 
     async def _status(self, query: RunQuery) -> StatusReply:
+        if self.ask_for_heartbeat:
+            self.ask_for_heartbeat()
+            await asyncio.sleep(_HEARTBEAT_ON_REQUEST_SECONDS)
         return status(self._coordinator, query)
 
     async def _order(self, request: OrderRequest) -> Order:
@@ -141,8 +147,8 @@ class Service:
         while True:
             order = self._coordinator.order(request)
             await self._committer.commit()
-            if order.state is OrderState.WAITING and self.after_order and not is_told:
-                self.after_order()
+            if order.state is OrderState.WAITING and self.ask_for_heartbeat and not is_told:
+                self.ask_for_heartbeat()
                 is_told = True
             if order.settled or self.closing or time.monotonic() >= deadline:
                 return order

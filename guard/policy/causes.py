@@ -34,7 +34,8 @@ CAUSES = {
     ),
     "corrupted_state": Cause("look for code outside the step that writes to it, or for failing memory"),
     "replicas_differ": Cause(
-        "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory"
+        "look for a call that bypasses the DDP wrapper, for masks made per rank, or for failing memory. "
+        "If the ranks are meant to differ, set `check_replicas: false`"
     ),
     "transient": Cause(
         "if this host shows more such faults, suspect its hardware",

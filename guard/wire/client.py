@@ -39,8 +39,8 @@ class InProcess(Protocol):
     def answer(self, method: str, request: bytes, timeout: float) -> bytes:
         """Return the encoded reply. Raises a `Refused` or `CoordinatorUnavailable`."""
 
-    def on_order(self, listener: Callable[[], None]) -> None:
-        """Have this called whenever an operator has placed an order."""
+    def on_operator(self, listener: Callable[[], None]) -> None:
+        """Have this called whenever an operator places an order or asks for the status."""
 
 
 class Client:

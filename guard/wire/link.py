@@ -86,7 +86,7 @@ class Link:
         self._pid = os.getpid()
         self._wake = threading.Event()
         if in_process is not None:
-            in_process.on_order(self._wake.set)
+            in_process.on_operator(self._wake.set)
         self._thread = threading.Thread(target=self._run, name="guard-link", daemon=True)
         self._thread.start()
 

@@ -9,6 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import (
+    PostLocalSGDState,
+    post_localSGD_hook,
+)
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
@@ -198,3 +202,25 @@ def test_a_resume_that_cannot_be_exact_says_so_and_trains_on(tmp_path):
         assert "not in the checkpoint" in resume(tmp_path / "old", data, as_an_earlier_release, as_today)
 
     on_ranks(2, train)
+
+
+def with_local_sgd_hook():
+    return hooked_job(lambda: (PostLocalSGDState(None, None, 3, False), post_localSGD_hook))
+
+
+def never_averaging():
+    job = Job()
+    job.model.require_backward_grad_sync = False  # as inside `no_sync`
+    return job
+
+
+@pytest.mark.parametrize("make", [with_local_sgd_hook, pytest.param(never_averaging, marks=pytest.mark.slow)])
+def test_replicas_that_train_apart_on_purpose_keep_their_bits(tmp_path, make):
+    def train(rank):
+        job = make()
+        bits = job.guarded(tmp_path, batches(20, rank), {"checkpoint.every": 8})
+        assert_same_bits(bits, make().plain(batches(20, rank)))
+        return job.actions, job.bare.fc1.weight.sum().item()
+
+    (actions, first), (_, second) = on_ranks(2, train)
+    assert actions == [] and first != second

@@ -15,7 +15,8 @@ from guard.wire.client import Client
 from guard.wire.endpoint import Endpoint
 from guard.wire.messages import RunQuery
 from guard.wire.methods import STATUS
-from guard_agents.comm.collectives import Collectives, meet
+from guard_agents.comm.collectives import Collectives
+from guard_agents.comm.meetings import meet
 from guard_agents.control import relay
 from guard_agents.control.heartbeat import Heartbeat
 from tests.support.coordinators import Served, eventually

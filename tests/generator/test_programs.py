@@ -31,6 +31,9 @@ REGRESSIONS = [
     "clipping=value data=split loss=noisy fault=inf_target",
     "model=experts optimizer=momentum zeroing=in_place data=loader epochs=one start=killed",
     "data=reused_buffer epochs=one loss=second_term",
+    "loss=second_term single_write=freeze",
+    "data=sampled loss=second_term single_write=pruning",
+    "data=stream loss=second_term single_write=cleared_moments",
     "model=conv fault=wearing_rate",
     "model=dropout precision=scaler teacher=target data=split loss=flat draws=mixup single_write=new_head "
     "writes_in=body bookkeeping=counter saving=log fault=wearing_rate_turn_before_race",

@@ -49,10 +49,11 @@ class ReplicaCheck:
         """Where no collective keeps them so, a replica is what is still equal after some training."""
         self._drifts: dict[str, Drift] = {}
         self._has_told_of_rounding = False
+        self._are_meant_to_differ = False
 
     def compare(self, step: int, agreed_at: int, trained: bool) -> Incident | None:
         """Return an incident if replicas differ by more than rounding. All ranks call this."""
-        if self._ranks.size == 1:
+        if self._ranks.size == 1 or self._are_meant_to_differ:
             return None
         placed = self._placed()
         presumed = {key for key, (_, place) in placed.items() if not place.is_averaged}
@@ -77,6 +78,9 @@ class ReplicaCheck:
                 if gap is None or not self._drifts[key].explains(gap, tensors[key], step, agreed_at)
             ]
             if self._ranks.any(bool(faulty)):
+                if self._ranks.any(self._topology.lets_replicas_differ()):
+                    self._accept_local_training(step)
+                    return None
                 return self._incident(faulty, sketches, replicas, step, agreed_at)
             self._accept_rounding(suspects, presumed)
         for key, tensor in tensors.items():
@@ -104,6 +108,15 @@ class ReplicaCheck:
             if key in row_of and sums[row_of[key], -1] == holders:
                 gaps[key] = mine - (sums[row_of[key], :-1] - mine) / (holders - 1)
         return gaps
+
+    def _accept_local_training(self, step: int) -> None:
+        self._are_meant_to_differ = True
+        if self._ranks.rank == 0:
+            text = (
+                "step %d: the ranks hold different weights, and are no longer compared. The script updates "
+                "under `no_sync`, or has a communication hook that need not average, as in local SGD"
+            )
+            log.warning(text, step)
 
     def _accept_rounding(self, keys: list[str], presumed: set[str]) -> None:
         if self._shown_equal is not None:

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import os
 import socket
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,6 +15,7 @@ from guard.records import Record
 from guard_agents.comm.device_sums import DeviceSums
 from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
 from guard_agents.comm.interfaces import gloo_bound_to, reachable_interface
+from guard_agents.comm.meetings import fresh_key, meet
 from guard_agents.comm.rank_tree import RankTree, Reduction, Round
 from guard_agents.comm.waits import Waiter
 from guard_agents.torch_internals import distributed as distributed_state
@@ -41,6 +40,8 @@ class Collectives:
         self.host = host or socket.gethostname()
         self._interface = reachable_interface() if self.size > 1 else None
         self.timeout = (self.size > 1 and distributed_state.default_timeout()) or _LEAST_PATIENCE
+        self._patience = max(self.timeout, _LEAST_PATIENCE)
+        self._key = fresh_key(self._patience) if self.size > 1 else ""
         self._gloo_groups: list[Any] = []
         self._control = self.new_gloo_group()
         self._tree = RankTree(self._control)
@@ -50,13 +51,12 @@ class Collectives:
         self._meetings = 0
         self.have_parted = False
         """After `part_ways`, from when every collective raises."""
-        self._key = self.gather(os.urandom(8).hex())[0]
 
     def new_gloo_group(self) -> Any:
         if self.size == 1:
             return None
         with gloo_bound_to(self._interface):
-            group = dist.new_group(backend="gloo", timeout=max(self.timeout, _LEAST_PATIENCE))
+            group = distributed_state.new_gloo_group(f"guard/{self._key}", self._patience)
         self._gloo_groups.append(group)
         return group
 
@@ -170,17 +170,3 @@ class Collectives:
 
 def _column_sums(vectors: list[list[float]]) -> list[float]:
     return [sum(column) for column in zip(*vectors, strict=True)]
-
-
-def meet(key: str, size: int, seconds: float) -> bool:
-    """Whether `size` ranks come with this key in time. It needs no group of ours."""
-    deadline = time.monotonic() + seconds
-    try:
-        store = distributed_state.default_store()
-        store.add(key, 1)
-        while (everyone := store.add(key, 0) == size) is False and time.monotonic() < deadline:
-            time.sleep(0.01)
-        # The first to write the verdict decides for all, so a latecomer cannot go on alone.
-        return bool(store.compare_set(f"{key}/verdict", "", str(everyone)) == b"True")
-    except (RuntimeError, ValueError):  # the group is destroyed, or its store has died
-        return False

@@ -1,8 +1,10 @@
 """What this rank is doing, for the heartbeat that tells a hung rank from those that wait for it."""
 
+import statistics
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ from guard_agents.control.motion import MotionDetector, stream_query
 from guard_agents.control.whereabouts import Whereabouts, whereabouts_of
 from guard_agents.torch_internals.distributed import unfinished_collective
 
-_SMOOTHING = 0.1
+_STEPS_TIMED = 9
 SHARE_OF_THE_GROUPS_TIMEOUT = 1 / 2
 """To tell that a rank is idle takes up to half of `hang_timeout` more."""
 _SHORTEST_LOOK = 0.2
@@ -57,7 +59,8 @@ class Heartbeat:
         self.is_opaque = False
         """The step holds work of unknown length, such as an evaluation, so time alone shows no hang."""
         self.fetch_seconds = 0.0
-        self._own_seconds = 0.0
+        self._body_seconds = 0.0
+        self._own_seconds = deque([0.0], maxlen=_STEPS_TIMED)
         self._steps_done = 0
         self.step = 0
         self.safe_step = 0
@@ -73,6 +76,8 @@ class Heartbeat:
         now = time.monotonic()
         if left is Activity.FETCHING:
             self.fetch_seconds = now - since
+        elif left is Activity.USER_CODE:
+            self._body_seconds += now - since
         self._now = (activity, now)
         self.entered[activity] += 1
 
@@ -81,7 +86,9 @@ class Heartbeat:
         self._progressed = time.monotonic()
 
     def reach_agreement(self, own_seconds: float) -> None:
-        self._own_seconds += _SMOOTHING * (own_seconds + self.fetch_seconds - self._own_seconds)
+        # The loop's body counts too. Else a rank that waits for it, in DDP's forward pass, would seem slow.
+        self._own_seconds.append(own_seconds + self.fetch_seconds + self._body_seconds)
+        self._body_seconds = 0.0
         self._steps_done += 1
         self.enter(Activity.AGREEING)
 
@@ -94,7 +101,7 @@ class Heartbeat:
             seconds=time.monotonic() - max(since, self._progressed),
             steps_done=self._steps_done,
             collectives=self._ranks.collectives_started(),
-            own_seconds=self._own_seconds,
+            own_seconds=statistics.median(self._own_seconds.copy()),
             steps_at_risk=max(0, self.step - self.safe_step),
         )
         if time.monotonic() - since <= self._suspicious_after:

@@ -14,7 +14,7 @@ from guard_agents.data.batch import Batch
 from guard_agents.data.feed import Feed
 from guard_agents.diagnosis.obstacles import Inconclusive, Interrupted, attempt, give_up_on, heed_sigterm
 from guard_agents.diagnosis.repeat_check import RepeatCheck
-from guard_agents.diagnosis.sandbox import StepSandbox, copy_if_room
+from guard_agents.diagnosis.sandbox import SparedState, StepSandbox, copy_if_room
 from guard_agents.diagnosis.train_forward import TrainForward
 from guard_agents.model.first_pass import BeforeFirstPass, undo_initialisation
 from guard_agents.model.state_tree import Tree
@@ -89,6 +89,8 @@ class Replayer:
         self._may_skip_ahead = False
         self._state_of_the_run: Tree = {}
         self._before_first_pass: list[BeforeFirstPass] = []
+        self._spared: SparedState | None = None
+        runner.on_suspicion = self._spare_state
         check.follow(rerun.step)
 
     @property
@@ -114,6 +116,7 @@ class Replayer:
     def note_step(self, batch: Batch) -> None:
         """Remembers what it takes to train this accepted step again."""
         self._before_first_pass = []
+        self._spared = None
         self._feed.note_use(batch, self._points.newest_step)
         self._forward.note_step(self._points.newest_step)
 
@@ -276,8 +279,18 @@ class Replayer:
             is_cheap = False  # the write may be mere rounding, which is worth no lost step
         if self._ranks.any(not (is_cheap and self._undo.suffices)):
             self._rewind()
-        else:
-            self._undo.apply()
+            return
+        if self._spared is not None and self._spared.step is self._runner.real_context:
+            self._spared.put_back()
+        self._undo.apply()
+
+    def _spare_state(self) -> None:
+        """Copy it if no replay could take back what the rest of the step writes to it."""
+        step = self._runner.real_context
+        is_first = self._spared is None or self._spared.step is not step
+        if is_first and not self._can_rewind_exactly():
+            self._spared = None  # so that an older copy is freed first
+            self._spared = SparedState(self._watched, step)
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

@@ -108,6 +108,33 @@ class StepSandbox(Sandbox):
         super().reset()
 
 
+class SparedState:
+    """This rank's weights and optimizer state at one step's veto, if the host has room. No rank waits."""
+
+    def __init__(self, watched: Watched, step: object) -> None:
+        self.step = step
+        optimizers = [each for each in watched.optimizers_and_parts() if hasattr(each, "state")]
+        self._tables = [
+            (table, table.copy())
+            for optimizer in optimizers
+            for table in (optimizer.state, *optimizer.state.values())
+            if isinstance(table, dict)
+        ]
+        held = [*watched.parameters.values(), *(value for _, kept in self._tables for value in kept.values())]
+        tensors = [
+            local(each) for each in held if isinstance(each, torch.Tensor) and takes_writes(local(each))
+        ]
+        self._tensors = tensors if size_of({"values": tensors}) <= MEMORY.room() else []
+        self._copies: list[torch.Tensor] = host_copy({"values": self._tensors})["values"]
+
+    def put_back(self) -> None:
+        for table, contents in self._tables:
+            _refill(table, contents)
+        for tensor, values in zip(self._tensors, self._copies, strict=True):
+            if (tensor.shape, tensor.dtype) == (values.shape, values.dtype) and takes_writes(tensor):
+                tensor.data.copy_(values)
+
+
 def takes_writes(tensor: torch.Tensor) -> bool:
     """Whether it is a plain, dense tensor whose values can be copied out and in again."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:

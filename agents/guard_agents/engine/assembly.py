@@ -449,7 +449,6 @@ def _core(
     )
     gate.before_landing = writes.before_update
     gate.after_landing = writes.after_update
-    gate.on_suspicion = writes.in_place_of_update
 
     storage = StorageTier(folder, config.checkpoint, ranks, coordinator, heartbeat, sources.on_checkpoint)
     verifier = Verifier(watched, topology, progress, ranks)

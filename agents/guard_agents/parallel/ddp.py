@@ -34,6 +34,9 @@ class Ddp(Layout):
         self._queued: set[int] = set()
         self._synced: list[DistributedDataParallel] = []
         self._usually_synced = list(wrappers)
+        self._has_left_out_a_sync = False
+        self._has_trained_alone = False
+        """All of some step's backward passes were under `no_sync`."""
         self._collectives_at_start = 0
         self._local_norms: list[torch.Tensor] = []
         self._is_fresh = not any(map(ddp.has_rebuilt_buckets, wrappers))
@@ -69,6 +72,9 @@ class Ddp(Layout):
                 if is_averaged and id(parameter) in key_of:
                     placed[key_of[id(parameter)]] = place
         return placed
+
+    def lets_replicas_differ(self) -> bool:
+        return self._has_trained_alone or any(map(ddp.may_skip_averaging, self._wrappers))
 
     def _find_hooks(self) -> dict[int, DdpHook]:
         """Return the hooks that have state. The script may register one after `guard.watch`."""
@@ -110,11 +116,13 @@ class Ddp(Layout):
     def begin_step(self) -> None:
         self._synced, self._local_norms = [], []
         self._queued.clear()
+        self._has_left_out_a_sync = False
         self._is_carried_state_loaded = False
         self._collectives_at_start = self._ranks.collectives_started()
 
     def end_step(self) -> None:
         self._usually_synced, self._is_fresh = self._synced, False
+        self._has_trained_alone |= self._has_left_out_a_sync and not self._synced
         for place, hook in self._stateful_hooks.items():
             hook.end_step(was_synced=self._wrappers[place] in self._synced)
         if self._arrival_handles and any(self._arrivals):
@@ -127,6 +135,7 @@ class Ddp(Layout):
     def _on_gradient(self, wrapper: DistributedDataParallel, trainable: list[torch.Tensor], _: Any) -> None:
         if is_capturing():
             return
+        self._has_left_out_a_sync |= not wrapper.require_backward_grad_sync
         if wrapper.require_forward_param_sync and id(wrapper) not in self._queued:  # not under `no_sync`
             self._queued.add(id(wrapper))
             work = partial(self._after_backward, wrapper, trainable)

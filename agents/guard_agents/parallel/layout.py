@@ -141,6 +141,10 @@ class Layout:
         """After a step."""
         return None
 
+    def lets_replicas_differ(self) -> bool:
+        """Tell whether the script has switched the averaging off, or may do so, as in local SGD."""
+        return False
+
     def own_gradient_norms(self) -> list[float] | None:
         """Of each tensor in the last step on this rank, before the averaging spread any fault."""
         return None

@@ -98,6 +98,9 @@ class Topology:
             self._shards = {id(parameters[key]): place.shards for key, place in placed.items()}
             self._placements, self._placed_for = placed, parameters
 
+    def lets_replicas_differ(self) -> bool:
+        return any(layout.lets_replicas_differ() for layout in self._layouts)
+
     def describe(self) -> dict[str, Any]:
         return {name: value for layout in self._layouts for name, value in layout.describe().items()}
 

@@ -68,6 +68,9 @@ class StepRunner:
         self._context: StepContext | None = None
         self.real_context: StepContext | None = None
         """That of the latest run of the step that was no replay."""
+        self.on_suspicion: Callable[[], None] = lambda: None
+        """Called where the real run of a step leaves out an update for gradients that are finite."""
+        gate.on_suspicion = self._note_suspicion
         self._started = 0.0
         self._clock = DeviceClock(gate.device, uses_events=ranks.size > 1 and gate.device.type != "cpu")
         topology.backward.after_own_work, heartbeat.is_device_behind = self._clock.stop, self._clock.is_behind
@@ -135,6 +138,11 @@ class StepRunner:
     def answer_the_others(self) -> None:
         """End a step that `end` has not. Ranks that still supervise it may be waiting for this one."""
         self._agreement.leave()
+
+    def _note_suspicion(self) -> None:
+        self._writes.in_place_of_update()
+        if self._context is self.real_context:
+            self.on_suspicion()
 
     def _new_context(self, index: int, settings: Settings, limits: Sequence[float] | None) -> StepContext:
         context = StepContext(index, settings, limits, Reads(self._ranks.waiter))

@@ -1,6 +1,8 @@
 """Takes back a step whose update was vetoed. The weights are never copied for this."""
 
 from collections.abc import Container
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +18,8 @@ from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
 from guard_agents.torch_internals.modules import own_buffers
 from guard_agents.torch_internals.optimizers import forget_unscaling, scaler_state, set_scaler_state
 from guard_agents.torch_internals.tensors import foreach_copy, versions
+
+_requires_grad = attrgetter("requires_grad")
 
 
 class Undo:
@@ -59,6 +63,8 @@ class Undo:
         self._scales = [scaler_state(scaler) for scaler in watched.scalers.values()]
         self._user_values = copy_tree(self._user_state, cloned)
         large = [buffer for buffer in self._buffers.values() if buffer.numel() > SMALL_ELEMENTS]
+        self._trained = list(filter(_requires_grad, watched.parameters.values()))
+        self._frozen = list(filterfalse(_requires_grad, watched.parameters.values()))
         self._uncopied = [*watched.parameters.values(), *large]
         self.note_versions()
 
@@ -130,6 +136,8 @@ class Undo:
         for scaler, scales in zip(watched.scalers.values(), self._scales, strict=True):
             set_scaler_state(scaler, scales)
         self._restore_user_state()
+        for parameter in [*filterfalse(_requires_grad, self._trained), *filter(_requires_grad, self._frozen)]:
+            parameter.requires_grad_(not parameter.requires_grad)
         clear_gradients(watched)
         if with_rng:
             self.rng.restore(watched.device)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook, quantization_hooks
 
 Hook = Callable[[Any, Any], torch.futures.Future[torch.Tensor]]
 
@@ -50,6 +51,12 @@ def replace_reducer(ddp: Any, around_hook: Callable[[Hook], Hook] | None = None)
 def hook_states(ddp: Any) -> list[Any]:
     """Return the `state` argument of its communication hook, if it has one."""
     return [state for _, state in ddp._comm_hooks]
+
+
+def may_skip_averaging(ddp: Any) -> bool:
+    """Tell whether it has a communication hook other than those of torch's that average on every step."""
+    modules = {getattr(hook, "__module__", None) for hook, _ in ddp._comm_hooks}
+    return not modules <= {default_hooks.__name__, powerSGD_hook.__name__, quantization_hooks.__name__}
 
 
 def is_hidden_shard(parameter: Any) -> bool:

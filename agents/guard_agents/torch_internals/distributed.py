@@ -13,6 +13,18 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def new_gloo_group(prefix: str, timeout: timedelta) -> Any:
+    """Return a group of all ranks, which exchange their addresses under this prefix in the default store."""
+    groups = dist.distributed_c10d._world.pg_map
+    default: Any = dist.group.WORLD
+    backend, store = groups[default]
+    groups[default] = (backend, dist.PrefixStore(prefix, store))
+    try:
+        return dist.new_group(backend="gloo", timeout=timeout)
+    finally:
+        groups[default] = (backend, store)
+
+
 def default_timeout() -> timedelta | None:
     """As the script gave it to `init_process_group`. None for a back end that does not tell."""
     group: Any = dist.group.WORLD

@@ -4,7 +4,7 @@ import torch.distributed as dist
 
 from guard.runs.assignment import Assignment
 from guard.runs.run_folder import RunFolder
-from guard_agents.comm.collectives import meet
+from guard_agents.comm.meetings import meet
 from guard_agents.frontends.unedited import notices
 
 _PLAIN = "{}-plain"

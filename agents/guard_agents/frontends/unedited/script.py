@@ -20,7 +20,7 @@ from guard.endings import Halted
 from guard.records import Outcome
 from guard.runs.assignment import Assignment
 from guard_agents.comm.barrier import is_held_back
-from guard_agents.comm.collectives import meet
+from guard_agents.comm.meetings import meet
 from guard_agents.engine.outcomes import RolledBack, StepOutcome
 from guard_agents.frontends.leftovers import free_leftovers
 from guard_agents.frontends.run import BEFORE_OWN_GUARD, CALLED_BY_SCRIPT
