@@ -26,3 +26,23 @@ class StderrHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         write_line(record.getMessage())
+
+
+class _LastResort(logging.Handler):
+    """Stands in for Python's own, which does not say whose message it prints."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger is not None:
+            if any(handler is not self for handler in logger.handlers):
+                return
+            logger = logger.parent if logger.propagate else None
+        write_line(self.format(record))
+
+
+_LAST_RESORT = _LastResort(logging.WARNING)
+
+
+def sign_messages() -> None:
+    """Have the guard's warnings printed with `write_line`, for as long as the script sets up no logging."""
+    logging.getLogger("guard").addHandler(_LAST_RESORT)

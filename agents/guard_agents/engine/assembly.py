@@ -13,6 +13,7 @@ from guard.records import Fault, Incident
 from guard.runs.assignment import Assignment
 from guard.runs.run_folder import RunFolder
 from guard.system.gpu_health import watch_gpus
+from guard.text.terminal import sign_messages
 from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.replicas import ReplicaCheck
 from guard_agents.audits.state import StateAudit
@@ -362,6 +363,7 @@ def _core(
     *,
     owns_loop: bool,
 ) -> Core:
+    sign_messages()
     ranks = Collectives(watched.device, assignment.host if assignment else None)
     barrier = Barrier(ranks)
     if config.search is None and ranks.any(is_in_a_search()):

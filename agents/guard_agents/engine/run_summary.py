@@ -223,12 +223,18 @@ def _listed(items: Sequence[str]) -> str:
     return "; ".join(items[:_MOST_LISTED]) + more
 
 
+def _what_was_done(incident: Incident) -> str:
+    if incident.kind is Kind.COMMAND:  # it is filed under the nearest remedy, but a stop is no halt
+        return "command"
+    return " + ".join(incident.actions) or "warning"
+
+
 def _tally(incidents: Sequence[Incident]) -> str:
     if not incidents:
         return "no incident"
-    kinds = Counter(" + ".join(incident.actions) or "warning" for incident in incidents)
+    kinds = Counter(map(_what_was_done, incidents))
     parts = ", ".join(
-        counted(count, kind) if kind in ("warning", Action.SKIP) else f"{count} {kind}"
+        counted(count, kind) if kind in ("warning", "command", Action.SKIP) else f"{count} {kind}"
         for kind, count in kinds.most_common()
     )
     return f"{counted(len(incidents), 'incident')} ({parts})"
