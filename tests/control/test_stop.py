@@ -3,13 +3,11 @@
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import typer
 
 from guard.cli.operator import LiveRun
 from guard.coordinator.history import load_history
 from guard.records import Command, Kind
-from guard.wire import link
 from tests.support.training import Job, batches, mlp
 
 
@@ -30,11 +28,6 @@ def unwritable(checkpoints):
     yield
     checkpoints.unlink()
     moved.rename(checkpoints)
-
-
-@pytest.fixture(autouse=True)
-def orders_arrive_at_once(monkeypatch):
-    monkeypatch.setattr(link, "_EMBEDDED_HEARTBEAT", 0.05)
 
 
 def test_a_stop_that_cannot_save_is_refused_and_the_next_one_loses_no_step(tmp_path):

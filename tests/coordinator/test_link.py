@@ -14,9 +14,13 @@ from guard.config import GuardConfig
 from guard.coordinator.embedded import EmbeddedCoordinator
 from guard.coordinator.history import load_history, run_names
 from guard.errors import CoordinatorUnavailable, GuardError
-from guard.records import Action, Activity, Kind, Outcome, Overrides
+from guard.records import Action, Activity, Command, Kind, Outcome, Overrides
 from guard.runs.run_folder import RunFolder, RunRecord
 from guard.wire import discovery, outbox
+from guard.wire.client import Client
+from guard.wire.link import Link
+from guard.wire.messages import OrderRequest
+from guard.wire.methods import PLACE_ORDER
 from guard.wire.supervisor import Supervisor
 from tests.support.coordinators import (
     Served,
@@ -232,3 +236,15 @@ def test_the_supervisor_decides_alone_and_reports_later(coordinator, connect, tm
     history = load_history(tmp_path, "gpt")
     assert (history.incidents, history.outcome) == ((before_any_run,), None)
     supervisor.close(Outcome.FINISHED)
+
+
+def test_a_command_reaches_a_link_in_the_coordinators_process_before_its_next_heartbeat(coordinator):
+    link = Link(coordinator.address, worker(), pulse, heartbeat=3600, in_process=coordinator)
+    link.register(GuardConfig(), RunRecord(run_id=worker().run_id), 30)
+    eventually(lambda: coordinator._server.coordinator.runs["gpt"].liveness.ranks)
+    command = Command(verb="stop")
+    with Client(coordinator.endpoint) as operator:
+        operator.call(PLACE_ORDER, OrderRequest(name="gpt", command=command), 30)
+    eventually(lambda: link.command_waiting)
+    assert link.take_command() == command
+    link.close(Outcome.FINISHED)
