@@ -182,6 +182,7 @@ def overrides_after(case: Case, plan: Plan) -> Overrides:
         from_step=from_step,
         settings=_undone(case, plan.undo).changed(plan.changes),
         level=case.evidence.level,
+        rate=case.evidence.rate,
         rolled_back=plan.rollback_to is not None or plan.abandons,
         reset=plan.reset,
         tolerates=plan.tolerates,

@@ -11,6 +11,7 @@ from guard.records import Action, Kind, Remedy
 _TRIES_BEFORE_BLAMING_DATA = 2
 _SAME_LEVEL_RATIO = 2.0
 _MOST_CUTS_FOR_MARGIN = 2
+_ROUNDING = 1e-6
 
 
 def for_divergence(case: Case) -> Plan:
@@ -60,8 +61,12 @@ def for_dead_run(case: Case) -> Plan:
 
 
 def for_quiet_stretch(case: Case) -> Plan:
-    one_notch_up = case.settings.lr_factor / case.config.lr_factor
-    factor = min(1.0, max(one_notch_up, case.evidence.rate_known_to_work or 0.0))
+    """Raise a lowered rate to one that is known to work, or else by one notch."""
+    factor = case.evidence.rate_known_to_work or 0.0
+    if factor <= case.settings.lr_factor:
+        factor = case.settings.lr_factor / case.config.lr_factor
+    if factor >= 1 - _ROUNDING:
+        return Plan("ended the cut, so the script's own learning rate is used", changes={"lr_factor": 1.0})
     return Plan(
         f"raised the learning rate to {factor:.3g} times the script's value", changes={"lr_factor": factor}
     )

@@ -99,6 +99,8 @@ class Remedy(Record):
     """The settings hold from this step on, wherever the run is restored from."""
     settings: Settings
     level: float | None = None
+    rate: float | None = None
+    """The script's own learning rate when this was decided."""
     rolled_back: bool = False
     """All that was trained from `from_step` on was abandoned."""
     reset: tuple[str, ...] = ()

@@ -111,6 +111,8 @@ class Evidence(Record):
     comparison: Comparison | None = None
     """For a rise of the loss. None if that experiment was not made."""
     rate_trials: tuple[RateTrial, ...] = ()
+    rate: float | None = None
+    """The script's own learning rate in its latest step."""
     rate_known_to_work: float | None = None
     """The highest rate that has worked around a jump in the script's schedule, as a share of its rate now."""
     rate_at_onset: float | None = None

@@ -204,8 +204,8 @@ class Kind(StrEnum):
     SETTING_CHANGED = "setting_changed"
     """The script's learning rate or another setting differs from the checkpoint's. Read which one is used."""
     QUIET_STRETCH = "quiet_stretch"
-    """A cut of the learning rate was taken back, after `lr_recovery_steps` with no fault or because the jump
-    in the schedule has ended. It is only a record."""
+    """A cut of the learning rate was taken back, after `lr_recovery_steps` with no fault, because the jump
+    in the schedule has ended, or after a new start at a lower rate. It is only a record."""
     NO_EFFECT = "no_effect"
     """A lower learning rate or clipping did not change this optimizer's update. That remedy is removed from
     the earlier incidents, and is not tried again. Change the setting in your script."""

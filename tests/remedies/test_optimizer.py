@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import guard
+from guard.runs.run_folder import RunFolder
 from tests.support.faults import around, halt_of, scaled, sgd
 from tests.support.training import Job, assert_same_bits, batches, layers, mlp
 
@@ -82,6 +83,29 @@ def test_a_lowered_rate_is_that_of_a_plain_run_and_is_kept_across_a_restart(tmp_
     assert second.optimizer.param_groups[0]["lr"] == 1.2
 
 
+@pytest.mark.parametrize(("rate", "factor"), [(0.8, 0.75), (0.1, 1.0)])
+def test_a_cut_shrinks_when_the_run_is_resumed_with_a_lower_rate(tmp_path, rate, factor):
+    for scripted, steps in ((1.2, 40), (rate, 45)):
+        job = Job(linear, sgd(scripted), schedule=lambda _: torch.nn.Identity())
+        job.scheduler.step = lambda: None
+        job.guarded(tmp_path, batches(60), {"lr_trial_steps": 0}, steps=steps)
+    lift = RunFolder(tmp_path, "job").read_record().overrides.remedies[-1]
+    assert (lift.kind, lift.from_step) == ("quiet_stretch", 43)
+    assert lift.settings.lr_factor == pytest.approx(factor)
+
+
+def test_a_cut_ends_when_the_body_resets_the_weights_and_lowers_the_rate(tmp_path):
+    def start_anew(index):
+        if index == 49:
+            job.model.fc.reset_parameters()
+            job.optimizer.param_groups[0]["lr"] = 0.1
+
+    job = Job(linear, sgd(1.2), schedule=constant)
+    job.guarded(tmp_path, batches(60), {"lr_trial_steps": 0}, body=start_anew)
+    cut, lift = RunFolder(tmp_path, "job").read_record().overrides.remedies
+    assert (cut.settings.lr_factor, lift.settings.lr_factor, lift.from_step) == (0.5, 1.0, 52)
+
+
 def test_it_eases_back_after_a_quiet_stretch(tmp_path):
     def falling(optimizer):
         return torch.optim.lr_scheduler.MultiStepLR(optimizer, [30], 0.1)
@@ -90,7 +114,7 @@ def test_it_eases_back_after_a_quiet_stretch(tmp_path):
     job.guarded(tmp_path, batches(150), {"lr_trial_steps": 0, "lr_recovery_steps": 50})
     raised = [incident for incident in job.incidents if incident.kind == "quiet_stretch"]
     assert job.actions.count("lower_lr") == len(raised) == 2
-    assert ["to 0.5 times" in raised[0].message, "to 1 times" in raised[1].message] == [True, True]
+    assert ["to 0.5 times" in raised[0].message, "own learning rate" in raised[1].message] == [True, True]
     assert raised[1].step - raised[0].step == 50
 
 

@@ -51,7 +51,7 @@ def install(module: ModuleType) -> None:
 
 
 def install_search(module: ModuleType) -> None:
-    hooks.wrap(module.Learner, "lr_find", _find_rate)
+    hooks.wrap(module.Learner, "lr_find", hooks.leave_search_alone)
 
 
 def _make(original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -101,11 +101,3 @@ def _zero_grad(original: Any, optimizer: Any) -> None:
     original(optimizer)
     if script := hooks.active_script():
         script.drop_unused_losses()
-
-
-def _find_rate(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """It diverges on purpose, and then loads the weights back."""
-    if (script := hooks.active_script()) is None:
-        return original(*args, **kwargs)
-    with script.left_alone():
-        return original(*args, **kwargs)

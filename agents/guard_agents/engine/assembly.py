@@ -295,6 +295,7 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
         core.verifier,
         core.state_audit,
         scripted,
+        core.detectors,
         core.progress,
         core.coordinator,
         core.topology,

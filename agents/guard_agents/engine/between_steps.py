@@ -12,7 +12,7 @@ from guard_agents.audits.auditor import Auditor
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.collectives import Collectives
 from guard_agents.control.client import CoordinatorClient
-from guard_agents.engine.follow_ups import follow_ups
+from guard_agents.engine.follow_ups import after_a_new_rate, follow_ups
 from guard_agents.engine.signals import SignalRelay
 from guard_agents.failover.failover import Failover
 from guard_agents.restore.restore_points import RestorePoints
@@ -101,6 +101,7 @@ class BetweenSteps:
             self.accept_edit()
         while self._deferred:
             yield self._deferred.pop()
+        yield from after_a_new_rate(progress.index, progress.overrides, self._detectors)
         self._failover.before_step(may_copy=not signals.holds_up_copy)
         if not signals.saving:
             self._points.collect()

@@ -167,6 +167,10 @@ class Controls:
     def expect_change(self) -> None:
         self._relay.expect_change()
 
+    def expect_new_rate(self) -> None:
+        """Take note that the script has resumed with another learning rate. Every rank calls this."""
+        self._detectors.expect_new_rate()
+
     def set_probe(self, outputs: Callable[[], Any] | None) -> None:
         self._verifier.probe = outputs
 

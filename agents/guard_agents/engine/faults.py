@@ -85,8 +85,8 @@ class FaultHandler:
         self._heartbeat.enter(Activity.RECOVERING)
         reached = max(progress.index, fault.incident.step)  # before trials train on from there
         crosses_an_edit = fault.evidence.onset < progress.floor
-        scripts_rate = self._detectors.jumps.lr
         fault = self._with_context(fault)
+        scripts_rate = fault.evidence.rate
         if self._needs_no_decision(fault):
             return Resolution(fault.incident)
         fault = examine(fault)
@@ -150,6 +150,7 @@ class FaultHandler:
         known_rate = self._detectors.rate_known_to_work(fault.evidence.onset)
         evidence: Evidence = fault.evidence.replace(
             onset=max(fault.evidence.onset, self._progress.floor),
+            rate=self._detectors.jumps.lr,
             rate_known_to_work=fault.evidence.rate_known_to_work or known_rate,
             pruned_at=self._applier.pruned_at,
             earliest_restore=self._points.earliest(onset),

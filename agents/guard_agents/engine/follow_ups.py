@@ -4,9 +4,35 @@ from collections.abc import Iterator
 
 from guard.config import GuardConfig
 from guard.detectors.horizons import PROGRESS_STEPS
-from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides
+from guard.records import Action, Evidence, Fault, Incident, Kind, Overrides, Remedy
 from guard_agents.step.detectors import Detectors
 from guard_agents.step.rate_jumps import RateJumps
+
+_LEAST_RISE = 1.1
+"""A smaller rise of the factor is not worth an incident."""
+
+
+def after_a_new_rate(step: int, overrides: Overrides, detectors: Detectors) -> Iterator[Fault]:
+    """Shrink a cut by as much as the script's rate is lower since a new start. Call this before each step.
+
+    A cut only shows that the rate was too high then, and that this rate times the factor works.
+    """
+    rate = detectors.take_new_rate()
+    cut = _own_cut(overrides)
+    if cut is None or not cut.rate:
+        return
+    if rate is None and _has_resumed_up_to(cut, step, overrides):
+        rate = detectors.jumps.lr
+    if not rate or rate < 0:
+        return
+    factor = cut.settings.lr_factor * cut.rate / rate
+    if factor > _LEAST_RISE * overrides.latest.lr_factor:
+        text = (
+            f"the script has started anew with a learning rate of {rate:.3g}, "
+            f"and the cut was for its rate of {cut.rate:.3g}"
+        )
+        incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=text)
+        yield Fault(incident=incident, evidence=Evidence(onset=step, rate_known_to_work=factor))
 
 
 def follow_ups(step: int, overrides: Overrides, detectors: Detectors, config: GuardConfig) -> Iterator[Fault]:
@@ -15,7 +41,7 @@ def follow_ups(step: int, overrides: Overrides, detectors: Detectors, config: Gu
         incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=text)
         yield Fault(incident=incident, evidence=Evidence(onset=step))
     elif (factor := _factor_after_a_jump(overrides, detectors.jumps)) is not None:
-        text = "the script's learning rate is back to where it was before its jump"
+        text = f"the script has lowered its learning rate again, to {detectors.jumps.lr:.3g}"
         incident = Incident(step=step, kind=Kind.QUIET_STRETCH, message=text)
         yield Fault(incident=incident, evidence=Evidence(onset=step, rate_known_to_work=factor))
     # After a blow-up in the first steps, a start that is still rough calls for a further cut.
@@ -38,8 +64,24 @@ def _factor_after_a_jump(overrides: Overrides, jumps: RateJumps) -> float | None
 
 
 def _has_been_quiet(step: int, overrides: Overrides, quiet: int | None) -> bool:
-    if quiet is None or overrides.latest.lr_factor >= 1:
+    if quiet is None or _own_cut(overrides) is None:
         return False
-    last_cut = next((each for each in reversed(overrides.remedies) if Action.LOWER_LR in each.actions), None)
-    is_ours = last_cut is not None and last_cut.kind is not Kind.COMMAND
-    return is_ours and step >= overrides.remedies[-1].seen_at + quiet
+    return step >= overrides.remedies[-1].seen_at + quiet
+
+
+def _own_cut(overrides: Overrides) -> Remedy | None:
+    """Return the latest cut of a rate that is still lowered, unless an operator has ordered it."""
+    if overrides.latest.lr_factor >= 1:
+        return None
+    cuts = (remedy for remedy in reversed(overrides.remedies) if Action.LOWER_LR in remedy.actions)
+    cut = next(cuts, None)
+    return None if cut is None or cut.kind is Kind.COMMAND else cut
+
+
+def _has_resumed_up_to(cut: Remedy, step: int, overrides: Overrides) -> bool:
+    """Tell whether a script that has resumed from before the cut has just passed its step again.
+
+    Only there does it show whether the schedule was mended.
+    """
+    last = overrides.remedies[-1]
+    return last.kind is Kind.NEW_START and last.seen_at <= cut.seen_at == step - 1

@@ -19,6 +19,7 @@ from guard_agents.restore.restore_points import RestorePoints
 from guard_agents.restore.run_state import RunState, Scope
 from guard_agents.restore.storage_tier import StorageTier
 from guard_agents.restore.verification import Verifier
+from guard_agents.step.detectors import Detectors
 from guard_agents.step.progress import Progress
 from guard_agents.tensors.shards import as_shard
 from guard_agents.tensors.trees import copy_tree, same
@@ -88,6 +89,7 @@ class Resumer:
         verifier: Verifier,
         state_audit: StateAudit,
         hyperparameters: Hyperparameters,
+        detectors: Detectors,
         progress: Progress,
         coordinator: CoordinatorClient,
         topology: Topology,
@@ -101,6 +103,7 @@ class Resumer:
         self._verifier = verifier
         self._state_audit = state_audit
         self._hyperparameters = hyperparameters
+        self._detectors = detectors
         self._progress = progress
         self._coordinator = coordinator
         self._topology = topology
@@ -208,6 +211,8 @@ class Resumer:
         self._state_audit.trust(step)
         if edits := self._ranks.gather(describe(self._hyperparameters.edits))[0]:
             self._coordinator.warn(Kind.SETTING_CHANGED, step, edits, topic=edits)
+            if self._ranks.any(self._hyperparameters.has_new_rate):
+                self._detectors.expect_new_rate()
         if reason := next(filter(None, self._ranks.gather(self._topology.why_resume_is_inexact())), None):
             text = compose(reason, action="training goes on, but not with the bits of an unbroken run")
             self._coordinator.warn(Kind.INEXACT_RESUME, step, text)

@@ -28,6 +28,11 @@ class Hyperparameters:
         self.edits: list[Edit] = []
         """As of the last load."""
 
+    @property
+    def has_new_rate(self) -> bool:
+        """Whether the last load has left a learning rate in force that the script has changed."""
+        return any(edit.is_used and edit.label.endswith(".lr") for edit in self.edits)
+
     def state_dict(self) -> Values:
         return dict(self._in_force)
 

@@ -12,6 +12,7 @@ from guard.records import Action, Kind
 from guard_agents.comm.collectives import Collectives
 from guard_agents.model.watched import Watched
 from guard_agents.step.metrics import MonitoredMetrics
+from guard_agents.step.new_rate import NewRate
 from guard_agents.step.optimizer_use import OptimizerUse
 from guard_agents.step.range_test import RangeTest
 from guard_agents.step.rate_jumps import RateJumps
@@ -39,6 +40,7 @@ class Detectors:
         self._losses: dict[int, float] = {}
         self._rates: dict[int, float | None] = {}
         self._rate = RateJumps()
+        self._new_rate = NewRate()
         self._first_and_peak: list[float] = []
 
     def attached(self) -> AbstractContextManager[None]:
@@ -115,13 +117,15 @@ class Detectors:
         self._rates.pop(step - _LOSSES_KEPT, None)
         self._rates[step] = verdict.lr
         self._rate.observe(step, verdict.lr)
+        has_new_weights = verdict.signals.edited and verdict.signals.expects_change
+        self._new_rate.observe(verdict.lr, has_new_weights=has_new_weights)
         norm = None if verdict.overflowed else verdict.grad_norm
         sample = Sample(
             step, verdict.loss, norm, verdict.lr, verdict.scale, verdict.overflowed, verdict.sparsity
         )
         alarm = self._monitor.observe(sample) or self._metrics.take_alarm()
-        self._range_test.observe(verdict.lr)
-        return None if self._range_test.is_running else alarm
+        self._range_test.observe(verdict.lr, starts_anew=has_new_weights)
+        return self._range_test.screen(step, alarm)
 
     def note_metrics(self, metrics: Mapping[str, float]) -> None:
         """From between two steps, on any rank."""
@@ -146,6 +150,14 @@ class Detectors:
     def jumps(self) -> RateJumps:
         """What the script's own learning rate has done."""
         return self._rate
+
+    def expect_new_rate(self) -> None:
+        """Take note that the script has resumed with another rate. Every rank calls this."""
+        self._new_rate.expect()
+
+    def take_new_rate(self) -> float | None:
+        """Return the rate with which the script has just started anew, once."""
+        return self._new_rate.take()
 
     def rate_at(self, onset: int) -> float | None:
         """Return it as a share of the script's present rate, if that has risen since."""
@@ -201,6 +213,8 @@ class Detectors:
         for baseline, saved in zip(self._baselines, state["baselines"], strict=True):
             baseline.load_state_dict(saved)
         self._rate = RateJumps(**{key: state[key] for key in asdict(self._rate) if key in state})
+        self._new_rate = NewRate()
+        self._range_test.drop_alarm()
         self._first_and_peak = state["first_and_peak"]
 
 

@@ -14,6 +14,7 @@ _INSTALLERS = {
     "fastai.optimizer": ("adapters.fastai", "install"),
     "fastai.callback.schedule": ("adapters.fastai", "install_search"),
     "keras": ("adapters.keras", "install"),
+    "torch_lr_finder": ("adapters.torch_lr_finder", "install"),
     "transformers.trainer": ("frontends.unedited.trainers", "install_huggingface"),
     "lightning.pytorch.trainer.trainer": ("frontends.unedited.trainers", "install_lightning"),
     "pytorch_lightning.trainer.trainer": ("frontends.unedited.trainers", "install_lightning"),

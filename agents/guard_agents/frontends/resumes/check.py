@@ -74,6 +74,8 @@ class ResumeCheck:
         """Give the run back what it knew, and report what was not loaded. Every rank calls this."""
         if resume.trends is not None:
             self._barrier.alone(RESUMES, self._controls.recall_trends, resume.trends)
+        if resume.schedule_problem is not None:
+            self._controls.expect_new_rate()
         if resume.floor is not None:
             self._controls.reach_back_to(resume.floor)
         for problem, where in ((resume.weights_problem, resume.where), (resume.schedule_problem, None)):

@@ -78,6 +78,14 @@ def active_script() -> "Script | None":
     return script if script is not None and script.is_active else None
 
 
+def leave_search_alone(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a library's search for a learning rate unguarded, since it diverges on purpose."""
+    if (script := active_script()) is None:
+        return original(*args, **kwargs)
+    with script.left_alone():
+        return original(*args, **kwargs)
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """`around` gets the original, and then its arguments."""
     original = getattr(owner, name)
