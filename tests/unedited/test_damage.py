@@ -1,5 +1,6 @@
 """In an unedited script, a race on recorded steps cures too high a rate, and leaves a sound run alone."""
 
+import copy
 import itertools
 from functools import partial
 from pathlib import Path
@@ -60,6 +61,32 @@ def test_a_run_that_ends_soon_after_a_race_has_the_winners_weights(tmp_path, net
     assert ended.result[1] < ended.plain[1]
     counts = [value for key, value in ended.result[0].items() if key.endswith("num_batches_tracked")]
     assert all(count == steps for count in counts)
+
+
+class ModelAndAverage(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.average = copy.deepcopy(model).requires_grad_(False)
+        self.register_buffer("updates", torch.tensor(0))
+
+    @torch.no_grad()
+    def update(self, _):
+        self.updates += 1
+        for mine, weight in zip(self.average.parameters(), self.model.parameters(), strict=True):
+            mine.lerp_(weight, 0.05)
+
+
+def test_a_wrapper_that_averages_the_model_does_not_stop_the_race(tmp_path):
+    def script():
+        wrapper = ModelAndAverage(damage.classifier())
+        loss = train(lambda: wrapper.model, 0.2, 1.0, 120, 120, meddle=wrapper.update)[1]
+        return loss, damage.held_out_loss(wrapper.average), int(wrapper.updates)
+
+    ended = exec_script(script, tmp_path, plain=True)
+    loss, loss_of_average, updates = ended.result
+    assert "lower_lr" in ended.actions and "ModelAndAverage" not in ended.stderr
+    assert loss < ended.plain[0] and loss_of_average < ended.plain[1] and updates == 120
 
 
 def hold_a_row_still(model):

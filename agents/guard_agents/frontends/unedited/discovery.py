@@ -167,9 +167,32 @@ def _covering(roots: list[nn.Module], wanted: set[int]) -> list[nn.Module]:
     models, covered = [], set[int]()
     for root, held in sorted(holdings, key=lambda pair: (-len(pair[1]), _key(pair[0]))):
         if held - covered:
-            models.append(root)
+            models.append(_without_copies(root, held))
             covered |= held
     return models
+
+
+def _without_copies(root: nn.Module, trained: set[int]) -> nn.Module:
+    """Return the model inside a module that only holds it and frozen copies of it, as an EMA wrapper does.
+
+    The copies are then treated like any others that the script keeps. Any other module is returned as it is.
+    """
+    children = [child for child in root.children() if [*child.parameters(), *child.buffers()]]
+    models = [child for child in children if trained <= set(map(id, child.parameters()))]
+    own = [*root.parameters(recurse=False), *root.buffers(recurse=False)]
+    if len(models) != 1 or len(children) < 2 or any(tensor.is_floating_point() for tensor in own):
+        return root
+    (model,) = models
+    return model if all(_is_frozen_copy(child, model) for child in children if child is not model) else root
+
+
+def _is_frozen_copy(module: nn.Module, model: nn.Module) -> bool:
+    weights = list(module.parameters())
+    originals = list(model.parameters())
+    if len(weights) != len(originals) or not all(map(has_values, [*weights, *originals])):
+        return False
+    pairs = zip(weights, originals, strict=True)
+    return all(weight.shape == original.shape and not weight.requires_grad for weight, original in pairs)
 
 
 def _key(root: nn.Module) -> tuple[Any, ...]:
