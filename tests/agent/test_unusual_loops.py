@@ -49,6 +49,81 @@ class MemoryInABuffer(Loop):
         return mse(model, (batch[0] + (0 if before is None else 0.1 * before), batch[1]))
 
 
+class Calibrated(nn.Module):
+    """Like a quantizer, it counts its passes, and saves its statistics as its scale until it has enough."""
+
+    PASSES = 27
+
+    def __init__(self):
+        super().__init__()
+        self.passes = 0
+        self.gain = 1.0
+        self.scale = nn.Parameter(torch.ones(()))
+        self.register_buffer("mean", torch.ones(()))
+
+    def forward(self, rows):
+        self.passes += 1
+        if self.passes > self.PASSES:
+            return rows * self.gain * self.scale
+        self.mean += (rows.detach().abs().mean() - self.mean) / self.passes
+        return rows * self.gain / self.mean.clone() + 0 * self.scale
+
+    def state_dict(self, *args, prefix="", **options):
+        state = super().state_dict(*args, prefix=prefix, **options)
+        del state[f"{prefix}mean"]
+        if not self.passes:
+            del state[f"{prefix}scale"]
+        elif self.passes <= self.PASSES:
+            state[f"{prefix}scale"] = 1 / self.mean
+        return state
+
+    def _load_from_state_dict(self, state, prefix, *others):
+        super()._load_from_state_dict({**state, f"{prefix}mean": self.mean}, prefix, *others)
+        self.passes = self.PASSES + 1
+
+
+class Annealed(nn.Module):
+    """It has no tensor at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = 2.0
+
+    def forward(self, rows):
+        self.temperature *= 0.98
+        return rows / self.temperature
+
+
+def counting_model():
+    return nn.Sequential(Calibrated(), Annealed(), mlp())
+
+
+class CountersInAttributes(Loop):
+    def __init__(self):
+        Job.__init__(self, counting_model, lambda weights: torch.optim.AdamW(weights, 1e-2))
+        self.state = {}
+
+
+class RebuiltOnLoad(nn.Module):
+    """It makes its part anew whenever it is loaded, as Brevitas's quantizers do."""
+
+    def __init__(self):
+        super().__init__()
+        self.part = Calibrated()
+
+    def forward(self, rows):
+        return self.part(rows)
+
+    def _load_from_state_dict(self, *args):
+        self.part = Calibrated()
+
+
+class PartsThatALoadReplaces(Loop):
+    def __init__(self):
+        Job.__init__(self, lambda: nn.Sequential(RebuiltOnLoad(), mlp()))
+        self.state = {}
+
+
 class GradualUnfreezing(Loop):
     def __init__(self):
         super().__init__()
@@ -188,6 +263,68 @@ def test_a_resume_is_exact(tmp_path, kind):
     loop = kind()
     assert_same_bits(guarded(loop, tmp_path, bad=False, config=None), plain(kind(), bad=False))
     assert loop.incidents == []
+
+
+@pytest.mark.parametrize("how", ["undone", "replayed"])
+def test_a_skip_leaves_a_number_that_the_body_has_set(tmp_path, how):
+    def set_gain(index):
+        if index == 3:
+            job.bare[0].gain = 0.5
+
+    data = batches(12)
+    data[BAD][0][0, 0] = NAN
+    job = Job(counting_model)
+    job.extras = [TooLargeToCopy()] if how == "replayed" else []
+    job.guarded(tmp_path, data, body=set_gain)
+    assert job.actions == ["skip"]
+    assert (job.bare[0].gain, job.bare[0].passes) == (0.5, 11)
+
+
+def test_a_layer_that_sets_its_weight_in_a_skipped_step_does_so_once(tmp_path):
+    class SetsItsScale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.passes = 0
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def forward(self, rows):
+            if self.passes == 30:
+                self.scale.detach().mul_(2)
+            self.passes += 1
+            return rows * self.scale
+
+    def job():
+        return Job(lambda: nn.Sequential(SetsItsScale(), mlp()))
+
+    data = batches(36)
+    data[30][0][0, 0] = NAN
+    expected = job().plain(data, without=[30])
+    assert_same_bits(job().guarded(tmp_path, data), expected)
+
+
+def test_a_resume_restores_no_length_without_its_cache(tmp_path):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.length = 0
+            self.cache = None
+
+        def forward(self, rows):
+            if len(rows) > self.length:
+                self.length = len(rows)
+                self.cache = collections.UserList([torch.ones(len(rows), 1)])
+            return rows * self.cache[0]
+
+    for steps in (4, 8):
+        job = Job(lambda: nn.Sequential(Cached(), mlp()))
+        job.guarded(tmp_path, batches(8), steps=steps)
+    assert job.indices == [4, 5, 6, 7] and job.incidents == []
+
+
+def test_a_scale_that_is_still_being_calibrated_may_get_no_gradient(tmp_path):
+    job = Job(counting_model)
+    job.guarded(tmp_path, batches(40))
+    assert job.incidents == []
 
 
 def test_a_mended_script_keeps_what_the_run_never_changed(tmp_path):

@@ -40,7 +40,26 @@ class ActNormWithAttribute(ActNorm):
         self.is_ready = True
 
 
-FIRST_LAYERS = {"rebinds": ActNorm, "attribute": ActNormWithAttribute, "lazy": nn.LazyLinear}
+class ActNormThatLowersItsFlag(ActNormWithAttribute):
+    """Its flag says that it is yet to be initialised, as FrEIA's does."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.is_new = True
+
+    def forward(self, rows):
+        if self.is_new:
+            self.scale.data.copy_(1 / rows.detach().std(0, keepdim=True))
+            self.is_new = False
+        return (rows + self.shift) * self.scale
+
+
+FIRST_LAYERS = {
+    "rebinds": ActNorm,
+    "attribute": ActNormWithAttribute,
+    "lowers": ActNormThatLowersItsFlag,
+    "lazy": nn.LazyLinear,
+}
 
 
 def flow(first_layer):

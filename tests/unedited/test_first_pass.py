@@ -41,3 +41,4 @@ def test_a_layer_that_was_loaded_with_nan_is_not_initialised_again(tmp_path):
 
     ended = exec_script(lambda: train("rebinds", batches(12), load), tmp_path)
     assert ended.actions == ["halt"]
+    assert "halted at step 0" in ended.stderr and "Do not use it: it holds NaN" in ended.stderr

@@ -8,6 +8,7 @@ from guard.records import Incident, Kind, Settings
 from guard_agents.audits.audit import Audit
 from guard_agents.audits.finding import finding
 from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.model.withheld_tensors import withheld_tensors
 from guard_agents.step.context import StepContext
 from guard_agents.step.runner import StepResult
 from guard_agents.tensors.norms import extremes
@@ -118,6 +119,9 @@ class AuditWindow:
                 for key, level in usage.items()
                 if level == 1 and usage.get(key.removesuffix("bias") + "weight") != 2
             ]
+            if idle:  # a module that does not save a weight is not using it yet
+                unused = withheld_tensors(watched)
+                idle = [key for key in idle if key not in unused]
             advice = "Look for dead activations, a layer of zeros after them, or a loss weight of 0"
             found += finding(
                 watched, step, Kind.ZERO_GRADIENT, idle, f"the gradient of {{}} was all zero {span}", advice

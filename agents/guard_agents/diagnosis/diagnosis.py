@@ -26,6 +26,7 @@ from guard_agents.diagnosis.replaying_examiner import ReplayingExaminer
 from guard_agents.diagnosis.repro import ReproWriter
 from guard_agents.diagnosis.samples import with_samples
 from guard_agents.diagnosis.summary import summarise
+from guard_agents.model.counters import StepCounters
 from guard_agents.model.watched import Watched
 from guard_agents.restore.restore_points import NoRestorePoint
 from guard_agents.step.detectors import Detectors
@@ -81,6 +82,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         examiner: ReplayingExaminer,
         damage: DamageWatch,
         check: RepeatCheck,
+        counters: StepCounters,
         repro: ReproWriter,
         recompute: Recompute,
         incidents: Callable[[], Sequence[Incident]],
@@ -98,6 +100,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._examiner = examiner
         self._damage = damage
         self._check = check
+        self._counters = counters
         self._repro = repro
         self._recompute = recompute
         self._incidents = incidents
@@ -117,6 +120,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
         self._damage.before_step()
+        self._counters.before_step()
         self._check.before_step(self._progress.index, batch)
         self._recording.enter_context(self._examiner.recording())
         self._recording.enter_context(self._damage.sampling())
@@ -128,6 +132,7 @@ class DiagnosisByReplay(Diagnosis[Batch]):
     def after_step(self) -> None:
         self._recording.close()
         self._check.after_step()
+        self._counters.after_step()
 
     def alarm_to_answer(self, alarm: Alarm | None, result: StepResult) -> Alarm | None:
         alarm = self._examiner.alarm_to_answer(alarm, result)

@@ -63,11 +63,13 @@ from guard_agents.engine.withheld import WithheldRemedies
 from guard_agents.failover.failover import Failover
 from guard_agents.failover.sources import Sources
 from guard_agents.failover.state_parts import StateParts
+from guard_agents.model.counters import StepCounters
 from guard_agents.model.extra_state import ExtraState
 from guard_agents.model.gradients import give_zero_gradients, keys_with_gradients
 from guard_agents.model.hyperparameters import Hyperparameters
 from guard_agents.model.state_tree import placed_as_now
 from guard_agents.model.watched import Watched
+from guard_agents.model.withheld_tensors import restore_withheld, withheld_tensors
 from guard_agents.parallel.topology import Topology
 from guard_agents.remedies.master_weights import MasterWeights
 from guard_agents.remedies.pruner import Pruner
@@ -161,6 +163,7 @@ class Core(NamedTuple):
     applier: SettingsApplier
     metrics: MonitoredMetrics
     finiteness: FinitenessCheck
+    counters: StepCounters
     undo: Undo
     detectors: Detectors
     writes: ScriptWrites
@@ -274,6 +277,8 @@ def assemble_around(core: Core, form: ReplayingForm, start: ResumeSource) -> Par
     state.register("topology", core.topology.state_dict, core.topology.load_state_dict, Scope.HISTORY)
     register_carried_state(state, core.topology)
     state.register("unsaved", extra.changes, extra.restore, Scope.FORM)
+    state.register("counters", core.counters.state_dict, core.counters.load_state_dict)
+    state.register("withheld", partial(withheld_tensors, watched), partial(restore_withheld, watched))
     state.register("hyperparameters", scripted.state_dict, scripted.load_state_dict)
     state.register(
         "gradients",
@@ -490,7 +495,7 @@ def _core(
     barrier.report = partial(report_failure, coordinator, progress)
     topology.backward.behind_barrier = partial(barrier.alone, _OWN_GRADIENTS)
     withheld = WithheldRemedies(config, misses_first_batch=not owns_loop)
-    summary = RunSummary(folder, lost, withheld, progress, ranks.rank)
+    summary = RunSummary(folder, lost, withheld, progress, ranks.rank, finiteness.model_is_finite)
     claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
     controls = Controls(
         folder.name,
@@ -523,6 +528,7 @@ def _core(
         applier=applier,
         metrics=metrics,
         finiteness=finiteness,
+        counters=StepCounters(watched),
         undo=undo,
         detectors=detectors,
         writes=writes,
@@ -610,6 +616,7 @@ def _diagnosis_by_replay(
         examiner,
         damage,
         check,
+        core.counters,
         repro,
         recompute,
         incidents,

@@ -4,7 +4,7 @@ import logging
 import shlex
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from guard.policy import live_rules, remedies
 from guard.records import Action, CheckpointReport, CheckpointState, Incident, Kind, Outcome
@@ -19,6 +19,7 @@ log = logging.getLogger("guard")
 
 QUIET_SECONDS = 60.0
 """Training that is shorter than this, and has no incident, ends without a word."""
+_SPOILT = "Do not use it: it holds NaN or inf."
 _MOST_LISTED = 5
 _LEAST_LOST_SECONDS = 1.0
 _GO_WITH_THE_WEIGHTS = (Kind.ATTENTION_GROWTH, Kind.GRADIENT_SPIKE, Kind.DIVERGENCE, Kind.DAMAGE)
@@ -45,8 +46,16 @@ class RunSummary:
     """
 
     def __init__(
-        self, folder: RunFolder, lost: LostTime, withheld: WithheldRemedies, progress: Progress, rank: int
+        self,
+        folder: RunFolder,
+        lost: LostTime,
+        withheld: WithheldRemedies,
+        progress: Progress,
+        rank: int,
+        is_finite: Callable[[], bool],
     ) -> None:
+        """`is_finite` looks at this rank's part of the model, and waits for no other rank."""
+        self._is_finite = is_finite
         self._folder = folder
         self._lost = lost
         self._withheld = withheld
@@ -114,12 +123,12 @@ class RunSummary:
 
     def _describe_model(self, outcome: Outcome, faults: Sequence[Incident], quiet: Sequence[Incident]) -> str:
         if self._withheld.is_spoilt:
-            return "Do not use it: it holds NaN or inf."
+            return _SPOILT
         # A warning that an earlier start gave too is counted on that one.
         seen = [fault for fault in faults if fault.count != self._counts_before.get(fault.id)]
         sentences = []
         if outcome is Outcome.HALTED:
-            sentences.append("Not fully trained: the run halted.")
+            sentences.append("Not fully trained: the run halted." if self._is_finite() else _SPOILT)
             halts = [fault for fault in seen if Action.HALT in fault.actions]
             sentences += [parse(halt.message).lines.get("Next", "") for halt in halts[-1:]]
         elif outcome is Outcome.FAILED:

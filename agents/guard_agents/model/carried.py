@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from guard_agents.model.counters import OF_EVERY_MODULE, Numbers, NumbersBesideWeights
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
@@ -18,7 +19,6 @@ _MOST_ELEMENTS = 2**24
 _MOST_GUESSED = 2**20
 """Elements of an attribute that is copied in case it is written to."""
 _MOST_ITEMS = 128
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _NUMBERS = (int, float, bool, type(None))
 _COMPUTED_FROM = ("_orig", "_v")
 """Pruning, spectral norm and weight norm make `weight` anew from a parameter with such an ending."""
@@ -44,12 +44,15 @@ class _Before(NamedTuple):
 class CarriedTensors:
     """The attributes of the modules as they were at the last `capture`.
 
-    A module is put back only if a tensor of it has changed, and then whole, since a cache and its length
-    belong together.
+    A module in which a tensor has changed is put back whole, since a cache and its length belong together.
+    Of any other module only the numbers are, such as a count of its passes.
     """
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, *, spans_one_step: bool = True) -> None:
+        """Lone numbers are left alone wherever the loop's body may have set them since the `capture`."""
         self._watched = watched
+        self._numbers = NumbersBesideWeights(watched) if spans_one_step and watched.with_schedule else None
+        self._accepted: set[str] = set()
         self._names: dict[str, list[str]] = {}
         """By the key of each module that carries tensors, or may come to."""
         self._too_large: set[tuple[str, str]] = set()
@@ -66,6 +69,8 @@ class CarriedTensors:
             if everywhere or key in known or (_is_the_users(module) and _has_an_empty_attribute(module))
         }
         self._too_large = set()
+        if self._numbers is not None:
+            self._numbers.survey()
         found = [(key, *each) for key, module in modules.items() for each in self._carried_by(module)]
         for key, name, size in sorted(found, key=lambda each: each[2]):
             if (room := room - size) >= 0:
@@ -79,6 +84,9 @@ class CarriedTensors:
             for name, each in before.held.items():
                 if versions(each.tensors) != each.versions:
                     self._written.add((key, name))
+        self._accepted.clear()
+        if self._numbers is not None:
+            self._numbers.capture()
         modules, self._before = self._watched.modules, {}
         for key, names in self._names.items():
             if (module := modules.get(key)) is not None:
@@ -103,20 +111,48 @@ class CarriedTensors:
 
     def accept_new(self) -> None:
         """Leave alone each module that has been given a tensor where it had none."""
-        for key, changes in self.changes().items():
+        for key, changes in self._changes_beside_tensors().items():
             if any(_size_of(value) for name, value in changes.items() if name not in self._before[key].held):
                 del self._before[key]
+                self._accepted.add(key)
 
     def captured(self, key: str, name: str) -> Any:
         return self._before[key].attributes.get(name)
 
     def changes(self) -> dict[str, dict[str, Any]]:
-        """The attributes that differ now, of each module in which a tensor does."""
+        """Return the attributes that differ now, of each module in which a tensor or a number does."""
+        modules = self._watched.modules
+        numbers = {
+            key: {name: vars(modules[key]).get(name) for name in before}
+            for key, before in self._changed_numbers().items()
+        }
+        return numbers | self._changes_beside_tensors()
+
+    def _changed_numbers(self) -> Numbers:
+        """Return their earlier values. The length of a cache that stays as it is must stay too."""
+        if self._numbers is None:
+            return {}
+        self._numbers.follow_written_weights()
+        changed = self._numbers.changed()
+        left_alone = self._accepted | {key for key, _ in self._too_large}
+        modules = self._watched.modules
+        return {
+            key: before
+            for key, before in changed.items()
+            if key in modules and key not in left_alone
+            if key in self._before or not any(self._carried_by(modules[key]))
+        }
+
+    def _changes_beside_tensors(self) -> dict[str, dict[str, Any]]:
         found = {key: self._changes_of(key, before) for key, before in self._before.items()}
         return {key: changes for key, changes in found.items() if changes}
 
     @torch.no_grad()
     def put_back(self, key: str, names: list[str]) -> None:
+        if key not in self._before:
+            numbers = self._changed_numbers().get(key, {})
+            vars(self._watched.modules[key]).update({name: numbers[name] for name in numbers.keys() & names})
+            return
         module, attributes, held = self._before[key]
         for name in names:
             if name not in attributes:
@@ -141,7 +177,7 @@ class CarriedTensors:
         now = vars(before.module)
         changes = {
             name: now.get(name)
-            for name in (now.keys() | before.attributes.keys()) - _OF_EVERY_MODULE
+            for name in (now.keys() | before.attributes.keys()) - OF_EVERY_MODULE
             if (key, name) not in self._too_large and not _is_computed(before.module, name)
             if now.get(name) is not before.attributes.get(name)
             or _has_changed(now.get(name), before.held.get(name))
@@ -150,7 +186,7 @@ class CarriedTensors:
         return changes if changes.keys() & (carried | before.held.keys()) else {}
 
     def _carried_by(self, module: nn.Module) -> Iterator[tuple[str, int]]:
-        for name in vars(module).keys() - _OF_EVERY_MODULE:
+        for name in vars(module).keys() - OF_EVERY_MODULE:
             value = vars(module)[name]
             size = 0 if _is_computed(module, name) else _size_of(value)
             if size and not any(id(each) in self._watched.key_of for _, each in tensors_in(value)):
@@ -168,7 +204,7 @@ def _is_the_users(module: nn.Module) -> bool:
 
 
 def _has_an_empty_attribute(module: nn.Module) -> bool:
-    return any(vars(module)[name] is None for name in vars(module).keys() - _OF_EVERY_MODULE)
+    return any(vars(module)[name] is None for name in vars(module).keys() - OF_EVERY_MODULE)
 
 
 def _size_of(value: Any) -> int | None:

@@ -1,6 +1,6 @@
 """Takes back what layers such as ActNorm have initialised from a bad first batch.
 
-Such a layer sets its weights in its first forward pass, and raises a flag so as not to do it again. It writes
+Such a layer sets its weights in its first forward pass, and flips a flag so as not to do it again. It writes
 through `.data`, which no version counter shows, and its flag may be in no `state_dict`.
 """
 
@@ -22,7 +22,7 @@ class BeforeFirstPass:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = weakref.ref(module)
-        self._switches = {name: value for name, value in vars(module).items() if _is_off(value)}
+        self._switches = {name: value for name, value in vars(module).items() if _is_switch(value)}
         self._switches.pop("training", None)
         self._scalars = {
             name: buffer.detach().clone()
@@ -40,14 +40,14 @@ class BeforeFirstPass:
         }
 
     def has_initialised(self, module: nn.Module) -> bool:
-        """Tell whether the layer has raised a flag, and has set weights of which there are copies."""
+        """Tell whether the layer has flipped a flag, and has set weights of which there are copies."""
         weights = _own_weights(module)
-        has_raised_a_flag = self._raised_switches(module) or any(
+        has_flipped_a_flag = self._flipped_switches(module) or any(
             not saved.any() and _has_changed(own_buffers(module).get(name), saved)
             for name, saved in self._scalars.items()
         )
         has_set_weights = any(_has_changed(weights.get(name), saved) for name, saved in self._vectors.items())
-        return bool(has_raised_a_flag) and has_set_weights
+        return bool(has_flipped_a_flag) and has_set_weights
 
     def can_mend(self, module: nn.Module) -> bool:
         weights = _own_weights(module)
@@ -58,16 +58,20 @@ class BeforeFirstPass:
         return versions(list(_own_weights(module).values())) == self._versions
 
     def put_back(self, module: nn.Module) -> None:
-        for name in self._raised_switches(module):
+        for name in self._flipped_switches(module):
             setattr(module, name, self._switches[name])
         tensors: dict[str, Any] = {**own_buffers(module), **_own_weights(module)}
         for name, saved in (self._scalars | self._vectors).items():
             if _has_changed(tensors.get(name), saved):
                 tensors[name].data.copy_(saved)
 
-    def _raised_switches(self, module: nn.Module) -> list[str]:
+    def _flipped_switches(self, module: nn.Module) -> list[str]:
         values = {name: vars(module).get(name) for name in self._switches}
-        return [name for name, value in values.items() if type(value) in (bool, int) and value]
+        return [
+            name
+            for name, value in values.items()
+            if type(value) in (bool, int) and bool(value) != bool(self._switches[name])
+        ]
 
 
 def undo_initialisation(layers: Iterable[BeforeFirstPass]) -> None:
@@ -100,8 +104,9 @@ def mend_initialisation(layers: Iterable[tuple[nn.Module, BeforeFirstPass | None
         before.put_back(module)
 
 
-def _is_off(value: Any) -> bool:
-    return type(value) in (bool, int) and not value
+def _is_switch(value: Any) -> bool:
+    """A flag may say "is ready" or "is yet to be initialised". A count of passes starts at 0."""
+    return type(value) is bool or (type(value) is int and not value)
 
 
 def _is_plain(tensor: Any) -> bool:

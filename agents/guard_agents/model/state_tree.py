@@ -15,6 +15,7 @@ from guard_agents.model.optimizer_adapters import adapter_for
 from guard_agents.model.quantized import load_state
 from guard_agents.model.user_masks import rebuild_masked_weights
 from guard_agents.model.watched import Watched, parameters_of
+from guard_agents.model.withheld_tensors import at_own_discretion
 from guard_agents.tensors.fingerprint import fingerprints
 from guard_agents.tensors.names import has_wrappers, join, plain_key, plain_modules, unwrap
 from guard_agents.tensors.shards import Shard, as_terms, is_sharded, local, pending_reductions
@@ -28,7 +29,7 @@ from guard_agents.tensors.subclasses import (
 )
 from guard_agents.tensors.trees import copy_tree, flatten_all, same, tensors_in
 from guard_agents.torch_internals import fsdp
-from guard_agents.torch_internals.modules import empty_state_like, own_buffers, own_parameters
+from guard_agents.torch_internals.modules import empty_state_like, own_buffers, own_modules, own_parameters
 from guard_agents.torch_internals.optimizers import takes_hooks
 from guard_agents.torch_internals.tensors import has_values
 
@@ -86,9 +87,14 @@ def check_fit(watched: Watched, tree: Tree) -> None:
             set(live[part]) - set(watched.scalers),
             set(tree[part]) - set(watched.scalers),
         )
+    discretionary = [key.partition("/") for key in at_own_discretion(watched)]
     for name, state in live["models"].items():
-        _same_names(f"the tensors of `{name}`", set(state), set(tree["models"][name]))
+        # A module may save a tensor only once it has been used.
+        optional = {key for model_name, _, key in discretionary if model_name == name}
+        _same_names(f"the tensors of `{name}`", set(state) - optional, set(tree["models"][name]) - optional)
         for key, value in state.items():
+            if key not in tree["models"][name]:
+                continue
             saved = tree["models"][name][key]
             require_same_form(key, saved, value)
             if isinstance(value, nn.Parameter):
@@ -280,14 +286,38 @@ def _restore_model(model: nn.Module, saved: dict[str, Any], left_alone: set[int]
         if _is_hollow(now):
             continue
         is_left_alone = key in buffers and id(buffers[key]) in left_alone
-        value = now if is_left_alone else saved[plain_key(model, key)]
+        value = now if is_left_alone else saved.get(plain_key(model, key), now)
         if shard := flat_shard(parameters.get(key)):
             shard.values.copy_(value.values)
             value = now
         loading[key] = (
             value if isinstance(value, torch.Tensor) or is_flattened(value) else placed_as_now(value, now)
         )
-    load_state(model, loading, may_lack=len(loading) < len(state))
+    may_lack = len(loading) < len(state) or not parameters.keys() <= state.keys()
+    for key in (parameters.keys() | buffers.keys()) - state.keys():  # its module does not save it just now
+        if plain_key(model, key) in saved:
+            loading[key] = saved[plain_key(model, key)]
+    _load_in_place(model, loading, may_lack=may_lack)
+
+
+def _load_in_place(model: nn.Module, state: dict[str, Any], *, may_lack: bool) -> None:
+    """A layer may build its parts anew as it loads. The old ones stay, since the optimizer trains those."""
+    slots = [
+        (join(path, name), own_modules(parent), name, child)
+        for path, parent in model.named_modules(remove_duplicate=False)
+        for name, child in own_modules(parent).items()
+        if child is not None
+    ]
+    entries = dict(state)
+    load_state(model, state, may_lack=may_lack)
+    for path, children, name, child in slots:
+        now = children.get(name)
+        if now is not child and type(now) is type(child) and list(child.parameters()):
+            children[name] = child
+            prefix = f"{path}."
+            own = empty_state_like(child.state_dict())
+            own.update({key.removeprefix(prefix): entries[key] for key in entries if key.startswith(prefix)})
+            _load_in_place(child, own, may_lack=True)
 
 
 def _optimizer_state(watched: Watched, optimizer: Optimizer) -> dict[str, Any]:

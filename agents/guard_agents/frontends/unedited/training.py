@@ -84,8 +84,8 @@ class Training:
             notices.announce(coverage.of_a_loop(found.describe(), self._controls.name, parts.config, watched))
             self._follow_resume()
             self._begin_step()
-        except BaseException:
-            self.close(Outcome.FAILED)
+        except BaseException as error:
+            self.close(Outcome.HALTED if isinstance(error, Halted) else Outcome.FAILED)
             raise
 
     def before_turn(self, losses: Losses) -> None:
