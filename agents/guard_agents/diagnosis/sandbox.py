@@ -154,7 +154,7 @@ def copy_if_room(tree: Tree, ranks: Collectives) -> Tree:
     return attempt(partial(host_copy, tree), ranks)
 
 
-def _refill(table: dict[str, Any], contents: dict[str, Any]) -> None:
+def _refill(table: dict[Any, Any], contents: dict[Any, Any]) -> None:
     for name in table.keys() - contents.keys():
         del table[name]
     table.update(contents)

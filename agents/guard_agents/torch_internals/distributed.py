@@ -18,7 +18,7 @@ def new_gloo_group(prefix: str, timeout: timedelta) -> Any:
     groups = dist.distributed_c10d._world.pg_map
     default: Any = dist.group.WORLD
     backend, store = groups[default]
-    groups[default] = (backend, dist.PrefixStore(prefix, store))
+    groups[default] = (backend, torch._C._distributed_c10d.PrefixStore(prefix, store))
     try:
         return dist.new_group(backend="gloo", timeout=timeout)
     finally:
