@@ -22,6 +22,8 @@ _MARGIN_FROM_THE_START = 0.0075
 _MARGIN_IN_MID_RUN = 0.05
 _MARGIN_ON_OTHER_BATCHES = 0.015
 """Sides that have not trained on the same data differ more by chance."""
+_MARGIN_AFTER_A_RISE = 0.25
+"""A contender whose own loss has risen by as much has met another task, on which having learnt less helps."""
 _LEAST_SHARE_OF_FIRST_LOSS = 0.004
 """Near a loss of 0, any share of it is noise."""
 _CLOSE = 0.03
@@ -162,6 +164,8 @@ def _beats(lap: Lap, control: Lap, case: Case, least_gain: float) -> bool:
     share = _MARGIN_IN_MID_RUN if case.evidence.onset else _MARGIN_FROM_THE_START
     if case.goes_forward:
         share = _MARGIN_ON_OTHER_BATCHES
+    if lap.last_loss > lap.first_loss + _MARGIN_AFTER_A_RISE * abs(lap.first_loss):
+        share = _MARGIN_AFTER_A_RISE
     share = max(share, least_gain)
     margin = max(share * abs(control.last_loss), _LEAST_SHARE_OF_FIRST_LOSS * abs(lap.first_loss))
     return lap.last_loss < control.last_loss - margin

@@ -34,6 +34,8 @@ REGRESSIONS = [
     "loss=second_term single_write=freeze",
     "data=sampled loss=second_term single_write=pruning",
     "data=stream loss=second_term single_write=cleared_moments",
+    "model=recurrent optimizer=momentum data=stateful loss=task_change trainings=sweep "
+    "fault=wearing_rate_turn_in_race",
     "model=conv fault=wearing_rate",
     "model=dropout precision=scaler teacher=target data=split loss=flat draws=mixup single_write=new_head "
     "writes_in=body bookkeeping=counter saving=log fault=wearing_rate_turn_before_race",
