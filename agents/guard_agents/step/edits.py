@@ -70,8 +70,8 @@ class ScriptWrites:
         """The step before had such a write, or there was none before, so it may well be one of every step."""
         self._expects_replacement = False
         """The step before had a write that replaced a tensor, so it may well be one of every step."""
-        self._replaced_tensors: set[int] = set()
-        """The places of the trained tensors of which an earlier write has replaced most values."""
+        self._written_tensors: set[int] = set()
+        """The places of the trained tensors of which an earlier write has changed most values."""
         self._may_begin_a_habit = False
         """The last step had a first write to optimizer state alone. It is an edit unless this one has too."""
 
@@ -179,8 +179,9 @@ class ScriptWrites:
         self._expects_unmeasured = is_first_step or has_unmeasured
         if edits or self._expects_replacement:
             self._expects_replacement = any(map(self._replaces_a_tensor, writes))
-            for write in (write for write in writes if not write.changes_form):
-                self._replaced_tensors |= _tensors_with_most(_is_replaced(write), write)
+        for write in writes:
+            if write.longest_moves.trained:
+                self._written_tensors |= _tensors_with_most(write.moves > 0, write)
         self._habit.append(max((gap.furthest for gap in writes), default=0.0))
         self._steps_of_suspicion = _STEPS_OF_SUSPICION if writes else self._steps_of_suspicion - 1
         has_frozen = self._freezes.take()
@@ -216,9 +217,10 @@ class ScriptWrites:
         """Whether one trained tensor gets new values, although the updates move others as far."""
         if write.changes_form or not write.longest_moves.trained:
             return False
-        replaced = _is_replaced(write)
+        size = torch.maximum(write.before.weights.abs(), write.after.weights.abs())
+        replaced = write.moves > _REPLACED * size
         # At a high rate the updates go as far as a new start. So they only excuse what the script did before.
-        if _tensors_with_most(replaced, write, _FEWEST_SPOTS_TO_TELL) - self._replaced_tensors:
+        if _tensors_with_most(replaced, write, _FEWEST_SPOTS_TO_TELL) - self._written_tensors:
             return True
         for update in self._latest_updates(write):
             replaced &= write.moves > _TIMES_AN_UPDATE * update.moves
@@ -248,11 +250,6 @@ class ScriptWrites:
             self._gaps.append(Gap(self._last, mark, self._place))
         self._last = mark
         self._place = next_place
-
-
-def _is_replaced(write: Gap) -> torch.Tensor:
-    size = torch.maximum(write.before.weights.abs(), write.after.weights.abs())
-    return write.moves > _REPLACED * size
 
 
 def _tensors_with_most(is_marked: torch.Tensor, write: Gap, fewest_spots: int = 1) -> set[int]:
