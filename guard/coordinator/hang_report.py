@@ -69,9 +69,10 @@ _WRAPPER_ALONE = Explanation(
     "Give every rank the same number of batches, and the same collectives.",
 )
 _LEFT_THE_LOOP = Explanation(
-    "Some ranks have left the training loop, and the others are in a further step. "
-    "They have different numbers of batches, or only some have decided to stop.",
-    "Give every rank the same number of batches, and broadcast any decision to stop early.",
+    "Some ranks are in a collective that the others have not called, and those are in a further step. "
+    "Only some ranks call it, or they have left the training loop: "
+    "they have different numbers of batches, or only some have decided to stop.",
+    "Call it on every rank. Give every rank the same number of batches, and broadcast any decision to stop.",
 )
 _OTHER_COLLECTIVES = Explanation(
     "The ranks call different collectives, so each waits for the others.",

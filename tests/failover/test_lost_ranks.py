@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from guard.coordinator.history import load_history
 from guard.launch.memory_store import newest_whole_state
 from guard_agents.failover import model_copy
 from guard_agents.model.heap import alive
@@ -264,3 +265,21 @@ def test_frozen_weights_are_left_out_and_a_damaged_copy_is_passed_over(tmp_path)
     assert (newest.label.moment.step, os.fstat(newest.descriptor).st_size < 2**16) == (9, True)
     os.pwrite(newest.descriptor, b"flip", 16)
     assert assert_resumed(nodes, tmp_path, on_a_frozen_base, {}) == 8
+
+
+def with_local_sgd_from_step_four():
+    def loss(model, batch):
+        model.require_backward_grad_sync = any(torch.equal(batch[0], each[0]) for each in averaged)
+        return mse(model, batch)
+
+    averaged = batches(STEPS, dist.get_rank())[:4]
+    return Job(lambda: layers(fc1=nn.Linear(6, 8), fc2=nn.Linear(8, 1)), loss=loss)
+
+
+@slow
+def test_ranks_that_have_come_to_train_apart_each_resume_from_their_own_copy(tmp_path):
+    nodes = Nodes("aa")
+    for step in (9, 14):
+        nodes.start(train, tmp_path, with_local_sgd_from_step_four, {}, ("forward", step, [0]))
+    assert assert_resumed(nodes, tmp_path, with_local_sgd_from_step_four, {}) == 14
+    assert load_history(tmp_path, "job").overrides.remedies == ()

@@ -454,6 +454,7 @@ def _core(
         run_id,
         ranks,
         heartbeat,
+        topology,
     )
     gate.before_landing = writes.before_update
     gate.after_landing = writes.after_update

@@ -33,6 +33,7 @@ from guard_agents.failover.state_parts import StateParts
 from guard_agents.failover.store import Alarm, Offer, Role
 from guard_agents.failover.time_share import TimeShare
 from guard_agents.model.watched import Watched
+from guard_agents.parallel.topology import Topology
 from guard_agents.restore.memory_budget import MEMORY
 from guard_agents.restore.memory_limit import host_memory
 from guard_agents.step.progress import Progress
@@ -99,6 +100,7 @@ class Failover:
         run_id: Callable[[], str],
         ranks: Collectives,
         heartbeat: Heartbeat,
+        topology: Topology,
     ) -> None:
         """Make this before any resume."""
         self._barrier = barrier
@@ -113,7 +115,12 @@ class Failover:
         self._heartbeat = heartbeat
         self._copies_outlive_ranks = self._store is not None and self._store.outlives_ranks
         self._survey = ReplicaSurvey(
-            config, parts, watched, ranks, copies_outlive_ranks=self._copies_outlive_ranks
+            config,
+            parts,
+            watched,
+            ranks,
+            copies_outlive_ranks=self._copies_outlive_ranks,
+            trains_alone=topology.has_trained_alone,
         )
         self._courier = Courier(watched.device)
         self._model_courier = Courier(watched.device)
@@ -216,12 +223,13 @@ class Failover:
         """Copy the model if that is due. All ranks call this after `at_boundary`, in the same state."""
         if self._store is None:
             return
+        surveys = self._survey.count
         is_surveyed = self._survey.before_step(self._progress.updates, self._copier.size_of)
         if is_surveyed:
             with self._harmless():
                 self._copies.raise_last_cost(self._model_courier.finish())
                 self._store.assume(self._survey.role)
-        is_first_survey = is_surveyed and self._survey.count == 1
+        is_first_survey = surveys == 0 and self._survey.count == 1
         if is_first_survey:
             self.at_boundary()  # only now does the rank know that it has replicas
         if (may_copy or is_first_survey) and self._may_copy:

@@ -42,7 +42,11 @@ class ReplicaSurvey:
         ranks: Collectives,
         *,
         copies_outlive_ranks: bool,
+        trains_alone: Callable[[], bool],
     ) -> None:
+        """`trains_alone` tells whether this rank has updated without averaging, as in local SGD."""
+        self._trains_alone = trains_alone
+        self._found: list[_Holding] = []
         self._copies_outlive_ranks = copies_outlive_ranks
         self._may_be_alike = ranks.size > 1 and config.check_replicas and not watched.engines
         self._has_memory = config.snapshot.memory != 0
@@ -61,16 +65,24 @@ class ReplicaSurvey:
         """What the copies of all ranks take on this rank's host."""
 
     def before_step(self, updates: int, size_of: Callable[[Tree], int]) -> bool:
-        """Make a survey if one is due, and return whether one was made. All ranks call this."""
+        """Make a survey if one is due, and return whether the role may be new. All ranks call this."""
         if self._last_count not in (None, updates):
             self._updates_seen += 1
         self._last_count = updates
+        has_parted = self._may_be_alike and self._trains_alone()
+        self._may_be_alike &= not has_parted
         if self._updates_seen < self._due_at:
-            return False
+            if has_parted and self._found:  # each rank can tell that by itself
+                self._assign([each._replace(bits=_alone(rank)) for rank, each in enumerate(self._found)])
+            return has_parted and bool(self._found)
         self.count += 1
         self._due_at = min(self._due_at * _GROWTH, self._due_at + _LONGEST_INTERVAL)
-        mine = self._holding(size_of)
-        found = [_Holding(*fields) for fields in self._ranks.gather(mine)]
+        self._assign([_Holding(*fields) for fields in self._ranks.gather(self._holding(size_of))])
+        return True
+
+    def _assign(self, found: list[_Holding]) -> None:
+        self._found = found
+        mine = found[self._ranks.rank]
         replicas = find_holders([holding.bits] for holding in found)[mine.bits]
         on_this_host = [rank for rank in replicas if found[rank].host == mine.host]
         self.size = mine.size
@@ -89,10 +101,9 @@ class ReplicaSurvey:
         )
         self.may_copy = all(holding.may_copy for holding in found)
         self.bytes_on_host = _bytes_on(mine.host, found, self._copies_outlive_ranks)
-        return True
 
     def _holding(self, size_of: Callable[[Tree], int]) -> _Holding:
-        holding = _Holding(f"rank {self._ranks.rank}", self._ranks.host, self.size, may_copy=False)
+        holding = _Holding(_alone(self._ranks.rank), self._ranks.host, self.size, may_copy=False)
         try:
             self._parts.reassess()
             model = self._parts.model()
@@ -104,6 +115,11 @@ class ReplicaSurvey:
         except Exception as error:
             log.debug("the state cannot be surveyed: %r", error)
         return holding
+
+
+def _alone(rank: int) -> str:
+    """Return what stands for the bits of a rank that is nobody's replica."""
+    return f"rank {rank}"
 
 
 def _bytes_on(host: str, found: list[_Holding], copies_outlive_ranks: bool) -> int:

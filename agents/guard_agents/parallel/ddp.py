@@ -73,6 +73,9 @@ class Ddp(Layout):
                     placed[key_of[id(parameter)]] = place
         return placed
 
+    def has_trained_alone(self) -> bool:
+        return self._has_trained_alone
+
     def lets_replicas_differ(self) -> bool:
         return self._has_trained_alone or any(map(ddp.may_skip_averaging, self._wrappers))
 
@@ -245,9 +248,11 @@ class Ddp(Layout):
 
     def state_dict(self) -> dict[str, Any]:
         self._learn_orders()
-        return {"gradient_orders": self._orders} if self._orders else {}
+        state = {"gradient_orders": self._orders, "has_trained_alone": self._has_trained_alone}
+        return {name: value for name, value in state.items() if value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._has_trained_alone |= state.get("has_trained_alone", False)
         orders = state.get("gradient_orders", [])
         if len(orders) == len(self._wrappers):
             self._orders = [list(order) for order in orders]

@@ -141,6 +141,10 @@ class Layout:
         """After a step."""
         return None
 
+    def has_trained_alone(self) -> bool:
+        """Tell whether the script has made an update with the averaging switched off."""
+        return False
+
     def lets_replicas_differ(self) -> bool:
         """Tell whether the script has switched the averaging off, or may do so, as in local SGD."""
         return False

@@ -98,6 +98,9 @@ class Topology:
             self._shards = {id(parameters[key]): place.shards for key, place in placed.items()}
             self._placements, self._placed_for = placed, parameters
 
+    def has_trained_alone(self) -> bool:
+        return any(layout.has_trained_alone() for layout in self._layouts)
+
     def lets_replicas_differ(self) -> bool:
         return any(layout.lets_replicas_differ() for layout in self._layouts)
 
