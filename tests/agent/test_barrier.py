@@ -262,6 +262,7 @@ OUTSIDE = (
     "Fetcher.next",
     "Gate.before_update",
     "Gate.after_update",
+    "as_step_hook",
     "result_of",
 )
 

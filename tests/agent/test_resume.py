@@ -6,6 +6,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -155,11 +156,13 @@ def test_another_model_under_the_same_name_is_refused(tmp_path):
 
 def test_a_probe_catches_state_that_state_dict_misses(tmp_path):
     class Drifting(nn.Linear):
-        offset = 0.0
+        def __init__(self, *sizes):
+            super().__init__(*sizes)
+            self.drift = SimpleNamespace(offset=0.0)
 
         def forward(self, x):
-            self.offset += 0.01 * self.training
-            return super().forward(x) + self.offset
+            self.drift.offset += 0.01 * self.training
+            return super().forward(x) + self.drift.offset
 
     def train(model, folder, steps):
         job = Job(model)

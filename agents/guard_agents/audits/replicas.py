@@ -78,7 +78,7 @@ class ReplicaCheck:
                 if gap is None or not self._drifts[key].explains(gap, tensors[key], step, agreed_at)
             ]
             if self._ranks.any(bool(faulty)):
-                if self._ranks.any(self._topology.lets_replicas_differ()):
+                if self._ranks.any(self._explains_it_by_design(suspects, tensors)):
                     self._accept_local_training(step)
                     return None
                 return self._incident(faulty, sketches, replicas, step, agreed_at)
@@ -108,6 +108,12 @@ class ReplicaCheck:
             if key in row_of and sums[row_of[key], -1] == holders:
                 gaps[key] = mine - (sums[row_of[key], :-1] - mine) / (holders - 1)
         return gaps
+
+    def _explains_it_by_design(self, suspects: list[str], tensors: dict[str, torch.Tensor]) -> bool:
+        """A hook that has stopped averaging parts all weights, and a fault under one that averages a few."""
+        trained = sum(tensor.requires_grad for tensor in tensors.values())
+        is_widespread = 2 * len(suspects) > trained
+        return self._topology.has_trained_alone() or (is_widespread and self._topology.may_skip_averaging())
 
     def _accept_local_training(self, step: int) -> None:
         self._are_meant_to_differ = True

@@ -3,6 +3,7 @@
 import logging
 import shlex
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -55,7 +56,7 @@ class RunSummary:
         is_finite: Callable[[], bool],
     ) -> None:
         """`is_finite` looks at this rank's part of the model, and waits for no other rank."""
-        self._is_finite = is_finite
+        self._is_finite = weakref.WeakMethod(is_finite)  # a summary outlives the model
         self._folder = folder
         self._lost = lost
         self._withheld = withheld
@@ -128,7 +129,9 @@ class RunSummary:
         seen = [fault for fault in faults if fault.count != self._counts_before.get(fault.id)]
         sentences = []
         if outcome is Outcome.HALTED:
-            sentences.append("Not fully trained: the run halted." if self._is_finite() else _SPOILT)
+            is_finite = self._is_finite()
+            is_spoilt = is_finite is not None and not is_finite()
+            sentences.append(_SPOILT if is_spoilt else "Not fully trained: the run halted.")
             halts = [fault for fault in seen if Action.HALT in fault.actions]
             sentences += [parse(halt.message).lines.get("Next", "") for halt in halts[-1:]]
         elif outcome is Outcome.FAILED:

@@ -76,8 +76,8 @@ class Ddp(Layout):
     def has_trained_alone(self) -> bool:
         return self._has_trained_alone
 
-    def lets_replicas_differ(self) -> bool:
-        return self._has_trained_alone or any(map(ddp.may_skip_averaging, self._wrappers))
+    def may_skip_averaging(self) -> bool:
+        return any(map(ddp.may_skip_averaging, self._wrappers))
 
     def _find_hooks(self) -> dict[int, DdpHook]:
         """Return the hooks that have state. The script may register one after `guard.watch`."""

@@ -145,8 +145,8 @@ class Layout:
         """Tell whether the script has made an update with the averaging switched off."""
         return False
 
-    def lets_replicas_differ(self) -> bool:
-        """Tell whether the script has switched the averaging off, or may do so, as in local SGD."""
+    def may_skip_averaging(self) -> bool:
+        """Tell whether code of the script's choosing decides what is averaged, as in post-local SGD."""
         return False
 
     def own_gradient_norms(self) -> list[float] | None:

@@ -101,8 +101,8 @@ class Topology:
     def has_trained_alone(self) -> bool:
         return any(layout.has_trained_alone() for layout in self._layouts)
 
-    def lets_replicas_differ(self) -> bool:
-        return any(layout.lets_replicas_differ() for layout in self._layouts)
+    def may_skip_averaging(self) -> bool:
+        return any(layout.may_skip_averaging() for layout in self._layouts)
 
     def describe(self) -> dict[str, Any]:
         return {name: value for layout in self._layouts for name, value in layout.describe().items()}
