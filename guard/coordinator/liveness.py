@@ -94,7 +94,8 @@ class Liveness:
         self.first_caller = min((rank.worker.rank for rank in beating if rank.carrier is None), default=None)
         if len(beating) == self._world_size and all(self._waits_in_vain(rank.pulse) for rank in beating):
             return self._find_stuck(beating, now) or _standstill(beating)
-        if any(_is_excused(rank.pulse) for rank in beating):
+        is_one_silent = len(beating) < self._world_size
+        if any(_is_excused(rank.pulse, is_one_silent=is_one_silent) for rank in beating):
             self._excused = now
             return None
         if now - self.stepped <= self._timeout / 2:  # a silent rank that keeps up is only cut off from us
@@ -219,9 +220,11 @@ class Liveness:
         return found
 
 
-def _is_excused(pulse: Pulse) -> bool:
+def _is_excused(pulse: Pulse, *, is_one_silent: bool) -> bool:
     """Return whether the rank is at something that may take any time, for which the others may wait."""
-    return pulse.compiling or pulse.debugging or pulse.activity is Activity.USER_CODE
+    may_wait_for_the_silent = is_one_silent and is_waiting(pulse)
+    is_at_its_own_work = pulse.activity is Activity.USER_CODE and not may_wait_for_the_silent
+    return pulse.compiling or pulse.debugging or is_at_its_own_work
 
 
 def _held_up_at(pulse: Pulse) -> str:

@@ -115,6 +115,13 @@ def test_a_rank_carries_only_the_heartbeats_of_its_own_attempt(bench, other):
         bench.sync(job.ranks[1], relayed=carried(job.ranks[2].replace(**other)))
 
 
+@pytest.mark.parametrize(("motion", "blamed"), [(Motion.IDLE, 1), (Motion.WORKING, None)])
+def test_a_silent_rank_is_blamed_if_the_other_waits_for_it_in_the_loops_body(bench, motion, blamed):
+    job = Job(bench, 2)
+    job.hold(TIMEOUT + 2, {"activity": Activity.USER_CODE, "wait": Wait.COLLECTIVE, "motion": motion}, None)
+    assert (job.verdict and job.verdict.rank) == blamed
+
+
 def test_a_lone_frozen_rank_is_blamed_even_in_user_code(bench):
     job = Job(bench, 1)
     job.hold(1, {"activity": Activity.USER_CODE})

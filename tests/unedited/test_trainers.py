@@ -62,6 +62,27 @@ def test_lightning_is_attached_or_else_guarded_as_a_loop(tmp_path):
     assert "cannot attach" in ended.stderr and ended.stderr.count("Skipped the update") == 2
 
 
+def test_lightning_trains_on_its_own_batches_if_the_guard_cannot_start(tmp_path):
+    def script(is_hooked):
+        from guard.wire.methods import NameTaken
+        from guard_agents.control.lease import Lease
+        from tests.support.lightning import Regressor, loader, make_trainer
+
+        def refuse(_):
+            raise NameTaken("another job has the run")
+
+        Lease.wait_until_free = refuse
+        if is_hooked:
+            hook_into("lightning.pytorch.trainer.trainer", "install_lightning")
+        model = Regressor()
+        make_trainer(tmp_path, [], limit_val_batches=0).fit(model, loader())
+        return [weight.tolist() for weight in model.parameters()]
+
+    refused = exec_script(lambda: script(True), tmp_path)
+    assert "the Trainer goes on unguarded" in refused.stderr
+    assert refused.result == exec_script(lambda: script(False), tmp_path).result
+
+
 def test_a_subclass_with_a_loop_of_its_own_is_guarded_as_a_hand_written_one(tmp_path):
     def script():
         import transformers

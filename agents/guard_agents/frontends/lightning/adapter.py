@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from guard.errors import GuardError
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.lightning.checkpoints import Checkpoints
 from guard_agents.frontends.lightning.data import LightningData
@@ -52,7 +53,12 @@ class LightningAdapter(Adapter):
             return
         if offset >= fit.max_batches:
             epoch, offset = epoch + 1, 0
-        with self._run.training(self) as driver, ExitStack() as stack:
+        with ExitStack() as stack:
+            try:
+                driver = stack.enter_context(self._run.training(self))
+            except GuardError:
+                data.hand_back(hidden=not opens_twice)
+                raise
             self._checkpoints = Checkpoints(
                 trainer, driver.checkpoints, self._library.callbacks.ModelCheckpoint
             )

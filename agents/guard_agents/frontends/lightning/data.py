@@ -49,6 +49,13 @@ class LightningData:
             one_shot=any(isinstance(loader, Iterator) for loader in loaders),
         )
 
+    def hand_back(self, *, hidden: bool) -> None:
+        """Leave the loaders as Lightning's own loop expects them, since the guard could not start."""
+        if hidden:
+            iter(self._fit._data_fetcher)  # it is still open on the placeholders
+        if self._was_restarting:
+            self._fit.restarting = True
+
     def _loader_of(self, epoch: int) -> Any:
         fit = self._fit
         if self._trainer.reload_dataloaders_every_n_epochs and epoch < fit._last_train_dl_reload_epoch:
