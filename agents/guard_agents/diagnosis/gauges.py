@@ -36,10 +36,8 @@ _FEWEST_UNITS = 8
 _FEWEST_ROWS = 8
 _MOST_SAMPLES = 4
 _MOST_POSITIONS = 128
-_MOST_QUERIES = 16
-"""Of those positions, evenly spread."""
-_ENOUGH_ROWS = 128
-"""The entropy is a mean over queries, heads and samples. No more samples are read than give this many."""
+_MOST_QUERIES = 32
+"""Of those positions, evenly spread. The entropy is a mean over heads and samples too."""
 _MASKED = -9e3
 """Masks are made of -inf, of the type's lowest value, or of a round number from -10,000 down."""
 
@@ -126,9 +124,8 @@ class Gauges:
             return
         heads_per_key = query.shape[1] // key.shape[1]
         rows = _sampled_rows(query.shape[2])
-        samples = _samples_to_read(query.shape[1:-1])
-        queries = query[:samples, :, rows].float() * (named.get("scale") or query.shape[-1] ** -0.5)
-        keys = key[:samples, :, :_MOST_POSITIONS].float()
+        queries = query[:_MOST_SAMPLES, :, rows].float() * (named.get("scale") or query.shape[-1] ** -0.5)
+        keys = key[:_MOST_SAMPLES, :, :_MOST_POSITIONS].float()
         if heads_per_key > 1:
             keys = keys.repeat_interleave(heads_per_key, 1)
         logits = queries @ keys.mT
@@ -136,7 +133,7 @@ class Gauges:
             logits += logits.new_full((rows.stop, keys.shape[2]), -math.inf).triu(1)[rows]
         if mask is not None:
             mask = mask[..., rows if mask.shape[-2] > 1 else slice(None), :_MOST_POSITIONS]
-            mask = mask[:samples] if mask.dim() == 4 else mask
+            mask = mask[:_MOST_SAMPLES] if mask.dim() == 4 else mask
             logits = logits.masked_fill(~mask, -math.inf) if mask.dtype is torch.bool else logits + mask
         self._values[gauge] = _share_of_most_entropy(logits)
 
@@ -148,20 +145,13 @@ class Gauges:
         if is_a_product_of_activations(value_of(logits)) and (
             gauge := self._next_gauge(HARD_ATTENTION, taps)
         ):
-            samples = _samples_to_read(logits.shape[1:-1])
-            sampled = logits[:samples, ..., _sampled_rows(logits.shape[-2]), :]
+            sampled = logits[:_MOST_SAMPLES, ..., _sampled_rows(logits.shape[-2]), :]
             self._values[gauge] = _share_of_most_entropy(sampled.float())
 
 
 def _sampled_rows(queries: int) -> slice:
     count = min(queries, _MOST_POSITIONS)
     return slice(0, count, math.ceil(count / _MOST_QUERIES))
-
-
-def _samples_to_read(heads_and_queries: torch.Size) -> int:
-    *heads, queries = heads_and_queries
-    rows_of_each = math.prod(heads) * min(queries, _MOST_QUERIES)
-    return min(math.ceil(_ENOUGH_ROWS / rows_of_each), _MOST_SAMPLES)
 
 
 def _is_plain(value: Any) -> bool:
