@@ -120,7 +120,6 @@ class DiagnosisByReplay(Diagnosis[Batch]):
         self._replayer.warm_up(batch)
         self._recompute.before_step(batch)
         self._damage.before_step()
-        self._counters.before_step()
         self._check.before_step(self._progress.index, batch)
         self._recording.enter_context(self._examiner.recording())
         self._recording.enter_context(self._damage.sampling())

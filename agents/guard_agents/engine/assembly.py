@@ -529,7 +529,7 @@ def _core(
         applier=applier,
         metrics=metrics,
         finiteness=finiteness,
-        counters=StepCounters(watched),
+        counters=StepCounters(watched, undo.numbers),
         undo=undo,
         detectors=detectors,
         writes=writes,

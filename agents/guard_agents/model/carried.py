@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from guard_agents.model.counters import OF_EVERY_MODULE, Numbers, NumbersBesideWeights
+from guard_agents.model.counters import OF_EVERY_MODULE, ModuleNumbers, Numbers
 from guard_agents.model.watched import Watched
 from guard_agents.tensors.cuda_graphs import is_overwritten
 from guard_agents.tensors.trees import cloned, copy_tree, same, tensors_in
@@ -48,10 +48,10 @@ class CarriedTensors:
     Of any other module only the numbers are, such as a count of its passes.
     """
 
-    def __init__(self, watched: Watched, *, spans_one_step: bool = True) -> None:
-        """Lone numbers are left alone wherever the loop's body may have set them since the `capture`."""
+    def __init__(self, watched: Watched, numbers: ModuleNumbers | None = None) -> None:
+        """Give no `numbers` wherever the loop's body may set them after the `capture`."""
         self._watched = watched
-        self._numbers = NumbersBesideWeights(watched) if spans_one_step and watched.with_schedule else None
+        self._numbers = numbers
         self._accepted: set[str] = set()
         self._names: dict[str, list[str]] = {}
         """By the key of each module that carries tensors, or may come to."""

@@ -29,6 +29,9 @@ class ModuleNumbers:
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._values: list[Any] = []
+        self._owners: list[str] = []
+        self._weights: list[torch.Tensor] = []
+        self._versions: list[int] = []
 
     def survey(self) -> None:
         """Have the next `capture` find the attributes anew."""
@@ -39,6 +42,20 @@ class ModuleNumbers:
         if self._modules is not self._watched.modules:
             self._find()
         self._values = self._read()
+        self._versions = versions(self._weights)
+
+    def follow_written_weights(self) -> None:
+        """Capture anew the numbers of each module whose own weights have been written to.
+
+        A module may set its weights once a count is reached. If a step were taken back without them, and the
+        count went back, it would set them a second time.
+        """
+        present = versions(self._weights)
+        written = set(compress(self._owners, map(ne, present, self._versions)))
+        self._versions = present
+        for place, (key, value) in enumerate(zip(self._keys, self._read(), strict=True)):
+            if key in written:
+                self._values[place] = value
 
     def changed(self) -> Numbers:
         """Return the captured value of each number that is another number now."""
@@ -66,40 +83,10 @@ class ModuleNumbers:
         self._keys = [key for key, _, _ in slots]
         self._tables = [table for _, table, _ in slots]
         self._names = [name for _, _, name in slots]
-
-
-class NumbersBesideWeights(ModuleNumbers):
-    """For a step that is taken back without its weights.
-
-    A module may set its own weights once a count is reached. If those stay and the count went back, it would
-    set them a second time.
-    """
-
-    def __init__(self, watched: Watched) -> None:
-        super().__init__(watched)
-        self._owners: list[str] = []
-        self._weights: list[torch.Tensor] = []
-        self._versions: list[int] = []
-
-    def capture(self) -> None:
-        super().capture()
-        self._versions = versions(self._weights)
-
-    def follow_written_weights(self) -> None:
-        """Capture anew the numbers of each module whose own weights have been written to."""
-        present = versions(self._weights)
-        written = set(compress(self._owners, map(ne, present, self._versions)))
-        self._versions = present
-        for place, (key, value) in enumerate(zip(self._keys, self._read(), strict=True)):
-            if key in written:
-                self._values[place] = value
-
-    def _find(self) -> None:
-        super()._find()
         owned = [
             (key, weight)
             for key in dict.fromkeys(self._keys)
-            for weight in own_parameters(self._watched.modules[key]).values()
+            for weight in own_parameters(self._modules[key]).values()
             if weight is not None and id(weight) in self._watched.key_of
         ]
         self._owners = [key for key, _ in owned]
@@ -113,19 +100,13 @@ class StepCounters:
     those of a module that has changed other objects too, since a length is of no use without its cache.
     """
 
-    def __init__(self, watched: Watched) -> None:
+    def __init__(self, watched: Watched, numbers: ModuleNumbers) -> None:
+        """The undo captures `numbers` before each step."""
         self._watched = watched
-        self._numbers = ModuleNumbers(watched)
-        self._steps = 0
+        self._numbers = numbers
         self._first: Numbers = {}
         """Each one's value before any step changed it."""
         self._objects = {key: _objects_of(module) for key, module in watched.modules.items()}
-
-    def before_step(self) -> None:
-        self._steps += 1
-        if self._steps.bit_count() == 1:  # some attributes appear with use
-            self._numbers.survey()
-        self._numbers.capture()
 
     def after_step(self) -> None:
         for key, before in self._numbers.changed().items():

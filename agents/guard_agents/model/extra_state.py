@@ -36,7 +36,7 @@ class ExtraState:
             if is_unsaved_buffer(module, name) or own_buffers(module)[name] is None
         }
         self._process = os.urandom(8).hex()
-        self._carried = CarriedTensors(watched, spans_one_step=False)
+        self._carried = CarriedTensors(watched)
         self._carried.survey(everywhere=True)
         self._carried.capture(with_values=True)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from guard_agents.model.carried import CarriedTensors
+from guard_agents.model.counters import ModuleNumbers
 from guard_agents.model.state_tree import group_settings, restore_group_settings
 from guard_agents.model.watched import SMALL_ELEMENTS, Watched
 from guard_agents.step.buffer_habits import BufferHabits
@@ -33,7 +34,8 @@ class Undo:
         self._light: dict[str, Any] | None = None
         self._captures = 0
         self._wants_survey = True
-        self._carried = CarriedTensors(watched)
+        self.numbers = ModuleNumbers(watched)
+        self._carried = CarriedTensors(watched, self.numbers if watched.with_schedule else None)
         self._habits = None if watched.with_schedule else BufferHabits(watched)
 
     def reassess(self) -> None:
