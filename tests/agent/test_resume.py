@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from functools import partial
@@ -136,6 +138,33 @@ def test_leaving_the_loop_saves_the_run_and_its_state(tmp_path):
             break
     run = Job().watch(tmp_path)
     assert (run.index, run.state["best"]["step"]) == (7, 6)
+
+
+KEEPS_ITS_LOOP = """
+import multiprocessing, torch, guard
+from tests.support.training import Job, batches
+job = Job()
+steps = job.watch("runs").train(job.step, batches(20))
+for step in steps:
+    if step.index == 6:
+        break
+"""
+
+
+@pytest.mark.parametrize(
+    ("afterwards", "saved"),
+    [
+        ("child = multiprocessing.get_context('fork').Process(); child.start(); child.join()", 7),
+        ("job.bare.fc2 = torch.nn.Identity()", 0),
+    ],
+    ids=["a forked worker", "another head"],
+)
+def test_a_loop_that_the_script_keeps_is_closed_when_it_ends(tmp_path, afterwards, saved):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", KEEPS_ITS_LOOP + afterwards]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
+    assert "Traceback" not in ended.stderr and ("is not saved" in ended.stderr) == (not saved)
+    assert Job().watch(tmp_path / "runs").index == saved
 
 
 def test_a_model_that_was_pruned_on_the_way(tmp_path):

@@ -166,9 +166,10 @@ class BetweenSteps:
         """The data is other data now, so nothing older can be restored."""
         self._points.start_afresh()
 
-    def weights_were_written_to(self) -> bool:
+    def weights_were_written_to(self, *, or_replaced: bool) -> bool:
         """Since the last step, on any rank."""
-        return self._ranks.any(self._writes.has_written_since_step())
+        is_replaced = or_replaced and self._changes.refresh()
+        return self._ranks.any(is_replaced or self._writes.has_written_since_step())
 
     def after_rollback(self) -> None:
         self._deferred = [fault for fault in self._deferred if fault.incident.kind not in _OF_THE_WEIGHTS]

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
@@ -69,6 +70,7 @@ class WatchedRun(Run):
         self._state_of = partial(state_of_data, parts.watched)
         self._stages = Stages()
         self._was_left = False
+        self._has_script_ended = False
         self._loop: weakref.ref[Generator[Step]] | None = None
         self._begin(controls, SavedPosition())
         state.register("data", self._position.save, self._position.load, Scope.POSITION)
@@ -99,14 +101,31 @@ class WatchedRun(Run):
                 raise UsageError(f"{name} should be a whole number of at least {least}, not {value!r}")
         if not (isinstance(start, Integral) and start >= 0):
             raise UsageError(f"start should be a whole number of at least 0, not {start!r}")
-        if self._loop is not None and (unfinished := self._loop()) is not None:
-            unfinished.close()
+        self._close_loop()
         report = self._resumer.report_other_data
         cursor = Cursor(data, accumulate, self._ranks, self._device, self._heartbeat, report, self._state_of)
         step_fn = accelerate.syncing_once(step_fn, accumulate)
         loop = self._train(step_fn, cursor, steps, epochs, int(start), on_epoch_end)
         self._loop = weakref.ref(loop)
         return loop
+
+    def _close_loop(self) -> None:
+        if self._loop is not None and (unfinished := self._loop()) is not None:
+            unfinished.close()
+
+    def _close_loop_at_exit(self) -> None:
+        """A `break` closes no loop that the script still holds, as it does inside a progress bar."""
+        run = weakref.ref(self)
+        owner = os.getpid()
+
+        def close() -> None:
+            if os.getpid() == owner and (self := run()) is not None:  # a forked worker has a copy
+                self._has_script_ended = True
+                self._close_loop()
+
+        if threading.current_thread() is threading.main_thread():
+            # A handler of `atexit` comes too late to save, since thread pools take no more work by then.
+            threading._register_atexit(close)  # type: ignore[attr-defined]  # noqa: SLF001
 
     def _train(
         self,
@@ -152,6 +171,7 @@ class WatchedRun(Run):
             feed = Feed(cursor, self._device, self._heartbeat, epochs, on_epoch_end, self._after_epoch_end)
             fetcher = Fetcher(self._barrier, feed, cursor, epochs, on_epoch_end)
             rerun = Rerun(step_fn, feed, steps, may_skip_ahead=on_epoch_end is None)
+            self._close_loop_at_exit()
             with self._session.replaying(rerun), contextlib.closing(cursor):
                 try:
                     yield from self._steps(fetcher, steps, save_again=on_epoch_end is not None)
@@ -211,10 +231,15 @@ class WatchedRun(Run):
 
     def _leave(self, *, save_again: bool) -> None:
         """A `break` and an exception in the loop's body look alike, and may be on one rank only."""
-        if sys.is_finalizing() or not self._ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
+        if sys.is_finalizing():
             return
-        if self._between.weights_were_written_to():  # say, an average is swapped in
-            log.warning("step %d is not saved: the loop's body wrote to the weights and left", self.index)
+        if not self._ranks.all_arrive(_LEAVING_TOGETHER_SECONDS):
+            if self._has_script_ended:
+                log.warning("step %d is not saved: call `close()` on the loop when you leave it", self.index)
+            return
+        # An average may be swapped in, and after its loop a script may have done anything to the model.
+        if self._between.weights_were_written_to(or_replaced=self._has_script_ended):
+            log.warning("step %d is not saved: the script changed the weights after it, and left", self.index)
             return
         with contextlib.suppress(Halted, RestartRequested):  # they are logged, and no one could catch them
             self._session.finish(save_again=save_again)

@@ -132,7 +132,8 @@ class Run(ABC):
           or unfreeze layers there. Like the step, it may run again.
 
         Leaving the loop early saves and closes the run, unless the loop's body has just written to the
-        weights. If you keep the iterator in a variable, call its `close()`.
+        weights. An iterator that you keep, as a progress bar does, saves on its `close()`, or else when the
+        script ends. Several ranks must call `close()` before they destroy their process group.
 
         It raises `guard.Halted` when no remedy is left. An exception that comes from a bad value or from one
         batch is an incident. Any other propagates, after the last good state is saved if possible.
