@@ -24,6 +24,14 @@ class Job:
     held_out: Any
     loss: Callable[[nn.Module, Any], torch.Tensor]
 
+    def move_to(self, device: str) -> None:
+        def moved(batch: Any) -> Any:
+            return batch.to(device) if isinstance(batch, torch.Tensor) else tuple(map(moved, batch))
+
+        self.model.to(device)
+        self.batches = list(map(moved, self.batches))
+        self.held_out = moved(self.held_out)
+
 
 def linear_decay(optimizer: torch.optim.Optimizer, steps: int, warm_up: int = 1) -> Any:
     return torch.optim.lr_scheduler.LambdaLR(
@@ -54,7 +62,7 @@ class Gpt(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.tokens(tokens) + self.places
-        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1])
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1], tokens.device)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         logits: torch.Tensor = self.head(hidden)

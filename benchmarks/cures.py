@@ -8,12 +8,15 @@ import importlib.util
 import json
 import logging
 import math
+import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from cure_jobs import JOBS, SMALL, Job
@@ -71,10 +74,26 @@ if importlib.util.find_spec("arc") is not None:
     FILTERS["ARC"] = arc_controller
 
 
-def build(name: str, seed: int, times: float, steps: int) -> Job:
-    torch.manual_seed(seed)
-    make, rate = JOBS[name]
-    return make(times * rate, steps)
+class Case(NamedTuple):
+    """One job at a multiple of its tuned rate."""
+
+    name: str
+    seed: int
+    times: float
+    steps: int
+    device: str
+
+
+def build(case: Case) -> Job:
+    torch.set_num_threads(1)
+    if case.device != "cpu":  # or no two runs would have the same bits
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
+    torch.manual_seed(case.seed)
+    make, rate = JOBS[case.name]
+    job = make(case.times * rate, case.steps)
+    job.move_to(case.device)
+    return job
 
 
 def step_of(job: Job, admit: Filter | None = None) -> Callable[[object], torch.Tensor]:
@@ -120,12 +139,22 @@ def watched(job: Job) -> tuple[float, float]:
     return held_out_loss(job), vars(count)["passes"] / len(job.batches)
 
 
-def unedited(name: str, seed: int, times: float, steps: int) -> float:
+def unedited(case: Case) -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "guard", "exec", "--dir", folder, "--", sys.executable, __file__]
-        job = json.dumps([name, seed, times, steps])
-        done = subprocess.run([*command, "--plain", job], capture_output=True, text=True, check=True)
+        done = subprocess.run([*command, "--plain", json.dumps(case)], capture_output=True, check=True)
     return float(done.stdout)
+
+
+def measure(faulty: Case) -> dict[str, float]:
+    """Return the held-out loss of each way, and what the guard has spent and changed."""
+    logging.getLogger("guard").setLevel(logging.ERROR)
+    tuned = faulty._replace(times=1.0)
+    row = {way: plain(build(faulty), make()) for way, make in FILTERS.items()}
+    row |= {"bad": plain(build(faulty)), "best": plain(build(tuned)), "exec": unedited(faulty)}
+    row["watch"], row["passes"] = watched(build(faulty))
+    row["is_same"] = watched(build(tuned))[0] == row["best"]
+    return row
 
 
 def main() -> int:
@@ -134,37 +163,36 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--times", type=float, default=10, help="the multiple of the tuned rate")
     parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--at-once", type=int, default=1, help="how many seeds and jobs run side by side")
     parser.add_argument("--plain", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    torch.set_num_threads(1)
     if options.plain:
-        print(plain(build(*json.loads(options.plain))))
+        print(plain(build(Case(*json.loads(options.plain)))))
         return 0
-    logging.getLogger("guard").setLevel(logging.ERROR)
     ways = [*FILTERS, "watch", "exec"]
     print(
         f"{'job':14}{'too high':>9}{'tuned':>8}"
         + "".join(f"{way:>9}" for way in ways)
         + "  passes  tuned run"
     )
+    cases = [
+        Case(name, seed, options.times, options.steps, options.device)
+        for name in options.names
+        for seed in options.seeds
+    ]
     harmed = 0
-    for name in options.names:
-        rows = []
-        for seed in options.seeds:
-            faulty = (name, seed, options.times, options.steps)
-            tuned = (name, seed, 1.0, options.steps)
-            row = {way: plain(build(*faulty), make()) for way, make in FILTERS.items()}
-            row |= {"bad": plain(build(*faulty)), "best": plain(build(*tuned)), "exec": unedited(*faulty)}
-            row["watch"], row["passes"] = watched(build(*faulty))
-            row["is_same"] = watched(build(*tuned))[0] == row["best"]
-            rows.append(row)
-        mean = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
-        closed = "".join(f"{(mean['bad'] - mean[way]) / (mean['bad'] - mean['best']):9.0%}" for way in ways)
-        bits = "same" if mean["is_same"] == 1 else "changed"
-        harmed += bits == "changed"
-        print(
-            f"{name:14}{mean['bad']:9.3f}{mean['best']:8.3f}{closed}{mean['passes']:8.2f}  {bits}", flush=True
-        )
+    with ProcessPoolExecutor(options.at_once, multiprocessing.get_context("spawn")) as pool:
+        measured = pool.map(measure, cases)
+        for name in options.names:
+            rows = [next(measured) for _ in options.seeds]
+            mean = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
+            gap = mean["bad"] - mean["best"]
+            closed = "".join(f"{(mean['bad'] - mean[way]) / gap:9.0%}" for way in ways)
+            bits = "same" if mean["is_same"] == 1 else "changed"
+            harmed += bits == "changed"
+            losses = f"{mean['bad']:9.3f}{mean['best']:8.3f}"
+            print(f"{name:14}{losses}{closed}{mean['passes']:8.2f}  {bits}", flush=True)
     return int(harmed > 0)
 
 
