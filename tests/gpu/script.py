@@ -16,6 +16,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler
 
+from tests.support.shared_gpu import device_of
+
 STEPS = 16
 ROWS = 8
 BAD_STEP = 5
@@ -118,9 +120,10 @@ def with_lightning(model, data, options):
         def train_dataloader(self):
             return DataLoader(data, ROWS, sampler=DistributedSampler(data, shuffle=False))
 
-    devices = int(os.environ["WORLD_SIZE"])
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    layout = {"devices": devices, "num_nodes": int(os.environ["WORLD_SIZE"]) // devices, "strategy": "ddp"}
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = lightning.Trainer(devices=devices, strategy="ddp", precision="16-mixed", max_epochs=1, **quiet)
+    trainer = lightning.Trainer(precision="16-mixed", max_epochs=1, **layout, **quiet)
     trainer.fit(Module())
 
 
@@ -134,11 +137,14 @@ def main():
     parser.add_argument("--full", action="store_true", help="the job takes nearly all of its device")
     parser.add_argument("--killed", action="store_true", help="the last rank is killed once")
     options = parser.parse_args()
+    rank = int(os.environ["RANK"])
+    if device_of(rank, int(os.environ["WORLD_SIZE"])) != rank:
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(rank))
     model = Regressor()
     WAYS[options.way](model, rows(options.bad), options)
     weights = nn.utils.parameters_to_vector(model.parameters()).detach().cpu()
     digest = hashlib.sha256(weights.numpy()).hexdigest() if weights.isfinite().all() else "NaN"
-    Path(f"weights-{os.environ['RANK']}").write_text(digest)
+    Path(f"weights-{rank}").write_text(digest)
     if "IMITATION_FOLDER" in os.environ:
         from tests import imitation
 

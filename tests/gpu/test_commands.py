@@ -4,7 +4,6 @@ import re
 import sys
 
 import pytest
-import torch
 
 from tests.gpu import script
 from tests.gpu.script import BAD_STEP
@@ -27,7 +26,6 @@ def under_exec(ranks):
 
 def train(folder, launcher, ranks, *arguments):
     """Return the digest of the weights, which must be the same on all ranks, and the output."""
-    require_gpus(ranks)
     folder.mkdir(exist_ok=True)
     with Launch([*launcher, script.__file__, *arguments], folder) as launch:
         assert launch.finish() == 0
@@ -43,6 +41,7 @@ def skips(folder):
 @pytest.mark.alone
 @on_one_and_two_gpus
 def test_a_job_that_nearly_fills_its_device_is_guarded(tmp_path, ranks):
+    require_gpus(ranks)
     train(tmp_path, under_exec(ranks), ranks, "loop", "--bad", "--full")
     assert skips(tmp_path) == [(BAD_STEP, "skip")]
 
@@ -59,7 +58,7 @@ def test_a_trainer_skips_a_bad_batch(tmp_path, ranks, trainer):
 @pytest.mark.parametrize("trainer", ["huggingface", "lightning"])
 def test_a_healthy_trainer_ends_with_the_plain_bits(tmp_path, trainer):
     pytest.importorskip({"huggingface": "accelerate"}.get(trainer, trainer))
-    ranks = min(2, torch.cuda.device_count())
+    ranks = 2
     expected, _ = train(tmp_path / "plain", torchrun(ranks), ranks, trainer)
     assert train(tmp_path, under_exec(ranks), ranks, trainer)[0] == expected
     assert skips(tmp_path) == []
@@ -68,6 +67,7 @@ def test_a_healthy_trainer_ends_with_the_plain_bits(tmp_path, trainer):
 @on_one_and_two_gpus
 def test_guard_run_replaces_a_killed_worker_and_ends_with_the_plain_bits(tmp_path, ranks):
     pytest.importorskip("ray")
+    require_gpus(ranks)
     expected, _ = train(tmp_path / "plain", torchrun(ranks), ranks, "loop")
     launcher = [*GUARD, "run", "--name", "job", "--workers", ranks, "--gpus-per-worker", 1]
     digest, output = train(tmp_path, launcher, ranks, "watch", "--killed")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests import imitation
-from tests.support.device_job import DeviceJob, on_gpus, require_gpus
+from tests.support.device_job import DeviceJob, on_gpus
 from tests.support.training import NAN, assert_same_bits, batches, mlp
 from tests.support.unedited import exec_script
 
@@ -112,7 +112,6 @@ def test_ranks_that_capture_their_all_reduce_keep_their_bits(tmp_path, with_upda
         job = CapturedJob(with_update=with_update, warm_up=11)  # DDP times its first ten steps
         return job.plain(batches(16, seed=torch.distributed.get_rank()))
 
-    require_gpus(2)
     ended = exec_script(script, tmp_path, ranks=2, plain=True, backend="nccl")
     assert_same_bits(ended.result, ended.plain)
     assert ended.actions == []

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests import imitation
-from tests.support.device_job import DeviceJob, on_gpus, on_one_and_two_gpus, require_gpus
+from tests.support.device_job import DeviceJob, on_gpus, on_one_and_two_gpus
 from tests.support.training import NAN, assert_same_bits, batches, layers, once
 from tests.support.unedited import exec_script
 
@@ -80,7 +80,6 @@ def test_a_script_with_no_edits_keeps_its_bits_and_is_spared_a_nan(tmp_path, ran
         assert_nothing_more_is_taken()
         return bits, all(each.isfinite().all() for each in weights.values())
 
-    require_gpus(ranks)
     ended = exec_script(script, tmp_path, ranks=ranks, plain=lambda: healthy()[1], backend="nccl")
     bits, is_finite = ended.result
     assert_same_bits(bits, ended.plain)

@@ -26,7 +26,7 @@ from tests.support import nodes
 from tests.support.device_job import DeviceJob, on_gpus
 from tests.support.training import NAN, assert_same_bits, batches, mlp
 
-pytestmark = pytest.mark.imitation
+pytestmark = pytest.mark.gpu
 
 ddp = partial(DeviceJob, "cuda", fused=True, scale=64.0, wrap=DistributedDataParallel)
 fsdp = partial(DeviceJob, "cuda", fused=True, model=mlp, wrap=fully_shard)
@@ -65,6 +65,7 @@ def costs_of_a_step(job, folder, data, expected_bits):
 @pytest.mark.parametrize(
     ("make", "host_sums"), [(ddp, 0), (fsdp, 0), (with_average, 1)], ids=["ddp", "fsdp", "average"]
 )
+@pytest.mark.imitation
 def test_a_healthy_step_waits_once_and_needs_no_communicator(tmp_path, make, host_sums):
     def train(rank):
         plain, own_losses = make(), []
@@ -170,6 +171,7 @@ def test_a_rank_whose_step_raises_still_meets_the_others_in_the_jobs_group(tmp_p
     assert on_gpus(2, train) == [[("step_error", 1, ("skip",))]] * 2
 
 
+@pytest.mark.imitation
 def test_a_default_group_that_the_script_never_uses_gets_no_communicator(tmp_path):
     def train(rank):
         job = ddp(wrap=partial(DistributedDataParallel, process_group=dist.new_group()))
@@ -232,6 +234,7 @@ def test_a_rank_whose_guard_fails_leaves_the_jobs_group_in_step(tmp_path, make, 
     assert on_gpus(2, train) == [("guard_failure", 1)] * 2
 
 
+@pytest.mark.imitation
 def test_a_signal_handler_can_end_the_wait_for_a_silent_rank():
     def wait(rank):
         dist.all_reduce(torch.ones(1, device="cuda"))
@@ -251,6 +254,7 @@ def test_a_signal_handler_can_end_the_wait_for_a_silent_rank():
     assert on_gpus(2, wait) == [True, True]
 
 
+@pytest.mark.imitation
 def test_failover_adds_no_wait_and_a_dead_ranks_state_has_left_its_device(tmp_path, monkeypatch):
     monkeypatch.setattr(nodes, "on_ranks", partial(on_gpus, timeout=120))
     cluster, death, folder = nodes.Nodes("aa"), SETTLED + 5, tmp_path / "runs"

@@ -10,7 +10,7 @@ from tests import imitation
 from tests.support.device_job import DeviceJob
 from tests.support.training import NAN, assert_same_bits, batches, mlp
 
-pytestmark = pytest.mark.imitation
+pytestmark = pytest.mark.gpu
 
 BAD_STEP = 28
 
@@ -42,6 +42,7 @@ class TwoOptimizers(DeviceJob):
         return loss
 
 
+@pytest.mark.imitation
 def test_they_share_one_wait(tmp_path):
     job, seen = TwoOptimizers(), []
     with imitation.waits() as waits:

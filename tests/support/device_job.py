@@ -21,8 +21,7 @@ def require_gpus(count):
 
 
 def on_gpus(world_size, function, *args, **options):
-    """Return `function(rank, *args)` of each rank of an NCCL group, whose current device is its own GPU."""
-    require_gpus(world_size)
+    """Return `function(rank, *args)` of each rank of an NCCL group, with its GPU as the current device."""
     return on_ranks(world_size, function, *args, backend="nccl", **options)
 
 

@@ -61,13 +61,15 @@ def _rank_main(rank, world_size, scratch, call, environment):
     import torch
     import torch.distributed as dist
 
+    from tests.support.shared_gpu import device_of
+
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:
         function, args, backend, may_die = cloudpickle.loads(call)
         if backend == "nccl":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(device_of(rank, world_size))
         dist.init_process_group(
             backend,
             init_method=f"file://{scratch}/store",
