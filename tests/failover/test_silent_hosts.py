@@ -165,7 +165,7 @@ def test_a_long_evaluation_saves_nothing_and_a_false_alarm_leaves_nothing(tmp_pa
 on_gpu = partial(DeviceJob, "cuda", fused=True, scale=8.0, wrap=DistributedDataParallel)
 
 
-@pytest.mark.imitation
+@pytest.mark.gpu
 @pytest.mark.parametrize("memory", [{"snapshot.memory": 0}, {}], ids=["the live model", "a copy"])
 def test_on_nccl_a_survivor_saves_past_its_stuck_stream(tmp_path, memory):
     def train(rank):
