@@ -22,6 +22,10 @@ class CheckpointError(GuardError):
     """A checkpoint was refused, and nothing was changed."""
 
 
+class RunTaken(GuardError):
+    """Another job has the run, or has had it since this one did."""
+
+
 class CoordinatorUnavailable(GuardError):
     """The coordinator did not answer in time."""
 

@@ -12,14 +12,14 @@ import secrets
 import socket
 from typing import Any, NamedTuple
 
-from guard.errors import GuardError
+from guard.errors import RunTaken
 
 OWNERS_FOLDER = "owners"
 _FILE_NAME = re.compile(r"(\d+)-([0-9a-f]+)-(\d+)-([0-9a-f]+)")
 _SALT = secrets.token_hex(8)  # containers may share both their host name and their pid
 
 
-class RunLost(GuardError):
+class RunLost(RunTaken):
     """Another job has taken the run."""
 
 

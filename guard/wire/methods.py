@@ -5,7 +5,7 @@ from typing import Generic, Literal, TypeVar
 
 from grpc import StatusCode
 
-from guard.errors import CoordinatorUnavailable, GuardError, UsageError
+from guard.errors import CoordinatorUnavailable, GuardError, RunTaken, UsageError
 from guard.records import Directive, Record
 from guard.wire import messages
 
@@ -45,13 +45,13 @@ class Refused(GuardError):
     code = StatusCode.FAILED_PRECONDITION
 
 
-class NameTaken(Refused):
+class NameTaken(Refused, RunTaken):
     """Another live job has the run."""
 
     code = StatusCode.ALREADY_EXISTS
 
 
-class Fenced(Refused):
+class Fenced(Refused, RunTaken):
     """The caller belongs to an attempt or a job that has been replaced."""
 
     code = StatusCode.ABORTED

@@ -64,12 +64,12 @@ def test_lightning_is_attached_or_else_guarded_as_a_loop(tmp_path):
 
 def test_lightning_trains_on_its_own_batches_if_the_guard_cannot_start(tmp_path):
     def script(is_hooked):
-        from guard.wire.methods import NameTaken
+        from guard.runs.run_folder import StorageError
         from guard_agents.control.lease import Lease
         from tests.support.lightning import Regressor, loader, make_trainer
 
         def refuse(_):
-            raise NameTaken("another job has the run")
+            raise StorageError("the folder is read-only")
 
         Lease.wait_until_free = refuse
         if is_hooked:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from guard.errors import GuardError
+from guard.errors import GuardError, RunTaken
 from guard.records import Record
 from guard_agents.comm.device_sums import DeviceSums
 from guard_agents.comm.exchange import CheckpointUnreachable, gather_json
@@ -105,17 +105,18 @@ class Collectives:
         return [kind.model_validate_json(text) for text in texts]
 
     def from_first(self, kind: type[R], make: Callable[[], R]) -> R:
-        """Call `make` on rank 0 and give all ranks its record, or raise its GuardError on all."""
+        """Call `make` on rank 0 and give all ranks its record. If it raises, so do all ranks."""
         if self.size == 1:
             return make()
         try:
             text = make().model_dump_json() if self.rank == 0 else None
-        except GuardError as error:
-            self.gather([None, str(error)])
+        except Exception as error:
+            refusal = str(error) if isinstance(error, GuardError) else repr(error)
+            self.gather([None, refusal, isinstance(error, RunTaken)])
             raise
-        text, refusal = self.gather([text, None])[0]
+        text, refusal, is_taken = self.gather([text, None, False])[0]
         if refusal is not None:
-            raise GuardError(refusal)
+            raise RunTaken(refusal) if is_taken else GuardError(refusal)
         return kind.model_validate_json(text)
 
     def all_arrive(self, seconds: float) -> bool:

@@ -42,9 +42,17 @@ class HuggingFaceAdapter(Adapter):
         """None between steps."""
 
     def run_all_epochs(self, **arguments: Any) -> None:
-        """In place of the first, since the trainer's `for epoch in range` cannot follow a rollback."""
-        trainer, handler = self._trainer, self._trainer.callback_handler
+        """Call this in place of the first, since the trainer's `for epoch in range` cannot follow a rollback.
+
+        If the run `has_stepped_aside` afterwards, all epochs are still to be trained.
+        """
         self._arguments = arguments
+        with self._run.stepping_aside(self, self._trainer.args.device):
+            self._train()
+
+    def _train(self) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        arguments = self._arguments
         self._epoch = self.history.next_epoch = arguments["epoch"]
         self._step = HuggingFaceStep(trainer, self._run_epoch, arguments)
         self.subclass_state = subclasses.subclass_state(trainer)
@@ -112,6 +120,10 @@ class HuggingFaceAdapter(Adapter):
     @property
     def global_step(self) -> int:
         return int(self._trainer.state.global_step)
+
+    @property
+    def has_own_resume(self) -> bool:
+        return bool(self._arguments["resume_from_checkpoint"])
 
     @property
     def max_steps(self) -> int:

@@ -1,7 +1,8 @@
 """Takes over a trainer's epochs, or says why it cannot."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
@@ -13,7 +14,7 @@ from guard.errors import UsageError
 from guard_agents.frontends.accelerate import refuse_unsupported
 from guard_agents.frontends.huggingface import old_loop
 from guard_agents.frontends.huggingface.adapter import HuggingFaceAdapter
-from guard_agents.frontends.huggingface.step import ignore_event
+from guard_agents.frontends.huggingface.step import fire, ignore_event
 from guard_agents.frontends.trainers.attached_run import AttachedRun
 from guard_agents.frontends.trainers.patching import replaced, require
 from guard_agents.model.watched import parameters_of
@@ -38,19 +39,33 @@ def attach(trainer: Any, run: AttachedRun) -> None:
 
     @wraps(train)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        if is_old:
-            with old_loop.taken_over(trainer, run, kwargs):
-                return train(*args, **kwargs)
-        with (
-            replaced(trainer, _run_epoch=HuggingFaceAdapter(trainer, run, trainer._run_epoch).run_all_epochs),
-            replaced(trainer.callback_handler, on_epoch_begin=ignore_event),
-        ):
+        if run.has_stepped_aside:
+            return train(*args, **kwargs)
+        with old_loop.taken_over(trainer, run, kwargs) if is_old else _taken_over(trainer, run):
             return train(*args, **kwargs)
 
     trainer._inner_training_loop = guarded
     for name in ("train", "_inner_training_loop"):
         if getattr(type(trainer), name) is not getattr(transformers.Trainer, name):
             setattr(trainer, name, _noticing_own_loop(trainer, run, name))
+
+
+@contextmanager
+def _taken_over(trainer: Any, run: AttachedRun) -> Iterator[None]:
+    """All training happens inside the first epoch, unless the guard cannot start."""
+    adapter = HuggingFaceAdapter(trainer, run, trainer._run_epoch)
+
+    def run_first_epoch(**arguments: Any) -> None:
+        adapter.run_all_epochs(**arguments)
+        if run.has_stepped_aside:
+            patches.close()
+            fire(trainer, trainer.callback_handler.on_epoch_begin)
+            trainer._run_epoch(**arguments)
+
+    with ExitStack() as patches:
+        patches.enter_context(replaced(trainer, _run_epoch=run_first_epoch))
+        patches.enter_context(replaced(trainer.callback_handler, on_epoch_begin=ignore_event))
+        yield
 
 
 def _refuse_unknown_version(trainer: Any, is_old: bool) -> None:
@@ -77,7 +92,7 @@ def _noticing_own_loop(trainer: Any, run: AttachedRun, name: str) -> Callable[..
     method = getattr(trainer, name)
 
     def before_update(optimizer: Optimizer, *_: Any) -> None:
-        if run.is_training or run.was_bypassed:
+        if run.is_training or run.was_bypassed or run.has_stepped_aside:
             return
         if not set(map(id, trainer.model.parameters())).isdisjoint(map(id, parameters_of(optimizer))):
             run.note_bypass(f"{type(trainer).__name__} has a training loop of its own in `{name}`")

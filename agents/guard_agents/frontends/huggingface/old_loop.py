@@ -28,10 +28,14 @@ def refuse_unsupported(args: Any) -> None:
 def taken_over(trainer: Any, run: AttachedRun, given: dict[str, Any]) -> Iterator[None]:
     """All training happens inside the first `on_epoch_begin`. The trainer's loop then finds no batches."""
     adapter, handler = HuggingFaceAdapter(trainer, run, partial(_update, trainer)), trainer.callback_handler
+    on_epoch_begin = handler.on_epoch_begin
 
-    def train(*_: Any) -> Any:
+    def train(*event: Any) -> Any:
         trainer._tr_loss = torch.tensor(0.0, device=trainer.args.device)
         adapter.run_all_epochs(**_epoch_arguments(trainer, given))
+        if run.has_stepped_aside:
+            handler.on_epoch_begin = on_epoch_begin
+            return on_epoch_begin(*event)
         trainer._total_loss_scalar += trainer._tr_loss.item()
         idle.enter_context(replaced(trainer, get_batch_samples=lambda *_: ([], None)))
         idle.enter_context(replaced(trainer, _load_rng_state=do_nothing))

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from guard_agents.comm.barrier import call_script
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.trainers.patching import LeaveLoop, replaced, wrapped
 from guard_agents.model.engines import engines_among
@@ -16,7 +17,7 @@ def ignore_event(args: Any, state: Any, control: Any, **_: Any) -> Any:
 
 
 def fire(trainer: Any, event: Callable[..., Any]) -> None:
-    trainer.control = event(trainer.args, trainer.state, trainer.control)
+    trainer.control = call_script(event, trainer.args, trainer.state, trainer.control)
 
 
 class HuggingFaceStep:

@@ -1,5 +1,6 @@
 """One call of `fit()`, made of the parts of Lightning's fit loop."""
 
+import copy
 import math
 import signal
 import threading
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from guard.errors import GuardError
+from guard_agents.comm.barrier import call_script
 from guard_agents.data.window import MicroBatches, Window
 from guard_agents.frontends.lightning.checkpoints import Checkpoints
 from guard_agents.frontends.lightning.data import LightningData
@@ -24,6 +25,8 @@ from guard_agents.trackers.mlflow import MLflow
 from guard_agents.trackers.tensorboard import TensorBoard
 from guard_agents.trackers.tracker import Tracker
 from guard_agents.trackers.wandb import WandB
+
+_RESTART_FLAGS = ("_restarting", "_loaded_from_state_dict", "_resuming_from_checkpoint")
 
 
 class LightningAdapter(Adapter):
@@ -41,24 +44,23 @@ class LightningAdapter(Adapter):
         self.history = History(trainer, library.callbacks.Timer, self._outputs)
 
     def run(self) -> None:
+        """Train to the end. If the run `has_stepped_aside` afterwards, that is left to Lightning's loop."""
         trainer, fit, data = self._trainer, self._fit, LightningData(self._trainer)
         if fit.skip:
             fit.setup_data()
             return
         # Lightning opens the loaders before any hook. In a second fit it opens them again after the hooks.
         opens_twice = trainer.current_epoch > 0 and not fit.is_resuming
+        put_loops_back = self._note_loops()
         index, epoch, offset = self._starting_position()
         source = data.set_up(hidden=not opens_twice)
         if fit.skip:
             return
         if offset >= fit.max_batches:
             epoch, offset = epoch + 1, 0
-        with ExitStack() as stack:
-            try:
-                driver = stack.enter_context(self._run.training(self))
-            except GuardError:
-                data.hand_back(hidden=not opens_twice)
-                raise
+        with self._run.stepping_aside(self, trainer.strategy.root_device), ExitStack() as stack:
+            data.refuse_unsupported()
+            driver = stack.enter_context(self._run.training(self))
             self._checkpoints = Checkpoints(
                 trainer, driver.checkpoints, self._library.callbacks.ModelCheckpoint
             )
@@ -69,13 +71,32 @@ class LightningAdapter(Adapter):
                 self._counters.move_to_epoch(epoch)
             if trainer.ckpt_path:
                 driver.checkpoints.validate(str(trainer.ckpt_path))
-            fit.on_run_start()
+            call_script(fit.on_run_start)
             if not (driver.is_resumed or self.is_done):
                 driver.begin_epoch(epoch)
             if opens_twice:
                 driver.open_data(source, index, epoch, offset)
             driver.drive()
-        fit.on_run_end()
+        if self._run.has_stepped_aside:
+            put_loops_back()
+            data.hand_back(hidden=not opens_twice)
+        else:
+            fit.on_run_end()
+
+    def _note_loops(self) -> Callable[[], None]:
+        """Return a function that puts back the loops' counters, and what they know of a restart."""
+        counters = copy.deepcopy(self._counters.state_dict())
+        loops = (self._fit, self._loop, self._loop.val_loop)
+        flags = [
+            {name: value for name, value in vars(loop).items() if name in _RESTART_FLAGS} for loop in loops
+        ]
+
+        def put_back() -> None:
+            self._counters.load_state_dict(counters)
+            for loop, own in zip(loops, flags, strict=True):
+                vars(loop).update(own)
+
+        return put_back
 
     def _starting_position(self) -> tuple[int, int, int]:
         """The step, epoch and batch at which a checkpoint or an earlier fit left Lightning's loops."""
@@ -135,6 +156,10 @@ class LightningAdapter(Adapter):
         return int(self._trainer.global_step)
 
     @property
+    def has_own_resume(self) -> bool:
+        return bool(self._trainer.ckpt_path)
+
+    @property
     def max_steps(self) -> int | None:
         """As `estimated_stepping_batches` has it, which may set up the data anew."""
         trainer = self._trainer
@@ -149,7 +174,7 @@ class LightningAdapter(Adapter):
 
     def begin_epoch(self, epoch: int) -> None:
         self._counters.move_to_epoch(epoch)
-        self._fit.on_advance_start()
+        call_script(self._fit.on_advance_start)
         self._loop.reset()
 
     def before_step(self, window: Window) -> None:

@@ -1,12 +1,13 @@
 """Takes over a trainer's fit loop, or says why it cannot."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 from guard.errors import UsageError
 from guard_agents.frontends.lightning.adapter import LightningAdapter
 from guard_agents.frontends.trainers.attached_run import AttachedRun
-from guard_agents.frontends.trainers.patching import replaced, require
+from guard_agents.frontends.trainers.patching import require, wrapped
 
 _PRIVATE = """
     _run_stage _signal_connector._original_handlers _logger_connector._callback_metrics
@@ -26,9 +27,15 @@ def attach(trainer: Any, run: AttachedRun) -> None:
     _refuse_unsupported(trainer, library)
     run_stage = trainer._run_stage
 
+    def fit(plain: Callable[[], None]) -> None:
+        if not run.has_stepped_aside:
+            LightningAdapter(trainer, run, library).run()
+        if run.has_stepped_aside:
+            plain()
+
     def guarded() -> Any:
         """The tuner's trial runs, which diverge on purpose, do not come this way."""
-        with replaced(trainer.fit_loop, run=lambda: LightningAdapter(trainer, run, library).run()):
+        with wrapped(trainer.fit_loop, run=fit):
             return run_stage()
 
     trainer._run_stage = guarded

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from guard.errors import UsageError
 from guard_agents.data.window_cursor import Source
 from guard_agents.frontends.trainers.patching import replaced
@@ -14,16 +16,20 @@ class LightningData:
     """Sets the loaders up as Lightning would, and opens them for any epoch."""
 
     def __init__(self, trainer: Any) -> None:
-        if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
+        self._trainer, self._fit = trainer, trainer.fit_loop
+        self._is_direct = False
+        self._generator_states: dict[torch.Generator, torch.Tensor] = {}
+        """Of the loaders' own generators, before the guard has drawn from them."""
+        self._was_restarting = trainer.fit_loop.restarting
+        self.is_restored = self._was_restarting and bool(self._fit._combined_loader_states_to_load)
+        """Stateful loaders are where Lightning's own checkpoint left them."""
+
+    def refuse_unsupported(self) -> None:
+        if "dataloader_iter" in inspect.signature(self._trainer.lightning_module.training_step).parameters:
             raise UsageError(
                 "the guard cannot replay a `training_step` that fetches from `dataloader_iter`: "
                 "take `batch` instead"
             )
-        self._trainer, self._fit = trainer, trainer.fit_loop
-        self._is_direct = False
-        self._was_restarting = trainer.fit_loop.restarting
-        self.is_restored = self._was_restarting and bool(self._fit._combined_loader_states_to_load)
-        """Stateful loaders are where Lightning's own checkpoint left them."""
 
     def set_up(self, *, hidden: bool) -> Source:
         """Lightning opens the loaders to measure them. If they are `hidden`, it gets placeholders."""
@@ -41,6 +47,10 @@ class LightningData:
                 stack.enter_context(replaced(fit, _load_combined_loader_states=hide_loaders))
             fit.setup_data()
         loaders = fit._combined_loader.flattened if fit._combined_loader is not None else []
+        owners = [*loaders, *(getattr(loader, "sampler", None) for loader in loaders)]
+        for generator in (getattr(owner, "generator", None) for owner in owners):
+            if isinstance(generator, torch.Generator):
+                self._generator_states[generator] = generator.get_state()
         return Source(
             self._loader_of,
             self._is_over,
@@ -51,10 +61,10 @@ class LightningData:
 
     def hand_back(self, *, hidden: bool) -> None:
         """Leave the loaders as Lightning's own loop expects them, since the guard could not start."""
+        for generator, state in self._generator_states.items():
+            generator.set_state(state)
         if hidden:
             iter(self._fit._data_fetcher)  # it is still open on the placeholders
-        if self._was_restarting:
-            self._fit.restarting = True
 
     def _loader_of(self, epoch: int) -> Any:
         fit = self._fit

@@ -76,6 +76,11 @@ class Adapter(ABC):
 
     @property
     @abstractmethod
+    def has_own_resume(self) -> bool:
+        """Whether the script has told the trainer to resume from a checkpoint."""
+
+    @property
+    @abstractmethod
     def max_steps(self) -> int | None:
         """Where training ends, if that is known."""
 

@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
+
 from guard.config import ConfigSource, GuardConfig
 from guard.endings import Halted
 from guard.errors import UsageError
 from guard.records import Incident
 from guard.runs.assignment import Assignment
+from guard_agents.comm.barrier import is_held_back
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.frontends.leftovers import expect_leftovers
 from guard_agents.frontends.repro.entry import assemble_or_reproduce
@@ -17,6 +20,7 @@ from guard_agents.frontends.run import Run
 from guard_agents.frontends.trainers.adapter import Adapter
 from guard_agents.frontends.trainers.driver import Driver
 from guard_agents.step.checks import is_scalar
+from guard_agents.tensors.rng import RngState
 
 
 class AttachedRun(Run):
@@ -30,9 +34,15 @@ class AttachedRun(Run):
         assignment: Assignment | None = None,
         on_start: Callable[[str, GuardConfig], None] = lambda name, config: None,
         on_bypass: Callable[[str], None] | None = None,
+        on_failed_start: Callable[[Exception, Adapter], bool] = lambda error, adapter: False,
     ) -> None:
+        """`on_failed_start` returns whether the trainer is to go on without the guard."""
         super().__init__(name)
         self._on_bypass = on_bypass
+        self._on_failed_start = on_failed_start
+        self._driver: Driver | None = None
+        self.has_stepped_aside = False
+        """The guard could not start, and has left the trainer to its own loop for good."""
         self.is_training = False
         self.was_bypassed = False
         self._dir, self._config = dir, config
@@ -41,6 +51,30 @@ class AttachedRun(Run):
         self._earlier_incidents: list[Incident] = []
         self._latest = (0, 0)
         self._global_steps: dict[str, int] = {}
+
+    @contextmanager
+    def stepping_aside(self, adapter: Adapter, device: torch.device) -> Iterator[None]:
+        """Wrap `training` in this, and see afterwards whether the guard `has_stepped_aside`.
+
+        If so, the generators are as they were before the block, and the trainer has made no update.
+        """
+        first_step = adapter.global_step
+        generators = RngState.capture(device)
+        try:
+            yield
+        except Exception as error:
+            is_untouched = adapter.global_step == first_step  # a resume moves it too
+            if not (is_untouched and self._is_failed_start(error) and self._on_failed_start(error, adapter)):
+                raise
+            self.has_stepped_aside = True
+            generators.restore(device)
+        finally:
+            self._driver = None
+
+    def _is_failed_start(self, error: Exception) -> bool:
+        if self._driver is not None and self._driver.has_begun_a_step:  # any other may be the step's own
+            return isinstance(error, UsageError)
+        return not isinstance(error, Halted) and is_held_back(error)
 
     @contextmanager
     def training(self, adapter: Adapter) -> Iterator[Driver]:
@@ -52,7 +86,7 @@ class AttachedRun(Run):
         if self._controls is not None and self.name != controls.name:
             self._earlier_incidents = self.incidents
         self._begin(controls, position)
-        driver = Driver(parts, position, adapter, self._note_step)
+        driver = self._driver = Driver(parts, position, adapter, self._note_step)
         self.is_training = True
         try:
             with driver.running():

@@ -37,6 +37,7 @@ class Driver:
         self._position, self._adapter, self._on_step = position, adapter, on_step
         self._epoch_entered: int | None = None
         self._has_run = False
+        self.has_begun_a_step = False
         self.checkpoints = TrainerCheckpoints(self._controls, self._ranks, self._provide_for_a_restart)
         self._points = parts.points
         self._resumes = ResumeCheck(
@@ -132,6 +133,7 @@ class Driver:
         if not isinstance(window, Window):
             self._close_epoch()
             return None
+        self.has_begun_a_step = True
         adapter.held_logs.clear()
         adapter.before_step(window)
         if self._subclass is not None:
