@@ -1,5 +1,8 @@
 """A communication hook of DDP, such as PowerSGD, carries a part of each gradient into the next step."""
 
+import io
+import itertools
+import logging
 import os
 import signal
 from functools import partial
@@ -224,3 +227,26 @@ def test_replicas_that_train_apart_on_purpose_keep_their_bits(tmp_path, make):
 
     (actions, first), (_, second) = on_ranks(2, train)
     assert actions == [] and first != second
+
+
+@pytest.mark.parametrize("averages_at_the_end", [False, True])
+def test_the_summary_tells_of_replicas_that_still_differ(tmp_path, averages_at_the_end):
+    def train(rank):
+        printed = io.StringIO()
+        logging.getLogger("guard").addHandler(logging.StreamHandler(printed))
+        job = never_averaging()
+        updates = itertools.count(1)
+
+        def average(*_):
+            if next(updates) >= 20 and averages_at_the_end:
+                for weight in job.bare.parameters():
+                    dist.all_reduce(weight.data)
+                    weight.data /= 2
+
+        job.optimizer.register_step_post_hook(average)
+        job.guarded(tmp_path, batches(24, rank), {"checkpoint.every": 8})
+        return printed.getvalue()
+
+    printed = on_ranks(2, train)[0]
+    assert "step 8: the ranks hold different weights" in printed
+    assert ("still held different weights when last compared, at step 24" in printed) != averages_at_the_end

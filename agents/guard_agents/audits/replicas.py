@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import zlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,15 @@ class _Replica(NamedTuple):
     holders: int
 
 
+@dataclass
+class LocalTraining:
+    """What is known of replicas that the script lets differ. It keeps no model alive."""
+
+    is_seen: bool = False
+    differed_at: int | None = None
+    """The step of the latest comparison, unless that found them equal."""
+
+
 class ReplicaCheck:
     """Compares fingerprints of the tensors that several ranks hold.
 
@@ -49,13 +59,18 @@ class ReplicaCheck:
         """Where no collective keeps them so, a replica is what is still equal after some training."""
         self._drifts: dict[str, Drift] = {}
         self._has_told_of_rounding = False
-        self._are_meant_to_differ = False
+        self.local_training = LocalTraining()
 
     def compare(self, step: int, agreed_at: int, trained: bool) -> Incident | None:
         """Return an incident if replicas differ by more than rounding. All ranks call this."""
-        if self._ranks.size == 1 or self._are_meant_to_differ:
+        if self._ranks.size == 1:
             return None
         placed = self._placed()
+        if self.local_training.is_seen:
+            averaged = {key: (tensor, place) for key, (tensor, place) in placed.items() if place.is_averaged}
+            are_equal = self._suspects(self._fingerprinted(averaged)) is None
+            self.local_training.differed_at = None if are_equal else step
+            return None
         presumed = {key for key, (_, place) in placed.items() if not place.is_averaged}
         is_learning = trained and self._shown_equal is None
         if not is_learning:
@@ -116,11 +131,12 @@ class ReplicaCheck:
         return self._topology.has_trained_alone() or (is_widespread and self._topology.may_skip_averaging())
 
     def _accept_local_training(self, step: int) -> None:
-        self._are_meant_to_differ = True
+        self.local_training.is_seen = True
+        self.local_training.differed_at = step
         if self._ranks.rank == 0:
             text = (
-                "step %d: the ranks hold different weights, and are no longer compared. The script updates "
-                "under `no_sync`, or has a communication hook that need not average, as in local SGD"
+                "step %d: the ranks hold different weights, which is not taken for a fault. The script "
+                "updates under `no_sync`, or has a communication hook that need not average, as in local SGD"
             )
             log.warning(text, step)
 

@@ -15,7 +15,7 @@ from guard.runs.run_folder import RunFolder
 from guard.system.gpu_health import watch_gpus
 from guard.text.terminal import sign_messages
 from guard_agents.audits.auditor import Auditor
-from guard_agents.audits.replicas import ReplicaCheck
+from guard_agents.audits.replicas import LocalTraining, ReplicaCheck
 from guard_agents.audits.state import StateAudit
 from guard_agents.comm.barrier import Barrier, Part
 from guard_agents.comm.collectives import Collectives
@@ -496,7 +496,10 @@ def _core(
     barrier.report = partial(report_failure, coordinator, progress)
     topology.backward.behind_barrier = partial(barrier.alone, _OWN_GRADIENTS)
     withheld = WithheldRemedies(config, misses_first_batch=not owns_loop)
-    summary = RunSummary(folder, lost, withheld, progress, ranks.rank, finiteness.model_is_finite)
+    local_training = replicas.local_training if replicas else LocalTraining()
+    summary = RunSummary(
+        folder, lost, withheld, local_training, progress, ranks.rank, finiteness.model_is_finite
+    )
     claim = Claim(folder, coordinator, storage, repro_files, progress, trackers, summary)
     controls = Controls(
         folder.name,

@@ -12,6 +12,7 @@ from guard.records import Action, CheckpointReport, CheckpointState, Incident, K
 from guard.runs.run_folder import RunFolder
 from guard.text.display import duration, without_password
 from guard.text.messages import counted, labelled, parse
+from guard_agents.audits.replicas import LocalTraining
 from guard_agents.diagnosis.lost_time import LostTime
 from guard_agents.engine.withheld import WithheldRemedies
 from guard_agents.step.progress import Progress
@@ -51,6 +52,7 @@ class RunSummary:
         folder: RunFolder,
         lost: LostTime,
         withheld: WithheldRemedies,
+        local_training: LocalTraining,
         progress: Progress,
         rank: int,
         is_finite: Callable[[], bool],
@@ -60,6 +62,7 @@ class RunSummary:
         self._folder = folder
         self._lost = lost
         self._withheld = withheld
+        self._local_training = local_training
         self._progress = progress
         self._rank = rank
         self._counts_before: dict[str, int] = {}
@@ -95,7 +98,12 @@ class RunSummary:
         is_long = seconds >= QUIET_SECONDS and self._progress.index != self._first_step
         is_observed = self._withheld.is_observing
         printed = [incident for incident in new if incident.id not in unprinted]
-        if self._rank or outcome is Outcome.RESTARTING or not (printed or is_long or is_observed):
+        are_apart = self._local_training.differed_at is not None
+        if (
+            self._rank
+            or outcome is Outcome.RESTARTING
+            or not (printed or is_long or is_observed or are_apart)
+        ):
             return
         quiet = [incident for incident in new if incident.id in unprinted]
         others = f", {len(quiet)} only on record" if quiet else ""
@@ -140,6 +148,11 @@ class RunSummary:
             sentences += ["Evaluate it before you use it, since the guard warned:", *doubts[:_MOST_LISTED]]
             if len(doubts) > _MOST_LISTED:
                 sentences.append(f"- and {len(doubts) - _MOST_LISTED} more.")
+        if (compared_at := self._local_training.differed_at) is not None:
+            sentences += [
+                f"The ranks still held different weights when last compared, at step {compared_at}.",
+                "Unless the script averages them afterwards, look for a `no_sync` that was left on.",
+            ]
         if self._is_cut_short():
             sentences.append("It may be undertrained: the last rollback undid more steps than followed it.")
         old_warnings = sum(not fault.actions for fault in faults) - sum(not fault.actions for fault in seen)
