@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx.immutable_collections import immutable_dict
 from torch.optim import lr_scheduler
 
+import guard
 from tests.support.training import NAN, Job, assert_same_bits, batches, mlp, mse
 
 EPOCHS, LENGTH, BAD, KILLED_AT = 3, 12, 7, 18
@@ -377,3 +378,15 @@ def test_a_retry_gets_a_dataclass_as_it_was_before_the_step_edited_it(tmp_path):
     expected, job = job.plain([Sample(*each) for each in batches(6)]), Job(loss=halving)
     assert_same_bits(job.guarded(tmp_path, [Sample(*each) for each in batches(6)]), expected)
     assert job.actions == ["retry"]
+
+
+def test_a_wrapper_whose_state_dict_raises_is_refused_in_plain_words(tmp_path):
+    class Unsavable(Wrapper):
+        def state_dict(self):
+            return super().state_dict()  # which needs `Optimizer.__init__`
+
+    model = torch.nn.Linear(2, 1)
+    with pytest.raises(
+        guard.UsageError, match=r"Unsavable.*state_dict\(\) raises AttributeError.*guard exec"
+    ):
+        guard.watch(model, Unsavable(torch.optim.Adam(model.parameters())), dir=tmp_path)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from guard.errors import UsageError
 from guard.text.messages import compose
 from guard_agents.model.watched import Watched
 
@@ -67,7 +68,7 @@ class Hyperparameters:
 
     def _read(self) -> Values:
         objects = {**self._watched.scalers, **self._watched.others}
-        owners = {**self._groups(), **{name: thing.state_dict() for name, thing in objects.items()}}
+        owners = {**self._groups(), **{name: _state_of(name, thing) for name, thing in objects.items()}}
         return {
             f"{owner}.{name}": plain
             for owner, values in owners.items()
@@ -91,6 +92,17 @@ def describe(edits: list[Edit]) -> str:
         )
         advice = "scale the learning rate with `guard set --lr-factor`, or load the checkpoint into a new run"
     return compose("; ".join(sentences), advice=advice) if sentences else ""
+
+
+def _state_of(name: str, thing: Any) -> Any:
+    """Return its state. The run reads none earlier, so this is where an object that has none is refused."""
+    try:
+        return thing.state_dict()
+    except Exception as error:
+        raise UsageError(
+            f"cannot watch {name!r}: its state_dict() raises {error!r}, so no step could be undone or "
+            "resumed. Mend that method, or run the script under `guard exec` with no call of the guard"
+        ) from error
 
 
 def _plain(name: Any, value: Any) -> Any:
