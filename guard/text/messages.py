@@ -18,6 +18,12 @@ from typing import NamedTuple, TypedDict, Unpack, cast
 
 NO_ACTION = "none, this is only a warning"
 CORRECTION = "Correction"
+SAFE_CHECKPOINT = "checkpoint that is safe to resume from is"
+NO_SAFE_CHECKPOINT = "script has no good checkpoint in place that is known to be from before the fault"
+_IN_RETROSPECT = {
+    SAFE_CHECKPOINT: "checkpoint that was safe to resume from at that time was",
+    NO_SAFE_CHECKPOINT: "script then had no good checkpoint in place known to be from before the fault",
+}
 
 _LABELS = {
     "where": "Where",
@@ -102,6 +108,13 @@ def labelled(headline: str, lines: Mapping[str, str]) -> str:
     indent = "\n  " + " " * width
     rows = [f"  {label + ':':<{width}}" + text.replace("\n", indent) for label, text in shown.items()]
     return "\n".join([headline, *rows])
+
+
+def in_retrospect(text: str) -> str:
+    """Put what it says of checkpoints in the past, for a record that is read after they have changed."""
+    for present, past in _IN_RETROSPECT.items():
+        text = text.replace(present, past)
+    return text
 
 
 def counted(count: int, noun: str) -> str:

@@ -530,3 +530,13 @@ def test_a_new_writer_takes_one_file(tmp_path):
 
     ended = exec_script(script, tmp_path)
     assert (tmp_path / "last.index").read_text() == f"step {ONSET}", ended.stderr
+
+
+def test_an_incident_tells_of_the_safe_checkpoint_in_the_past(tmp_path):
+    def script():
+        train(lambda model, optimizer, step: torch.save(model.state_dict(), "last.pt"))
+
+    ended = exec_script(script, tmp_path)
+    recorded = "\n".join(incident.message for incident in ended.incidents)
+    assert "that is safe to resume from is" in ended.stderr and "is safe" not in recorded
+    assert "that was safe to resume from at that time was" in recorded

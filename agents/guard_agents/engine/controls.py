@@ -9,7 +9,7 @@ from guard.detectors.rise import SHARE_OF_BASELINE
 from guard.detectors.robust import noise
 from guard.errors import UsageError
 from guard.records import Action, Incident, Kind
-from guard.text.messages import compose
+from guard.text.messages import compose, in_retrospect
 from guard_agents.control.client import CoordinatorClient
 from guard_agents.engine.between_steps import BetweenSteps
 from guard_agents.engine.signals import SignalRelay
@@ -181,7 +181,7 @@ class Controls:
         """Add the checkpoint to use to the latest rollback or halt, and return that. A collective."""
         for incident in reversed(self.incidents):
             if Action.ROLLBACK in incident.actions or Action.HALT in incident.actions:
-                amended = incident.adding(checkpoint=sentence)
+                amended = incident.adding(checkpoint=in_retrospect(sentence))
                 self._coordinator.correct(amended)
                 return amended
         return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from guard.endings import Halted, RestartRequested
 from guard.records import Activity, Incident
+from guard.text.messages import SAFE_CHECKPOINT
 from guard_agents.data.batch import Batch
 from guard_agents.data.cursor import SavedPosition
 from guard_agents.data.feed import Feed
@@ -200,7 +201,7 @@ class Driver:
         path = self.checkpoints.newest()
         if path is None:
             return None
-        text = f"checkpoint that is safe to resume from is {path}."
+        text = f"{SAFE_CHECKPOINT} {path}."
         if self._ranks.rank == 0:
             log.warning("the %s", text)
         return self._controls.name_checkpoint(f"The {text}")

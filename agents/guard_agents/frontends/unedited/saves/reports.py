@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from guard.text.messages import compose
+from guard.text.messages import NO_SAFE_CHECKPOINT, SAFE_CHECKPOINT, compose
 from guard_agents.frontends.unedited.saves.records import Save
 from guard_agents.frontends.unedited.saves.rollback_plan import RollbackPlan, own_folder
 from guard_agents.restore.writers import writer_named
@@ -45,9 +45,9 @@ def name_safe_save(sound: Sequence[Save], saves: Sequence[Save]) -> str:
         names = _listed(own_folder(save, saves) or _loose_names(save))
         if (problem := _problem_in_reading(save)) is None:
             saved = f"saved at step {save.step}" if save.step >= 0 else "from before this start"
-            return f"The checkpoint that is safe to resume from is {names}, {saved}.{damage}"
+            return f"The {SAFE_CHECKPOINT} {names}, {saved}.{damage}"
         damage += f" Do not resume from {names}: {problem.rstrip('.')}."
-    return f"The script has no good checkpoint in place that is known to be from before the fault.{damage}"
+    return f"The {NO_SAFE_CHECKPOINT}.{damage}"
 
 
 def name_newest_save(sound: Sequence[Save], saves: Sequence[Save], *, is_before_a_rise: bool) -> str:
