@@ -195,3 +195,16 @@ def test_a_callbacks_own_error_is_not_taken_for_the_guards(tmp_path):
             make_trainer("out", callbacks=[Failing()]).train()
 
     assert "unguarded" not in exec_script(script, tmp_path).stderr
+
+
+@pytest.mark.parametrize("train", [hugging_face, lightning])
+def test_a_trainer_whose_saved_run_no_longer_fits_has_the_plain_bits(tmp_path, train):
+    def other_model():
+        with mock.patch(
+            f"tests.support.{train.__name__.replace('_', '')}.network", lambda linear: network(True)
+        ):
+            train("first")
+
+    exec_script(other_model, tmp_path)
+    ended = exec_script(lambda: train("second"), tmp_path, plain=True)
+    assert ended.result == ended.plain and "goes on unguarded: cannot resume" in ended.stderr
