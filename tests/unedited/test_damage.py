@@ -232,3 +232,22 @@ def test_recordings_stay_within_the_memory_budget(tmp_path):
 
     (sign,) = [incident for incident in exec_script(script, tmp_path).incidents if incident.kind == "damage"]
     assert "too large to keep" in sign.message
+
+
+def train_with_a_jump(jump_at):
+    model = damage.Fading()
+    optimizer = torch.optim.Adam(model.parameters(), damage.SOUND_RATE)
+    for step, batch in enumerate(damage.labelled(250)):
+        optimizer.param_groups[0]["lr"] = damage.SOUND_RATE * (1 if step < jump_at else 300)
+        optimizer.zero_grad()
+        damage.cross_entropy(model, batch).backward()
+        optimizer.step()
+    return damage.held_out_loss(model)
+
+
+@pytest.mark.parametrize("jump_at", [40, 48, 53], ids=["in a blow-up", "after a jump", "in the cool-down"])
+def test_a_blow_up_is_answered_before_a_sign_that_falls_due(tmp_path, jump_at):
+    ended = exec_script(lambda: train_with_a_jump(jump_at), tmp_path)
+    first = ended.incidents[0]
+    assert first.kind == "divergence" and first.actions == ("rollback", "lower_lr"), ended.stderr
+    assert ended.actions == ["rollback", "lower_lr"] and ended.result < 0.5

@@ -95,7 +95,7 @@ class LiveDiagnosis(Diagnosis[None]):
         if not (result.verdict.failed or result.verdict.overflowed):
             self._trials.after_sound_step()
         alarm = self._examiner.alarm_to_answer(alarm, result)
-        self._race.after_step(result)
+        self._race.after_step(result, self._signs)
         is_taken_up = alarm is not None or self._examiner.held_since is not None or self._race.holds_a_sign
         self._signs.after_commit(result, may_raise=not is_taken_up)
         return alarm

@@ -158,9 +158,12 @@ class RecordedRace:
             self._running = recording, rng
             yield
 
-    def after_step(self, result: StepResult) -> None:
+    def after_step(self, result: StepResult, signs: SignWatch) -> None:
         """Take in an accepted step, and pass a held sign on once its race can be run, or cannot."""
         self._rates.append(result.verdict.lr or 0.0)
+        if self._held and self._held.fault.evidence.cause in lower_rate.SIGNS and signs.has_to_wait:
+            self._held = None
+            signs.put_off()
         running, tape, held = self._running, self._tape, self._held
         self._running = None
         if running is None or tape is None or not math.isfinite(result.verdict.loss):

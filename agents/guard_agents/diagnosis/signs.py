@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from guard.config import GuardConfig
 from guard.detectors.damage import DEAD_MODEL, DEAD_UNITS, DamageDetector, Sign
-from guard.detectors.horizons import EARLY_STEPS
+from guard.detectors.horizons import EARLY_STEPS, NO_BASELINE_STEPS
 from guard.detectors.state import Stateful
 from guard.policy import race_rules
 from guard.policy.case import Case
@@ -31,6 +31,7 @@ SIGNS = Part(
 _YOUNGEST_RACE = 50
 _LONGEST_WAIT = 80
 """A lower rate starts slowly, so a race has to go on for a while past the first sign."""
+_STEPS_PUT_OFF = 5
 _STEPS_LOOKED_BACK = 150
 _MARKS_KEPT = 16
 
@@ -97,6 +98,19 @@ class SignWatch:
         if self._suspicion.due_at is None and not any(scout.expects_a_race(step) for scout in self._scouts):
             return False
         return race_rules.allowance(self._config, self._progress.index, self.spent) > 0
+
+    @property
+    def has_to_wait(self) -> bool:
+        """Whether a race would be unfair now, since something newer than the start has yet to be judged.
+
+        Any trial beats a run that has just blown up, and yet a rollback to before the blow-up loses less.
+        """
+        detectors = self._detectors
+        step = self._progress.index
+        if detectors.rate_known_to_work(step) is not None:  # the loss may take a few steps to answer a jump
+            return True
+        since = detectors.rising_since
+        return since is not None and step - since < self._detector.age - NO_BASELINE_STEPS
 
     @property
     def onset(self) -> int:
@@ -192,6 +206,10 @@ class SignWatch:
         """Return one for a model that had the same start, and has had this many other updates since."""
         return self._detector.with_only_its_start(age)
 
+    def put_off(self) -> None:
+        """Look for the sign that has fallen due again in a few steps."""
+        self._suspicion.due_at = self._detector.age + _STEPS_PUT_OFF
+
     def after_race(self, fault: Fault, *, was_interrupted: bool = False) -> None:
         """Take in the answer to a sign. If that is a rollback, it takes this state back too."""
         suspicion = self._suspicion
@@ -239,7 +257,11 @@ class SignWatch:
             wait = min(max(age * 3 // 2, _YOUNGEST_RACE - age), _LONGEST_WAIT)
             suspicion.due_at = age + wait - 1
         fault = self._as_fault(sign, step + 1, suspicion.onset)
-        if is_due or race_rules.needs_no_race(Case(fault, self._progress.overrides, self._config)):
+        if not (is_due or race_rules.needs_no_race(Case(fault, self._progress.overrides, self._config))):
+            return
+        if self.has_to_wait:
+            self.put_off()
+        else:
             suspicion.due_at = None
             self._defer(fault)
 
