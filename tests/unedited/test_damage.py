@@ -251,3 +251,23 @@ def test_a_blow_up_is_answered_before_a_sign_that_falls_due(tmp_path, jump_at):
     first = ended.incidents[0]
     assert first.kind == "divergence" and first.actions == ("rollback", "lower_lr"), ended.stderr
     assert ended.actions == ["rollback", "lower_lr"] and ended.result < 0.5
+
+
+def test_units_that_die_in_a_linear_range_test_start_no_race(tmp_path):
+    def script():
+        model = damage.classifier()
+        optimizer = torch.optim.Adam(model.parameters())
+        start = copy.deepcopy(model.state_dict())
+        for step, batch in enumerate(damage.labelled(250)):
+            if step == 150:
+                model.load_state_dict(start)
+                optimizer.state.clear()
+            optimizer.param_groups[0]["lr"] = (step + 1) / 150 if step < 150 else damage.SOUND_RATE
+            optimizer.zero_grad()
+            damage.cross_entropy(model, batch).backward()
+            optimizer.step()
+        return model.state_dict()
+
+    ended = exec_script(script, tmp_path, plain=True)
+    assert not ended.actions, ended.stderr
+    assert_same_bits(ended.result, ended.plain)

@@ -115,3 +115,26 @@ def test_a_linear_range_test_of_the_library_is_left_alone_and_the_training_after
     exec_script(script, tmp_path)
     (cut,) = remedies(tmp_path)
     assert cut.rate == pytest.approx(0.5) and 150 < cut.seen_at < 250
+
+
+def linear_ramp(steps):
+    return [1e-4 + 2.0 * step / steps for step in range(steps)]
+
+
+@pytest.mark.parametrize("steps", [100, 300])
+def test_a_linear_range_test_of_the_scripts_own_is_left_alone(tmp_path, steps):
+    ended = exec_script(lambda: two_stages(linear_ramp(steps), [0.003] * 50), tmp_path, plain=True)
+    assert ended.actions == [], ended.stderr
+    assert_same_bits(ended.result, ended.plain)
+
+
+@pytest.mark.parametrize(("steps", "answered_by"), [(150, 160), (600, 350)])
+def test_a_linear_warm_up_to_too_high_a_rate_is_cured_once_it_is_no_range_test(tmp_path, steps, answered_by):
+    exec_script(lambda: two_stages(linear_ramp(steps), [2.0] * 40, resets=False), tmp_path)
+    cut = remedies(tmp_path)[0]
+    assert cut.actions == ("rollback", "lower_lr") and cut.seen_at < answered_by
+
+
+def test_a_run_that_ends_in_a_ramp_is_told_of_the_rise_that_was_held(tmp_path):
+    ended = exec_script(lambda: two_stages(linear_ramp(250), [], resets=False), tmp_path)
+    assert not ended.actions and "the loss has been high since" in ended.stderr

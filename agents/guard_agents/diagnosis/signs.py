@@ -259,7 +259,7 @@ class SignWatch:
         fault = self._as_fault(sign, step + 1, suspicion.onset)
         if not (is_due or race_rules.needs_no_race(Case(fault, self._progress.overrides, self._config))):
             return
-        if self.has_to_wait:
+        if self.has_to_wait or self._detectors.is_on_a_ramp:
             self.put_off()
         else:
             suspicion.due_at = None

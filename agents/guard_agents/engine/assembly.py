@@ -401,10 +401,8 @@ def _core(
     metrics = MonitoredMetrics(config.monitor)
     finiteness = FinitenessCheck(watched)
     undo = UndoWithLayouts(watched, user_state, topology) if owns_loop else Undo(watched, user_state)
-    changes, detectors = (
-        ModelChanges(watched, finiteness, undo),
-        Detectors(watched, metrics),
-    )
+    changes = ModelChanges(watched, finiteness, undo)
+    detectors = Detectors(watched, metrics, owns_loop=owns_loop)
     writes = ScriptWrites(watched, ranks.waiter, has_body=owns_loop)
     bound = UpdateBound(watched, finiteness)
     gate = Gate(barrier, watched, applier, topology, bound, ranks)

@@ -32,11 +32,12 @@ _FLAT_LOSS = 1.0
 class Detectors:
     """The run's detectors. Every rank has the same, since all are fed the same numbers."""
 
-    def __init__(self, watched: Watched, metrics: MonitoredMetrics) -> None:
+    def __init__(self, watched: Watched, metrics: MonitoredMetrics, *, owns_loop: bool) -> None:
+        """`owns_loop` is false for an unedited loop, the one that may be a linear range test."""
         self._monitor, self._metrics = SeriesMonitor(), metrics
         self._baselines = [GradientBaseline() for _ in watched.optimizers]
         self._use = OptimizerUse(watched)
-        self._range_test = RangeTest()
+        self._range_test = RangeTest(may_be_linear=not owns_loop)
         self._losses: dict[int, float] = {}
         self._rates: dict[int, float | None] = {}
         self._rate = RateJumps()
@@ -65,13 +66,20 @@ class Detectors:
         return self._range_test.has_begun
 
     @property
+    def is_on_a_ramp(self) -> bool:
+        """Whether alarms are held, since the script may be raising its rate until the loss diverges."""
+        return self._range_test.is_running
+
+    @property
     def limits(self) -> list[float]:
         return [baseline.limit for baseline in self._baselines]
 
     @property
     def settled_before(self) -> int:
         """No later alarm is expected to put its onset before this step."""
-        return self._metrics.settled_before(self._monitor.settled_before)
+        settled = self._metrics.settled_before(self._monitor.settled_before)
+        held_since = self._range_test.held_since
+        return settled if held_since is None else min(settled, held_since)
 
     @property
     def rising_since(self) -> int | None:
@@ -79,13 +87,12 @@ class Detectors:
 
         A clear fall of the monitored metric counts as well.
         """
-        onsets = (self._monitor.rising_since, self._metrics.falling_since)
-        return min((step for step in onsets if step is not None), default=None)
+        return _earliest(self._monitor.rising_since, self._metrics.falling_since, self._range_test.held_since)
 
     @property
     def high_since(self) -> int | None:
         """The onset of a clear rise of the loss that has had no verdict yet."""
-        return self._monitor.high_since
+        return _earliest(self._monitor.high_since, self._range_test.held_since)
 
     @property
     def usual_grad_norm(self) -> float | None:
@@ -216,6 +223,10 @@ class Detectors:
         self._new_rate = NewRate()
         self._range_test.drop_alarm()
         self._first_and_peak = state["first_and_peak"]
+
+
+def _earliest(*onsets: int | None) -> int | None:
+    return min((step for step in onsets if step is not None), default=None)
 
 
 def _end_of_last_valley(levels: list[float]) -> int | None:
