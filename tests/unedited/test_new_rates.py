@@ -9,6 +9,7 @@ import torch
 
 from guard.runs.run_folder import RunFolder
 from guard_agents.adapters import torch_lr_finder
+from guard_agents.engine import run_summary
 from tests.support.training import assert_same_bits, batches, mlp, mse
 from tests.support.unedited import exec_script
 
@@ -136,5 +137,33 @@ def test_a_linear_warm_up_to_too_high_a_rate_is_cured_once_it_is_no_range_test(t
 
 
 def test_a_run_that_ends_in_a_ramp_is_told_of_the_rise_that_was_held(tmp_path):
-    ended = exec_script(lambda: two_stages(linear_ramp(250), [], resets=False), tmp_path)
+    def script():
+        run_summary.QUIET_SECONDS = 0
+        two_stages(linear_ramp(250), [], resets=False)
+
+    ended = exec_script(script, tmp_path)
     assert not ended.actions and "the loss has been high since" in ended.stderr
+
+
+def blow_up_and_write(write, rate_after):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    start = copy.deepcopy(model.state_dict())
+    train(model, optimizer, JUMP[:162])
+    write(model, start)
+    train(model, optimizer, [rate_after] * 100)
+
+
+def test_a_write_amid_a_blow_up_does_not_hide_it(tmp_path):
+    def recalibrate(model, _):
+        list(model.parameters())[-1].data.add_(10)
+
+    ended = exec_script(lambda: blow_up_and_write(recalibrate, 0.5), tmp_path)
+    rise = next(incident for incident in ended.incidents if incident.kind == "divergence")
+    assert "raised the learning rate" in rise.message, ended.stderr
+    assert all(remedy.from_step >= 162 for remedy in remedies(tmp_path))
+
+
+def test_a_script_that_starts_anew_after_its_blow_up_hears_nothing_of_it(tmp_path):
+    ended = exec_script(lambda: blow_up_and_write(torch.nn.Module.load_state_dict, 0.001), tmp_path)
+    assert not ended.incidents, ended.stderr

@@ -75,7 +75,9 @@ class SignalRelay:
         self._agreed = signals
         if signals.part_failed:
             self._barrier.tell()
-        if signals.expects_change:
+        if signals.expects_change and signals.edited:
+            self._detectors.note_new_weights()
+        elif signals.expects_change:
             self._detectors.expect_change()
         if signals.bad_metric or signals.good_metric:
             self._storage.note_validation(step, passed=not signals.bad_metric)

@@ -43,6 +43,8 @@ class Detectors:
         self._rate = RateJumps()
         self._new_rate = NewRate()
         self._first_and_peak: list[float] = []
+        self._rate_at_write: float | None = None
+        """The script's rate when it wrote to the weights amid a blow-up, until the baselines start again."""
 
     def attached(self) -> AbstractContextManager[None]:
         return self._use.attached()
@@ -107,6 +109,8 @@ class Detectors:
 
     def observe(self, step: int, verdict: Verdict) -> Alarm | None:
         self._use.end_step(verdict)
+        if self._rate_at_write and (self.high_since is None or (verdict.lr or 0) < self._rate_at_write / 2):
+            self.expect_change()
         judged_loss = self.judges_loss
         self._metrics.observe(step, verdict.metrics, verdict.lr)
         if judged_loss != self.judges_loss:
@@ -200,7 +204,20 @@ class Detectors:
         self._monitor.expect_change()
         self._first_and_peak = []
 
+    def note_new_weights(self) -> None:
+        """Start the baselines again, since the script has written to the weights.
+
+        A blow-up that a jump of the rate began earlier is not the write's doing, and the write may not end
+        it. So the baselines stay until that rise has had its verdict, or the script has lowered its rate.
+        """
+        since = self._monitor.high_since
+        if since is None or self.rate_known_to_work(since) is None:
+            self.expect_change()
+        else:
+            self._rate_at_write = self._rate.lr
+
     def expect_change(self) -> None:
+        self._rate_at_write = None
         self._metrics.expect_change()
         self._monitor.expect_change()
         self._first_and_peak = []
@@ -213,6 +230,7 @@ class Detectors:
             "baselines": [baseline.state_dict() for baseline in self._baselines],
             **asdict(self._rate),
             "first_and_peak": self._first_and_peak,
+            "rate_at_write": self._rate_at_write,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -223,6 +241,7 @@ class Detectors:
         self._new_rate = NewRate()
         self._range_test.drop_alarm()
         self._first_and_peak = state["first_and_peak"]
+        self._rate_at_write = state.get("rate_at_write")
 
 
 def _earliest(*onsets: int | None) -> int | None:
