@@ -37,7 +37,7 @@ _HELP = {
     "checkpoint_size_bytes": "The size of the newest checkpoint.",
     "recoveries_total": "Rollbacks, restarts and other remedies after which training went on.",
     "recovery_seconds_total": "Time from the last step before each recovery to the first one after it.",
-    "useful_time_ratio": "Time in steps that were not repeats, over the time in all steps and recoveries.",
+    "useful_time_ratio": "Time in steps that were not undone, over the time in all steps and recoveries.",
     "steps_at_risk": "The most steps that would be trained again if a worker died now.",
     "agents_live": "Ranks heard within hang_timeout or 60 s, whichever is less.",
     "agents_expected": "The run's world size.",

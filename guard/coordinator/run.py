@@ -161,6 +161,8 @@ class Run:
             return  # the same batch again
         sums = self.header.totals.model_dump()
         for step in steps:
+            if last and (undone := _undone_for_good(last, step)):
+                sums["repeated_seconds"] += undone * sums["step_seconds"] / sums["steps"]
             sums["steps"] += 1
             sums["step_seconds"] += step.seconds
             sums["guard_seconds"] += step.guard_seconds
@@ -200,3 +202,15 @@ class Run:
         """Ranks keep in step, and the lost one's own last heartbeat may be many steps old."""
         rank = max(self.liveness.ranks.values(), key=lambda rank: rank.heard, default=None)
         return rank.pulse.step if rank else max(incident.step, self.step)
+
+
+def _undone_for_good(last: StepReport, step: StepReport) -> int:
+    """Return how many updates were taken back between two reports, and will not show as repeated steps.
+
+    The steps of a script that owns its loop go on forward after a rollback.
+    """
+    if last.updates is None or step.updates is None:
+        return 0
+    undone = last.updates + 1 - step.updates
+    repeated = max(last.step + 1 - step.step, 0)
+    return max(undone - repeated, 0)

@@ -41,6 +41,8 @@ class StepReport:
     """With the guard's factor applied."""
     loss_scale: float | None = None
     sparsity: float | None = None
+    updates: int | None = None
+    """How many the weights have had, this one included. The stored series does not keep it."""
 
 
 class CheckpointState(StrEnum):

@@ -247,7 +247,7 @@ class Totals(Record):
     step_seconds: float = 0.0
     guard_seconds: float = 0.0
     repeated_seconds: float = 0.0
-    """The part of `step_seconds` spent on ground that a rollback or a restart had lost."""
+    """The part of `step_seconds` that a rollback or a restart has lost, in steps repeated or just undone."""
     recoveries: int = 0
     recovery_seconds: float = 0.0
     """From the last step before each rollback, restart or other remedy to the first step after it."""

@@ -165,6 +165,15 @@ def test_time_lost_to_a_rollback_is_counted_once(bench):
     assert totals.useful_share == 16 / 25
 
 
+@pytest.mark.parametrize(("step", "updates", "lost"), [(10, 7, 4), (6, 7, 4), (8, 7, 4), (12, 11, 0)])
+def test_an_undone_step_is_lost_once_whether_or_not_it_is_trained_again(bench, step, updates, lost):
+    bench.register(worker())
+    bench.sync(worker(), steps=[step_report(each, seconds=1.0, updates=each + 1) for each in range(10)])
+    later = [step_report(step + each, revision=1, seconds=1.0, updates=updates + each) for each in range(10)]
+    bench.sync(worker(), steps=later)
+    assert bench.core.runs["gpt"].header.totals.repeated_seconds == lost
+
+
 def test_live_runs_are_limited_and_finished_ones_make_room(bench, monkeypatch):
     monkeypatch.setattr(limits, "LIVE_RUNS", 2)
     bench.register(worker(run="a"))

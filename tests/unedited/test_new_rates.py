@@ -1,12 +1,14 @@
 """A cut of the learning rate ends with its cause, and a range test of the rate is no fault."""
 
 import copy
+import re
 import sys
 import types
 
 import pytest
 import torch
 
+from guard.coordinator.history import load_history
 from guard.runs.run_folder import RunFolder
 from guard_agents.adapters import torch_lr_finder
 from guard_agents.engine import run_summary
@@ -167,3 +169,10 @@ def test_a_write_amid_a_blow_up_does_not_hide_it(tmp_path):
 def test_a_script_that_starts_anew_after_its_blow_up_hears_nothing_of_it(tmp_path):
     ended = exec_script(lambda: blow_up_and_write(torch.nn.Module.load_state_dict, 0.001), tmp_path)
     assert not ended.incidents, ended.stderr
+
+
+def test_steps_that_were_undone_are_no_useful_time(tmp_path):
+    ended = exec_script(lambda: two_stages(JUMP, [], resets=False), tmp_path)
+    undone = int(re.search(r"(\d+) steps of training undone", ended.stderr)[1])
+    totals = load_history(tmp_path / "runs", "job").totals
+    assert totals.repeated_seconds > 0 and totals.useful_share < 1 - undone / len(JUMP) / 2

@@ -59,5 +59,6 @@ class Committer:
             lr=verdict.lr and verdict.lr * context.settings.lr_factor,
             loss_scale=verdict.scale,
             sparsity=verdict.sparsity,
+            updates=self._progress.updates,
         )
         self._coordinator.report(report)
