@@ -271,3 +271,19 @@ def test_units_that_die_in_a_linear_range_test_start_no_race(tmp_path):
     ended = exec_script(script, tmp_path, plain=True)
     assert not ended.actions, ended.stderr
     assert_same_bits(ended.result, ended.plain)
+
+
+@pytest.mark.parametrize(("warm_up", "kind"), [(250, "damage"), (600, "divergence")])
+def test_a_model_that_dies_early_in_a_linear_warm_up_is_rolled_back_after_the_wait(tmp_path, warm_up, kind):
+    def script():
+        model = damage.classifier()
+        optimizer = torch.optim.Adam(model.parameters())
+        for step, batch in enumerate(damage.labelled(2 * warm_up + 150)[:330]):
+            optimizer.param_groups[0]["lr"] = 3 * min((step + 1) / warm_up, 1)
+            optimizer.zero_grad()
+            damage.cross_entropy(model, batch).backward()
+            optimizer.step()
+
+    ended = exec_script(script, tmp_path)
+    cures = [(incident.kind, incident.actions) for incident in ended.incidents if incident.actions]
+    assert cures == [(kind, ("rollback", "lower_lr"))], ended.stderr

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from guard.config import GuardConfig
 from guard.detectors.damage import DEAD_MODEL, DEAD_UNITS, DamageDetector, Sign
-from guard.detectors.horizons import EARLY_STEPS, NO_BASELINE_STEPS
+from guard.detectors.horizons import EARLY_STEPS
 from guard.detectors.state import Stateful
 from guard.policy import race_rules
 from guard.policy.case import Case
@@ -107,10 +107,12 @@ class SignWatch:
         """
         detectors = self._detectors
         step = self._progress.index
-        if detectors.rate_known_to_work(step) is not None:  # the loss may take a few steps to answer a jump
-            return True
         since = detectors.rising_since
-        return since is not None and step - since < self._detector.age - NO_BASELINE_STEPS
+        if detectors.rate_known_to_work(step if since is None else since) is not None:
+            return True  # the rate has jumped, which the loss may take a few steps to answer
+        age_at_onset = 0 if since is None else self._detector.age - (step - since)
+        # A younger run has nothing to go back to, and its race finds a better rate than a rollback does.
+        return age_at_onset >= _YOUNGEST_RACE
 
     @property
     def onset(self) -> int:
@@ -261,9 +263,13 @@ class SignWatch:
             return
         if self.has_to_wait or self._detectors.is_on_a_ramp:
             self.put_off()
-        else:
-            suspicion.due_at = None
-            self._defer(fault)
+            return
+        suspicion.due_at = None
+        waited = age - suspicion.seen_at
+        if waited > _LONGEST_WAIT and not suspicion.is_rematch:  # it was put off, and the rate may have risen
+            share = self._detectors.rate_at(step - waited)
+            fault = fault.replace(evidence=fault.evidence.replace(rate_at_onset=share))
+        self._defer(fault)
 
     def _onset_of_a_sign_at(self, step: int) -> int:
         if self._detector.age <= EARLY_STEPS:

@@ -79,6 +79,11 @@ class Controls:
         return self._detectors.high_since
 
     @property
+    def holds_an_alarm(self) -> bool:
+        """Whether the answer to that rise waits for the end of a ramp of the learning rate."""
+        return self._detectors.holds_an_alarm
+
+    @property
     def rising_since(self) -> int | None:
         """The step since which the loss or the gradient norm has been climbing abnormally, if it has."""
         return self._detectors.rising_since

@@ -73,6 +73,11 @@ class Detectors:
         return self._range_test.is_running
 
     @property
+    def holds_an_alarm(self) -> bool:
+        """Whether an alarm waits for the end of such a ramp."""
+        return self._range_test.held_since is not None
+
+    @property
     def limits(self) -> list[float]:
         return [baseline.limit for baseline in self._baselines]
 

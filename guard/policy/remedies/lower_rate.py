@@ -98,9 +98,11 @@ def _factors_after_a_sign(case: Case) -> list[float]:
     floor = case.config.min_lr_factor
     stride = min(case.config.lr_factor, _LEAST_STRIDE) ** _NOTCHES_AFTER_A_SIGN
     factor = case.settings.lr_factor
+    share = case.evidence.rate_at_onset or 1.0  # the first cut is of the rate at which the sign showed
     factors: list[float] = []
     while factor > floor * (1 + 1e-9) and Action.LOWER_LR not in case.evidence.inert:
-        factor = max(factor * stride, floor)
+        factor = max(factor * share * stride, floor)
+        share = 1.0
         factors.append(factor)
     return factors
 

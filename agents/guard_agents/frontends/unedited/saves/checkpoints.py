@@ -80,11 +80,15 @@ class ScriptCheckpoints:
         self._resumes.note_schedule()
 
     def provide_for_a_restart(self) -> None:
-        """If the script has saved in a rise, have the guard save from before it. Every rank calls this."""
+        """If the script has saved in a rise, have the guard save from before it. Every rank calls this.
+
+        It does so too if the rise's alarm is held, since the snapshot may be gone by the time it is raised.
+        """
         onset = self._controls.high_since
         if onset is None or onset == self._rise_provided_for or self._only_observes:
             return
-        if self._ranks.any(any(save.step > onset for save in list(self._shelf.saves))):
+        has_saved = self._ranks.any(any(save.step > onset for save in list(self._shelf.saves)))
+        if has_saved or self._controls.holds_an_alarm:
             self._rise_provided_for = onset
             self._points.save_from_before(onset)
 
