@@ -37,6 +37,8 @@ class Entry(NamedTuple):
     """None for the run as it is."""
     has_successor: bool = False
     """Another contender is next if this one shows a sign of damage too."""
+    winner: Contender | None = None
+    """The one that has won already, and stands unless this lap replaces it."""
 
 
 class Result(NamedTuple):
@@ -60,9 +62,17 @@ def standing(case: Case) -> Entry | Result:
         result = Result(None)
         for contender in contenders:
             lap = laps.get(contender.entry)
+            # The allowance spares healthy runs, and a run that has lost to a contender is not one.
+            refines = result.winner is not None and contender.wins_ties
             if lap is None:
                 has_successor = contender is not contenders[-1]
-                return Entry(contender, has_successor) if _can_afford(case, contender) else result
+                entry = Entry(contender, has_successor, result.winner)
+                return entry if refines or _can_afford(case, contender) else result
+            if refines:
+                is_as_good = lap.last_loss is not None and not takes_the_lead(laps[result.winner.entry], lap)
+                if is_as_good and _beats(lap, laps[CONTROL], case, contender.least_gain):
+                    return Result(contender)
+                return result
             if lap.last_loss is None:
                 continue
             if CONTROL not in laps:
@@ -74,7 +84,7 @@ def standing(case: Case) -> Entry | Result:
             elif result.winner is not None or _is_far_behind(lap, leader):
                 break
             # A lap on recorded steps shows no signs, so only the next one tells whether it did damage too.
-            if not case.goes_forward:
+            if not case.goes_forward and not (result.winner is not None and contender.wins_ties):
                 break
         if result.winner is not None:
             return result
@@ -119,7 +129,7 @@ def for_damage(case: Case) -> Plan:
         return _cut_without_a_race(case) if is_evident else Plan()
     finding = _describe(case)
     result = standing(case)
-    if isinstance(result, Result) and result.winner is not None:
+    if result.winner is not None:
         return replace(result.winner.plan, finding=finding)
     if is_evident and not any(lap.entry == CONTROL for lap in case.evidence.laps):
         return replace(_cut_without_a_race(case), finding=finding)

@@ -7,6 +7,7 @@ import pytest
 from guard import policy
 from guard.config import GuardConfig, PruningConfig
 from guard.policy import race_rules
+from guard.policy.requests import next_lap
 from guard.records import (
     Action,
     Evidence,
@@ -106,6 +107,28 @@ def test_a_rough_start_earns_two_more_cuts_and_never_a_halt():
 def test_dead_units_end_only_a_run_that_has_learnt_nothing(share_of_first_loss, is_halted):
     dead = fault(Kind.DAMAGE, 40, onset=0, cause="dead_model", unstable=True, level=share_of_first_loss)
     assert any(Action.HALT in each.incident.actions for each in ladder([dead] * 6)) == is_halted
+
+
+@pytest.mark.parametrize(
+    ("second_loss", "factor"), [(0.9, 0.125), (1.005, 0.125), (1.02, 0.354), (None, 0.354)]
+)
+def test_after_a_win_the_next_lower_rate_is_tried_and_takes_a_tie(second_loss, factor):
+    def raced(*losses):
+        entries = [f"at {share} of the rate, with a warm-up" for share in (0.354, 0.125)]
+        entries.insert(1, race_rules.CONTROL)
+        laps = tuple(
+            Lap(entry=entry, end=60, steps=72, first_loss=2.0, last_loss=loss)
+            for entry, loss in zip(entries, losses, strict=False)
+        )
+        return fault(Kind.DAMAGE, 60, onset=0, cause="hard_attention", laps=laps, race_allowance=100)
+
+    def wanted(*losses):
+        return next_lap(raced(*losses), Overrides(), GuardConfig())
+
+    assert wanted(1.5, 1.5) is None
+    assert wanted(1.0, 1.5).entry.startswith("at 0.125") and wanted(1.0, 1.5, second_loss) is None
+    (directive,) = ladder([raced(1.0, 1.5, second_loss)])
+    assert directive.overrides.latest.lr_factor == pytest.approx(factor, abs=1e-3)
 
 
 def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():

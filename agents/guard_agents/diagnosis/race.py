@@ -87,8 +87,8 @@ class Race:
         self._detectors = detectors
         self._progress = progress
         self._ranks = ranks
-        self._contender: _RunningLap | None = None
-        """The last one that has finished, until the decision is carried out."""
+        self._contenders: dict[str, _RunningLap] = {}
+        """By their entries, those that have finished and may win, until the decision is carried out."""
 
     def after_proven_fault(self, fault: Fault, measure: Measure = _LOSS) -> Fault:
         """Add the laps to the evidence. That leaves the run anywhere, as the policy is bound to roll it back.
@@ -117,7 +117,7 @@ class Race:
             try:
                 fault = self._race_in_a_sandbox(allowed)
             except Inconclusive as obstacle:
-                self._contender = None
+                self._contenders = {}
                 was_interrupted = isinstance(obstacle, Interrupted)
                 fault = not_raced(fault, obstacle)
         self._signs.after_race(fault, was_interrupted=was_interrupted)
@@ -125,7 +125,8 @@ class Race:
 
     def take_over_from_winner(self) -> bool:
         """After a rollback, go on from the end of the lap that has won, and do not train its steps twice."""
-        lap, self._contender = self._contender, None
+        lap = next(iter(self._contenders.values()), None)
+        self._contenders = {}
         progress = self._progress
         if lap is None or lap.state_at_end is None:
             return False
@@ -145,13 +146,13 @@ class Race:
     def _race_in_a_sandbox(self, fault: Fault) -> Fault:
         replayer = self._replayer
         step = fault.incident.step
-        self._contender = None
+        self._contenders = {}
         with racing(fault, self._ranks) as work, replayer.excursion() as present:
             starts = {step: present}
             while request := self._next_lap(fault):
                 lap = _RunningLap(request, _LOSS)
                 if request.start != step:
-                    self._contender = None  # so that its copy of the state is freed first
+                    self._keep_only_winner(fault)  # so that the other copies of the state are freed first
                 if request.start not in starts:
                     starts[request.start] = replayer.exact_state_at(request.start)
                 work.now_at(
@@ -160,17 +161,20 @@ class Race:
                 self._run_to_the_present(lap, starts[request.start])
                 self._cool_down(lap)
                 fault = with_lap(fault, lap.as_record())
-        result = race_rules.standing(Case(fault, self._progress.overrides, self._config))
-        if result == race_rules.Result(None):
-            self._contender = None
+        self._keep_only_winner(fault)
         return fault
+
+    def _keep_only_winner(self, fault: Fault) -> None:
+        winner = race_rules.standing(Case(fault, self._progress.overrides, self._config)).winner
+        entry = None if winner is None else winner.entry
+        self._contenders = {name: lap for name, lap in self._contenders.items() if name == entry}
 
     def _run_to_the_present(self, lap: _RunningLap, start: Tree) -> None:
         request = lap.request
         self._train(lap, self._replayer.train_to(start, request.end, request.overrides))
         if request.start == request.end or lap.is_given_up:
             return
-        self._contender = lap
+        self._contenders[request.entry] = lap
         if not lap.bad_batches:
             with contextlib.suppress(Inconclusive):  # with no room for a copy, the steps are trained again
                 lap.state_at_end = self._replayer.copy_to_go_on_from()

@@ -54,6 +54,8 @@ class Contender(NamedTuple):
     """What is done if it wins. It has to roll back, and its lap starts there."""
     least_gain: float = 0.0
     """The share of the loss by which it has to win, if that is more than the race's own margin."""
+    wins_ties: bool = False
+    """It is tried even when the contender before it has won, and replaces that one unless it does worse."""
 
 
 class Wording(NamedTuple):

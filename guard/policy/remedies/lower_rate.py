@@ -50,7 +50,9 @@ class LowerRate(MeasuredRemedy):
         for factor in _factors_after_a_sign(case):
             entry = entry_for(factor) + (", with a warm-up" if case.evidence.onset == 0 else "")
             if plan := _cut_after_a_sign(case, factor):
-                yield Contender(entry, plan, _LEAST_GAINS.get(case.evidence.cause, 0.0))
+                # The best rate falls as a run gets longer, so a tie in a short lap speaks for the lower one.
+                least_gain = _LEAST_GAINS.get(case.evidence.cause, 0.0)
+                yield Contender(entry, plan, least_gain, wins_ties=not case.goes_forward)
 
 
 def entry_for(factor: float) -> str:
