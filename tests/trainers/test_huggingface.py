@@ -154,6 +154,24 @@ def test_a_trainer_that_crashed_in_a_rise_resumes_from_its_own_checkpoint_and_re
     assert "lower_lr" in rollback.actions and loss < 0.1
 
 
+@pytest.mark.parametrize(("every", "first_step"), [(8, 12), (13, 13)], ids=["the trainer's", "the guard's"])
+def test_a_restart_goes_on_from_the_later_checkpoint(tmp_path, every, first_step):
+    def train(crash_at=None):
+        arguments = {"save_strategy": "steps", "save_steps": 6, "callbacks": [Diary(crash_at)]}
+        trainer = make_trainer(tmp_path / "out", **arguments)
+        run = guard.attach(trainer, "job", tmp_path / "runs", {"checkpoint.every": every})
+        trained = []
+        trainer.model.register_forward_hook(lambda *_: trained.append(trainer.state.global_step))
+        trainer.train(resume_from_checkpoint=crash_at is None)
+        return trained[0], bits(trainer.model), run.incidents
+
+    with pytest.raises(Crash):
+        train(15)
+    whole = make_trainer(tmp_path / "whole")
+    whole.train()
+    assert train() == (first_step, bits(whole.model), [])
+
+
 def test_a_damaged_checkpoint_does_not_push_out_the_last_sound_one(tmp_path):
     class FullDisk(transformers.Trainer):
         def _save_checkpoint(self, model, trial):

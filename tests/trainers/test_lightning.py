@@ -183,6 +183,19 @@ def test_lightnings_own_checkpoint_and_a_second_fit_go_on_as_without_the_guard(t
     assert fit(guarded=True) == fit(guarded=False)
 
 
+def test_what_lightning_loads_from_its_checkpoint_is_no_edit_of_the_script(tmp_path):
+    def fit(crash_at=None, resume_from=None):
+        saver = ModelCheckpoint(tmp_path / "out", "saved", enable_version_counter=False)
+        trainer = make_trainer(tmp_path, [saver, Diary(crash_at)], max_epochs=3)
+        run = guard.attach(trainer, "job", tmp_path, {"checkpoint.every": 7})
+        trainer.fit(Regressor(), shuffled(), ckpt_path=resume_from)
+        return run.incidents
+
+    with pytest.raises(Crash):
+        fit(crash_at=len(shuffled()) + 8)
+    assert fit(resume_from=tmp_path / "out/saved.ckpt") == []
+
+
 def test_a_halt_comes_out_of_fit_and_a_healthy_checkpoint_is_left(tmp_path):
     saver = ModelCheckpoint(tmp_path / "out", "{step}", every_n_train_steps=6)
     model, trainer = Regressor(too_steep), make_trainer(tmp_path, [saver], max_epochs=7)

@@ -30,8 +30,8 @@ log = logging.getLogger("guard")
 class ResumeSource(Protocol):
     """Where a start gets its states from. Every rank makes the same calls."""
 
-    def newest(self) -> Tree | None:
-        """Return the state to go on from, or None for a new run."""
+    def newest(self, since: int) -> Tree | None:
+        """Return the state to go on from, or None if there is none from step `since` or later."""
 
     def restore(self, tree: Tree) -> None:
         """Put a state in place, or say why it does not fit the script."""
@@ -54,8 +54,8 @@ class SavedRun:
         self._storage = storage
         self._state = state
 
-    def newest(self) -> Tree | None:
-        return self._points.resume()
+    def newest(self, since: int) -> Tree | None:
+        return self._points.resume(since)
 
     def restore(self, tree: Tree) -> None:
         try:
@@ -110,12 +110,20 @@ class Resumer:
         self._ranks = ranks
         self._resumed: Tree | None = None
 
-    def start(self) -> None:
-        """Claim the run, and restore only its position and `run.state`. Register all state first."""
+    def disregard_settings(self) -> None:
+        """The objects have their settings from a checkpoint, so no difference is an edit of the script."""
+        self._hyperparameters.forget()
+
+    def start(self, loaded_step: int = 0) -> None:
+        """Claim the run, and restore only its position and `run.state`. Register all state first.
+
+        `loaded_step` is that of a sound save of this run which the script has loaded. It beats an older state,
+        unless the run has had a remedy, whose state only the guard saves.
+        """
         self._claim.take()
         known = len(self._coordinator.incidents)
         try:
-            self._resumed = self._source.newest()
+            self._resumed = self._source.newest(0 if self._progress.overrides.remedies else loaded_step)
             self.restore_position()
         except BaseException:
             self._claim.release(Outcome.FAILED)

@@ -34,6 +34,10 @@ class Hyperparameters:
         """Whether the last load has left a learning rate in force that the script has changed."""
         return any(edit.is_used and edit.label.endswith(".lr") for edit in self.edits)
 
+    def forget(self) -> None:
+        """Compare no value, in this start or in one that resumes from it."""
+        self._scripted = self._in_force = {}
+
     def state_dict(self) -> Values:
         return dict(self._in_force)
 

@@ -231,11 +231,11 @@ class RestorePoints:
         horizon = max(self._horizon, self._memory.thinned_before)
         return None if oldest is None else max(oldest, min(horizon, onset))
 
-    def resume(self) -> Tree | None:
-        """Read the newest sound restore point. At step 0 nothing is trained, so the script's start wins."""
+    def resume(self, since: int) -> Tree | None:
+        """Read the newest sound restore point from that step on. At step 0 the script's own start wins."""
         self._storage.warn_of_unreadable()
         for tier, point in self._points(self._left_by_earlier_starts()):
-            if point.step == 0 or (tree := tier.read(point, self._like)) is None:
+            if point.step < max(since, 1) or (tree := tier.read(point, self._like)) is None:
                 continue
             self._storage.resume_at(point.step, is_saved=tier is self._storage)
             return tree

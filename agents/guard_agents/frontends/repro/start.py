@@ -26,7 +26,7 @@ class ReproStart:
         if ranks.rank == 0:  # with no skips, after which a trainer would log and save
             scratch.write_record(RunRecord(overrides=saved.header.overrides.replace(skipped=())))
 
-    def newest(self) -> Tree:
+    def newest(self, since: int) -> Tree:
         with self._saved.ending_on_error():
             tree = self._saved.restore_point(self._like(), self._ranks)
         self._storage.count_from(tree["run"]["index"])  # so that no checkpoint is due

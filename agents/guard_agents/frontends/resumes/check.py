@@ -39,6 +39,8 @@ class Resume(NamedTuple):
     schedule_problem: str | None = None
     lacks_most_weights: bool = False
     """If only a few did not load, they may be those of a part that the script never saves."""
+    is_sound: bool = False
+    """The state is the very one that was saved, and the run was calm then."""
 
 
 class ResumeCheck:
@@ -101,6 +103,7 @@ class ResumeCheck:
             self._first,
             controls.floor,
             controls.trends(),
+            is_calm=controls.rising_since is None,
         )
         self._write(self._latest)
 
@@ -134,6 +137,7 @@ class ResumeCheck:
             self._watched.where(start.unloaded[0]) if start.unloaded else None,
             _describe_schedule(now.schedule, mark) if start.has_new_schedule else None,
             2 * len(start.unloaded) >= len(mark.state.weights),
+            is_sound=start.is_exact and mark.is_calm,
         )
 
     def _describe_weights(self, start: Start, mark: Mark) -> str:

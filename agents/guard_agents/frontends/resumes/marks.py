@@ -74,6 +74,8 @@ class Mark:
     """The earliest step that a rollback could go to."""
     trends: dict[str, Any] = field(default_factory=dict)
     """What the detectors had learnt."""
+    is_calm: bool = False
+    """Neither the loss nor the gradient norm was rising."""
 
 
 def _by_name(item: tuple[Any, Any]) -> str:

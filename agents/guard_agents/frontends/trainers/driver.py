@@ -51,11 +51,16 @@ class Driver:
             state.register("subclass", lambda: subclass.state_dict(self._session.index), load)
         adapter.connect(parts.metrics)
         parts.trackers.prefer(adapter.trackers())
-        self._resumer.start()
+        loaded_step = 0
+        if adapter.has_own_resume:
+            self._resumer.disregard_settings()
+            resume = self._resumes.recognise()
+            loaded_step = resume.step if resume.is_sound else 0
+        self._resumer.start(loaded_step)
         # The trainer has yet to set up what this is loaded into.
         state.register("surroundings", self._save, self._load, Scope.HISTORY)
         self.is_resumed = position.restored is not None
-        """From a checkpoint of the guard's, which then counts for more than the trainer's own."""
+        """From a state of the guard's, and not from the trainer's own checkpoint."""
 
     def running(self) -> AbstractContextManager[None]:
         return self._claim.training(lambda: self._session.is_stopped)
