@@ -14,7 +14,7 @@ from guard.records import Action, Kind, Lap
 SIGNS = (damage.HARD_ATTENTION, damage.DEAD_UNITS, damage.DEAD_MODEL, damage.EARLY_RISE)
 _NOTCHES_AFTER_A_SIGN = 1.5
 """A rate that does damage is about three times the best one, or more."""
-_LEAST_GAINS = {damage.EARLY_RISE: 0.05, damage.DEAD_UNITS: 0.15}
+_LEAST_GAINS = {damage.EARLY_RISE: 0.05, damage.DEAD_UNITS: 0.15, damage.DEAD_MODEL: 0.15}
 """An objective may grow harder in its first steps, and a net may lose many units and still end well."""
 _MOST_CUTS_FOR_SIGNS = 3
 _MOST_TRIALS = 6
