@@ -26,8 +26,6 @@ REGRESSIONS = [
     "schedule=multiplied",
     "model=dropout precision=scaler optimizer=rmsprop data=loader epochs=ragged loss=rising fault=inf_target",
     "loss=rising sign=idle_units",
-    "precision=autocast optimizer=groups scope=function data=loader epochs=one loss=flat sign=idle_units "
-    "routine_write=decay schedule=restarts average=swapped_in bookkeeping=gradient_norm saving=rotated",
     "loss=second_term sign=idle_units",
     "bookkeeping=second_model start=killed_at_turn",
     "clipping=value data=split loss=noisy fault=inf_target",

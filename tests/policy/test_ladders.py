@@ -131,6 +131,16 @@ def test_after_a_win_the_next_lower_rate_is_tried_and_takes_a_tie(second_loss, f
     assert directive.overrides.latest.lr_factor == pytest.approx(factor, abs=1e-3)
 
 
+@pytest.mark.parametrize(("loss", "remedy"), [(0.858, ""), (0.7, "lower_lr")])
+def test_a_lower_rate_has_to_beat_a_dead_model_clearly(loss, remedy):
+    laps = tuple(
+        Lap(entry=entry, end=60, steps=72, first_loss=1.0, last_loss=last)
+        for entry, last in [("at 0.354 of the rate, with a warm-up", loss), (race_rules.CONTROL, 0.906)]
+    )
+    sign = fault(Kind.DAMAGE, 60, onset=0, cause="dead_model", laps=laps, race_allowance=100)
+    assert remedies(ladder([sign])) == [remedy]
+
+
 def test_only_a_run_that_has_failed_gets_further_cuts_with_no_race():
     blow_up = fault(Kind.DIVERGENCE, 4, onset=0, grad_norm=1e8)
     sign = fault(Kind.DAMAGE, 60, onset=0, cause="dead_units")

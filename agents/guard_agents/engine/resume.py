@@ -117,8 +117,8 @@ class Resumer:
     def start(self, loaded_step: int = 0) -> None:
         """Claim the run, and restore only its position and `run.state`. Register all state first.
 
-        `loaded_step` is that of a sound save of this run which the script has loaded. It beats an older state,
-        unless the run has had a remedy, whose state only the guard saves.
+        `loaded_step` is that of a sound save of this run which the script has loaded. It beats an older
+        state, unless the run has had a remedy, whose state only the guard saves.
         """
         self._claim.take()
         known = len(self._coordinator.incidents)
