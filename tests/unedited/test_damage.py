@@ -39,6 +39,19 @@ def test_a_dead_model_is_rolled_back_until_it_learns(tmp_path):
     assert "lower_lr" in ended.actions and ended.result[1] < 0.6
 
 
+def test_a_training_that_is_left_open_does_not_blind_the_next(tmp_path):
+    def script():
+        earlier = damage.classifier()
+        optimizer = torch.optim.Adam(earlier.parameters(), 1e-3)
+        for batch in damage.labelled(2):  # the layers are read in the step that comes next
+            optimizer.zero_grad()
+            damage.cross_entropy(earlier, batch).backward()
+            optimizer.step()
+        return train(damage.classifier, 0.2, clip=1.0)
+
+    assert "are dead" in exec_script(script, tmp_path).stderr
+
+
 def test_dying_units_lose_a_race_on_recorded_steps(tmp_path):
     ended = exec_script(lambda: train(damage.classifier, 0.2, clip=1.0), tmp_path, plain=True)
     first = next(incident for incident in ended.incidents if incident.actions)

@@ -68,6 +68,10 @@ class Session:
         """Call this in place of a resume, for a script that has done its own."""
         self._supervise(partial(self._supervisor.start_over, index), _nothing)
 
+    def stop_listening(self) -> None:
+        """Take off what watches the calls of the open step, for a script that turns to another training."""
+        self._supervise(self._supervisor.stand_down, _nothing)
+
     def between_steps(self) -> RolledBack | Stopped | None:
         """Call this before each fetch, since a restore point holds the position in the data."""
         return self._supervise(self._supervisor.between_steps, self._fallback.between_steps)

@@ -99,8 +99,9 @@ class Training:
             self.checkpoints.before_update()
 
     def make_way(self) -> None:
-        """The script turns to another training, which must not run in this one's precision."""
+        """The script turns to another training, which must not run in this one's precision or taps."""
         self._step_precision.lift()
+        self._session.stop_listening()
 
     def before_update(self, optimizer: Optimizer, args: Any, kwargs: Any, losses: Losses) -> Any:
         """Call this and `after_update` around each `step` of the training's optimizers, and inside one."""
