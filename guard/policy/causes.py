@@ -103,6 +103,11 @@ CAUSES = {
         in_backward=True,
         explanation="a masked-out value still sends 0 * inf backwards",
     ),
+    "hidden_bad_input": Cause(
+        "find what writes these values. If they mark missing data, replace them before `where`, not after",
+        True,
+        explanation="a NaN or inf of the batch does not reach the loss, but still spoils the gradients",
+    ),
     "outside_domain": Cause(
         "clamp the argument into the function's domain",
         True,

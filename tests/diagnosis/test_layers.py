@@ -100,6 +100,14 @@ def test_an_activation_that_fails_on_one_sample_skips_its_batch(tmp_path, activa
     assert says in incident.message
 
 
+def test_a_nan_input_that_a_mask_keeps_from_the_loss_is_blamed_on_the_batch(tmp_path):
+    data = batches(12)
+    data[6][0][1] *= NAN
+    masking = around(lambda x: torch.where(x > 0, x, 0))
+    incident = first_of_skips(lambda: Job(masking), tmp_path, data, (6,))
+    assert "of the batch does not reach the loss" in incident.message
+
+
 def test_an_activation_that_fails_on_most_batches_halts_as_the_run_began(tmp_path):
     data, job = scaled(batches(20), 200), Job(around(softplus))
     data[1] = batches(1)[0]

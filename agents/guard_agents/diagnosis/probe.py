@@ -317,6 +317,8 @@ def _woken(origin: Origin, dormant: Origin) -> Origin:
     if dormant.operation and dormant.operation != origin.operation:
         whence = f"it comes from `{dormant.operation}` ({dormant.source})"
     detail = "; ".join(filter(None, [f"the forward pass left {dormant.value} there", whence]))
+    if dormant.cause == "bad_input" and not dormant.meant:
+        return origin.replace(cause="hidden_bad_input", detail=detail)
     overflowed = dormant.cause in ("exp_overflow", "half_overflow")
     return origin.replace(cause=dormant.cause if overflowed else "masked_branch", detail=detail)
 
