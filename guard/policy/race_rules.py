@@ -68,8 +68,8 @@ def standing(case: Case) -> Entry | Result:
                 has_successor = contender is not contenders[-1]
                 entry = Entry(contender, has_successor, result.winner)
                 return entry if refines or _can_afford(case, contender) else result
-            if refines:
-                is_as_good = lap.last_loss is not None and not takes_the_lead(laps[result.winner.entry], lap)
+            if refines and leader is not None:
+                is_as_good = lap.last_loss is not None and not takes_the_lead(leader, lap)
                 if is_as_good and _beats(lap, laps[CONTROL], case, contender.least_gain):
                     return Result(contender)
                 return result
