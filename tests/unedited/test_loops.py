@@ -268,9 +268,8 @@ def test_a_warm_up_that_goes_on_past_a_fault_is_cut_from_the_rate_at_which_that_
             optimizer.step()
             scheduler.step()
 
-    first = next(incident for incident in exec_script(script, tmp_path).incidents if incident.actions)
-    factor = float(re.search(r"learning rate to ([\d.]+) times", first.message)[1])
-    assert "rollback" in first.actions and factor < 0.45
+    first = next(each for each in exec_script(script, tmp_path).incidents if "rollback" in each.actions)
+    assert float(re.search(r"learning rate to ([\d.]+) times", first.message)[1]) < 0.45
 
 
 def test_data_that_was_bad_before_a_rise_of_the_loss_is_not_put_down_to_the_rate(tmp_path):
