@@ -114,7 +114,7 @@ class WatchedRun(Run):
             unfinished.close()
 
     def _close_loop_at_exit(self) -> None:
-        """A `break` closes no loop that the script still holds, as it does inside a progress bar."""
+        """Save when the script ends. After a `break`, a variable or a progress bar may keep the loop open."""
         run = weakref.ref(self)
         owner = os.getpid()
 
@@ -239,7 +239,7 @@ class WatchedRun(Run):
             return
         # An average may be swapped in, and after its loop a script may have done anything to the model.
         if self._between.weights_were_written_to(or_replaced=self._has_script_ended):
-            log.warning("step %d is not saved: the script changed the weights after it, and left", self.index)
+            log.warning("step %d is not saved: the script has changed the weights since then", self.index)
             return
         with contextlib.suppress(Halted, RestartRequested):  # they are logged, and no one could catch them
             self._session.finish(save_again=save_again)
